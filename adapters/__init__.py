@@ -1,0 +1,1 @@
+"""Bridges to other tools. They use the public API only."""

@@ -1,0 +1,1 @@
+"""Replay, fork, blame and repair LangGraph runs."""

@@ -1,0 +1,1 @@
+"""Rollouts, and what they say about a failure."""

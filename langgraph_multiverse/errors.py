@@ -1,0 +1,59 @@
+"""Every error that this package raises."""
+
+from typing import Any
+
+
+class MultiverseError(Exception):
+    """The base of all our errors. The message names the cause and the way out."""
+
+
+class UsageError(MultiverseError, ValueError):
+    """An argument, option or set-up that cannot work."""
+
+
+class NotFoundError(MultiverseError, LookupError):
+    """No such thread, branch, step, snapshot or result."""
+
+
+class NotRecordedError(MultiverseError):
+    """The thread has checkpoints, but the steps and calls needed here were not recorded."""
+
+
+class InterventionError(MultiverseError, ValueError):
+    """An intervention is malformed, or does not fit the run it is aimed at."""
+
+
+class SpecError(MultiverseError, ValueError):
+    """A spec file cannot be read. The message gives the file and the place in it."""
+
+
+class LimitError(MultiverseError):
+    """Input past one of the stated limits of size or nesting."""
+
+
+class StorageError(MultiverseError):
+    """The database cannot be opened, read or written."""
+
+
+class CorruptionError(StorageError):
+    """Stored data does not match its hash."""
+
+
+class FormatVersionError(StorageError):
+    """A database or export was written in a newer format than this release reads."""
+
+
+class ReplayError(MultiverseError):
+    """A replay could not go on. `run` is the part that did run."""
+
+    def __init__(self, message: str, run: Any = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+class DivergenceError(ReplayError):
+    """The graph made a request that is not in the record, and the policy allows no live call."""
+
+
+class BlockedCallError(ReplayError):
+    """The graph was about to cause a side effect that the policy does not allow."""

@@ -1,0 +1,1 @@
+"""Plain data: runs, steps, calls, policies, intervention specs and results."""

@@ -1,0 +1,1 @@
+"""Finding, validating and minimising a fix."""
