@@ -1,0 +1,213 @@
+"""Values as plain data, and the canonical hashes of that data.
+
+`plain` keeps what a reader wants to see. `canonical` also leaves out whatever is random per run, so that two
+runs which did the same thing hash the same.
+"""
+
+import base64
+import dataclasses
+import hashlib
+import json
+import math
+from collections import deque
+from collections.abc import Mapping
+from datetime import date, time
+from enum import Enum
+from typing import Any
+
+from langchain_core.documents import Document
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
+from langgraph.store.base import Item
+from langgraph.types import Command, Interrupt, Send
+from pydantic import BaseModel, SecretBytes, SecretStr
+
+ROLES = {"human": "user", "ai": "assistant", "developer": "system"}
+_SPEAKERS = frozenset({"user", "human", "assistant", "ai", "system", "developer", "tool"})
+_RANDOM_BLOCK_KEYS = frozenset({"id", "index", "extras", "annotations", "tool_call_id"})
+_CALL_BLOCKS = frozenset({"tool_call", "tool_call_chunk", "invalid_tool_call"})
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+
+
+def plain(value: Any) -> Any:
+    """The value as JSON-ready data. A message becomes `{"role", "content", ...}`."""
+    return _convert(value, False)
+
+
+def canonical(value: Any) -> Any:
+    return _convert(value, True)
+
+
+def digest(value: Any) -> str:
+    """The canonical hash of any value. A value and its `plain` form hash the same."""
+    return digest_of_canonical(_convert(value, True))
+
+
+def digest_of_canonical(data: Any) -> str:
+    return link(_encode(data))
+
+
+def link(*parts: str) -> str:
+    """One hash of several hashes or names."""
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def role_of(message: BaseMessage) -> str:
+    kind = getattr(message, "role", None) or message.type.removesuffix("MessageChunk").lower()
+    return ROLES.get(kind, kind)
+
+
+def as_message(value: Any) -> BaseMessage | None:
+    """The message that a value stands for, in the shapes that `add_messages` accepts; else None."""
+    if isinstance(value, BaseMessage):
+        return value
+    if isinstance(value, dict) and "content" in value:
+        speaker = value.get("role", value.get("type"))
+    elif isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], str):
+        speaker = value[0]
+    else:
+        return None
+    if not (isinstance(speaker, str) and speaker in _SPEAKERS):
+        return None
+    try:
+        return convert_to_messages([value])[0]
+    except (ValueError, KeyError, TypeError, AttributeError, NotImplementedError):
+        return None
+
+
+def _convert(value: Any, stable: bool) -> Any:
+    kind = type(value)
+    if kind is str or kind is int or kind is bool or value is None:
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else repr(value)
+    if kind is dict:
+        return _mapping(value, stable)
+    if kind is list or kind is tuple:
+        return [_convert(item, stable) for item in value]
+    if isinstance(value, BaseMessage):
+        return _canonical_message(value) if stable else _plain_message(value)
+    return _convert(_simpler(value, stable), stable)
+
+
+def _mapping(value: dict[Any, Any], stable: bool) -> dict[str, Any]:
+    if stable and ("content" in value or "tool_call_id" in value or "args" in value):
+        if value.keys() <= _MESSAGE_KEYS and (message := as_message(value)) is not None:
+            return _canonical_message(message)
+        random = "id" if "args" in value and value.get("type") == "tool_call" else "tool_call_id"
+        value = {key: item for key, item in value.items() if key != random}
+    converted = {}
+    for key, item in value.items():
+        if stable and key == "messages":
+            item = _spelled_out(item)
+        converted[key if type(key) is str else str(_convert(key, stable))] = _convert(item, stable)
+    return converted
+
+
+_MESSAGE_KEYS = frozenset(
+    {"role", "type", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"}
+)
+
+
+def _spelled_out(messages: Any) -> Any:
+    """`"hi"`, `["hi"]` and `[("user", "hi")]` all mean one user message."""
+    if isinstance(messages, str | BaseMessage) or (type(messages) is tuple and as_message(messages)):
+        messages = [messages]
+    if not isinstance(messages, list):
+        return messages
+    return [as_message(("user", item) if isinstance(item, str) else item) or item for item in messages]
+
+
+def _simpler(value: Any, stable: bool) -> Any:
+    """One step from an object towards plain data."""
+    if isinstance(value, Command):
+        fields = {"graph": value.graph and "parent", "update": value.update, "goto": value.goto or None}
+        return {key: item for key, item in {**fields, "resume": value.resume}.items() if item is not None}
+    if isinstance(value, Send):
+        return {"node": value.node, "arg": value.arg}
+    if isinstance(value, Interrupt):
+        return value.value
+    if isinstance(value, Document):
+        return {"page_content": value.page_content, "metadata": value.metadata}
+    if isinstance(value, Item):
+        return {"namespace": value.namespace, "key": value.key, "value": value.value}
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, SecretStr | SecretBytes):
+        return str(value)
+    if isinstance(value, BaseModel):
+        return dict(value)
+    if isinstance(value, type):
+        return value.model_json_schema() if issubclass(value, BaseModel) else value.__qualname__
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return value._asdict()
+    if isinstance(value, set | frozenset):
+        return sorted((_convert(item, stable) for item in value), key=_encode)
+    if isinstance(value, list | tuple | deque):
+        return list(value)
+    if isinstance(value, bytes | bytearray):
+        return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, BaseException):
+        return f"{type(value).__name__}: {value}"
+    if type(value).__module__ == "numpy":
+        return value.tolist()
+    for base in (int, float):
+        if isinstance(value, base):
+            return base(value)
+    text = "".join(str(value))
+    return type(value).__qualname__ if " at 0x" in text else text
+
+
+def _plain_message(message: BaseMessage) -> dict[str, Any]:
+    data: dict[str, Any] = {"role": role_of(message), "content": plain(message.content)}
+    if message.id:
+        data["id"] = message.id
+    if message.name:
+        data["name"] = message.name
+    if isinstance(message, AIMessage) and message.tool_calls:
+        data["tool_calls"] = [
+            {"name": call["name"], "args": plain(call["args"]), "id": call["id"]}
+            for call in message.tool_calls
+        ]
+    if isinstance(message, ToolMessage):
+        data["tool_call_id"] = message.tool_call_id
+        if message.status != "success":
+            data["status"] = message.status
+        if message.artifact is not None:
+            data["artifact"] = plain(message.artifact)
+    return data
+
+
+def _canonical_message(message: BaseMessage) -> dict[str, Any]:
+    data: dict[str, Any] = {"role": role_of(message), "content": _canonical_content(message)}
+    if message.name:
+        data["name"] = message.name
+    if isinstance(message, AIMessage):
+        calls = [*message.tool_calls, *message.invalid_tool_calls]
+        if calls:
+            data["tool_calls"] = [{"name": call["name"], "args": canonical(call["args"])} for call in calls]
+    elif isinstance(message, ToolMessage):
+        if message.status != "success":
+            data["status"] = message.status
+        if message.artifact is not None:
+            data["artifact"] = canonical(message.artifact)
+    return data
+
+
+def _canonical_content(message: BaseMessage) -> Any:
+    if isinstance(message.content, str):
+        return "".join(message.content) if type(message.content) is not str else message.content
+    # Providers and streaming modes spell the same content differently; `content_blocks` is the common form.
+    blocks: list[Any] = [
+        {key: item for key, item in block.items() if key not in _RANDOM_BLOCK_KEYS}
+        for block in message.content_blocks
+        if block["type"] not in _CALL_BLOCKS
+    ]
+    if all(block["type"] == "text" for block in blocks):
+        return "".join(block.get("text", "") for block in blocks)
+    return canonical(blocks)

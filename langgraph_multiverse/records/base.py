@@ -1,0 +1,105 @@
+"""What all records share."""
+
+import difflib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.alias_generators import to_snake
+
+
+class Record(BaseModel):
+    """Frozen, typed and JSON-ready: `model_dump(mode="json")` always works."""
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
+
+
+class Spec(Record):
+    """A record that people write. Keys may be camelCase, and an unknown one is an error."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, data: Any) -> Any:
+        return cls.normalised(snake_keys(data)) if isinstance(data, dict) else data
+
+    @classmethod
+    def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite accepted shorthands into fields."""
+        return data
+
+
+def snake_keys(data: dict[Any, Any]) -> dict[str, Any]:
+    respelled: dict[str, Any] = {}
+    for key, value in data.items():
+        name = to_snake(str(key).strip())
+        if name in respelled:
+            raise ValueError(f"{name!r} is given twice, in two spellings; keep one")
+        respelled[name] = value
+    return respelled
+
+
+class Lazy:
+    """A value that is loaded when first asked for. Every request of a long run at once would be quadratic."""
+
+    __slots__ = ("_load", "_value")
+
+    def __init__(self, load: Callable[[], Any] | None, value: Any = None) -> None:
+        self._load = load
+        self._value = value
+
+    @classmethod
+    def of(cls, value: Any) -> "Lazy":
+        return cls(None, value)
+
+    def get(self) -> Any:
+        if (load := self._load) is not None:
+            self._value = load()
+            self._load = None
+        return self._value
+
+    def peek(self) -> Any:
+        """The value, without keeping it in memory."""
+        return self._value if (load := self._load) is None else load()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lazy) and (self is other or self.peek() == other.peek())
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lazy, (None, self.peek())
+
+
+class LazyRecord(Record):
+    """A record whose property `x` is backed by a field `lazy_x`; either may be given to build it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {f"lazy_{name}": Lazy.of(data[name]) for name in cls.model_computed_fields if name in data}
+        return {**data, **given} if given else data
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known words, or all of them."""
+    options = list(known)
+    close = difflib.get_close_matches(word, options, n=3)
+    return f"Did you mean {' or '.join(map(repr, close))}?" if close else f"Known: {', '.join(options)}."
+
+
+def explain(error: ValidationError, *models: type[BaseModel]) -> str:
+    """A validation error as one short sentence a problem."""
+    sentences = []
+    for problem in error.errors():
+        place = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            known = [name for model in models for name in model.model_fields]
+            sentences.append(f"unknown key {place!r}. {nearest(str(problem['loc'][-1]), known)}")
+        else:
+            sentences.append(f"{place}: {problem['msg']}".removeprefix(": ").replace("Value error, ", ""))
+    return " ".join(sentences)

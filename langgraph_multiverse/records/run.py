@@ -1,0 +1,212 @@
+"""Runs, their steps and their calls."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field, computed_field, model_serializer
+
+from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.records.base import Lazy, LazyRecord, Record
+from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
+
+CallKind = Literal["model", "tool", "retriever", "store", "effect", "human"]
+Source = Literal["live", "recorded", "patched", "stub", "simulated"]
+Status = Literal["completed", "interrupted", "failed", "stopped"]
+StepKind = Literal["input", "resume", "edit", "node"]
+
+_NOTHING = Lazy.of(None)
+
+
+class Cost(Record):
+    """What ran live."""
+
+    model_calls: int = 0
+    tokens: int = 0
+    rollouts: int = 0
+    seconds: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(**{name: getattr(self, name) + getattr(other, name) for name in Cost.model_fields})
+
+
+class Call(LazyRecord):
+    """One exchange with the outside.
+
+    | kind | request | response |
+    |---|---|---|
+    | model | `{"messages", "tools", "params"}` | the assistant message |
+    | tool, effect | the arguments | the result |
+    | retriever | `{"query"}` | a list of `{"page_content", "metadata"}` |
+    | store | `{"namespace", "key", ...}` | the item, the items or None |
+    | human | the question | the answer |
+    """
+
+    id: str
+    kind: CallKind
+    name: str
+    source: Source
+    step: int
+    request_hash: str
+    response_hash: str
+    time: datetime
+    duration: float = 0.0
+    tokens: int = 0
+    error: str | None = None
+    tool_call_id: str | None = None
+    parent: str | None = None
+    """The id of the call, a tool's for instance, inside which this one was made."""
+    stale: bool = False
+    """Served from the record although an earlier action had changed."""
+    trace_run_id: str | None = None
+    lazy_request: Lazy = Field(_NOTHING, exclude=True, repr=False)
+    lazy_response: Lazy = Field(_NOTHING, exclude=True, repr=False)
+    lazy_news: Lazy = Field(_NOTHING, exclude=True, repr=False)
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def request(self) -> Any:
+        return self.lazy_request.peek()
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def response(self) -> Any:
+        return self.lazy_response.get()
+
+    @property
+    def news(self) -> Any:
+        """The request less the leading messages that an earlier request held too. Linear over a whole run."""
+        return self.lazy_news.get() or self.request
+
+
+class Step(LazyRecord):
+    """One execution of one node, at any depth. A turn's input, a resume and a state edit are steps too."""
+
+    index: int
+    node: str
+    path: tuple[str, ...]
+    """The nodes from the top-level graph down to this one."""
+    kind: StepKind = "node"
+    status: Status = "completed"
+    turn: int = 0
+    address: str = ""
+    """Where the step stands in the run. Runs that took the same route have the same addresses."""
+    layer: int = 0
+    """Steps with the same layer ran in parallel."""
+    enclosing: int | None = None
+    """The index of the step whose subgraph or task this one belongs to."""
+    parent_hashes: tuple[str, ...] = Field(repr=False)
+    action_hash: str = Field(repr=False)
+    output_hash: str = Field(repr=False)
+    hash: str
+    calls: tuple[Call, ...] = Field((), repr=False)
+    time: datetime = Field(repr=False)
+    duration: float = Field(0.0, repr=False)
+    error: str | None = None
+    trace_id: str | None = Field(None, repr=False)
+    trace_run_id: str | None = Field(None, repr=False)
+    trace_project: str | None = Field(None, repr=False)
+    lazy_update: Lazy = Field(_NOTHING, exclude=True, repr=False)
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def update(self) -> Any:
+        """What the node returned, or what the turn fed in, as plain data."""
+        return self.lazy_update.get()
+
+
+class Trust(Record):
+    """How far a replay can be trusted."""
+
+    faithful: bool
+    """It did exactly what the base run did, and nothing escaped the replay."""
+    live: tuple[str, ...] = ()
+    stubbed: tuple[str, ...] = ()
+    simulated: tuple[str, ...] = ()
+    """The ids of the calls that were answered in each way."""
+    stale_tools: tuple[str, ...] = ()
+    """Tools whose recorded result was served after an earlier action had changed."""
+    fired: tuple[int, ...] = ()
+    unfired: tuple[int, ...] = ()
+    """Positions among the branch's interventions."""
+    served_nodes: tuple[str, ...] = ()
+    """Nodes that were stopped before a connection or subprocess, and given their recorded output."""
+    turns_after_divergence: tuple[int, ...] = ()
+    """Turns that were fed as recorded, although what they answer has changed."""
+    escaped: tuple[str, ...] = ()
+    """Calls made from the graph's own threads, which no record holds."""
+    blocked: str | None = None
+    """The tool, effect or node that ended the replay because the policy does not allow it."""
+    live_error: str | None = None
+    """The last live model call's error, if it failed: the provider's fault rather than the graph's."""
+
+
+class Run(LazyRecord):
+    """One thread's history up to a checkpoint, all turns."""
+
+    thread_id: str
+    checkpoint_id: str | None = None
+    status: Status
+    error: str | None = None
+    root_hash: str
+    steps: tuple[Step, ...]
+    cost: Cost = Cost()
+    gaps: tuple[str, ...] = ()
+    """Why the record is incomplete, if it is."""
+    base_thread_id: str | None = None
+    branch_id: str | None = None
+    trust: Trust | None = None
+    """These three are set on replays."""
+    lazy_values: Lazy = Field(_NOTHING, exclude=True)
+    lazy_inputs: Lazy = Field(_NOTHING, exclude=True)
+    tape: Any = Field(None, exclude=True)
+    """The exact record, which replays are served from."""
+
+    @property
+    def id(self) -> str:
+        return self.thread_id
+
+    @property
+    def values(self) -> Any:
+        """The final state, as the graph's own objects."""
+        return self.lazy_values.get()
+
+    @property
+    def inputs(self) -> Any:
+        """The first turn's input."""
+        return self.lazy_inputs.get()
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(call for step in self.steps for call in step.calls)
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.gaps)
+
+    def targets(self, kind: TargetKind | None = None) -> list[Targetable]:
+        """What interventions can aim at, each with a stable id, its hash and a target that selects it."""
+        return [found for found in list_targets(self.steps, plain(self.values)) if kind in (None, found.kind)]
+
+    @model_serializer(mode="wrap")
+    def _with_values(self, dump: Any, info: Any) -> Any:
+        wanted = "values" not in (info.exclude or ()) and (info.include is None or "values" in info.include)
+        return {**dump(self), "values": plain(self.values)} if wanted else dump(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @property
+    def _identity(self) -> tuple[str | None, ...]:
+        return self.thread_id, self.checkpoint_id, self.root_hash
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        yield from (("thread_id", self.thread_id), ("status", self.status), ("steps", len(self.steps)))
+        yield "root_hash", self.root_hash
+        if self.error:
+            yield "error", self.error
+        if self.trust and self.trust.unfired:
+            yield "unfired", self.trust.unfired

@@ -1,0 +1,138 @@
+"""The things in a run that an intervention can aim at."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from jsonpointer import escape
+
+from langgraph_multiverse.hashing import ROLES, as_message, digest, plain
+from langgraph_multiverse.records.base import Record
+
+TargetKind = Literal[
+    "message", "prompt", "clause", "tool", "tool_result", "chunk", "memory", "state", "human"
+]
+
+# A clause is a line or a sentence. The full stop of a list number ("1. ") ends none.
+_CLAUSE_END = re.compile(
+    r"(?:(?<=[^\d\s][.!?])|(?<=\d\d[.!?])|(?<=[ $]\d[.!?]))\s+(?=[^a-z\s])|(?<=[。\uff01\uff1f])|\s*\n\s*"
+)
+
+
+class Targetable(Record):
+    kind: TargetKind
+    id: str
+    hash: str
+    """What `artifact` and `expected_base_hash` are compared with."""
+    step: int
+    """Where it first appears."""
+    text: str
+    target: dict[str, Any]
+    role: str | None = None
+
+
+def clauses(prompt: str) -> list[str]:
+    return [clause.strip() for clause in _CLAUSE_END.split(prompt) if clause.strip()]
+
+
+def text_of(content: Any) -> str:
+    """The text of plain message content, given as a string or as blocks."""
+    if isinstance(content, list):
+        texts = (block.get("text") if isinstance(block, dict) else block for block in content)
+        return "".join(text for text in texts if isinstance(text, str))
+    return content if isinstance(content, str) else "" if content is None else str(content)
+
+
+def tool_name(schema: Any) -> str:
+    """The name in a tool definition, in OpenAI's or Anthropic's format."""
+    if not isinstance(schema, dict):
+        return str(getattr(schema, "name", schema))
+    body = schema.get("function", schema)
+    return str(body.get("name") or body.get("type"))
+
+
+def list_targets(steps: Sequence[Any], values: Any) -> list[Targetable]:
+    found: dict[tuple[str, str], Targetable] = {}
+    for step in steps:
+        for call in step.calls:
+            for item in _in_call(call):
+                found.setdefault((item.kind, item.id), item)
+    written = {digest(message): step.index for step in reversed(steps) for message in _written(step.update)}
+    for name, value in values.items() if isinstance(values, dict) else ():
+        pointer = f"/{escape(name)}"
+        first = next((s.index for s in steps if isinstance(s.update, dict) and name in s.update), 0)
+        found["state", pointer] = _item("state", pointer, value, first, str(value)[:200], pointer=pointer)
+        for message in filter(_is_message, value if isinstance(value, list) else ()):
+            item = _message(message, len(steps) - 1)
+            found.setdefault((item.kind, item.id), item)
+    listed = [
+        item.model_copy(update={"step": min(item.step, written.get(item.hash, item.step))})
+        if item.kind == "message"
+        else item
+        for item in found.values()
+    ]
+    return sorted(listed, key=lambda item: item.step)
+
+
+def _item(kind: TargetKind, id: str, value: Any, step: int, label: str, /, **target: Any) -> Targetable:
+    return Targetable(kind=kind, id=id, hash=digest(value), step=step, text=label, target=target)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value and "content" in value
+
+
+def _written(update: Any) -> Iterator[Any]:
+    if isinstance(update, dict | list) and (message := as_message(update)) is not None:
+        yield plain(message)
+    elif isinstance(update, dict | list):
+        for item in update.values() if isinstance(update, dict) else update:
+            yield from _written(item)
+
+
+def _message(message: dict[str, Any], step: int) -> Targetable:
+    content_hash = digest(message)
+    return Targetable(
+        kind="message",
+        id=message.get("id") or content_hash,
+        hash=content_hash,
+        step=step,
+        text=text_of(message["content"]),
+        role=ROLES.get(message["role"], message["role"]),
+        target={"message": message["id"]} if message.get("id") else {"artifact": content_hash},
+    )
+
+
+def _in_call(call: Any) -> Iterator[Targetable]:
+    step = call.step
+    if call.kind == "model":
+        for message in call.news["messages"]:
+            if message["role"] != "system":
+                yield _message(message, step)
+                continue
+            prompt = text_of(message["content"])
+            yield _item("prompt", digest(message), message, step, prompt, artifact=digest(message))
+            for clause in clauses(prompt):
+                yield _item("clause", digest(clause), clause, step, clause, text=clause)
+        for schema in call.news["tools"]:
+            name = tool_name(schema)
+            description = (
+                schema.get("function", schema).get("description") if isinstance(schema, dict) else ""
+            )
+            yield _item("tool", name, schema, step, str(description or ""), tool=name)
+    elif call.error is not None:
+        return
+    elif call.kind in ("tool", "effect"):
+        yield _item("tool_result", call.id, call.response, step, text_of(call.response), call=call.id)
+    elif call.kind == "human":
+        yield _item("human", call.id, call.response, step, str(call.request), call=call.id)
+    elif call.kind == "retriever":
+        for chunk in call.response:
+            yield _item("chunk", digest(chunk), chunk, step, chunk["page_content"], artifact=digest(chunk))
+    elif call.kind == "store" and call.name in ("get", "search"):
+        for memory in filter(None, call.response if call.name == "search" else [call.response]):
+            namespace, key = memory["namespace"], memory["key"]
+            label = str(memory["value"])
+            yield _item(
+                "memory", "/".join([*namespace, key]), memory, step, label, namespace=namespace, key=key
+            )
