@@ -56,7 +56,7 @@ def call(tool, /, **args):
 
 
 class ScriptedModel(BaseChatModel):
-    """`ScriptedModel(script)`, where `script(request)` returns text, `call(...)`, a list of calls or an AIMessage.
+    """Its `script(request)` returns text, `call(...)`, a list of calls or an AIMessage.
 
     `live_calls` counts the times the script ran, and `requests` holds what it was shown. Copies share both.
     """

@@ -1,0 +1,37 @@
+"""Whose code is running: the user's, or a library's."""
+
+import os
+import sysconfig
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import PurePath
+from types import FrameType
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_TASK_RUNNERS = ("langgraph.pregel", "asyncio.events", "asyncio.runners")
+
+
+def module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The stack from this frame outwards, as far as the running task reaches."""
+    while frame is not None and not module_of(frame).startswith(_TASK_RUNNERS):
+        yield frame
+        frame = frame.f_back
+
+
+def is_user_code(frame: FrameType) -> bool:
+    return is_user_module(module_of(frame), frame.f_globals.get("__file__"))
+
+
+@lru_cache(maxsize=4096)
+def is_user_module(name: str, file: str | None) -> bool:
+    """Anything but the standard library, installed packages and this package. A notebook has no file."""
+    if name.partition(".")[0] == "langgraph_multiverse":
+        return False
+    if file is None:
+        return True
+    installed = {"site-packages", "dist-packages"}.intersection(PurePath(file).parts)
+    return not installed and not file.startswith(_STANDARD_LIBRARY)

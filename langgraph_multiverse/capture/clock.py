@@ -1,0 +1,67 @@
+"""The time, ids and random numbers, recorded with the step that drew them and served again in replays."""
+
+import os
+import random
+import secrets
+import sys
+import time
+import uuid
+from datetime import UTC, datetime, tzinfo
+from types import FrameType
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseLanguageModel
+
+from langgraph_multiverse.capture.callers import callers
+from langgraph_multiverse.capture.frames import current_frame
+
+_MODEL_METHODS = frozenset({"_generate", "_agenerate", "_stream", "_astream", "_call", "_acall"})
+
+
+def now(tz: tzinfo | None = UTC) -> datetime:
+    """The current time; in a replay, the time that this step saw. `tz=None` gives naive local time."""
+    return datetime.fromtimestamp(draw_time(_drawing_frame()), tz)
+
+
+def uuid4() -> uuid.UUID:
+    """A random id; in a replay, the one that this step got."""
+    return draw_uuid(_drawing_frame())
+
+
+def rng() -> random.Random:
+    """This step's random generator; in a replay it gives the numbers that it gave then."""
+    frame = _drawing_frame()
+    if frame is None:
+        return random.Random()
+    if "rng" not in frame.scratch:
+        frame.scratch["rng"] = random.Random(draw_seed(frame))
+    generator: random.Random = frame.scratch["rng"]
+    return generator
+
+
+def draw_time(frame: Any) -> float:
+    return time.time() if frame is None else float(frame.draw("time", time.time))
+
+
+def draw_uuid(frame: Any) -> uuid.UUID:
+    data = os.urandom(16) if frame is None else frame.draw("uuid", lambda: os.urandom(16))
+    return uuid.UUID(bytes=data, version=4)
+
+
+def draw_seed(frame: Any) -> int:
+    return int(frame.draw("seed", lambda: secrets.randbits(63)))
+
+
+def in_model_or_handler(caller: FrameType) -> bool:
+    """A resampled model needs real randomness, and how often a handler runs depends on the stream mode."""
+    return any(
+        isinstance(frame.f_locals.get("self"), BaseLanguageModel | BaseCallbackHandler)
+        for frame in callers(caller)
+        if frame.f_code.co_name in _MODEL_METHODS or frame.f_code.co_name.startswith("on_")
+    )
+
+
+def _drawing_frame() -> Any:
+    frame = current_frame()
+    return None if frame is None or in_model_or_handler(sys._getframe(1)) else frame
