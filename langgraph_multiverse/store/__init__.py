@@ -1,1 +1,11 @@
 """Content-addressed storage on SQLite and PostgreSQL."""
+
+from langgraph_multiverse.store.checkpoints import CheckpointHeader
+from langgraph_multiverse.store.inert import InertSerializer
+from langgraph_multiverse.store.shared import Watcher
+from langgraph_multiverse.store.store import Store
+from langgraph_multiverse.store.thawing import Frozen
+from langgraph_multiverse.store.threads import ThreadInfo
+from langgraph_multiverse.store.verification import Verification
+
+__all__ = ["CheckpointHeader", "Frozen", "InertSerializer", "Store", "ThreadInfo", "Verification", "Watcher"]

@@ -1,0 +1,59 @@
+"""The audit trail: who did what, as one hash chain that is only ever added to."""
+
+import getpass
+import os
+from datetime import UTC, datetime
+from typing import Any
+
+from langgraph_multiverse.store.database import Session
+from langgraph_multiverse.store.nodes import pack, unpack
+from langgraph_multiverse.store.schema import set_meta
+from langgraph_multiverse.store.sealing import Sealer, damaged
+
+_HASH_BYTES = 16
+_HEAD = "SELECT value FROM multiverse_meta WHERE name = 'audit'"
+
+
+def entry(action: str, thread_id: str | None, details: dict[str, Any]) -> dict[str, Any]:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        user = str(os.getuid())
+    time = datetime.now(UTC).isoformat()
+    return {"time": time, "user": user, "action": action, "thread_id": thread_id, "details": details}
+
+
+def add(session: Session, sealer: Sealer, new: dict[str, Any]) -> None:
+    ((previous,),) = session.query(_HEAD + session.dialect["locked"])
+    data = pack({**new, "previous": previous.hex() or None})
+    digest = sealer.digest(data, _HASH_BYTES)
+    session.run(
+        "INSERT INTO multiverse_audit SELECT coalesce(max(seq), 0) + 1, ?, ? FROM multiverse_audit",
+        (_tag(sealer, new["thread_id"]), sealer.seal(data) + digest),
+    )
+    set_meta(session, "audit", digest)
+
+
+def trail(session: Session, sealer: Sealer, thread_id: str | None) -> list[dict[str, Any]]:
+    """The entries, each checked. The whole trail is checked as a chain too."""
+    where, parameters = ("TRUE", []) if thread_id is None else ("thread = ?", [_tag(sealer, thread_id)])
+    entries: list[dict[str, Any]] = []
+    previous = None
+    for seq, thread, stored in session.query(
+        f"SELECT * FROM multiverse_audit WHERE {where} ORDER BY seq", parameters
+    ):
+        what, digest = f"Audit entry {seq}", stored[-_HASH_BYTES:]
+        data = sealer.unseal(stored[:-_HASH_BYTES], what)
+        if sealer.digest(data, _HASH_BYTES) != digest or _tag(sealer, unpack(data)["thread_id"]) != thread:
+            raise damaged(what)
+        entries.append({**unpack(data), "hash": digest.hex()})
+        if thread_id is None and entries[-1]["previous"] != previous:
+            raise damaged("The audit trail", f"has lost an entry before entry {seq}")
+        previous = digest.hex()
+    if thread_id is None and session.query(_HEAD) != [(bytes.fromhex(previous or ""),)]:
+        raise damaged("The audit trail", "has lost its last entry")
+    return entries
+
+
+def _tag(sealer: Sealer, thread_id: str | None) -> bytes:
+    return sealer.digest(pack(thread_id))

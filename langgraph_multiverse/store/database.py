@@ -1,0 +1,112 @@
+"""What the store needs of a database: transactions that are retried, and a few words of dialect."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
+
+from langgraph_multiverse.errors import StorageError
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 60
+_BATCH = 500
+
+
+class Session(ABC):
+    """One transaction. Statements mark their parameters with `?`."""
+
+    dialect: ClassVar[dict[str, str]]
+
+    @abstractmethod
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
+
+    @abstractmethod
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        """Run a statement whose result is not needed. It may be held back until the next query."""
+
+    @abstractmethod
+    def columns(self, table: str) -> list[str]:
+        """The names of a table's columns; none if there is no such table."""
+
+    @abstractmethod
+    def faults(self) -> list[str]:
+        """What the database's own check of its files finds."""
+
+    def insert(self, table: str, rows: Sequence[Sequence[Any]]) -> None:
+        for batch in batches(rows):
+            values = ",".join([f"({marks(len(batch[0]))})"] * len(batch))
+            self.run(f"INSERT INTO {table} VALUES {values}", [value for row in batch for value in row])
+
+
+Job = Callable[[Session], T]
+
+
+class Database(ABC):
+    """A job may be run more than once, so it changes nothing outside its session."""
+
+    location: str
+    driver_error: ClassVar[type[Exception]]
+    closed = False
+
+    def read(self, job: Job[T]) -> T:
+        """Run a job on one snapshot."""
+        return self.patiently(self._read, job)
+
+    def write(self, job: Job[T], *, durable: bool = True, exclusive: bool = False) -> T:
+        """Run a job as one transaction. An exclusive one has no other writer beside it."""
+        return self.patiently(self._write, job, durable, exclusive)
+
+    def patiently(self, attempt: Callable[..., T], *arguments: Any) -> T:
+        if self.closed:
+            raise StorageError(f"The saver for {self.location} is closed. Open a new MultiverseSaver.")
+        try:
+            try:
+                return attempt(*arguments)
+            except self.driver_error as error:  # Setting up the retries costs as much as a small write.
+                if not self._transient(error):
+                    raise
+            return Retrying(
+                retry=retry_if_exception(self._transient),
+                wait=wait_random_exponential(0.01, 1),
+                stop=stop_after_delay(PATIENCE_SECONDS),
+                reraise=True,
+            )(attempt, *arguments)
+        except self.driver_error as error:
+            raise self._explain(error) from error
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Apply the settings that a new database needs before it has tables."""
+
+    @abstractmethod
+    def scrub(self, *, compact: bool = False) -> None:
+        """After a deletion, clear what is left of it from the files and give the space back."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _read(self, job: Job[T]) -> T: ...
+
+    @abstractmethod
+    def _write(self, job: Job[T], durable: bool, exclusive: bool) -> T: ...
+
+    @abstractmethod
+    def _transient(self, error: BaseException) -> bool: ...
+
+    @abstractmethod
+    def _explain(self, error: Exception) -> StorageError: ...
+
+
+def is_postgres(location: object) -> bool:
+    return str(location).lower().startswith(("postgres://", "postgresql://"))
+
+
+def marks(count: int, mark: str = "?") -> str:
+    return ",".join([mark] * count)
+
+
+def batches(items: Sequence[T], size: int = _BATCH) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

@@ -1,0 +1,41 @@
+"""Documents: small records that belong to a thread, found by kind and id."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from langgraph_multiverse.store.database import Session
+from langgraph_multiverse.store.ids import pack_name
+from langgraph_multiverse.store.log import CHECK_BYTES, Log
+from langgraph_multiverse.store.nodes import pack, unpack
+from langgraph_multiverse.store.sealing import Sealer, damaged
+
+
+def name_of(sealer: Sealer, document_id: str) -> bytes:
+    """An id can be a digest of content, so only a keyed hash of it is stored."""
+    return sealer.digest(document_id.encode(errors="surrogatepass"), 16)
+
+
+def put(log: Log, kind: str, document_id: str, data: bytes) -> None:
+    sealer = log.tools.sealer
+    key = (pack_name(kind), name_of(sealer, document_id), log.id)
+    sealed = sealer.seal(data)
+    log.session.run(
+        "INSERT INTO multiverse_documents (kind, name, thread, data) VALUES (?, ?, ?, ?)"
+        " ON CONFLICT (kind, name) DO UPDATE SET thread = excluded.thread, data = excluded.data",
+        (*key, sealed + sealer.digest(pack((*key, sealed)), CHECK_BYTES)),
+    )
+
+
+def select(session: Session, sealer: Sealer, where: str, parameters: Sequence[Any]) -> list[Any]:
+    documents = []
+    for *key, stored, thread in session.query(
+        "SELECT kind, name, thread, data, (SELECT name FROM multiverse_threads WHERE id = d.thread)"
+        f" FROM multiverse_documents AS d WHERE {where} ORDER BY id",
+        parameters,
+    ):
+        sealed = stored[:-CHECK_BYTES]
+        if sealer.digest(pack((*key, sealed)), CHECK_BYTES) != stored[-CHECK_BYTES:]:
+            kind, owner = (bytes(name or b"").decode(errors="replace") for name in (key[0], thread))
+            raise damaged(f"A {kind} document of thread {owner!r}")
+        documents.append(unpack(sealer.unseal(sealed, "A document")))
+    return documents

@@ -1,0 +1,251 @@
+"""Taking a value apart into blobs, so that each message and each large part is stored once.
+
+Nodes edit old messages in place, so identity says nothing about content. Work is skipped only for a value whose
+bytes are the same as those of one already seen.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from langchain_core.documents import Document
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.types import Command, Overwrite, Send
+from ormsgpack import Ext, Fragment, MsgpackEncodeError
+from xxhash import xxh3_64_intdigest
+
+from langgraph_multiverse.errors import LimitError
+from langgraph_multiverse.internals import DeltaSnapshot
+from langgraph_multiverse.store import nodes
+from langgraph_multiverse.store.cache import Cache
+from langgraph_multiverse.store.ids import pack_id
+from langgraph_multiverse.store.nodes import NO_LINKS, Node, links_of, pack, tagged
+from langgraph_multiverse.store.sealing import Sealer
+
+INLINE_BYTES = 100  # A smaller value stays in its parent: a blob of its own would cost more than it saves.
+WHOLE_BYTES = 4096  # Plain data up to this size is not taken apart.
+CHUNK_ITEMS = 32
+NUMBER_CHUNK_ITEMS = 4096
+PLAIN_ITEM_BYTES = 512  # Plain items that are smaller on average are compressed together, a chunk at a time.
+SHORTCUT_CHUNKS = 16
+MAX_DEPTH = 12
+
+_CLASS_NUMBERS = {kind: number for number, kind in enumerate(nodes.MESSAGE_CLASSES)}
+_MARKS = {kind: Ext(0, bytes([number])) for number, kind in enumerate([*nodes.MESSAGE_CLASSES, Document])}
+_SCALARS = frozenset({type(None), bool, int, float})
+EMPTY_LIST = Node(pack([]), NO_LINKS)
+
+
+class Seen(NamedTuple):
+    """What a freezer remembers. Nothing here depends on the serializer's allow-list."""
+
+    blobs: Cache[Node]
+    values: Cache[tuple[Any, Node]]
+
+
+class Freezer:
+    def __init__(self, serde: SerializerProtocol, sealer: Sealer, seen: Seen) -> None:
+        self._serde = serde
+        self._digest = sealer.digest
+        self._blobs, self._values = seen
+        self._stock = all(
+            getattr(type(serde), method, None) is getattr(JsonPlusSerializer, method)
+            for method in ("dumps_typed", "loads_typed")
+        )
+
+    def freeze(self, value: Any) -> Node:
+        if not self._stock:
+            return self._foreign(value)
+        try:
+            if not isinstance(value, bytearray):
+                return self._freeze(value, 0)
+        except MsgpackEncodeError:
+            pass  # The serializer either pickles the whole value, or says what is wrong with it.
+        return self._opaque(value)
+
+    def whole(self, value: Any, inline: int = INLINE_BYTES) -> Node:
+        """A value in one piece, for what is seldom large."""
+        if self._stock and (data := _plain(value)) is not None:
+            return self.outline(Node(data, NO_LINKS), inline)
+        return self._opaque(value, inline)
+
+    def extend(self, earlier: Node, length: int, items: Sequence[Any]) -> Node:
+        return self._link(earlier, length, _array([self.freeze(item) for item in items]))
+
+    def outline(self, node: Node, inline: int = INLINE_BYTES) -> Node:
+        """The node itself if it is small, else a pointer to it as a blob."""
+        size = len(node.data)
+        if size <= inline:
+            return node
+        if size > nodes.MAX_VALUE_BYTES:
+            raise LimitError(
+                f"One value may take {nodes.MAX_VALUE_BYTES >> 20} MiB, and this one takes {size >> 20} MiB. "
+                "Keep it in a file or an object store, and put its name in the state."
+            )
+        address = self._digest(node.data)
+        if (blob := self._blobs.get(address)) is None:
+            self._blobs.put(address, blob := node, size)
+        return Node(pack(Ext(nodes.BLOB, address)), {address: blob})
+
+    def _freeze(self, value: Any, depth: int) -> Node:
+        kind = type(value)
+        if kind in _SCALARS:
+            return Node(pack(value), NO_LINKS)
+        if kind is str or kind is bytes:
+            return self._text(value)
+        if depth < MAX_DEPTH:
+            if kind is list or kind is tuple or kind is dict:
+                return self._container(value, depth + 1)
+            if kind is Send and value.timeout is None:
+                return self._object(nodes.SEND, (value.node, value.arg), depth)
+            if kind is Command:
+                fields = (value.graph, value.update, value.resume, value.goto)
+                return self._object(nodes.COMMAND, fields, depth)
+            if kind is Overwrite:
+                return self._object(nodes.OVERWRITE, (value.value,), depth)
+            if kind is DeltaSnapshot:
+                return self._object(nodes.SNAPSHOT, (value.value,), depth)
+        if kind not in _MARKS:
+            return self._leaf(value)
+        content = pack(value, self._stand_in)
+        key = xxh3_64_intdigest(content)
+        if (seen := self._values.get(key)) and seen[0] == content:
+            return seen[1]
+        node = self._message(value) or self._leaf(value)
+        self._values.put(key, (content, node), len(content))
+        return node
+
+    def _text(self, text: str | bytes) -> Node:
+        if len(text) < 16 * WHOLE_BYTES:
+            return self.outline(Node(pack(text), NO_LINKS))
+        # Text cannot change, and the cache keeps it alive, so here identity does prove content.
+        if (seen := self._values.get(id(text))) and seen[0] is text:
+            return seen[1]
+        node = self.outline(Node(pack(text), NO_LINKS))
+        self._values.put(id(text), (text, node), 2 * len(text))
+        return node
+
+    def _container(self, value: Any, depth: int) -> Node:
+        data = _plain(value)
+        if data is not None and len(data) <= WHOLE_BYTES:
+            return self.outline(Node(data, NO_LINKS))
+        if type(value) is not dict:
+            return self._list(value, depth)
+        if data is not None and len(value) > CHUNK_ITEMS and len(data) < len(value) * INLINE_BYTES:
+            return self.outline(Node(data, NO_LINKS))
+        parts = {key: self._freeze(item, depth) for key, item in list(value.items())}
+        data = pack({key: Fragment(part.data) for key, part in parts.items()})
+        return self.outline(Node(data, links_of(parts.values())))
+
+    def _object(self, tag: int, fields: Sequence[Any], depth: int) -> Node:
+        parts = [self._freeze(field, depth + 1) for field in fields]
+        return self.outline(Node(tagged(tag, [Fragment(part.data) for part in parts]), links_of(parts)))
+
+    def _message(self, message: Any) -> Node | None:
+        """The id is kept beside the rest, since LangGraph gives a message its id after we first see it."""
+        number = _CLASS_NUMBERS.get(type(message))
+        if number is None or message.__pydantic_extra__ or not isinstance(message.id, str | None):
+            return None
+        fields = {**message.__dict__, "id": None}
+        if (data := _plain(fields)) is None:
+            return None
+        body = self.outline(Node(data, NO_LINKS), 0)
+        if len(data) > WHOLE_BYTES:
+            body = self._container(fields, MAX_DEPTH - 3)
+        return Node(tagged(nodes.MESSAGE, [number, pack_id(message.id), Fragment(body.data)]), body.links)
+
+    def _list(self, items: Sequence[Any], depth: int) -> Node:
+        """A chain of full chunks, then the rest: a list that grows shares all that it had."""
+        width = NUMBER_CHUNK_ITEMS if type(items[0]) in (int, float) else CHUNK_ITEMS
+        full = len(items) - len(items) % width
+        node = shortcut = EMPTY_LIST
+        for count, start in enumerate(range(0, full, width), 1):
+            chunk = items[start : start + width]
+            content = pack(chunk, self._stand_in)
+            # With shortcuts a reader can ask for distant parts of a long chain in one query.
+            skip = shortcut if count % SHORTCUT_CHUNKS == 0 else EMPTY_LIST
+            key = (node.data, xxh3_64_intdigest(content))
+            if (seen := self._values.get(key)) and seen[0] == content:
+                node = seen[1]
+            else:
+                node = self._link(node, start, self._chunk(chunk, depth), skip)
+                self._values.put(key, (content, node), len(content))
+            if count % SHORTCUT_CHUNKS == 0:
+                shortcut = node
+        if width == NUMBER_CHUNK_ITEMS and full < len(items):
+            return self._link(node, full, self._chunk(items[full:], depth))
+        return self._tail(node, full, [self._freeze(item, depth) for item in items[full:]])
+
+    def _chunk(self, items: Sequence[Any], depth: int) -> Node:
+        data = _plain(items)
+        if data is not None and len(data) <= len(items) * PLAIN_ITEM_BYTES:
+            return Node(data, NO_LINKS)
+        return _array([self._freeze(item, depth) for item in items])
+
+    def _tail(self, base: Node, length: int, items: list[Node]) -> Node:
+        """The base list and these items, built on the longest such list that we have seen."""
+        parts = [base.data, *[item.data for item in items]]
+        node, shared = base, 0
+        for count in range(len(items), 0, -1):
+            if seen := self._values.get(b"".join(parts[: count + 1])):
+                node, shared = seen[1], count
+                break
+        if shared < len(items):
+            node = self._link(node, length + shared, _array(items[shared:]))
+            key = b"".join(parts)
+            self._values.put(key, (None, node), len(key))
+        return node
+
+    def _link(self, earlier: Node, length: int, items: Node, shortcut: Node = EMPTY_LIST) -> Node:
+        if not length:
+            return self.outline(items)
+        data = tagged(nodes.LIST, [length, earlier.data, items.data, shortcut.data])
+        return self.outline(Node(data, links_of((earlier, items, shortcut))))
+
+    def _leaf(self, value: Any) -> Node:
+        return self.outline(Node(pack(value, self._serialized), NO_LINKS))
+
+    def _stand_in(self, value: Any) -> Any:
+        """Something that packs to the same bytes only for the same content, and is quick to get."""
+        if mark := _MARKS.get(type(value)):
+            return mark, value.__dict__, value.__pydantic_extra__
+        return self._serialized(value)
+
+    def _serialized(self, value: Any) -> Ext:
+        typed = self._serde.dumps_typed(value)
+        if typed[0] != "msgpack":
+            raise TypeError("the serializer takes this value only as part of the whole")
+        return Ext(nodes.OPAQUE, pack(typed))
+
+    def _foreign(self, value: Any) -> Node:
+        """Another serializer sees every value. Only a list is taken apart, into its items."""
+        if type(value) is not list or not value or type(value[0]) in _SCALARS:
+            return self._opaque(value)
+        items = [self._opaque(item) for item in value]
+        node, full = EMPTY_LIST, len(items) - len(items) % CHUNK_ITEMS
+        for start in range(0, full, CHUNK_ITEMS):
+            node = self._link(node, start, _array(items[start : start + CHUNK_ITEMS]))
+        return self._tail(node, full, items[full:])
+
+    def _opaque(self, value: Any, inline: int = INLINE_BYTES) -> Node:
+        try:
+            kind, data = self._serde.dumps_typed(value)
+        except MsgpackEncodeError as error:
+            if "Recursion limit" not in str(error):
+                raise
+            raise LimitError(
+                f"A value may be nested {nodes.MAX_NESTING} levels deep, and this {type(value).__name__} is "
+                "deeper, or contains itself. Flatten it, or store it as text."
+            ) from error
+        return self.outline(Node(tagged(nodes.OPAQUE, [kind, bytes(data)]), NO_LINKS), inline)
+
+
+def _plain(value: Any) -> bytes | None:
+    try:
+        return pack(value)
+    except MsgpackEncodeError:
+        return None
+
+
+def _array(items: list[Node]) -> Node:
+    return Node(pack([Fragment(item.data) for item in items]), links_of(items))

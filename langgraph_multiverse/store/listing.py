@@ -1,0 +1,88 @@
+"""Listing checkpoints a page at a time, with no transaction open between pages."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from langgraph.checkpoint.base import CheckpointTuple
+
+from langgraph_multiverse.store.checkpoints import Stored, gather, metadata_of, tuple_of
+from langgraph_multiverse.store.database import Session, marks
+from langgraph_multiverse.store.ids import pack_name, sort_key, unpack_name
+from langgraph_multiverse.store.log import CHECKPOINT, Log
+from langgraph_multiverse.store.store import Store
+from langgraph_multiverse.store.thawing import Links
+
+Key = tuple[bytes, bytes, bytes]  # Thread, namespace, checkpoint.
+
+_FIRST_PAGE, _LAST_PAGE = 4, 64
+
+
+def checkpoints(
+    store: Store, place: Mapping[str, Any], wanted: Mapping[str, Any], before: str | None, limit: int | None
+) -> Iterator[CheckpointTuple]:
+    """Those in the place that `configurable` names, whose metadata has the wanted values, latest first."""
+    database = store.shared.database
+    keys = database.read(lambda session: _keys(session, place, before, None if wanted else limit))
+    remaining = len(keys) if limit is None else limit
+    start, size = 0, _FIRST_PAGE
+    while start < len(keys) and remaining > 0:
+        page = keys[start : start + size]
+        start, size = start + size, min(2 * size, _LAST_PAGE)
+        for name, stored, links in database.read(lambda s, page=page: _load(s, store, page, wanted))[
+            :remaining
+        ]:  # type: ignore[misc]
+            remaining -= 1
+            yield tuple_of(name, stored, links, store.serde)
+
+
+def _keys(session: Session, place: Mapping[str, Any], before: str | None, limit: int | None) -> list[Key]:
+    tests = {}
+    if place.get("thread_id") is not None:
+        tests["thread = (SELECT id FROM multiverse_threads WHERE name = ?)"] = pack_name(place["thread_id"])
+    if place.get("checkpoint_ns") is not None:
+        tests["space = ?"] = pack_name(place["checkpoint_ns"])
+    if place.get("checkpoint_id"):
+        tests["item = ?"] = sort_key(place["checkpoint_id"])
+    if before:
+        tests["item < ?"] = sort_key(before)
+    return session.query(
+        "SELECT (SELECT name FROM multiverse_threads WHERE id = thread), space, item FROM multiverse_rows"
+        f" WHERE {' AND '.join([f'kind = {CHECKPOINT}', *tests])}"
+        " GROUP BY item, thread, space ORDER BY item DESC LIMIT ?",
+        (*tests.values(), 2**61 if limit is None else max(limit, 0)),
+    )
+
+
+def _load(
+    session: Session, store: Store, keys: Sequence[Key], wanted: Mapping[str, Any]
+) -> list[tuple[str, Stored, Links]]:
+    loaded = {}
+    for (thread, space), group in groupby(sorted(keys), lambda key: key[:2]):
+        if (log := Log.find(session, store.tools, unpack_name(thread))) is None:
+            continue
+        items = [item for _, _, item in group]
+        found = list(
+            gather(
+                log.rows(f"AND space = ? AND item IN ({marks(len(items))}) ORDER BY item", (space, *items))
+            )
+        )
+        if wanted:
+            links = log.load({stored.fields.metadata for stored in found})
+            found = [stored for stored in found if _matches(metadata_of(stored, links, store.serde), wanted)]
+        links = log.load({value for stored in found for value in stored.encoded()})
+        loaded.update({(thread, space, stored.item): (log.name, stored, links) for stored in found})
+    return [loaded[key] for key in keys if key in loaded]
+
+
+def _matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    return all(_has(metadata, key, value) for key, value in wanted.items())
+
+
+def _has(metadata: Any, key: str, value: Any) -> bool:
+    """As in LangGraph's SQLite saver, `a.b` also names the key `b` inside `a`."""
+    if key not in metadata:
+        outer, dot, inner = key.partition(".")
+        if dot and isinstance(metadata.get(outer), dict):
+            return _has(metadata[outer], inner, value)
+    return bool(metadata.get(key) == value)

@@ -1,0 +1,124 @@
+"""Deleting threads, runs and old checkpoints. Each function needs an exclusive transaction."""
+
+from collections.abc import Collection, Iterable
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.store import transcripts
+from langgraph_multiverse.store.checkpoints import Stored, gather, metadata_of, shape_of
+from langgraph_multiverse.store.database import Session
+from langgraph_multiverse.store.ids import id_of, pack_name, unpack_name
+from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES, Log, Row, Tools, now
+
+Place = tuple[bytes, bytes]  # A checkpoint's namespace and id.
+
+
+def family(session: Session, name: str) -> dict[str, int]:
+    """A thread and all that it owns at any remove, with the time that each was last written."""
+    found = session.query(
+        "WITH RECURSIVE family (name) AS (SELECT ? UNION"
+        " SELECT t.name FROM multiverse_threads AS t JOIN family ON t.owner = family.name)"
+        " SELECT name, (SELECT updated FROM multiverse_threads WHERE name = family.name) FROM family",
+        (pack_name(name),),
+    )
+    return {unpack_name(member): updated for member, updated in found if updated is not None}
+
+
+def delete_threads(session: Session, tools: Tools, names: Iterable[str]) -> None:
+    """No row is decoded here, so a damaged thread can be deleted too."""
+    for name in names:
+        if (log := Log.find(session, tools, name)) is None:
+            continue
+        latest = session.query(
+            f"SELECT item FROM multiverse_rows WHERE thread = ? AND kind = {CHECKPOINT} ORDER BY item DESC LIMIT 1",
+            (log.id,),
+        )
+        session.run(
+            "INSERT INTO multiverse_graves VALUES (?, ?, ?)"
+            " ON CONFLICT (name) DO UPDATE SET horizon = excluded.horizon, deleted = excluded.deleted",
+            (tools.sealer.digest(pack_name(name)), latest[0][0] if latest else log.horizon or b"", now()),
+        )
+        tools.blobs.release(session, log.id)
+        session.run("DELETE FROM multiverse_rows WHERE thread = ?", (log.id,))
+        session.run("DELETE FROM multiverse_documents WHERE thread = ?", (log.id,))
+        session.run("DELETE FROM multiverse_runs WHERE thread = ?", (pack_name(name),))
+        session.run("DELETE FROM multiverse_threads WHERE id = ?", (log.id,))
+
+
+def keep_latest(log: Log, serde: SerializerProtocol) -> None:
+    """Keep each namespace's latest checkpoint, and the ancestors that its `DeltaChannel`s are rebuilt from."""
+    if log.session.query(
+        "SELECT 1 FROM multiverse_documents WHERE thread = ? AND kind = ?"
+        " UNION SELECT 1 FROM multiverse_threads WHERE owner = ?",
+        (log.id, b"branch", pack_name(log.name)),
+    ):
+        return
+    rows, checkpoints = _read(log)
+    latest = {space: (space, item) for space, item in checkpoints}.values()
+    keep = {*latest, *_delta_ancestors(log, checkpoints, latest, serde)}
+    _remove(log, rows, checkpoints, keep, [row for row in rows if row.kind == JOURNAL], serde)
+
+
+def delete_runs(log: Log, runs: Collection[bytes], serde: SerializerProtocol) -> None:
+    rows, checkpoints = _read(log)
+    keep = {place for place, stored in checkpoints.items() if stored.fields.run not in runs}
+    if needed := _delta_ancestors(log, checkpoints, keep, serde) - keep:
+        raise UsageError(
+            f"Later checkpoints of thread {log.name!r} rebuild a DeltaChannel from checkpoint "
+            f"{id_of(max(needed)[1])}, so deleting its run would empty their state. "
+            "Delete the later runs with it, or delete the thread."
+        )
+    entries = [row for row in rows if row.kind == JOURNAL and row.fields[0] in runs]
+    _remove(log, rows, checkpoints, keep, entries, serde)
+    for run in runs:
+        log.session.run(
+            "DELETE FROM multiverse_runs WHERE thread = ? AND run = ?", (pack_name(log.name), run)
+        )
+
+
+def _read(log: Log) -> tuple[list[Row], dict[Place, Stored]]:
+    rows = log.rows("ORDER BY space, item, seq")
+    checkpoints = gather(row for row in rows if row.kind in (CHECKPOINT, WRITES))
+    return rows, {(stored.space, stored.item): stored for stored in checkpoints}
+
+
+def _delta_ancestors(
+    log: Log, checkpoints: dict[Place, Stored], kept: Iterable[Place], serde: SerializerProtocol
+) -> set[Place]:
+    links = log.load(stored.fields.metadata for stored in checkpoints.values())
+    deltas: dict[bytes, set[str]] = {}
+    for stored in checkpoints.values():
+        counters = metadata_of(stored, links, serde).get("counters_since_delta_snapshot") or ()
+        deltas.setdefault(stored.space, set()).update(counters)
+    needed: set[tuple[Place, str]] = set()
+    for start in kept:
+        for channel in deltas[start[0]]:
+            stored = checkpoints[start]
+            while channel not in (shape := shape_of(log, stored, serde))["channel_values"]:
+                place = (stored.space, stored.parent or b"")
+                unwritten = channel not in shape["channel_versions"]
+                if unwritten or place not in checkpoints or (place, channel) in needed:
+                    break
+                needed.add((place, channel))
+                stored = checkpoints[place]
+    return {place for place, _ in needed}
+
+
+def _remove(
+    log: Log,
+    rows: list[Row],
+    checkpoints: dict[Place, Stored],
+    keep: set[Place],
+    entries: list[Row],
+    serde: SerializerProtocol,
+) -> None:
+    # Writes whose checkpoint has not arrived yet belong to a run in progress, and stay.
+    gone = checkpoints.keys() - keep
+    doomed = {*entries, *(row for row in rows if row[:2] in gone)}
+    parts = [row for row in rows if row.kind == TRANSCRIPT]
+    doomed.update(transcripts.unneeded(log, parts, [checkpoints[place] for place in keep], serde))
+    log.remove(doomed)
+    log.save(touch=False)
+    blobs, remaining = log.tools.blobs, [row.data for row in rows if row not in doomed]
+    blobs.release(log.session, log.id, blobs.reachable(log.session, log.id, log.name, remaining))

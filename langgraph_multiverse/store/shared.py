@@ -1,0 +1,100 @@
+"""All that a saver has in common with its allow-list clones: the database, caches, buffers and watchers."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.serde.base import CipherProtocol
+
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.store.blobs import Blobs
+from langgraph_multiverse.store.cache import Cache
+from langgraph_multiverse.store.database import Database, T, is_postgres
+from langgraph_multiverse.store.freezing import Seen
+from langgraph_multiverse.store.journal import Buffer
+from langgraph_multiverse.store.nodes import Node
+from langgraph_multiverse.store.schema import open_schema
+from langgraph_multiverse.store.sqlite import Sqlite
+
+CACHE_BYTES = 12 * 2**20  # Of each generation of each of the two caches.
+WORKERS = 8
+
+
+class Watcher(Protocol):
+    def loaded(self, config: RunnableConfig, checkpoint_id: str | None, /) -> None: ...
+
+    def saved(self, checkpoint_id: str, /) -> None: ...
+
+
+class Shared:
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        cipher: CipherProtocol | None,
+        *,
+        create: bool,
+        migrating: bool,
+    ) -> None:
+        self.database = _connect(location, create)
+        try:
+            self.sealer = open_schema(self.database, cipher, create=create, migrating=migrating)
+        except BaseException:
+            self.database.close()
+            raise
+        self.cipher = cipher
+        self.seen = Seen(Cache(CACHE_BYTES), Cache(CACHE_BYTES))
+        self.blobs = Blobs(self.sealer, self.seen.blobs)
+        self.lock = threading.Lock()  # Guards the next two.
+        self.buffers: dict[str, Buffer] = {}
+        self.watchers: dict[str, tuple[Watcher, ...]] = {}
+        # The rest tells a new run on a deleted thread's id from the old run's late writes.
+        self.unloaded: set[str] = set()
+        self.restarted: set[str] = set()
+        self.dropped: Cache[bool] = Cache(2**20)
+        self.early_writes: Cache[list[Node]] = Cache(2**20)
+        self._workers: dict[int, ThreadPoolExecutor] = {}
+
+    async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run on threads of our own: the loop's may all be busy with nodes that wait for us."""
+        process = os.getpid()
+        if process not in self._workers:
+            self._workers.setdefault(process, ThreadPoolExecutor(WORKERS, "multiverse"))
+        return await asyncio.get_running_loop().run_in_executor(self._workers[process], function, *arguments)
+
+    def loaded(self, name: str, config: RunnableConfig, checkpoint_id: str | None) -> None:
+        if name in self.unloaded:
+            self.unloaded.discard(name)
+            if checkpoint_id is None:
+                self.restarted.add(name)
+        for watcher in self.watchers.get(name, ()):
+            watcher.loaded(config, checkpoint_id)
+
+    def forget(self, name: str) -> None:
+        """Drop what is waiting to be written to a thread that is about to be deleted."""
+        with self.lock:
+            self.buffers.pop(name, None)
+            self.restarted.discard(name)
+
+    def close(self) -> None:
+        self.database.close()
+        while self._workers:
+            self._workers.popitem()[1].shutdown(wait=False)
+
+
+def _connect(location: str | os.PathLike[str], create: bool) -> Database:
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(
+            f"MultiverseSaver opens its own connections, so it cannot use a {type(location).__name__}. "
+            "Give the path of a SQLite file, ':memory:', or a postgresql:// URL."
+        )
+    if not is_postgres(location):
+        return Sqlite(location, create=create)
+    try:
+        from langgraph_multiverse.store.postgres import Postgres
+    except ImportError as error:
+        raise UsageError("PostgreSQL needs an extra: pip install 'langgraph-multiverse[postgres]'") from error
+    return Postgres(str(location))

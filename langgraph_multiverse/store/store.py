@@ -1,0 +1,281 @@
+"""The store: what the rest of the package keeps beside a saver's checkpoints."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+from langgraph_multiverse.errors import LimitError, NotFoundError, UsageError
+from langgraph_multiverse.store import audit, checkpoints, documents, journal, removal
+from langgraph_multiverse.store.blobs import Blobs
+from langgraph_multiverse.store.cache import Cache
+from langgraph_multiverse.store.checkpoints import CheckpointHeader
+from langgraph_multiverse.store.database import Session, T, batches
+from langgraph_multiverse.store.freezing import Freezer
+from langgraph_multiverse.store.ids import pack_name, unpack_name
+from langgraph_multiverse.store.journal import Batch, Buffer
+from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
+from langgraph_multiverse.store.nodes import MAX_VALUE_BYTES, pack, record
+from langgraph_multiverse.store.shared import Shared, Watcher
+from langgraph_multiverse.store.thawing import Frozen
+from langgraph_multiverse.store.threads import Selection, ThreadInfo
+from langgraph_multiverse.store.verification import Verification, verify
+
+logger = logging.getLogger("langgraph_multiverse")
+
+# Opens a thread for writing and adds rows to it. It returns None if the write came too late.
+Change = Callable[[Session], Log | None]
+
+_GRAVE_LIFE = timedelta(days=7)
+_EXPIRE_BATCH = 100
+
+
+class Store:
+    """One database, as seen through one serializer."""
+
+    def __init__(self, shared: Shared, serde: SerializerProtocol) -> None:
+        if isinstance(serde, EncryptedSerializer) != (shared.cipher is not None):
+            raise UsageError(
+                "Encryption cannot be switched on an open saver. Pass serde= to MultiverseSaver."
+            )
+        self.shared = shared
+        self.location = shared.database.location
+        # Whole rows and blobs are encrypted, after the inner serializer's bytes have been deduplicated.
+        self.serde = serde.serde if isinstance(serde, EncryptedSerializer) else serde
+        self.tools = Tools(shared.sealer, shared.blobs, Freezer(self.serde, shared.sealer, shared.seen))
+        self._database = shared.database
+
+    def freeze(self, value: Any) -> Frozen:
+        return Frozen(self.tools.freezer.freeze(value), self.serde)
+
+    def extend(self, frozen: Frozen, items: Iterable[Any]) -> Frozen:
+        """A frozen list with more items."""
+        items = list(items)
+        if not items:
+            return frozen
+        if not (length := frozen.length()):
+            return self.freeze(items)
+        return Frozen(self.tools.freezer.extend(frozen.node, length, items), self.serde)
+
+    def append(self, thread_id: str, entry: Sequence[Any], *, run_id: object = None) -> None:
+        """Buffer a journal entry: plain data, with `Frozen` values anywhere inside."""
+        new, name = (self.run_key(run_id), record(entry)), str(thread_id)
+        with self.shared.lock:
+            if (buffer := self.shared.buffers.get(name)) is None:
+                buffer = self.shared.buffers[name] = Buffer()
+            buffer.entries.append(new)
+
+    def flush(self, thread_id: str) -> None:
+        """Write the buffered entries. They then survive the process; the next checkpoint syncs the disk."""
+        name = str(thread_id)
+        if buffer := self.shared.buffers.get(name):
+            revive = name in self.shared.restarted
+            with buffer.writing:
+                if buffer.entries:
+                    self._commit(
+                        name, lambda session: self.open(session, name, revive), buffer, durable=False
+                    )
+
+    def flush_all(self) -> None:
+        for name in list(self.shared.buffers):
+            self.flush(name)
+
+    async def aflush(self, thread_id: str) -> None:
+        if str(thread_id) in self.shared.buffers:
+            await self.shared.offload(self.flush, thread_id)
+
+    def journal(self, thread_id: str, *, preload: bool = False) -> list[Any]:
+        """All entries, buffered ones included. Their values are always loaded with them."""
+        self.flush(thread_id)
+        return self.read(thread_id, lambda log: journal.read(log, self.serde)) or []
+
+    def watch(self, thread_id: str, watcher: Watcher) -> None:
+        name, watchers = str(thread_id), self.shared.watchers
+        with self.shared.lock:
+            watchers[name] = (*watchers.get(name, ()), watcher)
+            self.shared.unloaded.add(name)
+
+    def unwatch(self, thread_id: str, watcher: Watcher) -> None:
+        name, watchers = str(thread_id), self.shared.watchers
+        with self.shared.lock:
+            if others := tuple(other for other in watchers.get(name, ()) if other is not watcher):
+                watchers[name] = others
+            else:
+                watchers.pop(name, None)
+                self.shared.unloaded.discard(name)
+                self.shared.restarted.discard(name)
+
+    def lineage(self, thread_id: str) -> list[CheckpointHeader]:
+        """The thread's checkpoints in all namespaces, in the order they were written."""
+
+        def headers(log: Log) -> list[CheckpointHeader]:
+            rows = log.rows(f"AND kind = {CHECKPOINT} ORDER BY space, item")
+            found = sorted(checkpoints.gather(rows), key=lambda stored: stored.seq)
+            links = log.load({stored.fields.metadata for stored in found})
+            return [checkpoints.header_of(stored, links, self.serde) for stored in found]
+
+        return self.read(thread_id, headers) or []
+
+    def adopt(self, thread_id: str, owner: str) -> None:
+        """Make a thread, written or not, part of another: it is deleted and expired with its owner."""
+
+        def mark(session: Session) -> None:
+            self._existing(session, str(owner))
+            log = self.open(session, str(thread_id), revive=True)
+            assert log is not None
+            session.run("UPDATE multiverse_threads SET owner = ? WHERE id = ?", (pack_name(owner), log.id))
+
+        self._database.write(mark, durable=False)
+
+    def threads(
+        self,
+        *,
+        owner: str | None = None,
+        roots_only: bool = False,
+        search: str | None = None,
+        limit: int | None = 50,
+        offset: int = 0,
+    ) -> list[ThreadInfo]:
+        """Threads, the most recently written first."""
+        selection = Selection(owner, roots_only, search)
+        return self._database.read(lambda session: selection.page(session, limit, offset))
+
+    def count_threads(
+        self, *, owner: str | None = None, roots_only: bool = False, search: str | None = None
+    ) -> int:
+        return self._database.read(Selection(owner, roots_only, search).count)
+
+    def thread(self, thread_id: str) -> ThreadInfo | None:
+        found = self._database.read(lambda session: Selection(thread_id=thread_id).page(session, 1, 0))
+        return found[0] if found else None
+
+    def put_document(self, kind: str, id: str, thread_id: str, data: Any) -> None:
+        if len(packed := pack(data)) > MAX_VALUE_BYTES:
+            raise LimitError(f"A {kind} may take {MAX_VALUE_BYTES >> 20} MiB, not {len(packed) >> 20} MiB.")
+
+        def put(session: Session) -> None:
+            log = self._existing(session, str(thread_id))
+            documents.put(log, kind, id, packed)
+            log.save()
+
+        self._database.write(put)
+
+    def document(self, kind: str, id: str) -> Any:
+        found = self._documents(
+            "kind = ? AND name = ?", pack_name(kind), documents.name_of(self.tools.sealer, id)
+        )
+        return found[0] if found else None
+
+    def documents(self, kind: str, thread_id: str | None = None) -> list[Any]:
+        if thread_id is None:
+            return self._documents("kind = ?", pack_name(kind))
+        where = "kind = ? AND thread = (SELECT id FROM multiverse_threads WHERE name = ?)"
+        return self._documents(where, pack_name(kind), pack_name(thread_id))
+
+    def audit(self, action: str, thread_id: str | None, details: dict[str, Any]) -> None:
+        entry = audit.entry(action, None if thread_id is None else str(thread_id), details)
+        self._database.write(lambda session: audit.add(session, self.tools.sealer, entry))
+
+    def audit_trail(self, thread_id: str | None = None) -> list[dict[str, Any]]:
+        name = None if thread_id is None else str(thread_id)
+        return self._database.read(lambda session: audit.trail(session, self.tools.sealer, name))
+
+    def verify(self) -> Verification:
+        """Check every row, blob, document and audit entry on the disk."""
+        return verify(self._database, self.tools._replace(blobs=Blobs(self.tools.sealer, Cache(0))))
+
+    def expire(self, older_than: timedelta, *, dry_run: bool = False) -> list[str]:
+        """Delete the threads in which, with all that they own, nothing was written for this long."""
+        if older_than < timedelta(0):
+            raise UsageError(f"older_than is an age, so it cannot be negative ({older_than}).")
+        cutoff = now() - min(older_than // timedelta(microseconds=1), now())
+        sql = "SELECT name FROM multiverse_threads WHERE owner IS NULL AND updated < ? ORDER BY id"
+        roots = [unpack_name(name) for (name,) in self._database.read(lambda s: s.query(sql, (cutoff,)))]
+        expired: list[str] = []
+        for batch in batches(roots, _EXPIRE_BATCH):
+
+            def sweep(session: Session, batch: Sequence[str] = batch) -> list[str]:
+                families = (removal.family(session, root) for root in batch)
+                stale = [name for one in families if max(one.values(), default=0) < cutoff for name in one]
+                if not dry_run:
+                    removal.delete_threads(session, self.tools, stale)
+                return stale
+
+            expired += self._database.read(sweep) if dry_run else self._database.write(sweep, exclusive=True)
+        if not dry_run:
+            forgotten = (now() - _GRAVE_LIFE // timedelta(microseconds=1),)
+            self._database.write(
+                lambda s: s.run("DELETE FROM multiverse_graves WHERE deleted < ?", forgotten)
+            )
+            self._database.scrub(compact=True)
+        return expired
+
+    def close(self) -> None:
+        try:
+            if not self._database.closed:
+                self.flush_all()
+        finally:
+            self.shared.close()
+
+    # The rest is for the saver.
+
+    def run_key(self, run_id: object) -> bytes | None:
+        return None if run_id is None else self.tools.sealer.digest(pack(str(run_id)), 10)
+
+    def read(self, thread_id: object, reader: Callable[[Log], T]) -> T | None:
+        def job(session: Session) -> T | None:
+            log = Log.find(session, self.tools, str(thread_id))
+            return None if log is None else reader(log)
+
+        return self._database.read(job)
+
+    def open(self, session: Session, name: str, revive: bool) -> Log | None:
+        """The thread, locked for writing and created if need be. None if it was deleted and stays so."""
+        if log := Log.find(session, self.tools, name, lock=True):
+            return log
+        horizon = Log.grave(session, self.tools, name)
+        return Log.create(session, self.tools, name, horizon) if horizon is None or revive else None
+
+    def write(self, name: str, change: Change) -> bool:
+        """Commit a change to a thread, and its buffered entries if they can be had without waiting."""
+        buffer = self.shared.buffers.get(name)
+        if buffer and buffer.writing.acquire(blocking=False):
+            try:
+                return self._commit(name, change, buffer, durable=True, keep_if_late=True)
+            except Exception as error:
+                logger.debug("Writing thread %r again without its journal: %s", name, error)
+            finally:
+                buffer.writing.release()
+        return self._commit(name, change, None, durable=True)
+
+    def _commit(
+        self, name: str, change: Change, buffer: Buffer | None, *, durable: bool, keep_if_late: bool = False
+    ) -> bool:
+        batch = Batch(buffer.entries[:]) if buffer else None
+
+        def job(session: Session) -> bool:
+            if (log := change(session)) is None:
+                return False
+            if batch:
+                batch.add_to(log)
+            log.save()
+            return True
+
+        written = self._database.write(job, durable=durable)
+        if buffer and batch and (written or not (keep_if_late and name in self.shared.restarted)):
+            with self.shared.lock:
+                del buffer.entries[: len(batch.entries)]
+                if not buffer.entries and self.shared.buffers.get(name) is buffer:
+                    del self.shared.buffers[name]
+        return written
+
+    def _existing(self, session: Session, name: str) -> Log:
+        if (log := self.open(session, name, revive=False)) is None:
+            raise NotFoundError(f"Thread {name!r} was deleted, so nothing can be added to it.")
+        return log
+
+    def _documents(self, where: str, *parameters: Any) -> list[Any]:
+        return self._database.read(lambda s: documents.select(s, self.tools.sealer, where, parameters))

@@ -1,0 +1,48 @@
+"""Listing threads."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from langgraph_multiverse.store.database import Session
+from langgraph_multiverse.store.ids import moment, pack_name, unpack_name
+
+
+class ThreadInfo(NamedTuple):
+    thread_id: str
+    owner: str | None
+    created: datetime
+    updated: datetime
+
+
+class Selection(NamedTuple):
+    owner: str | None = None
+    roots_only: bool = False
+    search: str | None = None
+    thread_id: str | None = None
+
+    def page(self, session: Session, limit: int | None, offset: int) -> list[ThreadInfo]:
+        where, parameters = self._where(session)
+        rows = session.query(
+            f"SELECT name, owner, created, updated FROM multiverse_threads WHERE {where}"
+            " ORDER BY updated DESC, id DESC LIMIT ? OFFSET ?",
+            (*parameters, 2**61 if limit is None else max(limit, 0), min(max(offset, 0), 2**61)),
+        )
+        return [
+            ThreadInfo(unpack_name(name), None if owner is None else unpack_name(owner), *map(moment, times))
+            for name, owner, *times in rows
+        ]
+
+    def count(self, session: Session) -> int:
+        where, parameters = self._where(session)
+        return int(session.query(f"SELECT count(*) FROM multiverse_threads WHERE {where}", parameters)[0][0])
+
+    def _where(self, session: Session) -> tuple[str, list[Any]]:
+        tests = {}
+        if self.thread_id is not None:
+            tests["name = ?"] = pack_name(self.thread_id)
+        if self.owner is not None:
+            tests["owner = ?"] = pack_name(self.owner)
+        if self.search:
+            contains = session.dialect["contains"].format("coalesce(folded, name)")
+            tests[contains] = self.search.casefold().encode(errors="surrogatepass")
+        return " AND ".join(["owner IS NULL" if self.roots_only else "TRUE", *tests]), list(tests.values())

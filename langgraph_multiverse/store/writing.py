@@ -1,0 +1,91 @@
+"""Putting checkpoints and writes into a thread, unless they belong to a run whose thread was deleted.
+
+A deleted thread's id can be used again. A write is late if it builds on a checkpoint that went with the old
+thread, or on one that was itself late.
+"""
+
+from collections.abc import Callable
+
+from langgraph_multiverse.store.database import Session
+from langgraph_multiverse.store.ids import pack_name, sort_key
+from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
+from langgraph_multiverse.store.nodes import Node, addresses_in
+from langgraph_multiverse.store.store import Store, logger
+
+Place = tuple[bytes, bytes]
+
+
+def put_checkpoint(
+    store: Store, name: str, place: Place, record: Node, basis: Place | None, also: Callable[[Log], None]
+) -> bool:
+    """`basis` is the checkpoint's parent or, for the first of a subgraph, the root graph's checkpoint."""
+    shared = store.shared
+
+    def change(session: Session) -> Log | None:
+        log = Log.find(session, store.tools, name, lock=True)
+        horizon = log.horizon if log else Log.grave(session, store.tools, name)
+        if horizon is not None and basis is not None:
+            deleted = basis[1] <= horizon or shared.dropped.get((name, basis))
+            if deleted and not (log and log.has(*basis)):
+                return None
+        log = log or Log.create(session, store.tools, name, horizon)
+        also(log)
+        log.add(CHECKPOINT, *place, record)
+        if horizon is not None:
+            shared.dropped.put((name, place), False, 0)
+            for early in shared.early_writes.get((name, place)) or ():
+                log.add(WRITES, *place, early)
+        return log
+
+    if written := store.write(name, change):
+        return written
+    shared.dropped.put((name, place), True, 0)
+    logger.warning("Thread %r was deleted while it ran, so its checkpoint was not saved.", name)
+    return False
+
+
+def put_writes(store: Store, name: str, place: Place, record: Node) -> None:
+    shared = store.shared
+
+    def change(session: Session) -> Log | None:
+        log = store.open(session, name, revive=False)
+        if log is None or (log.horizon is not None and not log.has(*place)):
+            # Either late, or ahead of its checkpoint, which will then take it along.
+            early = [*(shared.early_writes.get((name, place)) or ()), record]
+            shared.early_writes.put((name, place), early, len(record.data))
+            # The checkpoint may have been committed between those two looks.
+            log = Log.find(session, store.tools, name, lock=True)
+            if log is None or not log.has(*place):
+                return None
+        log.add(WRITES, *place, record)
+        return log
+
+    store.write(name, change)
+
+
+def copy_thread(store: Store, source: str, target: str) -> None:
+    """Rows are copied, and blobs shared."""
+
+    def copy(session: Session) -> None:
+        if source == target or (old := Log.find(session, store.tools, source, lock=True)) is None:
+            return
+        new = store.open(session, target, revive=True)
+        assert new is not None
+        # Two journals cannot be joined, and a repeated copy must not double one.
+        rows = [row for row in old.rows("ORDER BY seq") if row.kind != JOURNAL or not new.journal_sum]
+        present = {(*row[:2], row.record) for row in new.rows()}
+        blobs = old.load(row.record for row in rows)
+        for row in rows:
+            if (*row[:2], row.record) not in present:
+                links = {address: blobs[address] for address in addresses_in(row.record)}
+                new.add(row.kind, row.space, row.item, Node(row.record, links))
+        for (run,) in session.query("SELECT run FROM multiverse_runs WHERE thread = ?", (pack_name(source),)):
+            new.note_run(run)
+        new.save()
+
+    store.flush(source)
+    store.shared.database.write(copy)
+
+
+def place_of(ns: str, checkpoint_id: str) -> Place:
+    return pack_name(ns), sort_key(checkpoint_id)
