@@ -105,7 +105,8 @@ class Blobs:
         for batch in batches(list({address for (address,) in held}.difference(keep))):
             mine = f"thread = ? AND address IN ({marks(len(batch))})"
             session.run(
-                f"DELETE FROM multiverse_blobs WHERE id IN (SELECT blob FROM multiverse_holds AS h WHERE {mine}"
+                "DELETE FROM multiverse_blobs WHERE id IN"
+                f" (SELECT blob FROM multiverse_holds AS h WHERE {mine}"
                 " AND (SELECT 1 FROM multiverse_holds"
                 " WHERE address = h.address AND blob = h.blob AND thread <> h.thread LIMIT 1) IS NULL)",
                 (thread, *batch),

@@ -52,11 +52,11 @@ class Database(ABC):
 
     def read(self, job: Job[T]) -> T:
         """Run a job on one snapshot."""
-        return self.patiently(self._read, job)
+        return self.patiently(lambda: self._read(job))
 
     def write(self, job: Job[T], *, durable: bool = True, exclusive: bool = False) -> T:
         """Run a job as one transaction. An exclusive one has no other writer beside it."""
-        return self.patiently(self._write, job, durable, exclusive)
+        return self.patiently(lambda: self._write(job, durable, exclusive))
 
     def patiently(self, attempt: Callable[..., T], *arguments: Any) -> T:
         if self.closed:

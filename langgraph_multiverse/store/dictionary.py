@@ -61,7 +61,13 @@ _CALL = {"name": "get_", "args": {"query": ""}, "id": "call_", "type": "tool_cal
 
 
 def _message(kind: str, **more: object) -> dict[str, object]:
-    shared = {"additional_kwargs": {}, "response_metadata": {}, "type": kind, "name": None, "id": None}
+    shared: dict[str, object] = {
+        "additional_kwargs": {},
+        "response_metadata": {},
+        "type": kind,
+        "name": None,
+        "id": None,
+    }
     return {"content": "", **shared, **more}
 
 

@@ -1,7 +1,7 @@
 """Taking a value apart into blobs, so that each message and each large part is stored once.
 
-Nodes edit old messages in place, so identity says nothing about content. Work is skipped only for a value whose
-bytes are the same as those of one already seen.
+Nodes edit old messages in place, so identity says nothing about content. Work is skipped only for a value
+whose bytes are the same as those of one already seen.
 """
 
 from collections.abc import Sequence
@@ -43,15 +43,20 @@ class Seen(NamedTuple):
     values: Cache[tuple[Any, Node]]
 
 
+def speaks_msgpack(serde: SerializerProtocol) -> bool:
+    """Whether plain data and messages are known to mean to this serializer what they do to LangGraph's."""
+    return getattr(serde, "speaks_msgpack", False) or all(
+        getattr(type(serde), method, None) is getattr(JsonPlusSerializer, method)
+        for method in ("dumps_typed", "loads_typed")
+    )
+
+
 class Freezer:
     def __init__(self, serde: SerializerProtocol, sealer: Sealer, seen: Seen) -> None:
         self._serde = serde
         self._digest = sealer.digest
         self._blobs, self._values = seen
-        self._stock = all(
-            getattr(type(serde), method, None) is getattr(JsonPlusSerializer, method)
-            for method in ("dumps_typed", "loads_typed")
-        )
+        self._stock = speaks_msgpack(serde)
 
     def freeze(self, value: Any) -> Node:
         if not self._stock:

@@ -42,6 +42,8 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
 class InertSerializer(jsonplus.JsonPlusSerializer):
     """Builds a fixed list of safe types, and gives any other object as its fields. It imports nothing."""
 
+    speaks_msgpack = True
+
     def __init__(self) -> None:
         super().__init__(allowed_msgpack_modules=True)
 

@@ -1,6 +1,7 @@
 """Listing checkpoints a page at a time, with no transaction open between pages."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -29,9 +30,7 @@ def checkpoints(
     while start < len(keys) and remaining > 0:
         page = keys[start : start + size]
         start, size = start + size, min(2 * size, _LAST_PAGE)
-        for name, stored, links in database.read(lambda s, page=page: _load(s, store, page, wanted))[
-            :remaining
-        ]:  # type: ignore[misc]
+        for name, stored, links in database.read(partial(_load, store, page, wanted))[:remaining]:
             remaining -= 1
             yield tuple_of(name, stored, links, store.serde)
 
@@ -55,7 +54,7 @@ def _keys(session: Session, place: Mapping[str, Any], before: str | None, limit:
 
 
 def _load(
-    session: Session, store: Store, keys: Sequence[Key], wanted: Mapping[str, Any]
+    store: Store, keys: Sequence[Key], wanted: Mapping[str, Any], session: Session
 ) -> list[tuple[str, Stored, Links]]:
     loaded = {}
     for (thread, space), group in groupby(sorted(keys), lambda key: key[:2]):

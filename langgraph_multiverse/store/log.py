@@ -47,7 +47,7 @@ def now() -> int:
 
 
 class Log:
-    """The thread's own row keeps the XOR of its rows' checksums, so a missing row shows as a changed one does."""
+    """The thread's own row keeps the XOR of its rows' checksums, so that a missing row is noticed."""
 
     def __init__(self, session: Session, tools: Tools, name: str, columns: Sequence[Any]) -> None:
         self.session = session

@@ -1,4 +1,4 @@
-"""PostgreSQL. Nothing outlives a transaction on a connection, so a transaction pooler can stand in between."""
+"""PostgreSQL. Nothing outlives a transaction on a connection, so it works behind a transaction pooler."""
 
 import os
 import re
@@ -123,7 +123,8 @@ class Postgres(Database):
         return self._transact("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", job)
 
     def _write(self, job: Job[T], durable: bool, exclusive: bool) -> T:
-        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock{'' if exclusive else '_shared'}({_LOCK})"
+        lock = "pg_advisory_xact_lock" if exclusive else "pg_advisory_xact_lock_shared"
+        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {lock}({_LOCK})"
         return self._transact(begin if durable else f"{begin}; SET LOCAL synchronous_commit = off", job)
 
     def _transact(self, begin: str, job: Job[T]) -> T:

@@ -31,7 +31,8 @@ def delete_threads(session: Session, tools: Tools, names: Iterable[str]) -> None
         if (log := Log.find(session, tools, name)) is None:
             continue
         latest = session.query(
-            f"SELECT item FROM multiverse_rows WHERE thread = ? AND kind = {CHECKPOINT} ORDER BY item DESC LIMIT 1",
+            f"SELECT item FROM multiverse_rows WHERE thread = ? AND kind = {CHECKPOINT}"
+            " ORDER BY item DESC LIMIT 1",
             (log.id,),
         )
         session.run(
@@ -47,7 +48,7 @@ def delete_threads(session: Session, tools: Tools, names: Iterable[str]) -> None
 
 
 def keep_latest(log: Log, serde: SerializerProtocol) -> None:
-    """Keep each namespace's latest checkpoint, and the ancestors that its `DeltaChannel`s are rebuilt from."""
+    """Keep each namespace's latest checkpoint, and the ancestors that its `DeltaChannel`s need."""
     if log.session.query(
         "SELECT 1 FROM multiverse_documents WHERE thread = ? AND kind = ?"
         " UNION SELECT 1 FROM multiverse_threads WHERE owner = ?",

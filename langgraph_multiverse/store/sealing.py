@@ -45,7 +45,9 @@ class Sealer:
             if self._cipher is not None:
                 name, _, ciphertext = stored.partition(b"\0")
                 stored = self._cipher.decrypt(name.decode(), ciphertext)
-            return {_RAW: bytes, _COMPRESSED: _decompress}[stored[:1]](stored[1:])
+            if stored[:1] not in (_RAW, _COMPRESSED):
+                raise ValueError("neither raw nor compressed")
+            return stored[1:] if stored[:1] == _RAW else _decompress(stored[1:])
         except Exception as error:  # A cipher may raise anything.
             raise damaged(what) from error
 

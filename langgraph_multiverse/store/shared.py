@@ -18,7 +18,7 @@ from langgraph_multiverse.store.freezing import Seen
 from langgraph_multiverse.store.journal import Buffer
 from langgraph_multiverse.store.nodes import Node
 from langgraph_multiverse.store.schema import open_schema
-from langgraph_multiverse.store.sqlite import Sqlite
+from langgraph_multiverse.store.sqlite import Mode, Sqlite
 
 CACHE_BYTES = 12 * 2**20  # Of each generation of each of the two caches.
 WORKERS = 8
@@ -39,7 +39,7 @@ class Shared:
         create: bool,
         migrating: bool,
     ) -> None:
-        self.database = _connect(location, create)
+        self.database = connect(location, "rwc" if create else "rw")
         try:
             self.sealer = open_schema(self.database, cipher, create=create, migrating=migrating)
         except BaseException:
@@ -85,14 +85,14 @@ class Shared:
             self._workers.popitem()[1].shutdown(wait=False)
 
 
-def _connect(location: str | os.PathLike[str], create: bool) -> Database:
+def connect(location: str | os.PathLike[str], mode: Mode) -> Database:
     if not isinstance(location, str | os.PathLike):
         raise UsageError(
             f"MultiverseSaver opens its own connections, so it cannot use a {type(location).__name__}. "
             "Give the path of a SQLite file, ':memory:', or a postgresql:// URL."
         )
     if not is_postgres(location):
-        return Sqlite(location, create=create)
+        return Sqlite(location, mode)
     try:
         from langgraph_multiverse.store.postgres import Postgres
     except ImportError as error:

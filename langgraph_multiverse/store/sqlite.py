@@ -7,10 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from langgraph_multiverse.errors import CorruptionError, NotFoundError, StorageError, UsageError
 from langgraph_multiverse.store.database import Database, Job, Session, T
+
+Mode = Literal["ro", "rw", "rwc"]  # Read only, read and write, or create too.
 
 MEMORY = ":memory:"
 PAGE_BYTES = 2048
@@ -69,7 +71,7 @@ class _Queued:
 class Sqlite(Database):
     driver_error = sqlite3.Error
 
-    def __init__(self, location: str | os.PathLike[str], *, create: bool) -> None:
+    def __init__(self, location: str | os.PathLike[str], mode: Mode) -> None:
         self.location = os.fspath(location)
         if not self.location or "://" in self.location:
             raise UsageError(
@@ -79,13 +81,11 @@ class Sqlite(Database):
         self._uri = MEMORY
         if self.location != MEMORY:
             path = Path(self.location).expanduser().resolve()
-            if not create and not path.exists():
-                raise NotFoundError(
-                    f"There is no database at {self.location}. Name the file that MultiverseSaver writes to."
-                )
+            if mode != "rwc" and not path.exists():
+                raise NotFoundError(f"There is no database at {self.location}. Check the path.")
             with suppress(OSError):  # Opening the file says what is wrong.
                 path.parent.mkdir(parents=True, exist_ok=True)
-            self._uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
+            self._uri = f"{path.as_uri()}?mode={mode}"
         self._inherited: list[_Session] = []
         self.patiently(self._start)
 

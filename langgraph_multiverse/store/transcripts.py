@@ -81,7 +81,7 @@ def add(
 
 
 def read(log: Log | None, space: bytes, ref: TranscriptRef, serde: SerializerProtocol) -> Transcript:
-    found: list[tuple[int, Any, bytes]] = []
+    found: list[tuple[Any, ...]] = []
     later = False
     transcript_id: str | None = ref.transcript_id
     head = ref.head

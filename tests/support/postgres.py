@@ -69,7 +69,8 @@ class Server:
         settings = self.folder / f"pgbouncer{port}.ini"
         settings.write_text(
             f"[databases]\n{database} = host=127.0.0.1 port={self.port} user=postgres\n"
-            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n"
+            "unix_socket_dir =\nauth_type = any\n"
             "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
         )
         settings.chmod(0o644)
