@@ -110,7 +110,7 @@ class _Copier:
         except Exception as error:  # A serializer or a cipher may raise anything.
             raise StorageError(
                 f"Cannot read thread {name!r} of {self._old.location} ({error}). If it is encrypted, set "
-                "LANGGRAPH_AES_KEY; if it has a serializer of its own, call migrate(..., serde=...) in Python."
+                "LANGGRAPH_AES_KEY; if it has a serializer of its own, call migrate(..., serde=...)."
             ) from error
 
     def _write(

@@ -26,8 +26,8 @@ from langgraph_multiverse.store.checkpoints import Stored
 from langgraph_multiverse.store.database import Session, batches, marks
 from langgraph_multiverse.store.ids import pack_name, unpack_name
 from langgraph_multiverse.store.log import Log
+from langgraph_multiverse.store.nodes import Links
 from langgraph_multiverse.store.shared import Shared
-from langgraph_multiverse.store.thawing import Links
 
 
 class MultiverseSaver(BaseCheckpointSaver[Any]):
@@ -198,7 +198,9 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
             for batch in batches([*runs]):
                 names.update(
                     session.query(
-                        f"SELECT thread FROM multiverse_runs WHERE run IN ({marks(len(batch))})", batch
+                        "SELECT name FROM multiverse_runs JOIN multiverse_threads ON id = thread"
+                        f" WHERE run IN ({marks(len(batch))})",
+                        batch,
                     )
                 )
             for (name,) in names:

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_ENTRY_BYTES = 400
+_ENTRY_BYTES = 300
 
 
 class Cache(Generic[T]):

@@ -26,16 +26,15 @@ from langgraph_multiverse.store.ids import (
     unpack_time,
 )
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Row
-from langgraph_multiverse.store.nodes import Node, record
+from langgraph_multiverse.store.nodes import POINTER, Links, Node, record, unpack
 from langgraph_multiverse.store.sealing import damaged
-from langgraph_multiverse.store.thawing import Links, thaw
+from langgraph_multiverse.store.thawing import thaw
 
 _SECRET = re.compile(
     r"((api|access|private|secret|license)[-_]?key|secret|password|passwd|token|authorization|credentials?"
     r"|cookie|bearer|jwt|(^|[-_])auth)$",
     re.IGNORECASE,
 )
-_SHARED_BYTES = 20
 _PAGE_ROWS = 256
 
 
@@ -123,8 +122,8 @@ def encode_checkpoint(
             pack_time(checkpoint.get("ts", "")),
             step,
             run,
-            freezer.whole(shape, _SHARED_BYTES),
-            freezer.whole(metadata if step is None else {**metadata, "step": None}, _SHARED_BYTES),
+            freezer.whole(shape),
+            freezer.whole(metadata if step is None else {**metadata, "step": None}),
             [version for versions in (current, *seen.values()) for version in versions.values()],
             [freezer.freeze(value) for value in values.values()],
         )
@@ -134,18 +133,27 @@ def encode_checkpoint(
 def encode_writes(freezer: Freezer, writes: Iterable[tuple[str, Any]], task_id: str, task_path: str) -> Node:
     writes = list(writes)
     values = [freezer.freeze(value) for _, value in writes]
-    return record((pack_id(task_id), values, task_path, [channel for channel, _ in writes]))
+    return record(
+        (
+            pack_id(task_id),
+            values,
+            freezer.outline(record((task_path, [channel for channel, _ in writes])), 0),
+        )
+    )
 
 
-def gather(rows: Iterable[Row]) -> Iterator[Stored]:
+def gather(log: Log, rows: list[Row]) -> Iterator[Stored]:
     """Checkpoints from rows in which those of one checkpoint stand together."""
-    for (space, item), group in groupby(rows, lambda row: row[:2]):
+    parsed = [(row, row.fields) for row in rows]
+    shapes = log.load({fields[-1] for row, fields in parsed if row.kind != CHECKPOINT})
+    for (space, item), group in groupby(parsed, lambda pair: pair[0][:2]):
         checkpoint, writes = None, {}
-        for row in sorted(group):
+        for row, fields in sorted(group):
             if row.kind == CHECKPOINT:
-                checkpoint = row
+                checkpoint = (row.seq, Fields(*fields))
                 continue
-            task, values, path, channels = row.fields
+            task, values, shape = fields
+            path, channels = unpack(shapes[shape.removeprefix(POINTER)].data)
             task_id = unpack_id(task)
             for index, (channel, value) in enumerate(zip(channels, values, strict=True)):
                 key = (task_id, WRITES_IDX_MAP.get(channel, index))
@@ -154,7 +162,7 @@ def gather(rows: Iterable[Row]) -> Iterator[Stored]:
                     writes[key] = (writes_sort_key(path, *key), Write(task_id, channel, value))
         if checkpoint is not None:
             ordered = [write for _, write in sorted(writes.values())]
-            yield Stored(space, item, checkpoint.seq, Fields(*checkpoint.fields), ordered)
+            yield Stored(space, item, *checkpoint, ordered)
 
 
 def find(log: Log, space: bytes, checkpoint_id: str | None) -> Stored | None:
@@ -162,7 +170,7 @@ def find(log: Log, space: bytes, checkpoint_id: str | None) -> Stored | None:
     item = sort_key(checkpoint_id) if checkpoint_id else log.latest(space) if space else log.head
     if item is None:
         return None
-    stored = next(gather(log.rows_of(space, item)), None)
+    stored = next(gather(log, log.rows_of(space, item)), None)
     if stored is None and not checkpoint_id:
         raise damaged(f"The latest checkpoint of thread {log.name!r}", "is missing")
     return stored
@@ -179,7 +187,7 @@ def ancestors(log: Log, start: Stored) -> Iterator[Stored]:
             rows = log.rows(where, (start.space, item))
             if len(rows) == _PAGE_ROWS:  # The page may end in the middle of a checkpoint's rows.
                 rows = [row for row in rows if row.item != rows[-1].item] or log.rows_of(start.space, item)
-            page = {stored.item: stored for stored in gather(rows)}
+            page = {stored.item: stored for stored in gather(log, rows)}
             if item not in page:
                 return
         visited.add(item)

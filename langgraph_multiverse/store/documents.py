@@ -5,8 +5,8 @@ from typing import Any
 
 from langgraph_multiverse.store.database import Session
 from langgraph_multiverse.store.ids import pack_name
-from langgraph_multiverse.store.log import CHECK_BYTES, Log
-from langgraph_multiverse.store.nodes import pack, unpack
+from langgraph_multiverse.store.log import Log
+from langgraph_multiverse.store.nodes import unpack
 from langgraph_multiverse.store.sealing import Sealer, damaged
 
 
@@ -18,11 +18,10 @@ def name_of(sealer: Sealer, document_id: str) -> bytes:
 def put(log: Log, kind: str, document_id: str, data: bytes) -> None:
     sealer = log.tools.sealer
     key = (pack_name(kind), name_of(sealer, document_id), log.id)
-    sealed = sealer.seal(data)
     log.session.run(
         "INSERT INTO multiverse_documents (kind, name, thread, data) VALUES (?, ?, ?, ?)"
         " ON CONFLICT (kind, name) DO UPDATE SET thread = excluded.thread, data = excluded.data",
-        (*key, sealed + sealer.digest(pack((*key, sealed)), CHECK_BYTES)),
+        (*key, sealer.sign(key, sealer.seal(data))[0]),
     )
 
 
@@ -33,9 +32,8 @@ def select(session: Session, sealer: Sealer, where: str, parameters: Sequence[An
         f" FROM multiverse_documents AS d WHERE {where} ORDER BY id",
         parameters,
     ):
-        sealed = stored[:-CHECK_BYTES]
-        if sealer.digest(pack((*key, sealed)), CHECK_BYTES) != stored[-CHECK_BYTES:]:
+        if (signed := sealer.check(key, stored)) is None:
             kind, owner = (bytes(name or b"").decode(errors="replace") for name in (key[0], thread))
             raise damaged(f"A {kind} document of thread {owner!r}")
-        documents.append(unpack(sealer.unseal(sealed, "A document")))
+        documents.append(unpack(sealer.unseal(signed[0], "A document")))
     return documents

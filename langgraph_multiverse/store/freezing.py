@@ -5,6 +5,7 @@ whose bytes are the same as those of one already seen.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from langchain_core.documents import Document
@@ -22,16 +23,17 @@ from langgraph_multiverse.store.ids import pack_id
 from langgraph_multiverse.store.nodes import NO_LINKS, Node, links_of, pack, tagged
 from langgraph_multiverse.store.sealing import Sealer
 
-INLINE_BYTES = 100  # A smaller value stays in its parent: a blob of its own would cost more than it saves.
+INLINE_BYTES = 40  # A smaller value stays in its parent: a blob of its own would cost more than it saves.
 WHOLE_BYTES = 4096  # Plain data up to this size is not taken apart.
 CHUNK_ITEMS = 32
 NUMBER_CHUNK_ITEMS = 4096
 PLAIN_ITEM_BYTES = 512  # Plain items that are smaller on average are compressed together, a chunk at a time.
-SHORTCUT_CHUNKS = 16
 MAX_DEPTH = 12
 
 _CLASS_NUMBERS = {kind: number for number, kind in enumerate(nodes.MESSAGE_CLASSES)}
 _MARKS = {kind: Ext(0, bytes([number])) for number, kind in enumerate([*nodes.MESSAGE_CLASSES, Document])}
+_MARKED = frozenset(_MARKS)
+_FIELDS = attrgetter("__dict__", "__pydantic_extra__")
 _SCALARS = frozenset({type(None), bool, int, float})
 EMPTY_LIST = Node(pack([]), NO_LINKS)
 
@@ -39,7 +41,7 @@ EMPTY_LIST = Node(pack([]), NO_LINKS)
 class Seen(NamedTuple):
     """What a freezer remembers. Nothing here depends on the serializer's allow-list."""
 
-    blobs: Cache[Node]
+    blobs: Cache[Any]
     values: Cache[tuple[Any, Node]]
 
 
@@ -68,11 +70,11 @@ class Freezer:
             pass  # The serializer either pickles the whole value, or says what is wrong with it.
         return self._opaque(value)
 
-    def whole(self, value: Any, inline: int = INLINE_BYTES) -> Node:
-        """A value in one piece, for what is seldom large."""
+    def whole(self, value: Any) -> Node:
+        """A value in one piece, for what is seldom large and often repeated."""
         if self._stock and (data := _plain(value)) is not None:
-            return self.outline(Node(data, NO_LINKS), inline)
-        return self._opaque(value, inline)
+            return self.outline(Node(data, NO_LINKS), 0)
+        return self._opaque(value)
 
     def extend(self, earlier: Node, length: int, items: Sequence[Any]) -> Node:
         return self._link(earlier, length, _array([self.freeze(item) for item in items]))
@@ -89,8 +91,8 @@ class Freezer:
             )
         address = self._digest(node.data)
         if (blob := self._blobs.get(address)) is None:
-            self._blobs.put(address, blob := node, size)
-        return Node(pack(Ext(nodes.BLOB, address)), {address: blob})
+            self._blobs.put(address, blob := node.as_blob(address), size)
+        return Node(nodes.POINTER + address, {address: blob})
 
     def _freeze(self, value: Any, depth: int) -> Node:
         kind = type(value)
@@ -136,7 +138,7 @@ class Freezer:
             return self.outline(Node(data, NO_LINKS))
         if type(value) is not dict:
             return self._list(value, depth)
-        if data is not None and len(value) > CHUNK_ITEMS and len(data) < len(value) * INLINE_BYTES:
+        if data is not None and len(value) > CHUNK_ITEMS and len(data) < len(value) * PLAIN_ITEM_BYTES // 4:
             return self.outline(Node(data, NO_LINKS))
         parts = {key: self._freeze(item, depth) for key, item in list(value.items())}
         data = pack({key: Fragment(part.data) for key, part in parts.items()})
@@ -154,29 +156,27 @@ class Freezer:
         fields = {**message.__dict__, "id": None}
         if (data := _plain(fields)) is None:
             return None
-        body = self.outline(Node(data, NO_LINKS), 0)
-        if len(data) > WHOLE_BYTES:
-            body = self._container(fields, MAX_DEPTH - 3)
-        return Node(tagged(nodes.MESSAGE, [number, pack_id(message.id), Fragment(body.data)]), body.links)
+        whole = len(data) <= WHOLE_BYTES
+        body = self.outline(Node(data, NO_LINKS)) if whole else self._container(fields, MAX_DEPTH - 3)
+        data = tagged(nodes.MESSAGE, [number, pack_id(message.id), Fragment(body.data)])
+        return self.outline(Node(data, body.links))
 
     def _list(self, items: Sequence[Any], depth: int) -> Node:
         """A chain of full chunks, then the rest: a list that grows shares all that it had."""
         width = NUMBER_CHUNK_ITEMS if type(items[0]) in (int, float) else CHUNK_ITEMS
         full = len(items) - len(items) % width
-        node = shortcut = EMPTY_LIST
-        for count, start in enumerate(range(0, full, width), 1):
+        node = EMPTY_LIST
+        for start in range(0, full, width):
             chunk = items[start : start + width]
-            content = pack(chunk, self._stand_in)
-            # With shortcuts a reader can ask for distant parts of a long chain in one query.
-            skip = shortcut if count % SHORTCUT_CHUNKS == 0 else EMPTY_LIST
+            kinds = tuple(map(type, chunk))
+            # This is the whole cost of an old message at each step, so it is kept free of Python calls.
+            content = pack([*map(_FIELDS, chunk)] if _MARKED.issuperset(kinds) else chunk, self._stand_in)
             key = (node.data, xxh3_64_intdigest(content))
-            if (seen := self._values.get(key)) and seen[0] == content:
+            if (seen := self._values.get(key)) and seen[0] == (kinds, content):
                 node = seen[1]
             else:
-                node = self._link(node, start, self._chunk(chunk, depth), skip)
-                self._values.put(key, (content, node), len(content))
-            if count % SHORTCUT_CHUNKS == 0:
-                shortcut = node
+                node = self._link(node, start, self._chunk(chunk, depth))
+                self._values.put(key, ((kinds, content), node), len(content))
         if width == NUMBER_CHUNK_ITEMS and full < len(items):
             return self._link(node, full, self._chunk(items[full:], depth))
         return self._tail(node, full, [self._freeze(item, depth) for item in items[full:]])
@@ -184,7 +184,7 @@ class Freezer:
     def _chunk(self, items: Sequence[Any], depth: int) -> Node:
         data = _plain(items)
         if data is not None and len(data) <= len(items) * PLAIN_ITEM_BYTES:
-            return Node(data, NO_LINKS)
+            return self.outline(Node(data, NO_LINKS))
         return _array([self._freeze(item, depth) for item in items])
 
     def _tail(self, base: Node, length: int, items: list[Node]) -> Node:
@@ -201,11 +201,11 @@ class Freezer:
             self._values.put(key, (None, node), len(key))
         return node
 
-    def _link(self, earlier: Node, length: int, items: Node, shortcut: Node = EMPTY_LIST) -> Node:
+    def _link(self, earlier: Node, length: int, items: Node) -> Node:
         if not length:
             return self.outline(items)
-        data = tagged(nodes.LIST, [length, earlier.data, items.data, shortcut.data])
-        return self.outline(Node(data, links_of((earlier, items, shortcut))))
+        data = tagged(nodes.LIST, [length, earlier.data, items.data])
+        return self.outline(Node(data, links_of((earlier, items))), 0)
 
     def _leaf(self, value: Any) -> Node:
         return self.outline(Node(pack(value, self._serialized), NO_LINKS))
@@ -232,7 +232,7 @@ class Freezer:
             node = self._link(node, start, _array(items[start : start + CHUNK_ITEMS]))
         return self._tail(node, full, items[full:])
 
-    def _opaque(self, value: Any, inline: int = INLINE_BYTES) -> Node:
+    def _opaque(self, value: Any) -> Node:
         try:
             kind, data = self._serde.dumps_typed(value)
         except MsgpackEncodeError as error:
@@ -242,7 +242,7 @@ class Freezer:
                 f"A value may be nested {nodes.MAX_NESTING} levels deep, and this {type(value).__name__} is "
                 "deeper, or contains itself. Flatten it, or store it as text."
             ) from error
-        return self.outline(Node(tagged(nodes.OPAQUE, [kind, bytes(data)]), NO_LINKS), inline)
+        return self.outline(Node(tagged(nodes.OPAQUE, [kind, bytes(data)]), NO_LINKS))
 
 
 def _plain(value: Any) -> bytes | None:

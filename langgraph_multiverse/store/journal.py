@@ -11,8 +11,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from ormsgpack import Fragment
 
 from langgraph_multiverse.store.database import batches
-from langgraph_multiverse.store.log import JOURNAL, JOURNAL_SPACE, Log, Row
-from langgraph_multiverse.store.nodes import NO_LINKS, Node, addresses_in, links_of, pack, unpack
+from langgraph_multiverse.store.log import JOURNAL, JOURNAL_SPACE, Log, Row, portable
+from langgraph_multiverse.store.nodes import Node, links_of, pack, unpack
 from langgraph_multiverse.store.sealing import damaged
 from langgraph_multiverse.store.thawing import Frozen
 
@@ -62,7 +62,6 @@ def read(log: Log, serde: SerializerProtocol) -> list[Any]:
     blobs = log.load(row.record for row in rows)
 
     def frozen(tag: int, data: bytes) -> Frozen:
-        links = {address: blobs[address] for address in addresses_in(data)}
-        return Frozen(Node(data, links or NO_LINKS), serde)
+        return Frozen(portable(data, blobs), serde)
 
     return [entry for row in rows for entry in unpack(row.record, frozen)[1:]]

@@ -1,5 +1,8 @@
 """Listing checkpoints a page at a time, with no transaction open between pages."""
 
+import gc
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -11,12 +14,13 @@ from langgraph_multiverse.store.checkpoints import Stored, gather, metadata_of, 
 from langgraph_multiverse.store.database import Session, marks
 from langgraph_multiverse.store.ids import pack_name, sort_key, unpack_name
 from langgraph_multiverse.store.log import CHECKPOINT, Log
+from langgraph_multiverse.store.nodes import Links
 from langgraph_multiverse.store.store import Store
-from langgraph_multiverse.store.thawing import Links
 
 Key = tuple[bytes, bytes, bytes]  # Thread, namespace, checkpoint.
 
 _FIRST_PAGE, _LAST_PAGE = 4, 64
+_THAW_SECONDS = 0.05
 
 
 def checkpoints(
@@ -30,9 +34,24 @@ def checkpoints(
     while start < len(keys) and remaining > 0:
         page = keys[start : start + size]
         start, size = start + size, min(2 * size, _LAST_PAGE)
-        for name, stored, links in database.read(partial(_load, store, page, wanted))[:remaining]:
-            remaining -= 1
-            yield tuple_of(name, stored, links, store.serde)
+        loaded = deque(database.read(partial(_load, store, page, wanted))[:remaining])
+        remaining -= len(loaded)
+        while loaded:
+            yield from _thaw_some(store, loaded)
+
+
+def _thaw_some(store: Store, loaded: deque[tuple[str, Stored, Links]]) -> list[CheckpointTuple]:
+    """A long history is millions of new objects and no garbage: the collector would triple its cost."""
+    collecting, deadline = gc.isenabled(), time.monotonic() + _THAW_SECONDS
+    gc.disable()
+    try:
+        thawed = [tuple_of(*loaded.popleft(), store.serde)]
+        while loaded and time.monotonic() < deadline:
+            thawed.append(tuple_of(*loaded.popleft(), store.serde))
+        return thawed
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _keys(session: Session, place: Mapping[str, Any], before: str | None, limit: int | None) -> list[Key]:
@@ -63,7 +82,8 @@ def _load(
         items = [item for _, _, item in group]
         found = list(
             gather(
-                log.rows(f"AND space = ? AND item IN ({marks(len(items))}) ORDER BY item", (space, *items))
+                log,
+                log.rows(f"AND space = ? AND item IN ({marks(len(items))}) ORDER BY item", (space, *items)),
             )
         )
         if wanted:

@@ -1,4 +1,4 @@
-"""One thread's rows within one transaction. Rows are added and deleted, never changed."""
+"""One thread's rows within one transaction. Rows are only added, or all written anew."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -8,18 +8,29 @@ from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.database import Session
 from langgraph_multiverse.store.freezing import Freezer
 from langgraph_multiverse.store.ids import id_of, pack_name, unpack_name
-from langgraph_multiverse.store.nodes import Node, fields_of, pack
+from langgraph_multiverse.store.nodes import (
+    ADDRESS_BYTES,
+    NO_LINKS,
+    POINTER,
+    Links,
+    Node,
+    addresses_in,
+    fields_of,
+    join,
+    pack,
+    split,
+    unpack,
+)
 from langgraph_multiverse.store.sealing import Sealer, damaged
+from langgraph_multiverse.store.segments import NUMBER_BITS, Segments
 
-CHECKPOINT, WRITES, TRANSCRIPT, JOURNAL = range(4)
+CHECKPOINT, WRITES, TRANSCRIPT, JOURNAL, INDEX = range(5)
 
 # Checkpoints and writes live in their namespace. No namespace begins with these, which are not UTF-8.
-JOURNAL_SPACE, TRANSCRIPT_SPACE = b"\xfe", b"\xff"
+INDEX_SPACE, JOURNAL_SPACE, TRANSCRIPT_SPACE = b"\xfd", b"\xfe", b"\xff"
 
-CHECK_BYTES = 6
-_ROW_BYTES = 440  # A larger row would spill out of its SQLite page, so it becomes a blob.
-_COUNTER_BITS = 32
-_COLUMNS = "id, counter, head, horizon, state_sum, journal_sum"
+_ROW_BYTES = 400  # A larger record would spill out of its SQLite page, so it becomes a blob.
+_COLUMNS = "id, counter, head, horizon, state_sum, journal_sum, blob_count, blob_sum"
 
 
 class Tools(NamedTuple):
@@ -34,8 +45,7 @@ class Row(NamedTuple):
     seq: int
     kind: int
     check: int
-    data: bytes  # As stored: the record, or a pointer to it.
-    record: bytes
+    record: bytes  # Its pointers hold blob numbers, so only the `Log` that read it can follow them.
 
     @property
     def fields(self) -> Any:
@@ -59,8 +69,10 @@ class Log:
         self.horizon: bytes | None = columns[3]  # The latest checkpoint of a deleted thread of this name.
         self.state_sum: int = columns[4]
         self.journal_sum: int = columns[5]
+        self.segments = Segments(session, tools.blobs, self.id, name, *columns[6:])
+        self._empty = not self.segments.count
         self._rows: list[tuple[Any, ...]] = []
-        self._links: dict[bytes, Node] = {}
+        self._below_large_rows: Links = {}
 
     @classmethod
     def find(cls, session: Session, tools: Tools, name: str, *, lock: bool = False) -> Self | None:
@@ -72,8 +84,7 @@ class Log:
     def create(cls, session: Session, tools: Tools, name: str, horizon: bytes | None) -> Self:
         packed, folded, started = pack_name(name), name.casefold().encode(errors="surrogatepass"), now()
         session.run(
-            "INSERT INTO multiverse_threads (name, folded, created, updated, counter, horizon, state_sum,"
-            " journal_sum) VALUES (?, ?, ?, ?, 0, ?, 0, 0)"
+            "INSERT INTO multiverse_threads (name, folded, created, updated, horizon) VALUES (?, ?, ?, ?, ?)"
             " ON CONFLICT (name) DO NOTHING",
             (packed, None if folded == packed else folded, started, started, horizon),
         )
@@ -91,46 +102,44 @@ class Log:
 
     def add(self, kind: int, space: bytes, item: bytes, record: Node) -> tuple[int, bytes]:
         """Add a row, to be written by `save`. Returns its number and its stored bytes."""
-        record = self.tools.freezer.outline(record, _ROW_BYTES)
-        seq = self._next()
-        # A small checkpoint is ids and addresses, which do not compress.
-        sealed = self.tools.sealer.seal(record.data, compress=kind != CHECKPOINT or len(record.data) > 250)
-        check = self._check(space, item, seq, kind, sealed)
-        self._count(kind, int.from_bytes(check))
-        self._rows.append((self.id, space, item, seq, kind, sealed + check))
-        self._links.update(record.links)
+        # Journal entries repeat their neighbours' words, so they go where those are compressed away.
+        record = self.tools.freezer.outline(record, 0 if kind == JOURNAL else _ROW_BYTES)
         if kind == CHECKPOINT and not space and (self.head is None or item > self.head):
             self.head = item
-        return seq, sealed + check
+        return self._add(kind, space, item, self.segments.store(record, self._look_up, self._index))
 
     def note_run(self, run: bytes | None) -> None:
         if run is not None:
-            self.session.run(
-                "INSERT INTO multiverse_runs VALUES (?, ?) ON CONFLICT DO NOTHING",
-                (run, pack_name(self.name)),
-            )
-
-    def remove(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            self._count(row.kind, row.check)
-            self.session.run(
-                "DELETE FROM multiverse_rows WHERE thread = ? AND space = ? AND item = ? AND seq = ?",
-                (self.id, row.space, row.item, row.seq),
-            )
-        self.head = self.latest(b"")
+            sql = "INSERT INTO multiverse_runs VALUES (?, ?) ON CONFLICT DO NOTHING"
+            self.session.run(sql, (run, self.id))
 
     def save(self, *, touch: bool = True) -> None:
-        if self._links:
-            # A blob is numbered by the thread that first stored it, which keeps a thread's blobs together.
-            ids = iter(lambda: self.id << _COUNTER_BITS | self._next(), None)
-            self.tools.blobs.hold(self.session, self.id, self._links, ids)
+        # A large blob is numbered by the thread that first stored it, so no two writers pick one number.
+        self.segments.save(iter(lambda: self.id << NUMBER_BITS | self._next(), None))
         self.session.insert("multiverse_rows", self._rows)
+        self._rows = []
+        sums = (self.state_sum, self.journal_sum, self.segments.count, self.segments.total)
         self.session.run(
             "UPDATE multiverse_threads SET updated = coalesce(?, updated), counter = ?, head = ?,"
-            " state_sum = ?, journal_sum = ? WHERE id = ?",
-            (now() if touch else None, self._counter, self.head, self.state_sum, self.journal_sum, self.id),
+            " state_sum = ?, journal_sum = ?, blob_count = ?, blob_sum = ? WHERE id = ?",
+            (now() if touch else None, self._counter, self.head, *sums, self.id),
         )
-        self._rows, self._links = [], {}
+
+    def clear(self) -> None:
+        self.session.run("DELETE FROM multiverse_rows WHERE thread = ?", (self.id,))
+        self.segments.clear()
+
+    def rewrite(self, kept: list[Row]) -> None:
+        """Keep only these rows. Blobs are compressed against each other, so all are written anew."""
+        records = self.records(kept)
+        self.clear()
+        fresh = Log(
+            self.session, self.tools, self.name, (self.id, self._counter, None, self.horizon, 0, 0, 0, 0)
+        )
+        for row, record in records:
+            fresh.add(row.kind, row.space, row.item, record)
+        fresh.save(touch=False)
+        self.tools.blobs.release(self.session, self.id, keep=fresh.segments.large)
 
     def latest(self, space: bytes) -> bytes | None:
         found = self.session.query(
@@ -146,53 +155,81 @@ class Log:
 
     def rows(self, where: str = "", parameters: Sequence[Any] = ()) -> list[Row]:
         """The thread's rows that meet a condition (`AND ...`), each checked."""
-        found = self.session.query(
-            f"SELECT space, item, seq, kind, data FROM multiverse_rows WHERE thread = ? {where}",
-            (self.id, *parameters),
-        )
-        rows = [self._open(*row) for row in found]
-        if large := [row.data for row in rows if row.data[0] == 0xC7]:
+        rows = self.checked_rows(where, parameters)
+        if large := [row.record for row in rows if row.record.startswith(POINTER)]:
             blobs = self.load(large)
-            return [
-                row._replace(record=blobs[row.fields].data) if row.data[0] == 0xC7 else row for row in rows
-            ]
+            for position, row in enumerate(rows):
+                if row.record.startswith(POINTER):
+                    blob = blobs[row.record[len(POINTER) :]]
+                    self._below_large_rows.update(blob.links)
+                    rows[position] = row._replace(record=blob.data)
         return rows
+
+    def checked_rows(self, where: str = "", parameters: Sequence[Any] = ()) -> list[Row]:
+        """As `rows`, but a record that became a blob is left as a pointer to it."""
+        sql = f"SELECT space, item, seq, kind, data FROM multiverse_rows WHERE thread = ? {where}"
+        return [self._open(*row) for row in self.session.query(sql, (self.id, *parameters))]
 
     def rows_of(self, space: bytes, item: bytes) -> list[Row]:
         return self.rows("AND space = ? AND item = ? ORDER BY seq", (space, item))
 
-    def load(self, values: Iterable[bytes]) -> dict[bytes, Node]:
-        return self.tools.blobs.load(self.session, self.id, self.name, values)
+    def load(self, values: Iterable[bytes]) -> Links:
+        """The blobs that these encoded values, taken from rows, point at."""
+        known = self._below_large_rows
+        wanted = {address for value in values for address in addresses_in(value)}
+        blobs = self.segments.load(int.from_bytes(address) for address in wanted if address not in known)
+        return {address: known.get(address) or blobs[int.from_bytes(address)] for address in wanted}
+
+    def records(self, rows: list[Row]) -> list[tuple[Row, Node]]:
+        """The rows in the order they were written, each with its record in a form that any thread takes."""
+        rows = sorted((row for row in rows if row.kind != INDEX), key=lambda row: row.seq)
+        blobs = self.load(row.record for row in rows)
+        return [(row, portable(row.record, blobs)) for row in rows]
 
     def _next(self) -> int:
         self._counter += 1
         return self._counter
 
-    def _count(self, kind: int, check: int) -> None:
+    def _add(self, kind: int, space: bytes, item: bytes, pieces: list[Any]) -> tuple[int, bytes]:
+        sealer, seq = self.tools.sealer, self._next()
+        stored, check = sealer.sign(
+            (self.name, space, item, seq, kind), sealer.seal(pack(pieces), compress=False)
+        )
         if kind == JOURNAL:
             self.journal_sum ^= check
         else:
             self.state_sum ^= check
+        self._rows.append((self.id, space, item, seq, kind, stored))
+        return seq, stored
 
-    def _check(self, space: bytes, item: bytes, seq: int, kind: int, sealed: bytes) -> bytes:
-        return self.tools.sealer.digest(pack((self.name, space, item, seq, kind, sealed)), CHECK_BYTES)
+    def _index(self, address: bytes, number: int) -> None:
+        self._add(INDEX, INDEX_SPACE, address, [pack(number)])
+
+    def _look_up(self, address: bytes) -> int | None:
+        rows = [] if self._empty else self.rows_of(INDEX_SPACE, address)
+        return rows[0].fields if rows else None
 
     def _open(self, space: bytes, item: bytes, seq: int, kind: int, stored: bytes) -> Row:
-        if type(stored) is bytes:
-            sealed, check = stored[:-CHECK_BYTES], stored[-CHECK_BYTES:]
-            if self._check(space, item, seq, kind, sealed) == check:
-                data = self.tools.sealer.unseal(sealed, "A row")
-                return Row(space, item, seq, kind, int.from_bytes(check), data, data)
-        raise damaged(f"{_describe(space, item, seq, kind)} of thread {self.name!r}")
+        if (signed := self.tools.sealer.check((self.name, space, item, seq, kind), stored)) is None:
+            raise damaged(f"{_describe(space, item, seq, kind)} of thread {self.name!r}")
+        pieces = unpack(self.tools.sealer.unseal(signed[0], "A row"))
+        return Row(
+            space, item, seq, kind, signed[1], join(pieces, lambda number: number.to_bytes(ADDRESS_BYTES))
+        )
+
+
+def portable(value: bytes, blobs: Links) -> Node:
+    """A value from a row, with addresses in the place of the thread's numbers."""
+    pieces = split(Node(value, blobs), blobs)
+    links = {blob.address: blob for blob in pieces[1::2]}
+    return Node(join(pieces, lambda blob: blob.address), links or NO_LINKS)
 
 
 def _describe(space: bytes, item: bytes, seq: int, kind: int) -> str:
     try:
-        if kind == JOURNAL:
-            return f"Journal row {seq}"
-        if kind == TRANSCRIPT:
-            return f"Transcript {id_of(item)}"
-        inside = f" in {unpack_name(space)!r}" if space else ""
-        return f"{'A write to checkpoint' if kind == WRITES else 'Checkpoint'} {id_of(item)}{inside}"
-    except (ValueError, TypeError, AttributeError):
+        if kind in (CHECKPOINT, WRITES):
+            inside = f" in {unpack_name(space)!r}" if space else ""
+            return f"{'A write to checkpoint' if kind == WRITES else 'Checkpoint'} {id_of(item)}{inside}"
+        return {TRANSCRIPT: "Transcript row", JOURNAL: "Journal row"}[kind] + f" {seq}"
+    except (ValueError, TypeError, AttributeError, KeyError):
         return f"Row {seq}"

@@ -1,13 +1,14 @@
 """The encoding of values: MessagePack, with extension types that point at blobs."""
 
-from collections.abc import Iterable
-from enum import IntEnum
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import ormsgpack
 from langchain_core import messages
 
 ADDRESS_BYTES = 12
+LARGE_BYTES = 1024
+HEAVY_BYTES = 8192
 MAX_VALUE_BYTES = 256 * 2**20
 MAX_NESTING = 250
 
@@ -32,35 +33,48 @@ MESSAGE_CLASSES: tuple[type[messages.BaseMessage], ...] = (
 )
 
 
-class Tag(IntEnum):
-    """The extension types, and what each one holds."""
+# The extension types, and what each one holds.
+BLOB = 1  # an address
+VALUE = 2  # an encoded value inside one of our own records
+OPAQUE = 3  # [type, bytes] from the user's serializer
+MESSAGE = 4  # [class, id, the other fields]
+LIST = 5  # [length of an earlier list, that list encoded, more items encoded]; always a blob of its own
+SEND = 6  # [node, arg]
+COMMAND = 7  # [graph, update, resume, goto]
+OVERWRITE = 8  # [value]
+SNAPSHOT = 9  # [value] of a DeltaChannel
 
-    BLOB = 1  # an address
-    VALUE = 2  # an encoded value inside one of our own records
-    OPAQUE = 3  # [type, bytes] from the user's serializer
-    MESSAGE = 4  # [class, id, the other fields]
-    LIST = 5  # [length of the earlier list, that list, more items, a shortcut], the last three encoded
-    SEND = 6  # [node, arg]
-    COMMAND = 7  # [graph, update, resume, goto]
-    OVERWRITE = 8  # [value]
-    SNAPSHOT = 9  # [value] of a DeltaChannel
-
-
-BLOB, VALUE, OPAQUE, MESSAGE, LIST, SEND, COMMAND, OVERWRITE, SNAPSHOT = map(int, Tag)
+POINTER = bytes([0xC7, ADDRESS_BYTES, BLOB])  # What stands before an address.
 
 
 class Node:
     """An encoded value, and the blobs that it points at. A blob is a node with an address."""
 
-    __slots__ = ("data", "links", "ready")
+    __slots__ = ("address", "data", "heavy", "large", "links", "ready", "weight")
 
-    def __init__(self, data: bytes, links: "dict[bytes, Node]") -> None:
+    address: bytes
+    large: bool  # It is stored once for all threads.
+    heavy: bool  # With the blobs below it, it is worth a row in its thread's index.
+    weight: int  # The bytes at and below it that no index covers.
+
+    def __init__(self, data: bytes, links: "Links") -> None:
         self.data = data
         self.links = links
         self.ready: Any = None  # A form of this blob that is quicker to thaw, once it has been thawed.
 
+    def as_blob(self, address: bytes) -> Self:
+        self.address = address
+        weight = len(self.data)
+        self.large = weight >= LARGE_BYTES and not self.links
+        for blob in self.links.values():
+            weight += blob.weight
+        self.heavy = weight >= HEAVY_BYTES and not self.large
+        self.weight = 0 if self.heavy or self.large else weight
+        return self
 
-NO_LINKS: dict[bytes, Node] = {}
+
+Links = dict[bytes, Node]
+NO_LINKS: Links = {}
 
 
 def pack(value: Any, default: Any = None) -> bytes:
@@ -99,15 +113,35 @@ def fields_of(data: bytes) -> Any:
     return unpack(data, lambda tag, payload: payload)
 
 
+def split(node: Node, names: Mapping[bytes, Any]) -> list[Any]:
+    """The node's bytes in pieces, with each pointer between them replaced by its address's name."""
+    data, links, pieces, start = node.data, node.links, [], 0
+    at = data.find(POINTER) if links else -1
+    while at >= 0:
+        end = at + len(POINTER) + ADDRESS_BYTES
+        if (address := data[end - ADDRESS_BYTES : end]) in links:  # Else it is the user's bytes.
+            pieces += data[start:at], names[address]
+            start = end
+        at = data.find(POINTER, max(start, at + 1))
+    pieces.append(data[start:])
+    return pieces
+
+
+def join(pieces: list[Any], address_of: Callable[[Any], bytes]) -> bytes:
+    parts = pieces.copy()
+    parts[1::2] = [POINTER + address_of(name) for name in pieces[1::2]]
+    return b"".join(parts)
+
+
 def addresses_in(data: bytes) -> list[bytes]:
+    """The addresses in a record, or in a value inside one."""
+    if data.startswith(POINTER):
+        return [data[len(POINTER) :]]
     found: list[bytes] = []
 
     def collect(tag: int, payload: bytes) -> None:
         if tag == BLOB:
             found.append(payload)
-        elif tag == LIST:
-            for part in unpack(payload)[1:]:
-                unpack(part, collect)
         elif tag != OPAQUE:
             unpack(payload, collect)
 

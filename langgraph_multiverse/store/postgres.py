@@ -16,7 +16,7 @@ CONNECTIONS = 8
 _CONNECT_SECONDS = 10
 _SEND_BYTES = 2**20
 _LOCK = int.from_bytes(b"multivrs")  # Writers share this advisory lock, and whoever deletes takes it alone.
-_COMPACTED = "multiverse_rows, multiverse_blobs, multiverse_holds, multiverse_documents, multiverse_threads"
+_COMPACTED = ", ".join(f"multiverse_{name}" for name in ("rows", "segments", "blobs", "holds", "documents"))
 # A lost connection, a deadlock, a lock timeout, too many connections, or a server that is restarting.
 _TRANSIENT = ("08", "40", "55P03", "53300", "57P01", "57P02", "57P03", "57P05", "25P03")
 

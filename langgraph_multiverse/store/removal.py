@@ -41,9 +41,9 @@ def delete_threads(session: Session, tools: Tools, names: Iterable[str]) -> None
             (tools.sealer.digest(pack_name(name)), latest[0][0] if latest else log.horizon or b"", now()),
         )
         tools.blobs.release(session, log.id)
-        session.run("DELETE FROM multiverse_rows WHERE thread = ?", (log.id,))
+        log.clear()
         session.run("DELETE FROM multiverse_documents WHERE thread = ?", (log.id,))
-        session.run("DELETE FROM multiverse_runs WHERE thread = ?", (pack_name(name),))
+        session.run("DELETE FROM multiverse_runs WHERE thread = ?", (log.id,))
         session.run("DELETE FROM multiverse_threads WHERE id = ?", (log.id,))
 
 
@@ -73,14 +73,12 @@ def delete_runs(log: Log, runs: Collection[bytes], serde: SerializerProtocol) ->
     entries = [row for row in rows if row.kind == JOURNAL and row.fields[0] in runs]
     _remove(log, rows, checkpoints, keep, entries, serde)
     for run in runs:
-        log.session.run(
-            "DELETE FROM multiverse_runs WHERE thread = ? AND run = ?", (pack_name(log.name), run)
-        )
+        log.session.run("DELETE FROM multiverse_runs WHERE thread = ? AND run = ?", (log.id, run))
 
 
 def _read(log: Log) -> tuple[list[Row], dict[Place, Stored]]:
     rows = log.rows("ORDER BY space, item, seq")
-    checkpoints = gather(row for row in rows if row.kind in (CHECKPOINT, WRITES))
+    checkpoints = gather(log, [row for row in rows if row.kind in (CHECKPOINT, WRITES)])
     return rows, {(stored.space, stored.item): stored for stored in checkpoints}
 
 
@@ -119,7 +117,5 @@ def _remove(
     doomed = {*entries, *(row for row in rows if row[:2] in gone)}
     parts = [row for row in rows if row.kind == TRANSCRIPT]
     doomed.update(transcripts.unneeded(log, parts, [checkpoints[place] for place in keep], serde))
-    log.remove(doomed)
-    log.save(touch=False)
-    blobs, remaining = log.tools.blobs, [row.data for row in rows if row not in doomed]
-    blobs.release(log.session, log.id, blobs.reachable(log.session, log.id, log.name, remaining))
+    if doomed:
+        log.rewrite([row for row in rows if row not in doomed])

@@ -15,17 +15,18 @@ _TABLES = """
 CREATE TABLE multiverse_meta (name TEXT PRIMARY KEY, value {bytes} NOT NULL) {clustered};
 CREATE TABLE multiverse_threads (
     id {serial}, name {bytes} NOT NULL UNIQUE, folded {bytes}, owner {bytes},
-    created BIGINT NOT NULL, updated BIGINT NOT NULL, counter BIGINT NOT NULL,
-    head {bytes}, horizon {bytes}, state_sum BIGINT NOT NULL, journal_sum BIGINT NOT NULL);
+    created BIGINT NOT NULL, updated BIGINT NOT NULL, head {bytes}, horizon {bytes},
+    counter {count}, state_sum {count}, journal_sum {count}, blob_count {count}, blob_sum {count});
 CREATE INDEX multiverse_threads_owner ON multiverse_threads (owner) WHERE owner IS NOT NULL;
 CREATE TABLE multiverse_rows (
     thread BIGINT, space {bytes}, item {bytes}, seq BIGINT, kind SMALLINT NOT NULL, data {bytes} NOT NULL,
     PRIMARY KEY (thread, space, item, seq)) {clustered};
+CREATE TABLE multiverse_segments (id {integer} PRIMARY KEY, data {bytes} NOT NULL);
 CREATE TABLE multiverse_blobs (id {integer} PRIMARY KEY, data {bytes} NOT NULL);
 CREATE TABLE multiverse_holds (
     address {bytes}, thread BIGINT, blob BIGINT NOT NULL, PRIMARY KEY (address, thread)) {clustered};
 CREATE INDEX multiverse_holds_thread ON multiverse_holds (thread);
-CREATE TABLE multiverse_runs (run {bytes}, thread {bytes}, PRIMARY KEY (thread, run)) {clustered};
+CREATE TABLE multiverse_runs (run {bytes}, thread BIGINT, PRIMARY KEY (thread, run)) {clustered};
 CREATE INDEX multiverse_runs_run ON multiverse_runs (run);
 CREATE TABLE multiverse_graves (
     name {bytes} PRIMARY KEY, horizon {bytes} NOT NULL, deleted BIGINT NOT NULL) {clustered};
@@ -84,7 +85,7 @@ def _meta(session: Session) -> dict[str, bytes]:
 def _create(session: Session, cipher: CipherProtocol | None) -> dict[str, bytes]:
     if meta := _meta(session):
         return meta
-    for statement in _TABLES.format_map(session.dialect).split(";"):
+    for statement in _TABLES.format(**session.dialect, count="BIGINT NOT NULL DEFAULT 0").split(";"):
         session.run(statement)
     secret = os.urandom(32)
     sealer = Sealer(secret, cipher)

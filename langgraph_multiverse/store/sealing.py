@@ -1,23 +1,31 @@
 """Between bytes in memory and bytes on disk: compression, encryption and keyed hashes."""
 
 import hashlib
-from collections import deque
-from functools import cache
+from typing import Any
 
-import zstandard
 from langgraph.checkpoint.serde.base import CipherProtocol
+from zstandard import (
+    DICT_TYPE_RAWCONTENT,
+    FORMAT_ZSTD1_MAGICLESS,
+    ZstdCompressionDict,
+    ZstdCompressionParameters,
+    ZstdCompressor,
+    ZstdDecompressor,
+    get_frame_parameters,
+)
 
 from langgraph_multiverse.errors import CorruptionError
 from langgraph_multiverse.store.dictionary import DICTIONARY
-from langgraph_multiverse.store.nodes import ADDRESS_BYTES, MAX_VALUE_BYTES
+from langgraph_multiverse.store.nodes import ADDRESS_BYTES, MAX_VALUE_BYTES, pack
 
 _RAW, _COMPRESSED = b"\0", b"\1"
-_FORMAT = zstandard.FORMAT_ZSTD1_MAGICLESS
-_LARGE = 128 * 2**10
-
-# A zstd context serves one thread at a time, and LangGraph's threads are too short-lived to own one.
-_compressors: deque[zstandard.ZstdCompressor] = deque(maxlen=8)
-_decompressors: deque[zstandard.ZstdDecompressor] = deque(maxlen=8)
+_CHECK_BYTES = 6
+_FRAME: dict[str, Any] = {"format": FORMAT_ZSTD1_MAGICLESS, "write_content_size": True}
+_SMALL_BYTES = 2**15
+# Small tables, because setting them up costs more than compressing a message does.
+_SMALL = ZstdCompressionParameters.from_level(
+    5, source_size=2 * _SMALL_BYTES, hash_log=13, chain_log=13, min_match=4, **_FRAME
+)
 
 
 class Sealer:
@@ -32,22 +40,35 @@ class Sealer:
         keyed.update(data)
         return keyed.digest()[:size]
 
-    def seal(self, data: bytes, *, compress: bool = True) -> bytes:
-        smaller = _compress(data) if compress else data
+    def sign(self, key: Any, sealed: bytes) -> tuple[bytes, int]:
+        """The bytes with a checksum that also covers where they are stored, and that checksum."""
+        check = self.digest(pack((key, sealed)), _CHECK_BYTES)
+        return sealed + check, int.from_bytes(check)
+
+    def check(self, key: Any, stored: object) -> tuple[bytes, int] | None:
+        """The bytes that were signed, and their checksum. None if they or their key have changed."""
+        if type(stored) is not bytes:
+            return None
+        signed, check = self.sign(key, sealed := stored[:-_CHECK_BYTES])
+        return (sealed, check) if signed == stored else None
+
+    def seal(self, data: bytes, context: bytes = b"", *, compress: bool = True) -> bytes:
+        """Compress, against a context that the reader will have too, and encrypt."""
+        smaller = _compress(data, context) if compress else data
         body = _COMPRESSED + smaller if len(smaller) < len(data) else _RAW + data
         if self._cipher is None:
             return body
         name, ciphertext = self._cipher.encrypt(body)
         return name.encode() + b"\0" + ciphertext
 
-    def unseal(self, stored: bytes, what: str) -> bytes:
+    def unseal(self, stored: bytes, what: str, context: bytes = b"") -> bytes:
         try:
             if self._cipher is not None:
                 name, _, ciphertext = stored.partition(b"\0")
                 stored = self._cipher.decrypt(name.decode(), ciphertext)
             if stored[:1] not in (_RAW, _COMPRESSED):
                 raise ValueError("neither raw nor compressed")
-            return stored[1:] if stored[:1] == _RAW else _decompress(stored[1:])
+            return stored[1:] if stored[:1] == _RAW else _decompress(stored[1:], context)
         except Exception as error:  # A cipher may raise anything.
             raise damaged(what) from error
 
@@ -59,36 +80,18 @@ def damaged(what: str, how: str = "does not match its hash") -> CorruptionError:
     )
 
 
-@cache
-def _dictionary() -> zstandard.ZstdCompressionDict:
-    return zstandard.ZstdCompressionDict(DICTIONARY, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
+def _dictionary(context: bytes) -> ZstdCompressionDict:
+    return ZstdCompressionDict(DICTIONARY + context, dict_type=DICT_TYPE_RAWCONTENT)
 
 
-def _compress(data: bytes) -> bytes:
-    if len(data) > _LARGE:
-        parameters = zstandard.ZstdCompressionParameters.from_level(
-            3, source_size=len(data), format=_FORMAT, write_content_size=True
-        )
-        return zstandard.ZstdCompressor(compression_params=parameters).compress(data)
-    try:
-        compressor = _compressors.pop()
-    except IndexError:
-        parameters = zstandard.ZstdCompressionParameters.from_level(
-            6, source_size=4096, format=_FORMAT, write_content_size=True, window_log=17, min_match=4
-        )
-        compressor = zstandard.ZstdCompressor(dict_data=_dictionary(), compression_params=parameters)
-    smaller = compressor.compress(data)
-    _compressors.append(compressor)
-    return smaller
+def _compress(data: bytes, context: bytes) -> bytes:
+    if len(data) <= _SMALL_BYTES:
+        return ZstdCompressor(dict_data=_dictionary(context), compression_params=_SMALL).compress(data)
+    parameters = ZstdCompressionParameters.from_level(3, source_size=len(data), **_FRAME)
+    return ZstdCompressor(compression_params=parameters).compress(data)
 
 
-def _decompress(data: bytes) -> bytes:
-    if zstandard.get_frame_parameters(data, format=_FORMAT).content_size > MAX_VALUE_BYTES:
-        raise ValueError("larger than any blob that we write")
-    try:
-        decompressor = _decompressors.pop()
-    except IndexError:
-        decompressor = zstandard.ZstdDecompressor(dict_data=_dictionary(), format=_FORMAT)
-    whole = decompressor.decompress(data)
-    _decompressors.append(decompressor)
-    return whole
+def _decompress(data: bytes, context: bytes) -> bytes:
+    if get_frame_parameters(data, format=FORMAT_ZSTD1_MAGICLESS).content_size > 2 * MAX_VALUE_BYTES:
+        raise ValueError("larger than anything that we write")
+    return ZstdDecompressor(dict_data=_dictionary(context), format=FORMAT_ZSTD1_MAGICLESS).decompress(data)

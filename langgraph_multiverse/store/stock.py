@@ -25,7 +25,7 @@ class Unbuilt:
 
 
 class VerbatimSerializer:
-    """Builds messages, so that they can be deduplicated, and carries any other object as the bytes it came in."""
+    """Builds messages, to deduplicate them, and carries any other object as the bytes it came in."""
 
     speaks_msgpack = True
 

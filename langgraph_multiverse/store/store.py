@@ -10,8 +10,6 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from langgraph_multiverse.errors import LimitError, NotFoundError, UsageError
 from langgraph_multiverse.store import audit, checkpoints, documents, journal, removal
-from langgraph_multiverse.store.blobs import Blobs
-from langgraph_multiverse.store.cache import Cache
 from langgraph_multiverse.store.checkpoints import CheckpointHeader
 from langgraph_multiverse.store.database import Session, T, batches
 from langgraph_multiverse.store.freezing import Freezer
@@ -113,7 +111,7 @@ class Store:
 
         def headers(log: Log) -> list[CheckpointHeader]:
             rows = log.rows(f"AND kind = {CHECKPOINT} ORDER BY space, item")
-            found = sorted(checkpoints.gather(rows), key=lambda stored: stored.seq)
+            found = sorted(checkpoints.gather(log, rows), key=lambda stored: stored.seq)
             links = log.load({stored.fields.metadata for stored in found})
             return [checkpoints.header_of(stored, links, self.serde) for stored in found]
 
@@ -185,7 +183,7 @@ class Store:
 
     def verify(self) -> Verification:
         """Check every row, blob, document and audit entry on the disk."""
-        return verify(self._database, self.tools._replace(blobs=Blobs(self.tools.sealer, Cache(0))))
+        return verify(self._database, self.tools)
 
     def expire(self, older_than: timedelta, *, dry_run: bool = False) -> list[str]:
         """Delete the threads in which, with all that they own, nothing was written for this long."""

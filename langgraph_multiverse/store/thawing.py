@@ -1,18 +1,15 @@
 """Building fresh objects from encoded values."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Command, Overwrite, Send
-from ormsgpack import Ext, MsgpackEncodeError
 
 from langgraph_multiverse.internals import DeltaSnapshot
 from langgraph_multiverse.store import nodes
 from langgraph_multiverse.store.ids import unpack_id
-from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, Node, pack, unpack
-
-Links = dict[bytes, Node]
+from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, POINTER, Links, Node, pack, unpack
 
 _BUILDERS: dict[int, Any] = {
     nodes.SEND: Send,
@@ -22,16 +19,25 @@ _BUILDERS: dict[int, Any] = {
     nodes.OVERWRITE: Overwrite,
     nodes.SNAPSHOT: DeltaSnapshot,
 }
-_CLASS_NUMBERS = {kind: number for number, kind in enumerate(MESSAGE_CLASSES)}
-_READY_BYTES = 2**17
-_FIRST_TAG_BYTES = frozenset(b"\xc7\xc8\xc9\xd4\xd5\xd6\xd7\xd8")
+_EXTENSION_BYTES = frozenset(b"\xc7\xc8\xc9\xd4\xd5\xd6\xd7\xd8")  # How a MessagePack extension begins.
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 _new = object.__new__
 _set_fields, _set_given, _set_extra, _set_private = (
     next(vars(base)[name] for base in BaseMessage.__mro__ if name in vars(base)).__set__
     for name in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 )
-_FIELD_NAMES = [set(kind.model_fields) for kind in MESSAGE_CLASSES]
+_FIELD_NAMES = {kind: set(kind.model_fields) for kind in MESSAGE_CLASSES}
+
+
+class _Link(NamedTuple):
+    """One link of a list. Messages are validated once, and from then on copied from their `templates`."""
+
+    earlier_length: int
+    earlier: bytes
+    items: bytes
+    templates: list[tuple[Any, dict[str, Any], set[str]]] | None = None
+    mutable_fields: bytes = b""
 
 
 class Frozen:
@@ -46,42 +52,37 @@ class Frozen:
     def thaw(self, start: int = 0) -> Any:
         """The value as fresh objects. Of a list, only the items from `start` on are built."""
         if start:
-            return _thaw_list(self.node.data, self.node.links, self._serde, start)
+            return _thaw_list(_follow(self.node.data, self.node.links), self._serde, start)
         return thaw(self.node.data, self.node.links, self._serde)
 
     def length(self) -> int:
         """The number of items in a frozen list."""
-        tag, payload, _, _ = _resolve(self.node.data, self.node.links)
-        if tag == nodes.OPAQUE:
+        blob = _follow(self.node.data, self.node.links)
+        link = _link(blob)
+        items = _follow(link.items, blob.links).data
+        if _outer(items)[0] == nodes.OPAQUE:
             return len(self.thaw())
-        earlier, _, items, _ = unpack(payload) if tag else (0, None, payload, None)
-        return int(earlier) + len(nodes.fields_of(items))
+        return link.earlier_length + len(nodes.fields_of(items))
 
     def __repr__(self) -> str:
         return f"Frozen({self.node.data[:16].hex()})"
 
 
 def thaw(data: bytes, links: Links, serde: SerializerProtocol) -> Any:
+    if data.startswith(POINTER):
+        return _thaw_blob(links[data[len(POINTER) :]], serde)
     # ormsgpack replaces whatever a hook raises, and the serializer's own error says more.
     raised: list[Exception] = []
 
     def build(tag: int, payload: bytes) -> Any:
         try:
             if tag == nodes.BLOB:
-                blob = links[payload]
-                if blob.data[0] in _FIRST_TAG_BYTES and _outer(blob.data)[0] == nodes.LIST:
-                    return _thaw_list(pack(Ext(tag, payload)), links, serde, 0)
-                return thaw(blob.data, blob.links, serde)
-            if tag == nodes.MESSAGE:
-                number, identifier, fields = unpack(payload, build)
-                fields["id"] = unpack_id(identifier)
-                return _message(MESSAGE_CLASSES[number], fields)
-            if tag == nodes.LIST:
-                return _thaw_list(pack(Ext(tag, payload)), links, serde, 0)
+                return _thaw_blob(links[payload], serde)
             if tag == nodes.OPAQUE:
                 kind, serialized = unpack(payload)
                 return serde.loads_typed((kind, serialized))
-            return _BUILDERS[tag](*unpack(payload, build))
+            fields = thaw(payload, links, serde)
+            return _message(*fields) if tag == nodes.MESSAGE else _BUILDERS[tag](*fields)
         except Exception as error:
             raised.append(error)
             raise
@@ -94,73 +95,80 @@ def thaw(data: bytes, links: Links, serde: SerializerProtocol) -> Any:
         raise
 
 
-def _message(kind: type[BaseMessage], fields: dict[str, Any]) -> BaseMessage:
+def _thaw_blob(blob: Node, serde: SerializerProtocol) -> Any:
+    if blob.ready or _outer(blob.data)[0] == nodes.LIST:
+        return _thaw_list(blob, serde, 0)
+    return thaw(blob.data, blob.links, serde)
+
+
+def _message(number: int, identifier: Any, fields: dict[str, Any]) -> BaseMessage:
     """As LangGraph's serializer builds it."""
+    fields["id"] = unpack_id(identifier)
     try:
-        return kind(**fields)
+        return MESSAGE_CLASSES[number](**fields)
     except Exception:
-        return kind.model_construct(**fields)
+        return MESSAGE_CLASSES[number].model_construct(**fields)
 
 
 def _outer(data: bytes) -> tuple[int, bytes]:
     """The tag and payload of an extension value; 0 and the data for anything else."""
-    if data[0] not in _FIRST_TAG_BYTES:
+    if data[0] not in _EXTENSION_BYTES:
         return 0, data
     outer: tuple[int, bytes] = unpack(data, lambda tag, payload: (tag, payload))
     return outer
 
 
-def _resolve(data: bytes, links: Links) -> tuple[int, bytes, Links, Node | None]:
-    tag, payload = _outer(data)
-    if tag != nodes.BLOB:
-        return tag, payload, links, None
-    blob = links[payload]
-    return *_outer(blob.data), blob.links, blob
+def _follow(data: bytes, links: Links) -> Node:
+    return links[data[len(POINTER) :]] if data.startswith(POINTER) else Node(data, links)
 
 
-def _thaw_list(data: bytes, links: Links, serde: SerializerProtocol, start: int) -> list[Any]:
-    parts = []
-    while True:
-        tag, payload, links, blob = _resolve(data, links)
-        if tag == nodes.OPAQUE:
-            earlier, part = 0, serde.loads_typed(tuple(unpack(payload)))
-        else:
-            earlier, data, items, _ = unpack(payload) if tag else (0, b"", payload, None)
-            part = _thaw_items(items, links, serde, blob)
-        parts.append(part)
-        if earlier <= start:
-            break
-    whole: list[Any] = []
-    for part in reversed(parts):
-        whole += part
-    del whole[: start - earlier]
-    return whole
+def _link(blob: Node) -> _Link:
+    tag, payload = _outer(blob.data)
+    return _Link(*unpack(payload)) if tag == nodes.LIST else _Link(0, b"", blob.data)
 
 
-def _thaw_items(data: bytes, links: Links, serde: SerializerProtocol, blob: Node | None) -> list[Any]:
-    """Messages are validated the first time. From then on they are copied from the result's bytes."""
-    if blob is not None and blob.ready:
-        numbers, packed = blob.ready
-        items = []
-        for number, fields in zip(numbers, unpack(packed), strict=True):
-            message = _new(MESSAGE_CLASSES[number])
-            _set_fields(message, fields)
-            _set_given(message, _FIELD_NAMES[number].copy())
+def _thaw_list(blob: Node, serde: SerializerProtocol, start: int) -> list[Any]:
+    chain = [(blob, link := blob.ready or _link(blob))]
+    while link.earlier_length > start:
+        blob = _follow(link.earlier, blob.links)
+        chain.append((blob, link := blob.ready or _link(blob)))
+    skipped = start - link.earlier_length
+    items: list[Any] = []
+    for blob, link in reversed(chain):
+        if link.templates is None:
+            items += _thaw_link(blob, link, serde)
+            continue
+        for (kind, template, names), mutable in zip(link.templates, unpack(link.mutable_fields), strict=True):
+            message = _new(kind)
+            _set_fields(message, template | mutable)
+            _set_given(message, names.copy())
             _set_extra(message, {})
             _set_private(message, None)
             items.append(message)
-        return items
-    built: list[Any] = thaw(data, links, serde)
-    if blob is not None and blob.ready is None:
-        blob.ready = _ready(built)
-    return built
+    del items[:skipped]
+    return items
 
 
-def _ready(items: list[Any]) -> tuple[bytes, bytes] | bool:
-    if not all(type(item) in _CLASS_NUMBERS and not item.__pydantic_extra__ for item in items):
+def _thaw_link(blob: Node, link: _Link, serde: SerializerProtocol) -> list[Any]:
+    holder = _follow(link.items, blob.links)
+    items: list[Any] = thaw(holder.data, holder.links, serde)
+    if blob.ready is None:
+        blob.ready = _with_templates(link, items) if _all_messages(holder, items) else link
+    return items
+
+
+def _all_messages(holder: Node, items: list[Any]) -> bool:
+    """Whether they are all messages that the user's serializer had no part in."""
+    if not all(type(item) in _FIELD_NAMES and not item.__pydantic_extra__ for item in items):
         return False
-    try:
-        packed = pack([item.__dict__ for item in items])
-    except MsgpackEncodeError:
-        return False
-    return len(packed) < _READY_BYTES and (bytes(_CLASS_NUMBERS[type(item)] for item in items), packed)
+    tags = unpack(holder.data, lambda tag, to: _outer(holder.links[to].data)[0] if tag == nodes.BLOB else tag)
+    return bool(tags == [nodes.MESSAGE] * len(items))
+
+
+def _with_templates(link: _Link, messages: list[BaseMessage]) -> _Link:
+    templates, mutable = [], []
+    for message in messages:
+        fields = message.__dict__
+        mutable.append({name: value for name, value in fields.items() if type(value) not in _IMMUTABLE})
+        templates.append((type(message), fields | dict.fromkeys(mutable[-1]), _FIELD_NAMES[type(message)]))
+    return link._replace(templates=templates, mutable_fields=pack(mutable))

@@ -73,7 +73,7 @@ def _check_thread(tools: Tools, name: str, result: Verification, session: Sessio
     if (log := Log.find(session, tools, name)) is None:
         return
     result.threads += 1
-    rows = log.rows()
+    rows = log.checked_rows()
     entries = [row for row in rows if row.kind == JOURNAL]
     result.checkpoints += len({row[:2] for row in rows if row.kind == CHECKPOINT})
     result.journal_rows += len(entries)
@@ -82,5 +82,5 @@ def _check_thread(tools: Tools, name: str, result: Verification, session: Sessio
     head = max((row.item for row in rows if row.kind == CHECKPOINT and not row.space), default=None)
     if checksum(rows) != log.journal_sum ^ log.state_sum or head != log.head:
         raise damaged(f"Thread {name!r}", "has lost a checkpoint or a write")
-    tools.blobs.reachable(session, log.id, name, [row.data for row in rows])
+    result.blobs += log.segments.verify()
     result.documents += len(documents.select(session, tools.sealer, "thread = ?", (log.id,)))

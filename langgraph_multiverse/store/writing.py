@@ -9,7 +9,7 @@ from collections.abc import Callable
 from langgraph_multiverse.store.database import Session
 from langgraph_multiverse.store.ids import pack_name, sort_key
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
-from langgraph_multiverse.store.nodes import Node, addresses_in
+from langgraph_multiverse.store.nodes import Node
 from langgraph_multiverse.store.store import Store, logger
 
 Place = tuple[bytes, bytes]
@@ -64,7 +64,7 @@ def put_writes(store: Store, name: str, place: Place, record: Node) -> None:
 
 
 def copy_thread(store: Store, source: str, target: str) -> None:
-    """Rows are copied, and blobs shared."""
+    """Rows are copied, and large blobs shared."""
 
     def copy(session: Session) -> None:
         if source == target or (old := Log.find(session, store.tools, source, lock=True)) is None:
@@ -72,14 +72,12 @@ def copy_thread(store: Store, source: str, target: str) -> None:
         new = store.open(session, target, revive=True)
         assert new is not None
         # Two journals cannot be joined, and a repeated copy must not double one.
-        rows = [row for row in old.rows("ORDER BY seq") if row.kind != JOURNAL or not new.journal_sum]
-        present = {(*row[:2], row.record) for row in new.rows()}
-        blobs = old.load(row.record for row in rows)
-        for row in rows:
-            if (*row[:2], row.record) not in present:
-                links = {address: blobs[address] for address in addresses_in(row.record)}
-                new.add(row.kind, row.space, row.item, Node(row.record, links))
-        for (run,) in session.query("SELECT run FROM multiverse_runs WHERE thread = ?", (pack_name(source),)):
+        rows = [row for row in old.rows() if row.kind != JOURNAL or not new.journal_sum]
+        present = {(*row[:2], record.data) for row, record in new.records(new.rows())}
+        for row, record in old.records(rows):
+            if (*row[:2], record.data) not in present:
+                new.add(row.kind, row.space, row.item, record)
+        for (run,) in session.query("SELECT run FROM multiverse_runs WHERE thread = ?", (old.id,)):
             new.note_run(run)
         new.save()
 
