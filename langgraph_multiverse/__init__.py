@@ -1,1 +1,5 @@
-"""Replay, fork, blame and repair LangGraph runs."""
+"""Replay, fork, blame and repair LangGraph runs. `__init__.pyi` lists the public names; each loads on first use."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

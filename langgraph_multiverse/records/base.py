@@ -13,6 +13,9 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
 
+    def __str__(self) -> str:
+        return repr(self)
+
 
 class Spec(Record):
     """A record that people write. Keys may be camelCase, and an unknown one is an error."""
@@ -89,7 +92,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known words, or all of them."""
     options = list(known)
     close = difflib.get_close_matches(word, options, n=3)
-    return f"Did you mean {' or '.join(map(repr, close))}?" if close else f"Known: {', '.join(options)}."
+    return (
+        f"Did you mean {' or '.join(map(repr, close))}?"
+        if close
+        else f"Known: {', '.join(options[:20]) or 'none'}."
+    )
 
 
 def explain(error: ValidationError, *models: type[BaseModel]) -> str:

@@ -13,6 +13,17 @@ AnyIntervention = Annotated[SerializeAsAny[Intervention], BeforeValidator(parse_
 """The type of a record's field that holds an intervention, given in either form."""
 
 
+class Snapshot(Record):
+    """A named point in a run: just before a step."""
+
+    name: str
+    thread_id: str
+    base_checkpoint_id: str | None = None
+    base_turn: str | None = Field(None, repr=False)
+    step: int
+    checkpoint_id: str | None = None
+
+
 class Branch(Record):
     """A hypothesis about a run. It copies nothing, and can be replayed any number of times."""
 
@@ -21,6 +32,7 @@ class Branch(Record):
     base_run_id: str
     """The base run's thread id."""
     base_checkpoint_id: str | None = Field(None, repr=False)
+    base_turn: str | None = Field(None, repr=False)
     """Where the base run ended when it was forked. Later turns of its thread are no part of the branch."""
     checkpoint_id: str | None = Field(None, repr=False)
     """The last checkpoint before the fork point."""
@@ -31,6 +43,8 @@ class Branch(Record):
     parent_branch_id: str | None = None
     policy: ReplayPolicy = Field(default_factory=ReplayPolicy, repr=False)
     interventions: tuple[AnyIntervention, ...] = ()
+    resumes: Snapshot | None = Field(None, repr=False)
+    """Set by `checkpoint_resume`: the branch goes on from there, and `step` counts in that run."""
     created: datetime = Field(repr=False)
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
@@ -42,13 +56,3 @@ class Branch(Record):
     @field_serializer("policy")
     def _stated_fields(self, policy: ReplayPolicy) -> dict[str, Any]:
         return policy.to_mapping()
-
-
-class Snapshot(Record):
-    """A named point in a run: just before a step."""
-
-    name: str
-    thread_id: str
-    base_checkpoint_id: str | None = None
-    step: int
-    checkpoint_id: str | None = None

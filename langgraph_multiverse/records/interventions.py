@@ -1,6 +1,5 @@
-"""What an intervention says: a kind, a target and a payload. `docs/interventions.md` gives each one's effect."""
+"""What an intervention says: a kind, a target and a payload. `docs/interventions.md` gives the effects."""
 
-import builtins
 import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
@@ -13,6 +12,7 @@ from langgraph_multiverse.hashing import ROLES, plain
 from langgraph_multiverse.records.base import Spec, explain, nearest, snake_keys
 from langgraph_multiverse.records.in_process import from_stored, is_in_process, to_stored
 from langgraph_multiverse.records.patch import check_ops, check_pointer
+from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, CallKind, Step
 
 
@@ -56,7 +56,7 @@ class Target(Spec):
         return self.model_dump(mode="json", exclude_none=True)
 
 
-_PLACE = frozenset({"step", "node", "turn", "occurrence"})
+_PLACE = frozenset({"step", "node", "turn", "snapshot", "occurrence"})
 _CALL = _PLACE | {"call", "call_kind"}
 _MESSAGE = _CALL | {"message", "role", "text", "artifact", "tool", "tool_call_id"}
 _PROMPT = _CALL | {"message", "role", "text", "artifact"}
@@ -132,17 +132,20 @@ class Intervention(Spec):
         """`{"value": ...}`, `{"merge": ...}`, `{"ops": ...}`, or nothing for a mask."""
         return {name: getattr(self, name) for name in self._given_payloads()}
 
+    def _stored_payload(self) -> dict[str, Any]:
+        return {k: to_stored(v) if is_in_process(v) else plain(v) for k, v in self.payload.items()}
+
     @model_serializer
     def to_mapping(self) -> dict[str, Any]:
         """The plain form, which files and the CLI hold."""
-        payload = {k: to_stored(v) if is_in_process(v) else plain(v) for k, v in self.payload.items()}
+        payload = self._stored_payload()
         expected = {"expected_base_hash": self.expected_base_hash} if self.expected_base_hash else {}
         return {"kind": self.kind, "target": self.target.to_mapping(), **payload, **expected}
 
     def __repr_args__(self) -> list[tuple[str, Any]]:
-        return [*self.target.to_mapping().items(), *self.payload.items()]
+        return [*self.target.to_mapping().items(), *self._stored_payload().items()]
 
-    def __str__(self) -> builtins.str:
+    def __str__(self) -> str:
         arguments = (
             f"{key}={json.dumps(plain(value), ensure_ascii=False)}" for key, value in self.__repr_args__()
         )
@@ -243,6 +246,18 @@ class PolicyOverride(Intervention):
     kind: Literal["policy_override"] = "policy_override"
     target_keys = _CALL | {"tool", "tool_call_id"}
     payloads = ("value", "merge")
+
+    @property
+    def policy(self) -> ReplayPolicy:
+        given = self.merge or self.value
+        if not isinstance(given, ReplayPolicy | Mapping):
+            raise InterventionError(
+                'policy_override takes policy fields, such as merge={"models": "resample"}.'
+            )
+        return given if isinstance(given, ReplayPolicy) else ReplayPolicy(**given)
+
+    def _stored_payload(self) -> dict[str, Any]:
+        return {"merge": self.policy.to_mapping()}
 
 
 class InputPatch(Intervention):

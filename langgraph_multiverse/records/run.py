@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import Field, computed_field, model_serializer
+from pydantic import Field, SkipValidation, computed_field, model_serializer
 
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.base import Lazy, LazyRecord, Record
@@ -95,7 +95,7 @@ class Step(LazyRecord):
     """Steps with the same layer ran in parallel."""
     enclosing: int | None = None
     """The index of the step whose subgraph or task this one belongs to."""
-    parent_hashes: tuple[str, ...] = Field(repr=False)
+    parent_hashes: SkipValidation[tuple[str, ...]] = Field(repr=False)
     action_hash: str = Field(repr=False)
     output_hash: str = Field(repr=False)
     hash: str
@@ -107,6 +107,13 @@ class Step(LazyRecord):
     trace_run_id: str | None = Field(None, repr=False)
     trace_project: str | None = Field(None, repr=False)
     lazy_update: Lazy = Field(_NOTHING, exclude=True, repr=False)
+    lazy_patch: Lazy = Field(_NOTHING, exclude=True, repr=False)
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def patch(self) -> Any:
+        """The state fields that an intervention set just before this step, if any."""
+        return self.lazy_patch.get()
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property

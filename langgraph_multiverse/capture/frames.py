@@ -1,0 +1,144 @@
+"""The steps and calls that are running now, by LangChain run id."""
+
+import random
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
+from uuid import UUID
+
+from langchain_core.runnables.config import var_child_runnable_config
+
+from langgraph_multiverse.capture.entries import CallEntry, Kept, StepStart, call_label
+from langgraph_multiverse.records.run import CallKind, Source
+
+T = TypeVar("T")
+
+
+class Drawing(Protocol):
+    virtual_time: bool
+
+    def draw(self, frame: "Frame", kind: str, fresh: Callable[[], T]) -> T: ...
+
+
+class Frame:
+    """A turn that is being recorded, and the base of its steps and calls."""
+
+    __slots__ = ("began", "label", "recorder", "run_id", "scopes", "scratch", "step")
+
+    def __init__(self, recorder: Any, run_id: UUID | None, step: "StepFrame | None", label: str = "") -> None:
+        self.recorder = recorder
+        self.run_id = run_id
+        self.step = step
+        self.label = label
+        self.began = time.perf_counter()
+        self.scopes: dict[UUID | None, int] = {}
+        self.scratch: dict[Any, Any] = {}
+
+    @property
+    def virtual_time(self) -> bool:
+        return bool(self.recorder.virtual_time)
+
+    def draw(self, kind: str, fresh: Callable[[], T]) -> T:
+        """Record `fresh()`; in a replay, serve what was recorded."""
+        recorder: Drawing = self.recorder
+        return recorder.draw(self, kind, fresh)
+
+    def scope_of(self, graph_run_id: UUID | None) -> str:
+        """Names one invocation of a subgraph among those made from this frame."""
+        if self.step is None:
+            return ""
+        number = self.scopes.setdefault(graph_run_id, len(self.scopes))
+        return f"{self.label}/{number}" if self.label else str(number)
+
+
+class StepFrame(Frame):
+    __slots__ = ("claimed", "cut", "entry", "identical", "ns", "patch", "path", "replay")
+
+    def __init__(self, recorder: Any, run_id: UUID, entry: StepStart, ns: str, path: tuple[str, ...]) -> None:
+        super().__init__(recorder, run_id, self)
+        self.entry = entry
+        self.ns = ns
+        self.path = path
+        self.identical: dict[tuple[str, str], int] = {}
+        self.claimed = 0
+        """How many of the task's channel writes belong to tool calls that have ended."""
+        self.patch: dict[str, Any] | None = None
+        self.cut = False
+        self.replay: Any = None
+        """What a replay knows about this step."""
+
+
+class CallFrame(Frame):
+    __slots__ = (
+        "extra",
+        "id",
+        "inside",
+        "kind",
+        "name",
+        "nth",
+        "pieces",
+        "request",
+        "request_hash",
+        "served",
+        "source",
+        "time",
+        "tool_call_id",
+        "writes",
+    )
+
+    def __init__(
+        self,
+        owner: Frame,
+        run_id: UUID | None,
+        kind: CallKind,
+        name: str,
+        request: list[Kept],
+        request_hash: str,
+    ) -> None:
+        step = owner.step
+        assert step is not None
+        with owner.recorder.lock:
+            self.nth = step.identical.get((name, request_hash), 0)
+            step.identical[name, request_hash] = self.nth + 1
+        super().__init__(owner.recorder, run_id, step, call_label(name, request_hash, self.nth))
+        self.id: int = next(owner.recorder.ids)
+        self.kind = kind
+        self.name = name
+        self.request: Any = request
+        self.request_hash = request_hash
+        self.inside = owner.label
+        self.time = wall_clock()
+        self.source: Source = owner.recorder.default_source
+        self.tool_call_id: str | None = None
+        self.served: CallEntry | None = None
+        """The recorded call whose outcome this one repeats unchanged."""
+        self.extra: dict[str, Any] = {}
+        self.pieces: list[int] = []
+        self.writes: tuple[Any, int] | None = None
+        """A tool's task's list of channel writes, and its length when the tool began."""
+
+
+FRAMES: dict[UUID, Frame] = {}
+EFFECT: ContextVar[tuple[Frame, CallFrame] | None] = ContextVar("multiverse_effect", default=None)
+"""An `@effect` has no LangChain run, so the calls made inside it find it here, beside the frame it began in."""
+
+wall_clock = time.time
+_tokens = random.SystemRandom()
+
+
+def new_token() -> bytes:
+    return _tokens.randbytes(5)
+
+
+def frame_under(parent_run_id: UUID | None) -> Frame | None:
+    frame = FRAMES.get(parent_run_id)  # type: ignore[arg-type]
+    effect = EFFECT.get()
+    return effect[1] if effect and effect[0] is frame else frame
+
+
+def current_frame() -> Frame | None:
+    """The node or tool that the calling code runs in, if it is being recorded."""
+    config = var_child_runnable_config.get()
+    frame = frame_under(getattr(config.get("callbacks"), "parent_run_id", None)) if config else None
+    return frame if frame is not None and frame.step is not None else None

@@ -1,0 +1,209 @@
+"""The callback handler: it follows LangChain's run tree and tells a recorder what happens."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, TypeVar
+from uuid import UUID
+
+from langchain_core.messages import BaseMessage
+from langchain_core.outputs import LLMResult
+from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
+
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFrame, frame_under
+from langgraph_multiverse.capture.live import LiveRecorder
+from langgraph_multiverse.capture.recorder import Recorder, logger
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.internals import current_task_writes
+from langgraph_multiverse.saver import MultiverseSaver
+from langgraph_multiverse.twins import Work, run_async, run_sync
+
+PATCHED_SETTINGS = "multiverse_model_patch"
+"""Metadata by which a replay says that it changed a model, which may not show in the model's parameters."""
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+def _harmless(event: F) -> F:
+    """A failure to record is logged and marks the run incomplete. It never reaches the user's run."""
+
+    @wraps(event)
+    def guarded(
+        self: Any, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
+    ) -> None:
+        if run_id in FRAMES:
+            return  # The handler is attached twice, or a replay has opened this turn.
+        owner = frame_under(parent_run_id)
+        try:
+            event(self, *args, run_id=run_id, parent_run_id=parent_run_id, owner=owner, **kwargs)
+        except Exception as error:
+            if owner is None:
+                logger.warning("Could not start recording this run.", exc_info=error)
+            else:
+                owner.recorder.miss(f"the start of {kwargs.get('name') or 'a call'}", error)
+
+    return guarded  # type: ignore[return-value]
+
+
+class _Ending:
+    """An end event, after which the journal may need a write.
+
+    LangChain awaits a handler's method if it is a coroutine function, and else calls it on the event loop. So
+    its async dispatcher is handed a coroutine function, which keeps the write off the loop.
+    """
+
+    def __init__(self, outcome: Callable[..., tuple[Any, BaseException | None]]) -> None:
+        self.outcome = outcome
+
+    def __get__(self, handler: Any, owner: Any = None) -> Callable[..., Any]:
+        return self._awaited if sys._getframe(1).f_code.co_flags & inspect.CO_COROUTINE else self._called
+
+    def _called(self, result: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        if recorder := _end(run_id, partial(self.outcome, result, kwargs)):
+            run_sync(_flush(recorder))
+
+    async def _awaited(self, result: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        if recorder := _end(run_id, partial(self.outcome, result, kwargs)):
+            await run_async(_flush(recorder))
+
+
+def _flush(recorder: Recorder) -> Work[None]:
+    try:
+        yield from recorder.flush()
+    except Exception as error:
+        recorder.miss("the journal", error)
+
+
+def _end(run_id: UUID, outcome: Callable[[], tuple[Any, BaseException | None]]) -> Recorder | None:
+    """End the frame that this run began. Returns its recorder if something now has to be made durable."""
+    frame = FRAMES.get(run_id)
+    if frame is None:
+        return None
+    recorder: Recorder = frame.recorder
+    recorder.leave(run_id)
+    if frame.run_id != run_id:
+        return None
+    try:
+        value, error = outcome()
+        if isinstance(frame, StepFrame):
+            recorder.end_step(frame, value, error)
+            return None
+        if isinstance(frame, CallFrame):
+            recorder.end_call(frame, value, error)
+            return recorder if frame.source == "live" else None
+        recorder.end_turn(error)
+    except Exception as failure:
+        name = (
+            frame.name if isinstance(frame, CallFrame) else frame.step.entry.node if frame.step else "a turn"
+        )
+        recorder.miss(f"the result of {name}", failure)
+    return recorder
+
+
+def _reply(result: LLMResult) -> Any:
+    messages = [getattr(generation, "message", None) for generation in result.generations[0]]
+    return messages[0] if len(messages) == 1 else messages
+
+
+def _model_failure(error: BaseException, details: Mapping[str, Any]) -> tuple[Any, BaseException | None]:
+    partial_result = details.get("response")
+    if isinstance(error, GeneratorExit) and partial_result and any(partial_result.generations):
+        return _reply(partial_result), None  # The node stopped reading the stream.
+    return None, error
+
+
+class RecordingHandler(GraphCallbackHandler):
+    """Records the runs under a frame that is open already."""
+
+    run_inline = True
+
+    def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
+        """A run has begun outside any turn."""
+
+    @_harmless
+    def on_chain_start(
+        self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
+    ) -> None:
+        owner, metadata = kwargs["owner"], kwargs.get("metadata") or {}
+        if owner is None or getattr(owner.recorder, "waiting", False):
+            self.open_turn(run_id, owner, inputs, metadata)
+            return
+        ns = metadata.get("langgraph_checkpoint_ns")
+        if ns and (owner.step is None or ns != owner.step.ns):
+            owner = owner.recorder.start_step(owner, run_id, parent_run_id, metadata, inputs)
+        owner.recorder.enter(run_id, owner)
+
+    @_harmless
+    def on_chat_model_start(
+        self, serialized: Any, messages: Sequence[Sequence[BaseMessage]], *, run_id: UUID, **kwargs: Any
+    ) -> None:
+        if (owner := kwargs["owner"]) and owner.step:
+            metadata, params = kwargs.get("metadata") or {}, kwargs.get("invocation_params") or {}
+            if PATCHED_SETTINGS in metadata:
+                params = {**params, "patched": metadata[PATCHED_SETTINGS]}
+            name = str(metadata.get("ls_model_name") or params.get("_type") or "model")
+            owner.recorder.enter(
+                run_id, owner.recorder.start_model_call(owner, run_id, name, messages[0], params)
+            )
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        frame = FRAMES.get(run_id)
+        if (
+            isinstance(frame, CallFrame)
+            and frame.recorder.handler is self
+            and isinstance(token, str)
+            and token
+        ):
+            frame.pieces.append(len(token))
+
+    @_harmless
+    def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
+        if (owner := kwargs["owner"]) and owner.step:
+            arguments = {"input": input_str} if kwargs.get("inputs") is None else kwargs["inputs"]
+            frame = owner.recorder.start_call(owner, run_id, "tool", serialized["name"], arguments)
+            frame.tool_call_id = kwargs.get("tool_call_id")
+            if (writes := current_task_writes()) is not None:
+                frame.writes = writes, len(writes)
+            owner.recorder.enter(run_id, frame)
+
+    @_harmless
+    def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **kwargs: Any) -> None:
+        if (owner := kwargs["owner"]) and owner.step:
+            name = kwargs.get("name") or "retriever"
+            owner.recorder.enter(
+                run_id, owner.recorder.start_call(owner, run_id, "retriever", name, {"query": query})
+            )
+
+    def on_interrupt(self, event: GraphInterruptEvent) -> None:
+        if event.run_id and (frame := FRAMES.get(event.run_id)) and frame.step is None:
+            frame.recorder.paused = True
+
+    on_chain_end = on_tool_end = on_retriever_end = _Ending(lambda value, _: (value, None))  # type: ignore[assignment]
+    on_chain_error = on_tool_error = on_retriever_error = _Ending(lambda error, _: (None, error))  # type: ignore[assignment]
+    on_llm_end = _Ending(lambda result, _: (_reply(result), None))  # type: ignore[assignment]
+    on_llm_error = _Ending(_model_failure)  # type: ignore[assignment]
+
+
+class MultiverseCallbackHandler(RecordingHandler):
+    """Records each turn, node and call of a graph whose checkpointer is `saver`. It holds no state of its own."""
+
+    def __init__(self, saver: MultiverseSaver, *, virtual_time: bool = False) -> None:
+        if not isinstance(saver, MultiverseSaver):
+            raise UsageError(
+                f"MultiverseCallbackHandler needs the graph's MultiverseSaver, not {type(saver).__name__}. "
+                "Compile the graph with checkpointer=MultiverseSaver('runs.db') and pass that same object."
+            )
+        self.saver = saver
+        self.virtual_time = virtual_time
+
+    def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
+        if (thread_id := metadata.get("thread_id")) is None:
+            return
+        if outer is not None:
+            outer.recorder.yield_to_inner_run()
+        recorder = LiveRecorder(
+            self.saver.store, str(thread_id), run_id, inputs, virtual_time=self.virtual_time
+        )
+        recorder.handler = self
+        recorder.enter(run_id, Frame(recorder, run_id, None))

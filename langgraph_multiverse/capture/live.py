@@ -1,0 +1,145 @@
+"""Recording a turn of a real thread."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import UUID
+from weakref import WeakKeyDictionary
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tracers.langchain import LangChainTracer
+from langsmith import get_current_run_tree
+from langsmith.run_helpers import get_tracing_context
+from langsmith.utils import get_tracer_project, tracing_is_enabled
+
+from langgraph_multiverse.capture.entries import Ending
+from langgraph_multiverse.capture.recorder import Recorder
+from langgraph_multiverse.capture.recording_store import RecordingStore
+from langgraph_multiverse.capture.requests import Conversation, without_secrets
+from langgraph_multiverse.capture.sinks import JournalSink
+from langgraph_multiverse.internals import RUNTIME, is_default_recursion_limit
+from langgraph_multiverse.store import Store
+from langgraph_multiverse.twins import Work, twin
+
+MAX_REMEMBERED_THREADS = 256
+MAX_REMEMBERED_BYTES = 64 * 2**20
+_NOT_SETTINGS = frozenset({"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id"})
+
+Conversations = dict[tuple[str, ...], Conversation]
+
+
+class _Memory:
+    """The last requests of recent threads, so that a new turn need not hash its whole history again."""
+
+    def __init__(self) -> None:
+        self.threads: OrderedDict[str, tuple[Conversations, int]] = OrderedDict()
+        self.weight = 0
+        self.lock = threading.Lock()
+
+    def take(self, thread_id: str) -> Conversations:
+        with self.lock:
+            conversations, weight = self.threads.pop(thread_id, ({}, 0))
+            self.weight -= weight
+            return conversations
+
+    def put_back(self, thread_id: str, conversations: Conversations) -> None:
+        weight = sum(conversation.weight for conversation in list(conversations.values()))
+        with self.lock:
+            self.weight += weight - self.threads.pop(thread_id, ({}, 0))[1]
+            self.threads[thread_id] = conversations, weight
+            while len(self.threads) > MAX_REMEMBERED_THREADS or self.weight > MAX_REMEMBERED_BYTES:
+                self.weight -= self.threads.popitem(last=False)[1][1]
+
+
+_MEMORIES: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
+
+
+class LiveRecorder(Recorder):
+    """Callbacks do not say whether a run is a graph, nor how it is configured. The saver's first read does."""
+
+    def __init__(self, store: Store, thread_id: str, run_id: UUID, fed: Any, *, virtual_time: bool) -> None:
+        self.journal = JournalSink(store, thread_id)
+        super().__init__(self.journal, {}, virtual_time=virtual_time)
+        self.store = store
+        self.thread_id = thread_id
+        self.run_id = run_id
+        self.fed = fed
+        self.waiting = True
+        self.outer = False
+        store.watch(thread_id, self)
+
+    def yield_to_inner_run(self) -> None:
+        """This run only wraps others, one of which may be the graph."""
+        self.outer = True
+
+    def loaded(self, config: RunnableConfig, checkpoint_id: str | None) -> None:
+        runtime = config["configurable"].get(RUNTIME)
+        if not self.waiting or self.outer or runtime is None:
+            return
+        self.waiting = False
+        try:
+            run_id = config.get("metadata", {}).get("run_id")
+            self.journal.run_id = None if run_id is None else str(run_id)
+            self.conversations = self._memory.take(self.thread_id)
+            trace = trace_of(config, self.run_id)
+            recorded = isinstance(runtime.store, RecordingStore)
+            self.start_turn(
+                self.fed, checkpoint_id, settings_of(config), store_recorded=recorded, trace=trace
+            )
+        except Exception as error:
+            self.miss("the turn's input", error)
+
+    def flush(self) -> Work[None]:
+        if not self.waiting:
+            yield from twin(self.store.flush, self.store.aflush, self.thread_id)
+
+    def end_turn(self, error: BaseException | None) -> Ending:
+        self.store.unwatch(self.thread_id, self)
+        if not self.waiting:
+            self._memory.put_back(self.thread_id, self.conversations)
+            return super().end_turn(error)
+        return "completed"
+
+    @property
+    def _memory(self) -> _Memory:
+        return _MEMORIES.get(self.store.shared) or _MEMORIES.setdefault(self.store.shared, _Memory())
+
+
+def settings_of(config: RunnableConfig) -> dict[str, Any]:
+    """What a replay must pass again: the plain `configurable` values less secrets, and the recursion limit."""
+    given = config["configurable"]
+    values = without_secrets(
+        {k: v for k, v in given.items() if k not in _NOT_SETTINGS and not k.startswith("__") and _is_plain(v)}
+    )
+    settings: dict[str, Any] = {"configurable": values} if values else {}
+    if not is_default_recursion_limit(limit := config.get("recursion_limit")):
+        settings["recursion_limit"] = limit
+    return settings
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    simple = ("builtins", "datetime", "uuid", "decimal")
+    return type(value).__module__ in simple and not callable(value) and type(value) is not object
+
+
+def trace_of(config: RunnableConfig, run_id: UUID) -> Sequence[Any]:
+    """`[trace id, run id, project]` if LangSmith traces this run."""
+    callbacks = config.get("callbacks") or []
+    handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
+    tracer = next((handler for handler in handlers if isinstance(handler, LangChainTracer)), None)
+    if tracer is None and not tracing_is_enabled():
+        return ()
+    outer = (tracer and tracer.run_map.get(str(run_id))) or get_current_run_tree()
+    project = (
+        (tracer and tracer.project_name) or get_tracing_context()["project_name"] or get_tracer_project()
+    )
+    return [
+        (outer.trace_id if outer else run_id).bytes,
+        run_id.bytes,
+        outer.session_name if outer else project,
+    ]

@@ -1,0 +1,254 @@
+"""A tape as the public `Run`: Merkle steps with their calls."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from langchain_core.messages import ToolMessage
+
+from langgraph_multiverse.capture import failures
+from langgraph_multiverse.capture.entries import CallEntry, Kept, TurnStart
+from langgraph_multiverse.capture.requests import plain_request
+from langgraph_multiverse.capture.tape import Feed, Scope, Tape, TapeCall, TapeStep
+from langgraph_multiverse.hashing import link, plain
+from langgraph_multiverse.internals import START
+from langgraph_multiverse.records.base import Lazy
+from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
+
+FEED_NODES = {"input": START, "continue": START, "resume": "__resume__", "edit": "__edit__"}
+
+
+class Answer(NamedTuple):
+    """A question that `interrupt()` asked, with the answer that a resume gave."""
+
+    asker: TapeStep
+    question: Kept
+    question_hash: str
+    answer: Kept
+    answer_hash: str
+    source: Source
+
+
+def answers_of(feed: Feed) -> list[Answer]:
+    asked: Any = feed.previous.open_questions() if feed.previous and feed.start.answers else {}
+    answers = []
+    for id, *answer in feed.start.answers:
+        if found := asked.get(id) if id else next(iter(asked.values()), None):
+            answers.append(Answer(found[0], found[1][1], found[1][2], *answer))
+    return sorted(answers, key=lambda answer: answer.asker.address)
+
+
+def build_run(tape: Tape, thread_id: str, values: Callable[[], Any], **fields: Any) -> Run:
+    last = tape.feeds[-1]
+    builder = _Builder(tape)
+    tips: tuple[str, ...] = ()
+    for feed in tape.feeds:
+        tips = builder.feed(feed, tips)
+    ended = last.status in ("failed", "stopped")
+    error = failures.summary(last.end.error) if last.end else "The run was cut off, or is still running."
+    first = next((feed.start.input for feed in tape.feeds if feed.start.kind == "input"), None)
+    known = {
+        "status": last.status,
+        "error": error if ended else None,
+        "cost": _cost(tape),
+        "gaps": tuple(tape.gaps),
+    }
+    return Run(
+        thread_id=thread_id,
+        root_hash=link(*tips),
+        steps=tuple(builder.steps[index] for index in range(len(builder.steps))),
+        lazy_values=Lazy(values),
+        lazy_inputs=Lazy(partial(thaw, first)),
+        tape=tape,
+        **{**known, **fields},
+    )
+
+
+def thaw(kept: Kept | None) -> Any:
+    return None if kept is None else kept.thaw()
+
+
+def result_of(response: Any) -> Any:
+    """A call's response as its reader wants it: of a tool's message, the content."""
+    return response.content if isinstance(response, ToolMessage) else response
+
+
+def _cost(tape: Tape) -> Cost:
+    paid = [entry for entry in tape.entries if type(entry) is CallEntry and entry.source != "recorded"]
+    spent = [
+        entry.tokens if entry.kind == "model" and entry.source == "live" else (entry.extra or {}).get("paid")
+        for entry in paid
+    ]
+    tokens = [count for count in spent if count is not None]
+    turns = [(start, feed.ends.get(start.turn)) for feed in tape.feeds for start in feed.starts]
+    seconds = sum(end.time - start.time for start, end in turns if end)
+    return Cost(model_calls=len(tokens), tokens=sum(tokens), seconds=seconds)
+
+
+def _lazy_plain(kept: Kept | None) -> Lazy:
+    return Lazy(lambda: plain(thaw(kept)))
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _uuid(raw: bytes | None) -> str | None:
+    return str(UUID(bytes=raw)) if raw else None
+
+
+def _trace(start: TurnStart, run_id: bytes | None) -> dict[str, Any]:
+    if not start.trace:
+        return {}
+    return {"trace_id": _uuid(start.trace[0]), "trace_run_id": _uuid(run_id), "trace_project": start.trace[2]}
+
+
+class _Builder:
+    def __init__(self, tape: Tape) -> None:
+        self.turns = {start.turn: start for feed in tape.feeds for start in feed.starts}
+        self.steps: dict[int, Step] = {}
+        self.layers = itertools.count()
+        tape.steps  # noqa: B018  Reading it numbers the steps.
+
+    def feed(self, feed: Feed, parents: tuple[str, ...]) -> tuple[str, ...]:
+        start = feed.start
+        node = FEED_NODES[start.kind]
+        routed = [call for step in feed.root.layers.get(0, {}).get(((), START), ()) for call in step.calls]
+        calls = (*self._human_calls(feed), *_calls(routed, feed.index))
+        action, output = _action_hash(node, calls), link(start.input_hash, *_observations(calls))
+        step = Step(
+            index=feed.index,
+            node=node,
+            path=(node,),
+            kind="input" if start.kind == "continue" else start.kind,
+            turn=feed.turn,
+            address=feed.root.address,
+            layer=next(self.layers),
+            parent_hashes=parents,
+            action_hash=action,
+            output_hash=output,
+            hash=link(link(*parents), action, output),
+            calls=calls,
+            time=_moment(start.time),
+            lazy_update=Lazy(partial(_fed, start)),
+            **_trace(start, start.trace[1] if start.trace else None),
+        )
+        self.steps[feed.index] = step
+        return self.scope(feed.root, (step.hash,))
+
+    def scope(self, scope: Scope, parents: tuple[str, ...]) -> tuple[str, ...]:
+        """Build a graph invocation's steps, and return the hashes of its last layer."""
+        for layer in scope.ordered_layers():
+            number, tips, linked = next(self.layers), [], link(*parents)
+            for attempts in layer:
+                tip = None
+                for taped in attempts:
+                    if not taped.is_shown:
+                        continue
+                    step = self.step(taped, (tip,) if tip else parents, link(tip) if tip else linked, number)
+                    # How far a step got before it was cut off is chance, so nothing stands on it.
+                    tip = tip if step.status == "stopped" else step.hash
+                if tip:
+                    tips.append(tip)
+            parents = tuple(tips) or parents
+        return parents
+
+    def step(self, taped: TapeStep, parents: tuple[str, ...], linked: str, layer: int) -> Step:
+        start, end = taped.start, taped.end
+        calls = _calls(taped.calls, taped.index)
+        inner = sorted(link(*self.scope(scope, parents)) for scope in taped.scopes.values() if scope.layers)
+        action = _action_hash(start.node, calls)
+        wrote = (end.update_hash, end.patch_hash) if end else ()
+        output = link(taped.status, *wrote, *_observations(calls), *inner)
+        step = self.steps[taped.index] = Step(
+            index=taped.index,
+            node=start.node,
+            path=taped.path,
+            status=taped.status,
+            turn=taped.feed.turn,
+            address=taped.address,
+            layer=layer,
+            enclosing=taped.outer.index if taped.outer else None,
+            parent_hashes=parents,
+            action_hash=action,
+            output_hash=output,
+            hash=link(linked, action, output),
+            calls=calls,
+            time=_moment(start.time),
+            duration=end.duration if end else 0.0,
+            error=failures.summary(end.error) if end else None,
+            lazy_update=Lazy(partial(_update, taped)),
+            lazy_patch=_lazy_plain(end.patch if end else None),
+            **_trace(self.turns[start.turn], start.run_id),
+        )
+        return step
+
+    def _human_calls(self, feed: Feed) -> Iterator[Call]:
+        for position, answer in enumerate(answers_of(feed)):
+            yield Call(
+                id=f"{feed.index}.{position}",
+                kind="human",
+                name=answer.asker.start.node,
+                source=answer.source,
+                step=feed.index,
+                request_hash=answer.question_hash,
+                response_hash=answer.answer_hash,
+                time=_moment(feed.start.time),
+                lazy_request=_lazy_plain(answer.question),
+                lazy_response=_lazy_plain(answer.answer),
+            )
+
+
+def _fed(start: TurnStart) -> Any:
+    fed = thaw(start.input)
+    return plain({name: change[1] for name, change in fed["values"].items()} if start.kind == "edit" else fed)
+
+
+def _update(taped: TapeStep) -> Any:
+    if taped.end and taped.end.questions:
+        return {"__interrupt__": [plain(question[1].thaw()) for question in taped.end.questions]}
+    update = plain(thaw(taped.end.update)) if taped.end else None
+    return update.get("$plain", update) if isinstance(update, dict) else update
+
+
+def _calls(taped: Sequence[TapeCall], index: int) -> tuple[Call, ...]:
+    ids = {call.label: f"{index}.{position}" for position, call in enumerate(taped)}
+    return tuple(_call(call.entry, ids[call.label], index, ids.get(call.entry.inside)) for call in taped)
+
+
+def _call(entry: CallEntry, id: str, index: int, parent: str | None) -> Call:
+    return Call(
+        id=id,
+        kind=entry.kind,
+        name=entry.name,
+        source=entry.source,
+        step=index,
+        request_hash=entry.request_hash,
+        response_hash=entry.response_hash,
+        time=_moment(entry.time),
+        duration=entry.duration,
+        tokens=entry.tokens,
+        error=failures.summary(entry.error),
+        tool_call_id=entry.tool_call_id,
+        parent=parent,
+        stale=bool(entry.extra and entry.extra.get("stale")),
+        trace_run_id=_uuid(entry.run_id),
+        lazy_request=Lazy(lambda: plain_request(entry)),
+        lazy_news=Lazy(lambda: plain_request(entry, only_new=True)),
+        lazy_response=Lazy(lambda: plain(result_of(thaw(entry.response)))),
+    )
+
+
+# Calls within a step may be concurrent, so their order is left out of both hashes.
+def _action_hash(node: str, calls: Sequence[Call]) -> str:
+    decided = (
+        f"{c.kind} {c.name} {c.request_hash} {c.response_hash if c.kind == 'model' else ''}" for c in calls
+    )
+    return link(node, *sorted(decided))
+
+
+def _observations(calls: Sequence[Call]) -> list[str]:
+    return sorted(call.request_hash + call.response_hash for call in calls if call.kind != "model")

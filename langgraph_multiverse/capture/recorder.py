@@ -1,0 +1,306 @@
+"""Turns what happens in one turn into journal entries."""
+
+import asyncio
+import dataclasses
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+from uuid import UUID
+
+from langchain_core.messages import BaseMessage
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
+from langgraph.types import Command
+
+from langgraph_multiverse.capture import failures
+from langgraph_multiverse.capture.entries import (
+    CallEntry,
+    Draw,
+    Ending,
+    Entry,
+    Kept,
+    StepEnd,
+    StepStart,
+    TurnEnd,
+    TurnKind,
+    TurnStart,
+)
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFrame, new_token, wall_clock
+from langgraph_multiverse.capture.requests import Conversation
+from langgraph_multiverse.capture.sinks import Sink
+from langgraph_multiverse.hashing import digest, link, plain
+from langgraph_multiverse.internals import RESUME, START, is_interrupt_id, task_indices
+from langgraph_multiverse.records.run import CallKind, Source
+from langgraph_multiverse.twins import Work
+
+T = TypeVar("T")
+logger = logging.getLogger("langgraph_multiverse")
+
+
+class Recorder:
+    default_source: Source = "live"
+
+    def __init__(
+        self, sink: Sink, conversations: dict[tuple[str, ...], Conversation], *, virtual_time: bool = False
+    ) -> None:
+        self.sink = sink
+        self.conversations = conversations
+        self.virtual_time = virtual_time
+        self.turn = new_token()
+        self.ids = itertools.count()
+        self.lock = threading.RLock()
+        self.gaps: list[str] = []
+        self.traced = False
+        self.paused = False
+        self.checkpoint_ids: list[str] = []
+        self.handler: object = None
+        self.run_ids: set[UUID] = set()
+
+    def emit(self, entry: Entry) -> None:
+        self.sink.append(entry)
+
+    def enter(self, run_id: UUID, frame: Frame) -> None:
+        FRAMES[run_id] = frame
+        self.run_ids.add(run_id)
+
+    def leave(self, run_id: UUID) -> None:
+        FRAMES.pop(run_id, None)
+        self.run_ids.discard(run_id)
+
+    def flush(self) -> Work[None]:
+        """Make what has been recorded survive a crash."""
+        yield from ()
+
+    def miss(self, what: str, error: Exception) -> None:
+        """Note a failure of ours. It must never reach the user's run."""
+        logger.warning("Could not record %s; the run is marked incomplete.", what, exc_info=error)
+        self.gaps.append(f"{what} could not be recorded ({type(error).__name__}: {error})")
+
+    def start_turn(
+        self,
+        fed: Any,
+        checkpoint_id: str | None,
+        settings: Mapping[str, Any],
+        *,
+        store_recorded: bool,
+        trace: Sequence[Any] = (),
+        sources: Mapping[str | None, Source] | None = None,
+    ) -> None:
+        kind: TurnKind = "continue" if fed is None else "resume" if isinstance(fed, Command) else "input"
+        answers = []
+        if isinstance(fed, Command) and fed.resume is not None:
+            by_id = isinstance(fed.resume, dict) and all(map(is_interrupt_id, fed.resume))
+            for id, answer in fed.resume.items() if by_id else [(None, fed.resume)]:
+                answers.append(
+                    [id, self.sink.freeze(answer), digest(answer), (sources or {}).get(id, "live")]
+                )
+            fed = dataclasses.replace(fed, resume=None)
+        self.traced = bool(trace)
+        self.emit(
+            TurnStart(
+                self.turn,
+                kind,
+                wall_clock(),
+                checkpoint_id,
+                digest(fed),
+                self._keep_state(fed),
+                self.sink.freeze(dict(settings)) if settings else None,
+                answers or (),
+                store_recorded,
+                self.virtual_time,
+                trace,
+            )
+        )
+
+    def saved(self, checkpoint_id: str) -> None:
+        self.checkpoint_ids[1:] = [checkpoint_id] * (1 if self.checkpoint_ids else 2)
+
+    def end_turn(self, error: BaseException | None) -> Ending:
+        status: Ending = _ending(error) if error else "interrupted" if self.paused else "completed"
+        first, last = (
+            (self.checkpoint_ids[0], self.checkpoint_ids[-1]) if self.checkpoint_ids else (None, None)
+        )
+        described = self.describe(error) if error else ()
+        self.emit(TurnEnd(self.turn, status, wall_clock(), first, last, described, self.gaps or ()))
+        for run_id in list(self.run_ids):
+            self.leave(run_id)
+        return status
+
+    def describe(self, error: BaseException) -> Sequence[Any]:
+        return failures.describe(error)
+
+    def start_step(
+        self, owner: Frame, run_id: UUID, graph_run_id: UUID | None, metadata: Mapping[str, Any], state: Any
+    ) -> StepFrame:
+        ns, node, path = (
+            metadata["langgraph_checkpoint_ns"],
+            metadata["langgraph_node"],
+            metadata["langgraph_path"],
+        )
+        indices = task_indices(path)
+        outer = owner.step
+        entry = StepStart(
+            self.turn,
+            next(self.ids),
+            node,
+            metadata["langgraph_step"],
+            wall_clock(),
+            indices,
+            digest(state) if indices else "",
+            outer.entry.id if outer else None,
+            owner.scope_of(graph_run_id),
+            ns.rpartition("|")[0],
+            run_id.bytes if self.traced else None,
+        )
+        self.emit(entry)
+        return StepFrame(self, run_id, entry, ns, (*outer.path, node) if outer else (node,))
+
+    def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
+        raised = isinstance(error, ParentCommand)
+        if isinstance(error, ParentCommand):
+            update, error = error.args[0], None
+        if frame.entry.node == START:
+            update = None  # It passes on the input, which is on record already.
+        questions = self._questions(error)
+        status: Ending = "stopped" if frame.cut else _ending(error) if error else "completed"
+        described = self.describe(error) if error and status != "interrupted" else ()
+        entry = StepEnd(
+            self.turn,
+            frame.entry.id,
+            time.perf_counter() - frame.began,
+            _outcome_hash(update, described, questions),
+            self._keep_state(update),
+            status,
+            described,
+            questions,
+            self._keep_state(frame.patch),
+            digest(frame.patch) if frame.patch else "",
+            raised,
+        )
+        self.emit(entry)
+        return entry
+
+    def start_model_call(
+        self,
+        owner: Frame,
+        run_id: UUID,
+        name: str,
+        messages: Sequence[BaseMessage],
+        params: Mapping[str, Any],
+    ) -> CallFrame:
+        assert owner.step is not None
+        conversation = self.conversations.setdefault(owner.step.path, Conversation())
+        return CallFrame(owner, run_id, "model", name, *conversation.keep(self.sink, messages, params))
+
+    def start_call(
+        self, owner: Frame, run_id: UUID | None, kind: CallKind, name: str, request: Any
+    ) -> CallFrame:
+        return CallFrame(owner, run_id, kind, name, [self.sink.freeze(plain(request))], digest(request))
+
+    def end_call(self, frame: CallFrame, response: Any, error: BaseException | None = None) -> None:
+        assert frame.step is not None
+        if isinstance(error, ParentCommand):
+            response, error, frame.extra["raised"] = error.args[0], None, True
+        if error and _ending(error) == "stopped":
+            return
+        writes = list(self._claim_writes(frame))
+        if served := frame.served:
+            kept, response_hash, described = served.response, served.response_hash, served.error
+            extra = {**repeatable(served), **frame.extra}
+        else:
+            questions = self._questions(error)
+            described = self.describe(error) if error and not isinstance(error, GraphInterrupt) else ()
+            kept = None if response is None else self.sink.freeze(response)
+            response_hash = _outcome_hash([response, writes] if writes else response, described, questions)
+            extra = frame.extra
+            found = {
+                "writes": writes and self.sink.freeze(writes),
+                "questions": questions,
+                "pieces": frame.pieces,
+            }
+            extra.update((name, value) for name, value in found.items() if value)
+        self.emit(
+            CallEntry(
+                self.turn,
+                frame.id,
+                frame.step.entry.id,
+                frame.kind,
+                frame.name,
+                frame.time,
+                time.perf_counter() - frame.began,
+                frame.request_hash,
+                response_hash,
+                frame.request,
+                kept,
+                frame.source,
+                served.tokens if served else tokens_of(response) if frame.kind == "model" else 0,
+                frame.tool_call_id,
+                frame.nth,
+                frame.inside,
+                described,
+                extra or None,
+                frame.run_id.bytes if self.traced and frame.run_id else None,
+            )
+        )
+
+    def prepare(self, owner: Frame, name: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        """An effect's arguments, which a replay may patch, and what that replay wants to know again in `exchange`."""
+        return arguments, None
+
+    def exchange(self, frame: CallFrame, request: Any, live: Callable[[], Work[T]]) -> Work[T]:
+        """Answer an `@effect` or a store operation. A replay answers from its record instead."""
+        return live()
+
+    def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
+        assert frame.step is not None
+        value = fresh()
+        self.emit(Draw(self.turn, frame.step.entry.id, kind, value, frame.label))
+        return value
+
+    def _keep_state(self, value: Any) -> Kept | None:
+        if value is None:
+            return None
+        try:
+            return self.sink.freeze(value)
+        except TypeError:
+            # An untracked channel may hold a client or a lock. The node makes it again in a replay.
+            return self.sink.freeze({"$plain": plain(value)})
+
+    def _questions(self, error: BaseException | None) -> Sequence[Any]:
+        if not isinstance(error, GraphInterrupt) or not error.args or not error.args[0]:
+            return ()
+        return [[asked.id, self.sink.freeze(asked.value), digest(asked.value)] for asked in error.args[0]]
+
+    def _claim_writes(self, frame: CallFrame) -> Iterator[list[Any]]:
+        """Channel writes made while a tool ran. Where tools overlap, the first to end takes them."""
+        if frame.writes is None or frame.step is None or len(frame.writes[0]) == frame.writes[1]:
+            return
+        with self.lock:
+            written = list(frame.writes[0])
+            start, frame.step.claimed = max(frame.writes[1], frame.step.claimed), len(written)
+        yield from ([channel, value] for channel, value in written[start:] if channel != RESUME)
+
+
+def repeatable(call: CallEntry) -> dict[str, Any]:
+    """What a call's `extra` says of its outcome, rather than of how that was come by."""
+    return {name: value for name, value in (call.extra or {}).items() if name not in ("paid", "stale")}
+
+
+def tokens_of(response: Any) -> int:
+    message = response[0] if isinstance(response, list) and response else response
+    return int((getattr(message, "usage_metadata", None) or {}).get("total_tokens", 0))
+
+
+def _ending(error: BaseException) -> Ending:
+    if isinstance(error, GraphInterrupt):
+        return "interrupted"
+    cut_off = isinstance(error, GraphBubbleUp | asyncio.CancelledError) or not isinstance(error, Exception)
+    return "stopped" if cut_off else "failed"
+
+
+def _outcome_hash(value: Any, error: Sequence[Any], questions: Sequence[Any]) -> str:
+    if questions:
+        return link("asked", *sorted(question[2] for question in questions))
+    return failures.failure_hash(error) if error else digest(value)

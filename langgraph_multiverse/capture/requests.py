@@ -1,0 +1,109 @@
+"""Snapshots and hashes of model requests, at a cost that follows what is new in each."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ormsgpack
+from langchain_core.messages import BaseMessage, SystemMessage
+
+from langgraph_multiverse.capture.entries import CallEntry, Kept
+from langgraph_multiverse.capture.sinks import Sink
+from langgraph_multiverse.hashing import digest, link, plain
+
+_SECRET = re.compile(
+    r"api.?key|secret|passw|credential|authorization|cookie|headers$|private.?key|access.?key|bearer"
+    r"|(^|[_-])(token|auth|jwt|dsn)$|(?-i:[a-z]Token$)|^langgraph_auth_",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _scrub(value) for key, value in settings.items() if not _SECRET.search(str(key))}
+
+
+def _scrub(value: Any) -> Any:
+    if isinstance(value, dict):
+        return without_secrets(value)
+    if isinstance(value, list):
+        return [_scrub(item) for item in value]
+    return _URL_PASSWORD.sub("", value) if type(value) is str and "@" in value else value
+
+
+class _Part(NamedTuple):
+    packed: bytes | memoryview
+    size: int
+    hash: str
+    kept: Kept
+
+
+class Conversation:
+    """The last request of one node. The next usually repeats it and adds a few messages."""
+
+    __slots__ = ("_last",)
+
+    def __init__(self) -> None:
+        self._last: tuple[_Part | None, ...] = (None, None, None)
+
+    @property
+    def weight(self) -> int:
+        return sum(len(part.packed) for part in self._last if part)
+
+    def keep(
+        self, sink: Sink, messages: Sequence[BaseMessage], params: Mapping[str, Any]
+    ) -> tuple[list[Any], str]:
+        """The request as a `CallEntry` holds it, and its hash."""
+        last_settings, last_system, last_rest = self._last
+        lead = next((i for i, m in enumerate(messages) if not isinstance(m, SystemMessage)), len(messages))
+        settings = _settings(sink, params, last_settings)
+        # Apart from the rest, so that a prompt which changes with each call leaves the history shared.
+        system, _ = _messages(sink, messages[:lead], last_system)
+        rest, repeated = _messages(sink, messages[lead:], last_rest)
+        self._last = settings, system, rest
+        request = [settings.kept, system.kept if lead else None, rest.kept, repeated]
+        return request, link(settings.hash, system.hash, rest.hash)
+
+
+def _pack(data: Any) -> bytes:
+    try:
+        return ormsgpack.packb(data, default=plain, option=ormsgpack.OPT_NON_STR_KEYS)
+    except ormsgpack.MsgpackEncodeError:
+        return b"\x90" + digest(data).encode()  # Huge integers or lone surrogates: nothing is shared.
+
+
+def _settings(sink: Sink, params: Mapping[str, Any], last: _Part | None) -> _Part:
+    packed = _pack(params)
+    if last and last.packed == packed:
+        return last
+    given = {k: v for k, v in params.items() if v is not None and not k.startswith(("stream", "ls_"))}
+    schemas = {key: plain(given.pop(key)) for key in ("response_format", "functions") if key in given}
+    tools = plain(given.pop("tools", []))
+    settings = {"tools": tools, "params": {**without_secrets(plain(given)), **schemas}}
+    return _Part(packed, 0, digest(settings), sink.freeze(settings))
+
+
+def _messages(sink: Sink, messages: Sequence[BaseMessage], last: _Part | None) -> tuple[_Part, int]:
+    # Nodes edit old messages in place, so identity says nothing about content.
+    whole = _pack([message.__dict__ for message in messages])
+    header = {0xDC: 3, 0xDD: 5}.get(whole[0], 1)
+    if last and last.size and whole.startswith(last.packed, header):
+        repeated, chain = last.size, last.hash
+        kept = sink.extend(last.kept, messages[repeated:]) if len(messages) > repeated else last.kept
+    else:
+        repeated, chain, kept = 0, "", sink.freeze(list(messages))
+    for message in messages[repeated:]:
+        chain = link(chain, digest(message))
+    return _Part(memoryview(whole)[header:], len(messages), chain, kept), repeated
+
+
+def request_messages(call: CallEntry, *, only_new: bool = False) -> list[BaseMessage]:
+    """A model call's messages. `only_new` skips those after the system prompt that the node had sent before."""
+    _, system, rest, repeated = call.request
+    return [*(system.thaw() if system else ()), *rest.thaw(start=repeated if only_new else 0)]
+
+
+def plain_request(call: CallEntry, *, only_new: bool = False) -> Any:
+    if call.kind != "model":
+        return plain(call.request[0].thaw())
+    return {"messages": plain(request_messages(call, only_new=only_new)), **call.request[0].thaw()}

@@ -1,0 +1,75 @@
+"""A checkpoint's state, with or without the graph that wrote it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.graph.message import add_messages
+from langgraph.types import Overwrite
+
+from langgraph_multiverse.hashing import as_message
+from langgraph_multiverse.internals import (
+    END,
+    DeltaSnapshot,
+    TranscriptRef,
+    restore_channels,
+    storable_values,
+)
+
+
+def address(thread_id: str, checkpoint_id: str | None = None, ns: str = "") -> RunnableConfig:
+    place = {"thread_id": thread_id, "checkpoint_ns": ns}
+    return {"configurable": {**place, "checkpoint_id": checkpoint_id} if checkpoint_id else place}
+
+
+def is_field(channel: str) -> bool:
+    """Whether a channel is part of the state, rather than LangGraph's means of scheduling."""
+    return channel in ("__root__", END) or not channel.startswith(("__", "branch:", "join:", "start:"))
+
+
+def self_contained_values(
+    saver: BaseCheckpointSaver[Any], saved: CheckpointTuple, specs: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Channel values that need no earlier checkpoint: deltas are summed and transcripts spelled out."""
+    if specs is not None:
+        return storable_values(restore_channels(specs, saved, saver), saved.checkpoint["channel_versions"])
+    values = dict(saved.checkpoint["channel_values"])
+    for name, value in values.items():
+        if isinstance(value, TranscriptRef):
+            values[name] = [
+                entry.value for entry in saver.get_transcript(config=saved.config, ref=value).entries
+            ]
+    deltas = saved.metadata.get("counters_since_delta_snapshot", {}).keys() - values.keys()
+    written = sorted(deltas & saved.checkpoint["channel_versions"].keys())
+    for name, history in saver.get_delta_channel_history(config=saved.config, channels=written).items():
+        values[name] = DeltaSnapshot(
+            _sum(bare(history.get("seed")), (write[2] for write in history["writes"]))
+        )
+    return values
+
+
+def state_of(saver: BaseCheckpointSaver[Any], saved: CheckpointTuple, specs: Mapping[str, Any] | None) -> Any:
+    values = self_contained_values(saver, saved, specs)
+    fields = {name: bare(value) for name, value in values.items() if is_field(name)}
+    return fields.get("__root__", fields.get(END, fields))
+
+
+def bare(value: Any) -> Any:
+    return value.value if isinstance(value, DeltaSnapshot) else value
+
+
+def _sum(value: Any, writes: Iterable[Any]) -> Any:
+    """A `DeltaChannel`'s reducer is in the graph. Without it, assume the usual one for the type written."""
+    pending: list[Any] = []
+    for write in writes:
+        items = write if isinstance(write, list) else [write]
+        if isinstance(write, Overwrite):
+            value, pending = write.value, []
+        elif items and all(as_message(item) is not None for item in items):
+            pending.extend(items)
+        elif isinstance(write, dict):
+            value = {key: item for key, item in {**(value or {}), **write}.items() if item is not None}
+        else:
+            value = [*(value or ()), *items]
+    return add_messages(value or [], pending) if pending else value

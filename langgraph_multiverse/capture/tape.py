@@ -1,0 +1,299 @@
+"""A run's entries as a tree of feeds, steps and calls, with the addresses by which runs are compared.
+
+An address is `turn.feed/layer:node[indices]`, then `#attempt` after a failure, then `/scope/layer:node...` for
+each subgraph. It holds nothing random, and no superstep number: time travel and crashes shift those.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from langgraph_multiverse.capture.entries import (
+    CallEntry,
+    Draw,
+    Ending,
+    Entry,
+    StepEnd,
+    StepStart,
+    TurnEnd,
+    TurnStart,
+    call_label,
+)
+from langgraph_multiverse.internals import START
+
+
+class TapeCall:
+    __slots__ = ("entry", "label", "step")
+
+    def __init__(self, entry: CallEntry, step: "TapeStep") -> None:
+        self.entry = entry
+        self.step = step
+        self.label = call_label(entry.name, entry.request_hash, entry.nth)
+
+    def holds(self, scope_or_label: str) -> bool:
+        return scope_or_label.partition("/")[0] == self.label
+
+    @property
+    def has_subgraph(self) -> bool:
+        return any(map(self.holds, self.step.scopes)) or any(call.has_subgraph for call in self.inner_calls)
+
+    @property
+    def inner_calls(self) -> list["TapeCall"]:
+        return [call for call in self.step.calls if call.entry.inside == self.label]
+
+    def nested_calls(self) -> Iterator["TapeCall"]:
+        """Every call made while this one ran, at any depth."""
+        for call in self.inner_calls:
+            yield call
+            yield from call.nested_calls()
+        for step in self.nested_steps():
+            yield from step.calls
+
+    def nested_steps(self) -> Iterator["TapeStep"]:
+        for label, scope in self.step.scopes.items():
+            if self.holds(label):
+                yield from scope.walk()
+
+
+class TapeStep:
+    __slots__ = (
+        "address",
+        "calls",
+        "draws",
+        "end",
+        "feed",
+        "index",
+        "leftovers",
+        "outer",
+        "patch",
+        "path",
+        "scope",
+        "scopes",
+        "start",
+    )
+
+    def __init__(
+        self, start: StepStart, address: str, scope: "Scope", outer: "TapeStep | None", feed: "Feed"
+    ) -> None:
+        self.start = start
+        self.end: StepEnd | None = None
+        self.address = address
+        self.scope = scope
+        self.outer = outer
+        self.feed = feed
+        self.path: tuple[str, ...] = (*outer.path, start.node) if outer else (start.node,)
+        self.calls: list[TapeCall] = []
+        self.draws: list[Draw] = []
+        self.scopes: dict[str, Scope] = {}
+        self.leftovers: list[TapeStep] = []
+        """Earlier executions that a crash cut off, or whose writes it lost."""
+        self.patch: dict[str, Any] | None = None
+        """While it runs in a replay: the state fields that an intervention set before it."""
+        self.index = -1
+        """Its place among the run's steps. LangGraph's own `__start__` node has that of the turn's input."""
+
+    @property
+    def status(self) -> Ending:
+        return self.end.status if self.end else "stopped"
+
+    @property
+    def is_shown(self) -> bool:
+        return self.start.node != START or (self.outer is not None and bool(self.calls))
+
+    def walk(self) -> Iterator["TapeStep"]:
+        yield self
+        for label in sorted(self.scopes, key=lambda label: self.scopes[label].first_id):
+            yield from self.scopes[label].walk()
+
+
+class Scope:
+    """One invocation of a graph: layers of parallel tasks, each with its attempts."""
+
+    def __init__(self, address: str, first_id: int = 0) -> None:
+        self.address = address
+        self.first_id = first_id
+        self.layers: dict[int, dict[tuple[tuple[int, ...], str], list[TapeStep]]] = {}
+        self._numbers: dict[int, int] = {}
+
+    def slot(self, superstep: int, node: str, indices: Sequence[int]) -> tuple[str, list[TapeStep]]:
+        """The address of a task's first attempt, and its attempts so far."""
+        # `__start__` is seen only where it has a router, so it takes no number from the others.
+        number = 0 if node == START else self._numbers.setdefault(superstep, len(self._numbers) + 1)
+        suffix = f"[{','.join(map(str, indices))}]" if indices else ""
+        attempts = self.layers.setdefault(number, {}).setdefault((tuple(indices), node), [])
+        return f"{self.address}/{number}:{node}{suffix}", attempts
+
+    def number_of(self, superstep: int) -> int:
+        """The number that a superstep's layer has, or will get."""
+        return self._numbers.get(superstep, len(self._numbers) + 1)
+
+    def ordered_layers(self) -> Iterator[list[list[TapeStep]]]:
+        for number in sorted(self.layers):
+            layer = self.layers[number]
+            if tasks := [layer[task] for task in sorted(layer) if layer[task]]:
+                yield tasks
+
+    def walk(self) -> Iterator[TapeStep]:
+        for layer in self.ordered_layers():
+            for attempts in layer:
+                for step in attempts:
+                    yield from step.walk()
+
+    @property
+    def depth(self) -> int:
+        return len(self._numbers)
+
+
+class Feed:
+    """An input, a resume or an edit, and all that ran until the next. Carrying on with `None` feeds nothing."""
+
+    def __init__(self, start: TurnStart, previous: "Feed | None", position: int, offset: int) -> None:
+        self.start = start
+        self.previous = previous
+        self.position = position
+        self.offset = offset
+        """How many entries come before it."""
+        fresh = previous is None or start.kind == "input"
+        self.turn: int = (previous.turn + fresh) if previous else 0
+        self.number: int = 0 if fresh or previous is None else previous.number + 1
+        self.root = Scope(f"{self.turn}.{self.number}")
+        self.starts = [start]
+        self.ends: dict[bytes, TurnEnd] = {}
+        self.index = -1
+
+    @property
+    def end(self) -> TurnEnd | None:
+        return self.ends.get(self.starts[-1].turn)
+
+    @property
+    def status(self) -> Ending:
+        if self.start.kind == "edit" and len(self.starts) == 1:
+            return self.previous.status if self.previous else "completed"
+        return self.end.status if self.end else "stopped"
+
+    def open_questions(self) -> dict[str, tuple[TapeStep, Sequence[object]]]:
+        """By interrupt id, the questions that waited when this feed ended, each with the step that asked."""
+        if self.start.kind == "edit" and len(self.starts) == 1:
+            return self.previous.open_questions() if self.previous else {}
+        asked: dict[str, tuple[TapeStep, Sequence[object]]] = {}
+        for layer in list(self.root.ordered_layers())[-1:]:
+            for step in (
+                step
+                for attempts in layer
+                if attempts[-1].status == "interrupted"
+                for step in attempts[-1].walk()
+            ):
+                asked.update(
+                    {question[0]: (step, question) for question in (step.end.questions if step.end else ())}
+                )
+        return asked
+
+
+class Tape:
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.entries: list[Entry] = []
+        self.feeds: list[Feed] = []
+        self.gaps: list[str] = []
+        self.notes: dict[str, Any] = {}
+        """What readers of a whole tape have worked out about it, for the next reader."""
+        self._turns: dict[bytes, Feed] = {}
+        self._steps: dict[tuple[bytes, int], TapeStep] = {}
+        for entry in entries:
+            self.add(entry)
+
+    def step_of(self, turn: bytes, id: int) -> TapeStep:
+        return self._steps[turn, id]
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if type(entry) is TurnStart:
+            self._add_turn(entry)
+        elif (feed := self._turns.get(entry.turn)) is None:
+            return
+        elif type(entry) is StepStart:
+            self._add_step(entry, feed)
+        elif type(entry) is TurnEnd:
+            feed.ends[entry.turn] = entry
+            self.gaps.extend(entry.gaps)
+        elif type(entry) is StepEnd:
+            if step := self._steps.get((entry.turn, entry.id)):
+                step.end = entry
+        elif step := self._steps.get((entry.turn, entry.step)):  # type: ignore[union-attr]
+            if type(entry) is Draw:
+                step.draws.append(entry)
+            elif type(entry) is CallEntry:
+                step.calls.append(TapeCall(entry, step))
+                if len(step.calls) > 1 and step.calls[-2].entry.id > entry.id:
+                    step.calls.sort(key=lambda call: call.entry.id)
+
+    def _add_turn(self, start: TurnStart) -> None:
+        if start.kind == "continue" and self.feeds:
+            self.feeds[-1].starts.append(start)
+        else:
+            previous = self.feeds[-1] if self.feeds else None
+            self.feeds.append(Feed(start, previous, len(self.feeds), len(self.entries) - 1))
+        self._turns[start.turn] = self.feeds[-1]
+
+    def scope_in(self, outer: TapeStep | None, label: str, first_id: int = 0) -> Scope:
+        if outer is None:
+            return self.feeds[-1].root
+        return outer.scopes.get(label) or outer.scopes.setdefault(
+            label, Scope(f"{outer.address}/{label}", first_id)
+        )
+
+    def _add_step(self, start: StepStart, feed: Feed) -> None:
+        outer = None if start.enclosing is None else self._steps.get((start.turn, start.enclosing))
+        if start.enclosing is not None and outer is None:
+            return
+        scope = self.scope_in(outer, start.scope, start.id) if outer else feed.root
+        first, attempts = scope.slot(start.superstep, start.node, start.indices)
+        lost = attempts.pop() if _was_lost(attempts, start.turn) else None
+        step = TapeStep(start, attempt_address(first, len(attempts)), scope, outer, feed)
+        if lost:
+            step.leftovers, step.scopes = [*lost.leftovers, lost], lost.scopes
+        attempts.append(step)
+        self._steps[start.turn, start.id] = step
+
+    @cached_property
+    def steps(self) -> list[TapeStep]:
+        """In the order of the run's steps, which this numbers. Only for a tape that is whole."""
+        steps, index = [], 0
+        for feed in self.feeds:
+            feed.index = index
+            index += 1
+            for step in feed.root.walk():
+                step.index = index if step.is_shown else (step.outer or feed).index
+                index += step.is_shown
+                steps.append(step)
+        return steps
+
+    @cached_property
+    def by_address(self) -> dict[str, TapeStep]:
+        return {step.address: step for step in self.steps}
+
+    @cached_property
+    def by_index(self) -> dict[int, TapeStep]:
+        return {step.index: step for step in self.steps if step.is_shown}
+
+    @cached_property
+    def feed_by_address(self) -> dict[str, Feed]:
+        return {feed.root.address: feed for feed in self.feeds}
+
+    @property
+    def length(self) -> int:
+        """How many steps the run has."""
+        return len(self.by_index) + len(self.feeds)
+
+    def feed_at(self, index: int) -> Feed:
+        return self.feeds[bisect_right(self.feeds, index, key=lambda feed: feed.index) - 1]
+
+
+def attempt_address(first: str, earlier_attempts: int) -> str:
+    return f"{first}#{earlier_attempts}" if earlier_attempts else first
+
+
+def _was_lost(attempts: list[TapeStep], turn: bytes) -> bool:
+    return (
+        bool(attempts) and attempts[-1].start.turn != turn and attempts[-1].status in ("completed", "stopped")
+    )

@@ -1,0 +1,50 @@
+"""The fork point: what of the base run a branch keeps."""
+
+from langgraph_multiverse.capture.tape import Tape, TapeCall, TapeStep
+
+
+class Cut:
+    """Just before the step with this index or, given a call of that step, just before the call."""
+
+    def __init__(self, tape: Tape, index: int, call: TapeCall | None = None) -> None:
+        self.tape = tape
+        self.index = index
+        self.call = call
+        self.open: dict[str, tuple[int, str]] = {}
+        """Steps that are under way at the cut: the id before which their calls are kept, and where the cut lies."""
+        step = call.step if call else tape.by_index.get(index)
+        if call:
+            self.open[call.step.address] = call.entry.id, call.entry.inside
+        while step is not None and step.outer is not None:
+            self.open[step.outer.address] = step.start.id, step.start.scope
+            step = step.outer
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.index, self.call.entry.id if self.call else -1
+
+    def keeps_start(self, address: str) -> bool:
+        return address in self.open or self.keeps(address)
+
+    def keeps(self, address: str) -> bool:
+        """Whether the step or feed at this address lies wholly before the cut."""
+        if not self.index or address in self.open:
+            return False
+        found = self.tape.by_address.get(address) or self.tape.feed_by_address.get(address)
+        return found is not None and found.index < self.index
+
+    def keeps_call(self, address: str, label: str | None) -> bool:
+        if address not in self.open:
+            return self.keeps(address)
+        before, inside = self.open[address]
+        step: TapeStep = self.tape.by_address[address]
+        return any(
+            call.label == label and call.entry.id < before and not _holds(call, inside) for call in step.calls
+        )
+
+    def lies_within(self, call: TapeCall) -> bool:
+        return call.step.address in self.open and _holds(call, self.open[call.step.address][1])
+
+
+def _holds(call: TapeCall, inside: str) -> bool:
+    return call.holds(inside) or any(_holds(inner, inside) for inner in call.inner_calls)

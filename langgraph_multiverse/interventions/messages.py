@@ -1,0 +1,174 @@
+"""Editing and masking messages, as they enter state and as they go to a model."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+
+from langgraph_multiverse.capture.message_ids import map_messages, map_updates
+from langgraph_multiverse.hashing import digest, role_of
+from langgraph_multiverse.interventions.aim import Aim, Place, Subject, covering
+from langgraph_multiverse.interventions.objects import patch_message, with_tool_calls
+from langgraph_multiverse.records.interventions import MessagePatch
+from langgraph_multiverse.records.patch import PatchError, map_text
+from langgraph_multiverse.records.targets import clauses, text_of
+
+
+def subject_of(aim: Aim, message: BaseMessage) -> Subject:
+    calls: Sequence[Any] = ()
+    if isinstance(message, ToolMessage):
+        calls = [{"name": message.name, "id": message.tool_call_id}]
+    elif isinstance(message, AIMessage) and aim.target.role == "assistant":
+        calls = message.tool_calls
+    role = role_of(message)
+    return Subject(
+        message,
+        text_of(message.content),
+        role,
+        message.id,
+        [call["name"] for call in calls],
+        [call["id"] for call in calls],
+        identity=lambda: message.id or digest(message),
+    )
+
+
+def edit_written(aims: Sequence[Aim], place: Place, update: Any) -> Any:
+    """A node's result, or a turn's input, with its messages patched."""
+    for aim in covering(aims, MessagePatch, place):
+        edit = partial(_patch_once, aim, place)
+        update = map_updates(update, lambda name, value: _edit_write(name, value, edit))  # noqa: B023
+    return update
+
+
+def _edit_write(name: str, value: Any, edit: Any) -> Any:
+    edited = map_messages(value, edit, loose=name == "messages")
+    if isinstance(value, list) and edited is not value and name != "messages":
+        # A field of plain dicts stays one.
+        return [_like(old, new) for old, new in zip(value, edited, strict=True)]
+    return edited
+
+
+def _like(old: Any, new: Any) -> Any:
+    if old is new or isinstance(old, BaseMessage):
+        return new
+    return {**old, "content": new.content} if isinstance(old, dict) else type(old)((old[0], new.content))
+
+
+def _patch_once(aim: Aim, place: Place, message: BaseMessage) -> BaseMessage:
+    """A subgraph hands its whole history on to its parent, patched messages included."""
+    subject = subject_of(aim, message)
+    if not aim.selects(subject) or digest(message) in aim.done:
+        return message
+    patched = aim.apply(place, subject, partial(patch_message, aim.payload, message), message)
+    if patched is not message and aim.matches is None:
+        aim.done.add(digest(patched))
+    elif patched is not message and not aim.is_before_cut(place):
+        aim.done.add(("written", digest(message)))
+    return patched
+
+
+def patch_requested(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
+    """Patch the messages that never entered state under this intervention."""
+
+    def patch(message: BaseMessage) -> BaseMessage:
+        subject = subject_of(aim, message)
+        if (
+            not aim.selects(subject)
+            or (content := digest(message)) in aim.done
+            or ("written", content) in aim.done
+        ):
+            return message
+        if message.id and aim.first and aim.matches is None and content not in aim.request_only:
+            return message
+        return aim.apply(place, subject, partial(patch_message, aim.payload, message), message)
+
+    return [patch(message) for message in messages]
+
+
+def mask_context(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
+    return [message for message in messages if not aim.hits(place, subject_of(aim, message))]
+
+
+def patch_prompt(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
+    def patch(message: BaseMessage) -> BaseMessage:
+        subject = subject_of(aim, message)._replace(identity=None)
+        return aim.apply(place, subject, partial(patch_message, aim.payload, message), message)
+
+    return _on_prompts(aim, messages, patch)
+
+
+def mask_clause(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
+    def mask(message: BaseMessage) -> BaseMessage:
+        subject = subject_of(aim, message)._replace(identity=None)
+        for clause in [aim.target.text] if aim.target.text else clauses(subject.text):
+            message = aim.apply(
+                place, subject._replace(value=clause), partial(_without, clause, message), message
+            )
+        return message
+
+    return _on_prompts(aim, messages, mask)
+
+
+def _on_prompts(aim: Aim, messages: list[BaseMessage], change: Any) -> list[BaseMessage]:
+    """A hand-written node may put its instructions in a user message that it builds, which then has no id."""
+    unprompted = aim.reads_content and not any(role_of(message) == "system" for message in messages)
+    edited = []
+    for message in messages:
+        is_prompt = aim.target.role or role_of(message) == "system" or (unprompted and not message.id)
+        changed = change(message) if is_prompt else message
+        if changed is message or changed.content:
+            edited.append(changed)
+    return edited
+
+
+def _without(clause: str, message: BaseMessage) -> BaseMessage:
+    escaped = re.escape(clause)
+    # A whole line takes its bullet and its line break with it; part of a line, one run of spaces.
+    pattern = re.compile(
+        rf"^[ \t]*(?:[-*]|\d+[.)])?[ \t]*{escaped}[ \t]*(?:\r?\n|\Z)|(?<!\S){escaped}[ \t]+|[ \t]*{escaped}",
+        re.M,
+    )
+
+    def cut(text: str) -> str:
+        shorter = pattern.sub("", text)
+        return shorter if text.endswith("\n") or shorter == text else shorter.rstrip("\r\n")
+
+    content = map_text(message.content, cut)
+    if content == message.content:
+        raise PatchError("the clause spans several content blocks; mask each part.")
+    if isinstance(content, list):
+        content = [
+            block for block in content if block and (isinstance(block, str) or block.get("text") != "")
+        ]
+    return message.model_copy(update={"content": content})
+
+
+def paired(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """Without calls that have lost their result, or results their call: providers refuse both."""
+    kept: list[BaseMessage] = []
+    position = 0
+    while position < len(messages):
+        message = messages[position]
+        end = position + 1
+        while end < len(messages) and isinstance(messages[end], ToolMessage):
+            end += 1
+        results: Any = messages[position + 1 : end]
+        position = end
+        if isinstance(message, AIMessage):
+            answered = {result.tool_call_id for result in results}
+            calls = [call for call in message.tool_calls if call["id"] in answered]
+            if len(calls) < len(message.tool_calls):
+                message = with_tool_calls(message, calls)
+                if not calls and not message.text:
+                    continue
+            asked = {call["id"] for call in (*calls, *message.invalid_tool_calls)}
+            kept.append(message)
+            for result in results:
+                if result.tool_call_id in asked:
+                    asked.remove(result.tool_call_id)
+                    kept.append(result)
+        elif not isinstance(message, ToolMessage):
+            kept.append(message)
+    return kept

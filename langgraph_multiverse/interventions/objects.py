@@ -1,0 +1,200 @@
+"""Applying payloads, which speak of plain data, to a graph's own objects."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from uuid import uuid4
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+
+from langgraph_multiverse.hashing import as_message, plain
+from langgraph_multiverse.records.base import explain, nearest
+from langgraph_multiverse.records.patch import PatchError, apply_payload, check_pointer, map_text
+
+Payload = Mapping[str, Any]
+
+_MESSAGE_FIELDS = frozenset(
+    {"role", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"}
+)
+_CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
+
+
+def patch_object(payload: Payload, value: Any) -> Any:
+    if isinstance(value, BaseMessage):
+        return patch_message(payload, value)
+    if "value" in payload:
+        return _restore(value, copy.deepcopy(payload["value"]))
+    if isinstance(value, str) and ("merge" in payload or not _is_textual(payload["ops"])):
+        # Tools mostly answer with JSON in a string.
+        try:
+            parsed = json.loads(value)
+        except ValueError:
+            return apply_payload(payload, value)
+        return json.dumps(apply_payload(payload, parsed), ensure_ascii=False)
+    return _restore(value, apply_payload(payload, plain(value)))
+
+
+def _is_textual(ops: Sequence[Mapping[str, Any]]) -> bool:
+    return all(not op.get("path") for op in ops)
+
+
+def patch_message(payload: Payload, message: BaseMessage) -> BaseMessage:
+    """A payload that names a message's fields changes the message; any other changes its content."""
+    value = payload.get("value")
+    if isinstance(value, BaseMessage) or (isinstance(value, dict) and _names_fields(value)):
+        return with_fields(message, {**plain(message), **plain(value), "id": message.id})
+    heads = [next(iter(check_pointer(op.get("path", ""))), "") for op in payload.get("ops", ())]
+    if _names_fields(payload.get("merge") or heads):
+        return with_fields(message, apply_payload(payload, plain(message)))
+    return with_fields(message, {**plain(message), "content": patch_object(payload, message.content)})
+
+
+def _names_fields(names: Any) -> bool:
+    return bool(names) and set(names) <= _MESSAGE_FIELDS and bool(set(names) & {"content", "tool_calls"})
+
+
+def with_fields(message: BaseMessage, fields: Mapping[str, Any]) -> BaseMessage:
+    """A copy of the message that has the given plain form."""
+    content = fields.get("content") or ""
+    if not isinstance(content, str) and not _is_blocks(content):
+        content = json.dumps(plain(content), ensure_ascii=False)
+    update: dict[str, Any] = {"content": content, "name": fields.get("name")}
+    if isinstance(message, ToolMessage):
+        update["status"] = fields.get("status", "success")
+        update["artifact"] = _restore(message.artifact, fields.get("artifact"))
+    changed = message.model_copy(update=update)
+    if isinstance(changed, AIMessage):
+        if content != message.content:
+            changed.additional_kwargs = {k: v for k, v in changed.additional_kwargs.items() if k != "parsed"}
+        if fields.get("tool_calls", []) != plain(message).get("tool_calls", []):
+            return with_tool_calls(changed, fields.get("tool_calls") or [])
+    return changed
+
+
+def _is_blocks(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(block, dict) and "type" in block for block in content)
+
+
+def with_tool_calls(message: AIMessage, calls: Sequence[Mapping[str, Any]]) -> AIMessage:
+    """Providers keep their own copies of the calls, which would win over the changed ones; those go."""
+    if not all(isinstance(c, Mapping) and "name" in c and isinstance(c.get("args", {}), dict) for c in calls):
+        raise PatchError("each tool call needs a 'name' and a mapping of 'args'.")
+    tool_calls = [
+        {
+            "name": c["name"],
+            "args": c.get("args", {}),
+            "id": c.get("id") or f"call_{uuid4().hex[:24]}",
+            "type": "tool_call",
+        }
+        for c in calls
+    ]
+    content = message.content
+    if isinstance(content, list):
+        content = [
+            block for block in content if isinstance(block, str) or block.get("type") not in _CALL_BLOCKS
+        ]
+    others = {key: value for key, value in message.additional_kwargs.items() if key != "tool_calls"}
+    fields = {name: getattr(message, name) for name in ("id", "name", "response_metadata", "usage_metadata")}
+    return AIMessage(content or "", tool_calls=tool_calls, additional_kwargs=others, **fields)
+
+
+def _restore(old: Any, new: Any) -> Any:
+    """Plain data as objects of the types that stood in its place."""
+    if old is None or not isinstance(new, dict | list | str) or type(old) in (str, int, float, bool):
+        return new
+    if plain(old) == new:
+        return old
+    if isinstance(old, BaseMessage):
+        same_role = (
+            isinstance(new, dict) and new.get("role") == plain(old)["role"] and new.get("id") == old.id
+        )
+        return with_fields(old, new) if same_role else as_message(new) or new  # type: ignore[arg-type]
+    if isinstance(old, dict):
+        keys = {str(key): key for key in old}
+        return (
+            {keys.get(k, k): _restore(old.get(keys.get(k)), v) for k, v in new.items()}
+            if isinstance(new, dict)
+            else new
+        )
+    if type(old) in (list, tuple):
+        return type(old)(_restore_items(old, new)) if isinstance(new, list) else new
+    return conform(type(old), new, exact=False)
+
+
+def _restore_items(old: Sequence[Any], new: list[Any]) -> list[Any]:
+    by_id = {item.id: item for item in old if isinstance(item, BaseMessage)}
+
+    def model(position: int, item: Any) -> Any:
+        if by_id and isinstance(item, dict) and item.get("id") in by_id:
+            return by_id[item["id"]]
+        return old[min(position, len(old) - 1)] if old else None
+
+    return [_restore(model(position, item), item) for position, item in enumerate(new)]
+
+
+def conform(annotation: Any, value: Any, *, exact: bool = True) -> Any:
+    """The value, checked against a type. With `exact`, a conversion that would lose data is not used."""
+    try:
+        converted = TypeAdapter(annotation).validate_python(value)
+    except PydanticUserError:
+        return value  # A type that pydantic cannot describe sets no rule.
+    except ValidationError as error:
+        raise PatchError(f"the schema rejects this value: {explain(error)}") from None
+    lossy = (
+        isinstance(value, dict | list)
+        and isinstance(converted, dict | list)
+        and plain(converted) != plain(value)
+    )
+    return value if exact and lossy else converted
+
+
+def change_at(value: Any, parts: Sequence[str], change: Callable[[Any], Any]) -> Any:
+    """A copy of an object with the part at a pointer changed."""
+    if not parts:
+        return change(value)
+    head, *rest = parts
+    if head == "content" and not isinstance(value, dict) and (message := as_message(value)) is not None:
+        return with_fields(message, {**plain(message), "content": change_at(message.content, rest, change)})
+    if isinstance(value, Mapping) and (keys := [key for key in value if str(key) == head]):
+        return {**value, keys[0]: change_at(value[keys[0]], rest, change)}
+    if type(value) in (list, tuple) and head.isascii() and head.isdigit() and (at := int(head)) < len(value):
+        return type(value)([*value[:at], change_at(value[at], rest, change), *value[at + 1 :]])
+    if head in (fields := _fields(value)):
+        return _replace(value, {head: change_at(fields[head], rest, change)})
+    known = [str(key) for key in (value if isinstance(value, Mapping) else _fields(value))]
+    offer = (
+        nearest(head, known) if known else f"It has {len(value)} items." if isinstance(value, list) else ""
+    )
+    raise PatchError(f"the pointer leads to {head!r}, which is not there. {offer}")
+
+
+def blank(value: Any) -> Any:
+    """The same structure with empty leaves."""
+    if isinstance(value, BaseMessage):
+        return value.model_copy(update={"content": map_text(value.content, lambda _: "")})
+    if isinstance(value, Mapping):
+        return {key: blank(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(blank, value))
+    if fields := _fields(value):
+        return _replace(value, blank(fields))
+    return type(value)() if type(value) in (str, bytes, int, float, bool, set, frozenset) else None
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, BaseModel):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _replace(value: Any, fields: dict[str, Any]) -> Any:
+    return (
+        value.model_copy(update=fields)
+        if isinstance(value, BaseModel)
+        else dataclasses.replace(value, **fields)
+    )

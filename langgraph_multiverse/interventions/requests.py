@@ -1,0 +1,132 @@
+"""Editing what goes to a model: its messages, its tools and its settings."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.interventions import messages as edits
+from langgraph_multiverse.interventions.aim import Aim, Place, Subject, covering
+from langgraph_multiverse.records import interventions as kinds
+from langgraph_multiverse.records.in_process import InProcess
+from langgraph_multiverse.records.patch import PatchError, apply_payload
+from langgraph_multiverse.records.targets import tool_name
+
+_MESSAGE_EDITS = {
+    kinds.ContextMask: edits.mask_context,
+    kinds.MessagePatch: edits.patch_requested,
+    kinds.PromptPatch: edits.patch_prompt,
+    kinds.PromptClauseMask: edits.mask_clause,
+}
+REQUEST_KINDS = (*_MESSAGE_EDITS, kinds.ToolMask, kinds.ToolSchemaPatch, kinds.ModelConfigPatch)
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    messages: list[BaseMessage]
+    """The system prompt included."""
+    tools: list[Any] = field(default_factory=list)
+    """Tools, or their definitions in a provider's format. One that is patched comes back as a definition."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The settings that interventions have changed."""
+    model: Any = None
+    """Another model to ask, or its `provider:name`."""
+    params: Mapping[str, Any] = field(default_factory=dict)
+    """The model's settings before any change, for `ops` to work on."""
+
+
+def apply_to_request(
+    interventions: Iterable[kinds.Intervention | Mapping[str, Any]], request: ModelRequest
+) -> tuple[ModelRequest, list[kinds.Intervention]]:
+    """The request as a branch with these interventions would send it, and those of them that fired.
+
+    There is no run here, so a target's keys of place (`step`, `node`, `call`, `turn`) are not looked at.
+    """
+    aims = [Aim(kinds.parse_intervention(given)) for given in interventions]
+    return _edit(aims, Place(call_kind="model"), request), [aim.intervention for aim in aims if aim.fired]
+
+
+def edit_request(aims: Sequence[Aim], place: Place, request: ModelRequest) -> ModelRequest:
+    return _edit(covering(aims, REQUEST_KINDS, place), place, request)
+
+
+def _edit(aims: Sequence[Aim], place: Place, request: ModelRequest) -> ModelRequest:
+    messages = request.messages
+    for aim in aims:
+        if edit := _MESSAGE_EDITS.get(type(aim.intervention)):
+            messages = edit(aim, place, messages)
+        elif isinstance(aim.intervention, kinds.ToolMask):
+            request = replace(request, tools=[tool for tool in request.tools if not _masks(aim, place, tool)])
+        elif isinstance(aim.intervention, kinds.ToolSchemaPatch):
+            tools = [
+                aim.apply(place, _subject(t), partial(_patch_schema, aim.payload, t), t)
+                for t in request.tools
+            ]
+            request = replace(request, tools=tools)
+        elif isinstance(aim.intervention, kinds.ModelConfigPatch):
+            request = aim.apply(
+                place, Subject(request.params), partial(_reconfigure, aim.payload, request), request
+            )
+    if _shape(messages) != _shape(request.messages):
+        messages = edits.paired(messages)
+    return replace(request, messages=messages)
+
+
+def _shape(messages: Sequence[BaseMessage]) -> list[Any]:
+    return [getattr(message, "tool_calls", None) for message in messages]
+
+
+def _definition(tool: Any) -> dict[str, Any]:
+    return tool if isinstance(tool, dict) else convert_to_openai_tool(tool)
+
+
+def _subject(tool: Any) -> Subject:
+    definition = _definition(tool)
+    name = tool_name(definition)
+    description = definition.get("function", definition).get("description") or ""
+    return Subject(definition, description, tools=[name], identity=lambda: name)
+
+
+def _masks(aim: Aim, place: Place, tool: Any) -> bool:
+    subject = _subject(tool)
+    if hit := aim.hits(place, subject):
+        aim.done.update(subject.tools)
+    return hit
+
+
+def _patch_schema(payload: Mapping[str, Any], tool: Any) -> dict[str, Any]:
+    """Payloads see `{"name", "description", "parameters"}`, whatever the provider calls these."""
+    definition = _definition(tool)
+    body = dict(definition.get("function", definition))
+    if anthropic := "input_schema" in body:
+        body["parameters"] = body.pop("input_schema")
+    if isinstance(payload.get("value"), str):
+        payload = {"merge": {"description": payload["value"]}}
+    elif "ops" in payload:
+        payload = {"ops": [{"path": "/description", **op} for op in payload["ops"]]}
+    patched = apply_payload(payload, body)
+    if not isinstance(patched, dict) or patched.setdefault("name", body.get("name")) != body.get("name"):
+        raise PatchError("a tool's definition must stay a mapping with the same name.")
+    if anthropic:
+        patched["input_schema"] = patched.pop("parameters", {"type": "object", "properties": {}})
+    return {**definition, "function": patched} if "function" in definition else patched
+
+
+def _reconfigure(payload: Mapping[str, Any], request: ModelRequest) -> ModelRequest:
+    value = payload.get("value")
+    if isinstance(value, str | BaseChatModel | InProcess):
+        return replace(request, model=value)
+    if "ops" in payload:
+        before = plain(dict(request.params))
+        value = {key: item for key, item in apply_payload(payload, before).items() if before.get(key) != item}
+    changes = payload.get("merge", value)
+    if not isinstance(changes, dict):
+        raise PatchError(
+            "give settings as merge={...}, or another model as value='provider:name' or a chat model."
+        )
+    return replace(request, settings={**request.settings, **changes})

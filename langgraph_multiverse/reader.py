@@ -1,0 +1,75 @@
+"""The part of the facade that needs no graph: reading, forking and comparing what a store holds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_multiverse.errors import NotRecordedError
+from langgraph_multiverse.records.branch import Branch, Snapshot
+from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.replay.forks import At, Forks, Given, PolicyLike
+from langgraph_multiverse.replay.history import RunLike
+from langgraph_multiverse.saver import MultiverseSaver
+from langgraph_multiverse.store import InertSerializer
+
+
+class Reader:
+    def __init__(self, history: Forks) -> None:
+        self.history = history
+
+    @classmethod
+    def open(
+        cls, location: str | Path, *, serde: SerializerProtocol | None = None, create: bool = False
+    ) -> "Reader":
+        """Open a database without its graph. No class that it names is imported or built."""
+        return Reader(Forks(MultiverseSaver(location, serde=serde or InertSerializer(), create=create)))
+
+    @property
+    def saver(self) -> MultiverseSaver:
+        return self.history.saver
+
+    def run(self, thread: RunLike) -> Run:
+        """A thread's history, by its id or a config. A `checkpoint_id` in the config ends it there."""
+        return self.history.run(thread)
+
+    def state(self, run: RunLike, at: Step | int | str, *, after: bool = False) -> Any:
+        """The state of the step's own graph or subgraph, just before it ran or once it had written."""
+        history, run = self.history, self.run(run)
+        state = (history.state_after if after else history.state_before)(run, history.part(run, at))
+        if state is None:
+            raise NotRecordedError(
+                "No checkpoint holds the state at this step: it ran with durability='exit', in a subgraph with "
+                "checkpointer=False, or inside a tool that a replay served."
+            )
+        return state
+
+    def fork(
+        self,
+        base: RunLike | Branch,
+        *interventions: Given | Sequence[Given],
+        name: str | None = None,
+        at: At = None,
+        policy: PolicyLike = None,
+    ) -> Branch:
+        """Store a hypothesis about a run, or add to a branch's. Nothing is run and nothing copied."""
+        return self.history.fork(base, interventions, at=at, name=name, policy=policy)
+
+    def branch(self, id_or_name: str) -> Branch:
+        return self.history.branch(id_or_name)
+
+    def branches(self, run: RunLike) -> list[Branch]:
+        return self.history.branches(run)
+
+    def replays(self, of: Branch | RunLike) -> list[Run]:
+        """A branch's replays, oldest first; or all those of a run and its branches."""
+        return [self.run(origin.thread_id) for origin in self.history.replays(of)]
+
+    def snapshot(self, run: RunLike, at: At = None, *, name: str) -> Snapshot:
+        """Name the point just before a step, or the run's end."""
+        return self.history.snapshot(run, at, name)
+
+    def audit(self, run: RunLike | None = None) -> list[dict[str, Any]]:
+        """The hash-chained log of forks, replays, live tool calls and repairs."""
+        return self.history.store.audit_trail(None if run is None else self.history.thread_id_of(run))

@@ -1,0 +1,240 @@
+"""Reading runs, branches and snapshots from a store. None of it needs the graph."""
+
+from collections.abc import Mapping
+from typing import Any
+from uuid import UUID
+
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.types import StateSnapshot
+
+from langgraph_multiverse.capture.entries import CallEntry, Entry, TurnStart
+from langgraph_multiverse.capture.merkle import build_run
+from langgraph_multiverse.capture.state import address, state_of
+from langgraph_multiverse.capture.tape import Feed, Tape, TapeStep
+from langgraph_multiverse.capture.timeline import Timeline
+from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
+from langgraph_multiverse.interventions.survey import step_index
+from langgraph_multiverse.records.base import Record, nearest
+from langgraph_multiverse.records.branch import Branch, Snapshot
+from langgraph_multiverse.records.run import Run, Step, Trust
+from langgraph_multiverse.saver import MultiverseSaver
+
+REPLAY_MARK = "~"
+RunLike = Run | str | int | UUID | Mapping[str, Any] | StateSnapshot
+HOW_TO_RECORD = (
+    "Run the graph through mv.graph, or pass {'callbacks': [MultiverseCallbackHandler(saver)]} in its config."
+)
+
+
+class ReplayOf(Record):
+    """What a replay's thread is a replay of."""
+
+    thread_id: str
+    base_thread_id: str
+    base_checkpoint_id: str | None
+    base_turn: str
+    branch_id: str | None = None
+    inherited: int = 0
+    """How many of the base run's entries it begins with. They are referred to, not copied."""
+    trust: Trust | None = None
+
+
+def last_turn(run: Run) -> str:
+    token: bytes = run.tape.feeds[-1].starts[-1].turn
+    return token.hex()
+
+
+def as_recorded(entry: Entry) -> Entry:
+    """An entry as it stands in a replay that did not have to make it again."""
+    if type(entry) is CallEntry and entry.source != "recorded":
+        return entry._replace(source="recorded")
+    if type(entry) is TurnStart and entry.answers:
+        return entry._replace(answers=[[*answer[:3], "recorded"] for answer in entry.answers])
+    return entry
+
+
+class History:
+    def __init__(self, saver: MultiverseSaver) -> None:
+        self.saver = saver
+        self.store = saver.store
+        self.in_process: dict[str, Branch] = {}
+        """Branches that hold functions or models, which the store has only the names of."""
+
+    def specs_at(self, path: tuple[str, ...]) -> Mapping[str, Any] | None:
+        """The channels of the graph or subgraph that these nodes lead to, where they are known."""
+        return None
+
+    def run(self, given: RunLike, turn: str | None = None) -> Run:
+        if isinstance(given, Run):
+            return (
+                given if given.tape is not None else self.run(address(given.thread_id, given.checkpoint_id))
+            )
+        thread_id, checkpoint_id = _coordinates(given)
+        timeline = Timeline(self.saver, thread_id, checkpoint_id)
+        origin = self.replay_of(thread_id)
+        entries = self._entries(timeline, origin, turn)
+        if not entries and not timeline.chain:
+            recent = [thread.thread_id for thread in self.store.threads(limit=200)]
+            raise NotFoundError(
+                f"There is no thread {thread_id!r} in {self.store.location}. {nearest(thread_id, recent)} "
+                "`multiverse runs` lists them all."
+            )
+        if not entries:
+            raise NotRecordedError(
+                f"Thread {thread_id!r} has checkpoints, but no recorded steps or calls. {HOW_TO_RECORD}"
+            )
+        tape = Tape(entries)
+        tape.gaps.extend(timeline.gaps)
+        values = self.final_values(thread_id, checkpoint_id)
+        lineage = origin.model_dump(include={"base_thread_id", "branch_id", "trust"}) if origin else {}
+        return build_run(tape, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
+
+    def _entries(self, timeline: Timeline, origin: ReplayOf | None, turn: str | None) -> list[Entry]:
+        own = timeline.entries(turn)
+        if origin is None or not origin.inherited:
+            return own
+        base = Timeline(self.saver, origin.base_thread_id, origin.base_checkpoint_id)
+        inherited = self._entries(base, self.replay_of(base.thread_id), origin.base_turn)[: origin.inherited]
+        return [*map(as_recorded, inherited), *own]
+
+    def final_values(self, thread_id: str, checkpoint_id: str | None) -> Any:
+        saved = self.saver.get_tuple(address(thread_id, checkpoint_id))
+        return state_of(self.saver, saved, None) if saved else {}
+
+    def replay_of(self, thread_id: str) -> ReplayOf | None:
+        found = self.store.document("replay", thread_id) if REPLAY_MARK in thread_id else None
+        return ReplayOf.model_validate(found) if found else None
+
+    def ancestry(self, thread_id: str) -> list[str]:
+        """The thread, the one it is a replay of, and so on back to a real one."""
+        threads = [thread_id]
+        while (origin := self.replay_of(threads[-1])) and origin.base_thread_id not in threads:
+            threads.append(origin.base_thread_id)
+        return threads
+
+    def checkpoint(self, run: Run, checkpoint_id: str) -> CheckpointTuple | None:
+        found = (
+            self.saver.get_tuple(address(thread, checkpoint_id)) for thread in self.ancestry(run.thread_id)
+        )
+        return next(filter(None, found), None)
+
+    def locate(self, run: Run, part: Feed | TapeStep) -> tuple[str, str, str] | None:
+        """The thread, checkpoint id and namespace of the state before a step, if a checkpoint holds it."""
+        places = self._places(run)
+        if isinstance(part, Feed):
+            return places.get(part.start.checkpoint_id)
+        return places.get((part.start.ns, part.start.superstep - 1))
+
+    def _places(self, run: Run) -> dict[Any, tuple[str, str, str]]:
+        places: dict[Any, tuple[str, str, str]] = run.tape.notes.setdefault("checkpoints", {})
+        thread_id: str | None = None if places else run.thread_id
+        checkpoint_id, found = run.checkpoint_id, dict[Any, tuple[str, str, str]]()
+        while thread_id is not None and self.store.thread(thread_id):
+            timeline, origin = Timeline(self.saver, thread_id, checkpoint_id), self.replay_of(thread_id)
+            nested = [header for header in reversed(timeline.headers) if header.ns]
+            for header in (*reversed(timeline.chain), *nested):
+                found.setdefault((header.ns, header.step), (thread_id, header.id, header.ns))
+                found.setdefault(header.id, (thread_id, header.id, header.ns))
+            if origin is None or not origin.inherited:
+                break
+            thread_id, checkpoint_id = origin.base_thread_id, origin.base_checkpoint_id
+        places.update(found)
+        return places
+
+    def state_before(self, run: Run, part: Feed | TapeStep) -> Any:
+        """None where no checkpoint holds it, as within a turn that ran with `durability="exit"`."""
+        if isinstance(part, Feed) and part.start.checkpoint_id is None:
+            return {}
+        return self._state_at(self.locate(run, part), () if isinstance(part, Feed) else part.path[:-1])
+
+    def state_after(self, run: Run, part: Feed | TapeStep) -> Any:
+        """The state once the step, and those parallel to it, have written."""
+        if isinstance(part, TapeStep) and part.status != "completed":
+            return self.state_before(run, part)
+        if isinstance(part, TapeStep):
+            return self._state_at(
+                self._places(run).get((part.start.ns, part.start.superstep)), part.path[:-1]
+            )
+        feeds = run.tape.feeds
+        following = next((step for step in part.root.walk() if step.is_shown), None)
+        if following is None and part is feeds[-1]:
+            return run.values
+        return self.state_before(run, following or feeds[part.position + 1])
+
+    def _state_at(self, place: tuple[str, str, str] | None, path: tuple[str, ...]) -> Any:
+        saved = self.saver.get_tuple(address(*place)) if place else None
+        return state_of(self.saver, saved, self.specs_at(path)) if saved else None
+
+    def part(self, run: Run, step: Step | int | str) -> Feed | TapeStep:
+        index = step.index if isinstance(step, Step) else step_index(run, step)
+        tape: Tape = run.tape
+        return tape.by_index.get(index) or tape.feed_at(index)
+
+    def branch(self, given: Branch | str, thread_id: str | None = None) -> Branch:
+        """A branch by its id, or by its name."""
+        if isinstance(given, Branch):
+            return given
+        if found := self.store.document("branch", given):
+            return self._branch(found)
+        stored = self.store.documents("branch", thread_id)
+        named = [data for data in stored if data["name"] == given]
+        if len(named) > 1:
+            raise UsageError(
+                f"{len(named)} branches are named {given!r}. Give an id: {', '.join(d['id'] for d in named[:5])}."
+            )
+        if not named:
+            raise NotFoundError(
+                f"There is no branch {given!r}. {nearest(given, [data['name'] for data in stored])}"
+            )
+        return self._branch(named[0])
+
+    def branches(self, run: RunLike) -> list[Branch]:
+        return [self._branch(data) for data in self.store.documents("branch", self.thread_id_of(run))]
+
+    def _branch(self, data: dict[str, Any]) -> Branch:
+        return self.in_process.get(data["id"]) or Branch.model_validate(data)
+
+    def replays(self, of: Branch | RunLike) -> list[ReplayOf]:
+        """The replays of a branch; or of a run, its branches' included."""
+        if isinstance(of, Branch):
+            base = of.resumes.thread_id if of.resumes else of.base_run_id
+            return [origin for origin in self.replays(base) if origin.branch_id == of.id]
+        threads = sorted(self.store.threads(owner=self.thread_id_of(of), limit=None), key=lambda t: t.created)
+        return [origin for thread in threads if (origin := self.replay_of(thread.thread_id))]
+
+    def thread_id_of(self, run: RunLike) -> str:
+        thread_id = run.thread_id if isinstance(run, Run) else _coordinates(run)[0]
+        return thread_id if self.store.thread(thread_id) else self.run(thread_id).thread_id
+
+    def base_of(self, branch: Branch) -> Run:
+        """The run that a branch goes on from, as it was when the branch was made."""
+        point = branch.resumes or branch
+        thread_id = branch.resumes.thread_id if branch.resumes else branch.base_run_id
+        return self.run(address(thread_id, point.base_checkpoint_id), point.base_turn)
+
+    def find_snapshot(self, name: str, thread_id: str) -> Snapshot:
+        """One of this thread if there is such, else the only one of that name."""
+        stored = [Snapshot.model_validate(data) for data in self.store.documents("snapshot")]
+        named = [snapshot for snapshot in stored if snapshot.name == name]
+        chosen = [snapshot for snapshot in named if snapshot.thread_id == thread_id] or named
+        if not chosen:
+            raise NotFoundError(f"There is no snapshot {name!r}. {nearest(name, [s.name for s in stored])}")
+        if len(chosen) > 1:
+            threads = ", ".join(snapshot.thread_id for snapshot in chosen[:5])
+            raise UsageError(
+                f"Several runs have a snapshot {name!r} ({threads}). Give the one you mean its own name."
+            )
+        return chosen[0]
+
+
+def _coordinates(given: Any) -> tuple[str, str | None]:
+    if isinstance(given, StateSnapshot):
+        given = given.config
+    if isinstance(given, str | int | UUID):
+        return str(given), None
+    place = given.get("configurable", given) if isinstance(given, Mapping) else {}
+    if place.get("thread_id") is None:
+        raise UsageError(
+            f"Expected a Run, a thread id or a config with configurable.thread_id, and got {type(given).__name__}."
+        )
+    return str(place["thread_id"]), place.get("checkpoint_id")

@@ -1,0 +1,146 @@
+"""What a replay says when it cannot go on."""
+
+import difflib
+import json
+import re
+from typing import Any
+
+from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.records.run import Run
+
+_CLOCK_OR_CHANCE = re.compile(
+    r"\d{4}-\d\d-\d\d|\d\d:\d\d(:\d\d)?|\b1\d{9}(\.\d+|\d{3})?\b|[0-9a-f]{8}-?[0-9a-f]{4}-?[0-9a-f]{4}|\b0\.\d{10,}"
+)
+_MAX_LINES = 40
+_MAX_WIDTH = 240
+
+VIRTUAL_TIME_HINT = (
+    "The difference looks like a timestamp, a uuid or a random number. Record with "
+    "Multiverse(graph, virtual_time=True), or use now(), uuid4() and rng() from langgraph_multiverse."
+)
+
+
+def signature(name: str, arguments: Any) -> str:
+    given = arguments.items() if isinstance(arguments, dict) else ()
+    return f"{name}({', '.join(f'{key}={_clip(repr(value))}' for key, value in given)})"
+
+
+def request_diff(recorded: Any, actual: Any) -> str:
+    """The lines in which two plain requests differ, with a little context."""
+    lines = list(
+        difflib.unified_diff(_lines(recorded), _lines(actual), "recorded", "actual", n=1, lineterm="")
+    )
+    shown = [
+        _clip(line, _first_difference(lines, i))
+        for i, line in enumerate(lines[:_MAX_LINES])
+        if line[:2] != "@@"
+    ]
+    return "\n".join(f"  {line}" for line in [*shown, *(["..."] if len(lines) > _MAX_LINES else [])])
+
+
+def hint(recorded: Any, actual: Any) -> list[str]:
+    then, now = ("\n".join(_lines(request)) for request in (recorded, actual))
+    changed = {m.group() for m in _CLOCK_OR_CHANCE.finditer(then)} != {
+        m.group() for m in _CLOCK_OR_CHANCE.finditer(now)
+    }
+    without = [re.sub(r"[0-9a-f-]{8,}|\d+", "", text) for text in (then, now)]
+    return (
+        [VIRTUAL_TIME_HINT]
+        if then != now and without[0] == without[1] and (changed or _CLOCK_OR_CHANCE.search(now))
+        else []
+    )
+
+
+def diverged(where: str, what: str, recorded: Any, actual: Any) -> str:
+    if recorded is None:
+        lines = [f"{where} asked {what}, and the record has no such call there.", "  recorded: nothing"]
+        lines += [f"  actual:   {_clip(line)}" for line in _lines(actual)[-3:]]
+    else:
+        lines = [f"{where} sent {what} a request that is not in the record.", request_diff(recorded, actual)]
+        lines += hint(recorded, actual)
+    lines += [
+        "This replay makes no live call. If the change is meant, go on with live calls from here:",
+        '  mv.replay(run, policy=ReplayPolicy(models="reuse"))',
+    ]
+    return "\n".join(lines)
+
+
+def unfaithful(base: Run, replayed: Run) -> str:
+    pairs = zip(base.steps, replayed.steps, strict=False)
+    differing = [
+        (then, now)
+        for then, now in pairs
+        if (then.node, then.update, then.error) != (now.node, now.update, now.error)
+    ]
+    lines = [
+        f"Run {base.thread_id!r} does not replay with today's code, so rollouts would say nothing about it."
+    ]
+    if differing:
+        then, now = ({"node": step.node, "update": step.update, "error": step.error} for step in differing[0])
+        lines += [f"Step {differing[0][0].index} differs:", request_diff(then, now), *hint(then, now)]
+    else:
+        lines += [
+            f"It has {len(base.steps)} steps and {len(base.calls)} calls; the replay, {len(replayed.steps)} and {len(replayed.calls)}."
+        ]
+    return "\n".join([*lines, "Check out the code that made the run, or record it again."])
+
+
+def blocked_action(where: str, name: str, arguments: Any, recorded: Any, why: str) -> str:
+    lines = [f"{where} called {signature(name, arguments)}, {why}."]
+    lines += [f"  recorded: {'no call of it' if recorded is None else signature(name, recorded)}"]
+    lines += [] if recorded is None else hint(recorded, arguments)
+    stub, live = (
+        f'ReplayPolicy(stubs={{"{name}": lambda **args: "ok"}})',
+        f'ReplayPolicy(live_tools=["{name}"])',
+    )
+    lines += ["A replay runs no tool for real unless you allow it. Either:"]
+    lines += [f"  {stub}    answer it yourself", f"  {live:{len(stub)}}    run it"]
+    return "\n".join(lines)
+
+
+def blocked_node(where: str, node: str, action: str, why: str) -> str:
+    return (
+        f"{where} was stopped before {action}, and its recorded output cannot stand in: {why}.\n"
+        "A replay repeats no side effect unless you allow it. Either:\n"
+        "  put that code in a function marked @effect, and record again\n"
+        f'  ReplayPolicy(live_nodes=["{node}"])    let it happen'
+    )
+
+
+def escaped(where: str, what: str) -> str:
+    return (
+        f"{where} called {what} outside the graph's context, from a thread of its own or with its callbacks "
+        "replaced. Such calls are not recorded, so this replay cannot be faithful.\n"
+        "Pass the node's config to the call, or use langchain_core.runnables.config.ContextThreadPoolExecutor, "
+        "and record again."
+    )
+
+
+def _lines(request: Any) -> list[str]:
+    if not (isinstance(request, dict) and "messages" in request and "params" in request):
+        return json.dumps(canonical(request), indent=1, ensure_ascii=False, sort_keys=True).splitlines()
+    lines = [
+        f"{key}: {json.dumps(value, sort_keys=True)}" for key, value in sorted(request["params"].items())
+    ]
+    lines += [f"tool: {json.dumps(tool, ensure_ascii=False, sort_keys=True)}" for tool in request["tools"]]
+    for message in map(canonical, request["messages"]):
+        role, content = message.pop("role"), message.pop("content")
+        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        lines += [f"{role}: {line}" for line in text.split("\n") if line or text]
+        lines += [f"{role}: {key}={json.dumps(value, ensure_ascii=False)}" for key, value in message.items()]
+    return lines
+
+
+def _first_difference(lines: list[str], at: int) -> int:
+    """Where a changed line parts from its twin next to it, so that clipping keeps that part."""
+    twin = at + 1 if lines[at].startswith("-") else at - 1
+    if lines[at][:1] not in "+-" or not 0 <= twin < len(lines):
+        return 0
+    return next((i for i, (a, b) in enumerate(zip(lines[at], lines[twin], strict=False)) if i and a != b), 0)
+
+
+def _clip(text: str, focus: int = 0) -> str:
+    if focus > _MAX_WIDTH // 2 and len(text) > _MAX_WIDTH:
+        text = f"{text[:20]}...{text[focus - 60 :]}"
+    shown = text if len(text) <= _MAX_WIDTH else f"{text[:_MAX_WIDTH]}..."
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in shown)

@@ -1,0 +1,227 @@
+"""Answering a chat model's calls in a replay."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from langgraph_multiverse.capture.entries import CallEntry
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame
+from langgraph_multiverse.capture.handler import PATCHED_SETTINGS
+from langgraph_multiverse.capture.recorder import tokens_of
+from langgraph_multiverse.capture.requests import plain_request, request_messages, without_secrets
+from langgraph_multiverse.capture.tape import TapeCall
+from langgraph_multiverse.hashing import digest, plain
+from langgraph_multiverse.internals import invocation_params
+from langgraph_multiverse.interventions.aim import Place
+from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
+from langgraph_multiverse.interventions.responses import (
+    UNANSWERED,
+    Action,
+    edit_proposals,
+    edit_reply,
+    policy_at,
+)
+from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.playing import Playing
+from langgraph_multiverse.twins import Work
+
+ASKED: ContextVar[tuple[Place, TapeCall | None] | None] = ContextVar("multiverse_model_call", default=None)
+"""Where the model call that is under way stands. It is known before its callbacks fire, and needed after."""
+
+PIECES: ContextVar[list[int] | None] = ContextVar("multiverse_stream_pieces", default=None)
+"""Filled with the lengths of a served answer's chunks, for a node that reads the model's stream."""
+
+
+def chat_model(given: Any) -> BaseChatModel:
+    if not isinstance(given, str):
+        return given  # type: ignore[no-any-return]
+    from langchain.chat_models import init_chat_model
+
+    return init_chat_model(given)
+
+
+def generate(
+    playing: Playing,
+    owner: Frame,
+    model: BaseChatModel,
+    batch: list[list[BaseMessage]],
+    options: dict[str, Any],
+    proceed: Callable[..., Work[Any]],
+) -> Work[Any]:
+    """Patch a request before any callback sees it, so that the record and the trace hold what was really sent."""
+    session = playing.session
+
+    def ends_alike(entry: CallEntry) -> bool:
+        return digest(request_messages(entry, only_new=True)[-1:]) == digest(batch[0][-1:])
+
+    hint = playing.stands_for("model", None, owner.label, ends_alike)
+    place = session.place(playing.step, "call", "model", hint)
+    if session.aims:
+        tools = options.get("tools") or []
+        params = without_secrets({k: v for k, v in invocation_params(model, options).items() if k != "tools"})
+        requests = [
+            edit_request(session.aims, place, ModelRequest(sent, list(tools), params=params))
+            for sent in batch
+        ]
+        batch = [request.messages for request in requests]
+        model, options = _apply(model, options, requests[0])
+    token = ASKED.set((place, hint))
+    try:
+        return (yield from proceed(model, batch, **options))
+    finally:
+        ASKED.reset(token)
+
+
+def _apply(
+    model: BaseChatModel, options: dict[str, Any], request: ModelRequest
+) -> tuple[BaseChatModel, dict[str, Any]]:
+    options = dict(options)
+    if request.tools != list(options.get("tools") or []):
+        options["tools"] = request.tools
+        names = {convert_to_openai_tool(tool).get("function", {}).get("name") for tool in request.tools}
+        if not request.tools or _chosen_tool(options.get("tool_choice")) not in {
+            None,
+            "any",
+            "auto",
+            "none",
+            *names,
+        }:
+            for option in ("tool_choice", *(() if request.tools else ("tools", "parallel_tool_calls"))):
+                options.pop(option, None)
+    if request.model is not None:
+        model, options = _swap(model, chat_model(request.model), options)
+    if request.settings:
+        known = {name: name for name in type(model).model_fields}
+        known |= {field.alias: name for name, field in type(model).model_fields.items() if field.alias}
+        model = model.model_copy(
+            update={known[key]: value for key, value in request.settings.items() if key in known}
+        )
+        options |= {
+            key: value for key, value in request.settings.items() if key in options or key not in known
+        }
+    if request.settings or request.model is not None:
+        patched = {
+            **plain(request.settings),
+            **({} if request.model is None else {"class": type(model).__name__}),
+        }
+        options["metadata"] = {**(options.get("metadata") or {}), PATCHED_SETTINGS: patched}
+    return model, options
+
+
+def _chosen_tool(choice: Any) -> str | None:
+    """A `tool_choice` in any provider's spelling, as `bind_tools` takes it."""
+    if isinstance(choice, dict):
+        choice = choice.get("function", choice).get("name") or choice.get("type")
+    return "any" if choice in ("required", True) else choice or None
+
+
+def _swap(
+    old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]
+) -> tuple[BaseChatModel, dict[str, Any]]:
+    if type(old) is type(new):
+        return new, options
+    common = ("stop", "callbacks", "tags", "metadata", "run_name", "run_id", "response_format")
+    kept = {name: options[name] for name in common if name in options}
+    if not options.get("tools"):
+        return new, kept
+    tools = [convert_to_openai_tool(tool) for tool in options["tools"]]
+    bound = new.bind_tools(tools, tool_choice=_chosen_tool(options.get("tool_choice")))
+    return getattr(bound, "bound", bound), {**kept, **getattr(bound, "kwargs", {})}
+
+
+def answer(playing: Playing, frame: CallFrame, live: Callable[[], Work[ChatResult]]) -> Work[ChatResult]:
+    session = playing.session
+    place, hint = ASKED.get() or (session.place(playing.step, "call", "model"), None)
+    policy = policy_at(session.aims, place, Action(), session.policy)
+    keeps = playing.is_kept or (hint is not None and session.record.is_kept(hint))
+    recorded = (
+        playing.lookup(frame, hint) if policy.models != "resample" or keeps or session.holds(place) else None
+    )
+    yield from playing.inject(frame, place, Action(), recorded)
+    aims = playing.aims_for(recorded)
+    result = None
+    if (reply := edit_reply(aims, place, UNANSWERED)) is not UNANSWERED:
+        playing.patched(frame)
+    elif recorded:
+        reply = playing.serve(frame, recorded)
+    else:
+        if policy.models == "recorded":
+            actual = plain_request(_as_entry(frame))
+            then = plain_request(hint.entry) if hint else None
+            session.diverge(messages.diverged(session.where(playing.step), "the model", then, actual))
+        if policy.models != "resample" or hint is None or hint.entry.request_hash != frame.request_hash:
+            session.note_miss(playing.step, "the model with a new request", policy)
+        playing.leave_record()
+        frame.source = "live"
+        result = yield from session.live_model(live, _tokens)
+        reply = [generation.message for generation in result.generations]
+    first, *others = reply if isinstance(reply, list) else [reply]
+    edited = edit_proposals(aims, place, edit_reply(aims, place, first))
+    if edited is not first:
+        if result:
+            frame.extra["paid"] = _tokens(result)
+        playing.patched(frame)
+    elif result:
+        return result
+    elif frame.served and (pieces := PIECES.get()) is not None:
+        pieces.extend((frame.served.extra or {}).get("pieces", ()))
+    return ChatResult(generations=[ChatGeneration(message=message) for message in (edited, *others)])
+
+
+def unrecorded_answer(session: Any, step: Any, live: Callable[[], Work[Any]]) -> Work[Any]:
+    """A call that no callback of ours saw: it is not in the record, and this run's record will lack it too."""
+    session.tally.escaped.append("a model call")
+    if session.policy.models == "recorded" or step is None or step.is_kept:
+        session.diverge(messages.escaped(session.where(step.step) if step else "A tool", "a model"))
+    return session.live_model(live, _tokens)  # type: ignore[no-any-return]
+
+
+def _tokens(result: ChatResult) -> int:
+    return tokens_of([generation.message for generation in result.generations])
+
+
+def _as_entry(frame: CallFrame) -> CallEntry:
+    return CallEntry(b"", 0, 0, frame.kind, frame.name, 0.0, 0.0, frame.request_hash, "", frame.request)
+
+
+def served_frame(run_manager: Any) -> CallFrame | None:
+    frame = FRAMES.get(run_manager.run_id) if run_manager else None
+    return frame if isinstance(frame, CallFrame) else None
+
+
+def chunks_of(message: BaseMessage, pieces: list[int]) -> Iterator[AIMessageChunk]:
+    """A whole answer as the stream it was read as, or as one chunk."""
+    content: Any = message.content
+    if isinstance(content, str) and pieces and sum(pieces) == len(content):
+        start = 0
+        for length in pieces:
+            yield AIMessageChunk(content[start : start + length], id=message.id)
+            start += length
+        content = ""
+    calls: list[Any] = (
+        [*message.tool_calls, *message.invalid_tool_calls] if isinstance(message, AIMessage) else []
+    )
+    yield AIMessageChunk(
+        content,
+        id=message.id,
+        name=message.name,
+        additional_kwargs=message.additional_kwargs,
+        response_metadata=message.response_metadata,
+        usage_metadata=getattr(message, "usage_metadata", None),
+        tool_call_chunks=[
+            {
+                "name": c["name"],
+                "id": c["id"],
+                "index": i,
+                "args": c["args"] if "error" in c else json.dumps(c["args"]),
+            }
+            for i, c in enumerate(calls)
+        ],
+        chunk_position="last",
+    )

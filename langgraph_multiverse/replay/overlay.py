@@ -1,0 +1,155 @@
+"""The store as a replay sees it: its own writes, over the record, over the real store as it was before the run."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchOp
+from langgraph.store.memory import InMemoryStore
+
+from langgraph_multiverse.capture.entries import CallEntry, Entry
+from langgraph_multiverse.capture.exchanges import exchange, start_exchange
+from langgraph_multiverse.capture.frames import CallFrame, current_frame
+from langgraph_multiverse.capture.merkle import thaw
+from langgraph_multiverse.capture.recording_store import WrappedStore, describe, reads_first
+from langgraph_multiverse.capture.sinks import clone
+from langgraph_multiverse.capture.tape import TapeCall
+from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.interventions.responses import Action, hide_memories
+from langgraph_multiverse.replay.playing import Playing
+from langgraph_multiverse.replay.session import Session
+from langgraph_multiverse.twins import Work
+
+Key = tuple[tuple[str, ...], str]
+Values = dict[Key, Any]
+"""Items' values by key. None stands for an item that is deleted or hidden."""
+
+_ALL = 1_000_000
+
+
+class OverlayStore(WrappedStore):
+    def __init__(self, inner: BaseStore, session: Session, earlier: Iterable[Entry]) -> None:
+        super().__init__(inner)
+        self.session = session
+        self.written: Values = {}
+        self.is_recorded = any(feed.start.store_recorded for feed in session.source.tape.feeds)
+        for entry in earlier:
+            if type(entry) is CallEntry and entry.kind == "store":
+                self.repeat(entry)
+
+    def repeat(self, entry: CallEntry) -> None:
+        """Apply a recorded operation that was made inside something served."""
+        if entry.name in ("put", "delete") and not entry.error:
+            key, value = _write_of(entry)
+            self.written[key] = value
+
+    def perform(self, ops: list[Op]) -> Work[list[Result]]:
+        owner = current_frame() if self.is_recorded else None
+        results: list[Result] = [None] * len(ops)
+        for position in reads_first(ops):
+            op = ops[position]
+            answer = partial(self._unrecorded, op)
+            frame = start_exchange(owner, "store", *describe(op)) if owner else None
+            results[position] = yield from (exchange(owner, frame, op, answer) if owner else answer())
+        return results
+
+    def answer(self, playing: Playing, frame: CallFrame, op: Op) -> Work[Any]:
+        session = self.session
+        hint = playing.stands_for(
+            "store", frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash
+        )
+        place = session.place(playing.step, "call", "store", hint)
+        recorded = playing.lookup(frame, hint)
+        yield from playing.inject(frame, place, Action(), recorded)
+        if recorded is None:
+            playing.leave_record()
+            frame.source = "live" if session.is_real or not isinstance(op, PutOp) else "patched"
+            result = yield from self._unrecorded(op)
+        else:
+            result = playing.serve(frame, recorded)
+            if isinstance(op, PutOp):
+                self.repeat(recorded.entry)
+            elif session.diverged and not session.is_real and (changed := self._since(recorded)):
+                merged = _merge(op, result, changed)
+                if digest(merged) != digest(result):
+                    playing.patched(frame)
+                    result = merged
+        if (shown := hide_memories(session.aims, place, result)) is not result:
+            playing.patched(frame)
+        return shown
+
+    def _unrecorded(self, op: Op) -> Work[Any]:
+        if self.session.is_real:
+            return (yield from self.real(op))
+        if isinstance(op, PutOp):
+            self.written[tuple(op.namespace), op.key] = clone(op.value)
+            return None
+        changed = {**self._before_run(), **self.written}
+        if isinstance(op, GetOp) and (tuple(op.namespace), op.key) in changed:
+            return _merge(op, None, changed)
+        # Reading must not keep a real item alive, and a page has to stay full once items are hidden.
+        wider: Any = op if isinstance(op, ListNamespacesOp) else op._replace(refresh_ttl=False)
+        if not isinstance(op, GetOp):
+            wider = wider._replace(offset=0, limit=op.offset + op.limit + len(changed))
+        found = yield from self.session.permitted(partial(self.real, wider))
+        if isinstance(op, ListNamespacesOp):
+            found = yield from self._still_inhabited(found, changed)
+        return _merge(op, found, changed, offset=getattr(op, "offset", 0))
+
+    def _still_inhabited(
+        self, namespaces: list[tuple[str, ...]], changed: Values
+    ) -> Work[list[tuple[str, ...]]]:
+        kept = []
+        for namespace in namespaces:
+            if any(key[0][: len(namespace)] == namespace for key in changed):
+                probe = SearchOp(namespace, limit=len(changed) + 1, refresh_ttl=False)
+                items = yield from self.session.permitted(partial(self.real, probe))
+                if all((item.namespace, item.key) in changed for item in items):
+                    continue
+            kept.append(namespace)
+        return kept
+
+    def _before_run(self) -> Values:
+        """What the keys that the base run wrote held before it did."""
+        source = self.session.source
+        if "store before" not in source.tape.notes:
+            before: Values = {}
+            for thread_source in source.with_bases():
+                for call in reversed(thread_source.store_writes):
+                    item = thaw((call.entry.extra or {}).get("before"))
+                    if call.entry.source == "live":
+                        before[_write_of(call.entry)[0]] = item and item["value"]
+            source.tape.notes["store before"] = before
+        known: Values = source.tape.notes["store before"]
+        return known
+
+    def _since(self, recorded: TapeCall) -> Values:
+        """How the store differs, in this replay, from what a recorded read saw."""
+        earlier = (
+            call for call in self.session.source.store_writes if call.entry.time <= recorded.entry.time
+        )
+        then = dict(_write_of(call.entry) for call in earlier)
+        now = {**{key: self._before_run().get(key) for key in then}, **self.written}
+        return {
+            key: value for key, value in now.items() if key not in then or digest(then[key]) != digest(value)
+        }
+
+
+def _write_of(entry: CallEntry) -> tuple[Key, Any]:
+    request = entry.request[0].thaw()
+    return (tuple(request["namespace"]), request["key"]), request["value"]
+
+
+def _merge(op: Any, found: Any, changed: Values, offset: int = 0) -> Any:
+    """A read's result with changed items put in. Those have no score, and rank after the rest."""
+    overlay = InMemoryStore()
+    overlay.batch([PutOp(*key, clone(value)) for key, value in changed.items() if value is not None])
+    if isinstance(op, GetOp):
+        return overlay.batch([op])[0] if (tuple(op.namespace), op.key) in changed else found
+    ours: Any = overlay.batch([op._replace(offset=0, limit=_ALL)])[0]
+    if isinstance(op, ListNamespacesOp):
+        return sorted({*map(tuple, found), *ours})[offset : offset + op.limit]
+    new: dict[Key, Item] = {(item.namespace, item.key): item for item in ours}
+    keys = [(item.namespace, item.key) for item in found]
+    merged = [new.pop(key, None) if key in changed else item for key, item in zip(keys, found, strict=True)]
+    return [item for item in (*merged, *new.values()) if item is not None][offset : offset + op.limit]

@@ -1,0 +1,366 @@
+"""Feeding a graph the turns of a recorded run."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+from langgraph.types import Command
+from langsmith import tracing_context, uuid7
+
+from langgraph_multiverse.capture.edits import edit_hash, make_edit
+from langgraph_multiverse.capture.entries import TurnEnd, TurnStart
+from langgraph_multiverse.capture.frames import Frame, wall_clock
+from langgraph_multiverse.capture.handler import RecordingHandler
+from langgraph_multiverse.capture.live import trace_of
+from langgraph_multiverse.capture.merkle import Answer, answers_of, thaw
+from langgraph_multiverse.capture.recording_store import RecordingStore
+from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.capture.tape import Feed, TapeStep
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.internals import START, copy_graph
+from langgraph_multiverse.interventions.aim import Place
+from langgraph_multiverse.interventions.messages import edit_written
+from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
+from langgraph_multiverse.interventions.states import edit_input
+from langgraph_multiverse.interventions.survey import edited_values, question_place
+from langgraph_multiverse.records.run import Source
+from langgraph_multiverse.replay import seams
+from langgraph_multiverse.replay.actions import apart
+from langgraph_multiverse.replay.overlay import OverlayStore
+from langgraph_multiverse.replay.recorder import ReplayRecorder
+from langgraph_multiverse.replay.session import SESSION, Halt, Session
+from langgraph_multiverse.replay.starts import Start
+from langgraph_multiverse.replay.threads import Redirected
+from langgraph_multiverse.twins import Emit, Twin, Work, blocking, complete, twin
+
+_HANDLER = RecordingHandler()
+_END: Any = object()
+
+
+class Question(NamedTuple):
+    id: str
+    asker: TapeStep
+    value: Any
+    hash: str
+
+
+@dataclasses.dataclass
+class Venue:
+    """Where and how a replay's graph runs."""
+
+    graph: Any
+    saver: Any
+    thread_id: str
+    context: Any = None
+    in_memory: bool = False
+    traced: bool = True
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    stream: Mapping[str, Any] | None = None
+    """Options for `graph.stream`, if the caller wants its chunks."""
+
+
+class Player:
+    def __init__(self, session: Session, venue: Venue) -> None:
+        seams.install()
+        self.session = session
+        self.venue = venue
+        self.head: str | None = None
+        self.recorder = ReplayRecorder(session)
+        self.carried_on = 0
+        self.error: Exception | None = None
+        """What the graph raised in the last turn."""
+        self.shown = venue.thread_id if session.is_real else session.source.visible_thread_id
+        self.saver = (
+            venue.saver
+            if venue.in_memory
+            else Redirected(venue.saver, self.shown, venue.thread_id, self._saved)
+        )
+        store = venue.graph.store
+        if store is not None:
+            store = store.inner if isinstance(store, RecordingStore) else store
+            store = session.store_view = OverlayStore(store, session, session.own.entries)
+        config = {k: v for k, v in (venue.graph.config or {}).items() if k != "callbacks" or venue.traced}
+        # A node's cached result would go round both the record and the interventions.
+        self.graph = copy_graph(
+            venue.graph, checkpointer=self.saver, store=store, cache=None, config=config, auto_validate=False
+        )
+
+    def _saved(self, checkpoint_id: str) -> None:
+        self.head = checkpoint_id
+        self.recorder.saved(checkpoint_id)
+
+    def _stored(self, function: Any, *args: Any, **kwargs: Any) -> Work[Any]:
+        if self.venue.in_memory:
+            return function(*args, **kwargs)
+        return (yield from blocking(function, *args, **kwargs))
+
+    @property
+    def _own(self) -> Feed | None:
+        return self.session.own.feeds[-1] if self.session.own.feeds else None
+
+    def play(self, start: Start) -> Work[None]:
+        session = self.session
+        feeds = deque(session.source.tape.feeds[start.feed :])
+        self.head = yield from self._stored(
+            start.seed, self.saver, self.shown, in_memory=self.venue.in_memory
+        )
+        session.take_ids(start.checkpoint)
+        if start.mid_turn:
+            session.feed, (session.stop_at, self.carried_on) = feeds.popleft(), start.mid_turn
+            yield from self.turn(None, thaw(session.feed.starts[self.carried_on].settings))
+            yield from self._carry_on(session.feed)
+        while session.ending is None:
+            own, upcoming = self._own, feeds[0] if feeds else None
+            asked = self._questions()
+            if asked and not _went_unanswered(asked, upcoming):
+                if not (yield from self._answer(asked, feeds)):
+                    return
+            elif upcoming is None or (own and own.status != "completed" and _follows_completion(upcoming)):
+                return
+            else:
+                yield from self._feed(feeds.popleft())
+
+    def _questions(self) -> list[Question]:
+        own = self._own
+        asked: Any = own.open_questions() if own and own.status == "interrupted" else {}
+        found = [Question(id, asker, question[1], question[2]) for id, (asker, question) in asked.items()]
+        return sorted(found, key=lambda question: question.asker.address)
+
+    def _place(self, feed: Feed) -> Place:
+        return Place("end", feed.root.address, (START,), feed.turn, diverged=self.session.diverged)
+
+    def next_place(self) -> Place:
+        """Where a turn stands that the record does not have."""
+        turn = self._own.turn + 1 if self._own else 0
+        return Place("end", f"{turn}.0", (START,), turn, diverged=True)
+
+    def _feed(self, feed: Feed, answers: Mapping[str, tuple[Any, Source]] | None = None) -> Work[None]:
+        session, start = self.session, feed.start
+        fed = thaw(start.input)
+        if start.answers and not answers and not (fed.update or fed.goto):
+            # The replay never asked this question. It may stand at a breakpoint, which a resume also passes.
+            if self._own is None or self._own.status != "interrupted":
+                return
+            fed = None
+        if isinstance(fed, dict) and "$plain" in fed:
+            raise UsageError(f"The input of turn {feed.turn} could not be stored, so it cannot be fed again.")
+        if session.diverged:
+            session.tally.late_turns.append(feed.turn)
+        session.feed, self.carried_on = feed, 0
+        if start.kind == "edit":
+            yield from self._edit(feed, fed)
+        else:
+            fed = session.dealer.deal(fed)
+            if session.new_aims:
+                place = self._place(feed)
+                fed = (
+                    edit_input(session.new_aims, place, fed, session.source.types_at(feed))
+                    if start.kind == "input"
+                    else fed
+                )
+                fed = edit_written(session.new_aims, place, fed)
+                session.diverged |= digest(fed) != start.input_hash and fed is not None
+            yield from (
+                self._resume(fed, answers, thaw(start.settings))
+                if answers
+                else self.turn(fed, thaw(start.settings))
+            )
+        yield from self._carry_on(feed)
+
+    def _carry_on(self, feed: Feed) -> Work[None]:
+        """Go on with `None` wherever the base run did: past a breakpoint, after a failure or an edit."""
+        session = self.session
+        while session.ending is None and (own := self._own):
+            just_edited = own.start.kind == "edit" and len(own.starts) == 1
+            if own.status == "completed" and not just_edited:
+                return
+            if self.carried_on + 1 < len(feed.starts):
+                self.carried_on += 1
+            elif not (
+                own.status == "interrupted" and feed.status == "completed" and (yield from self._may_pass())
+            ):
+                return
+            yield from self.turn(None, thaw(feed.starts[self.carried_on].settings))
+
+    def _may_pass(self) -> Work[bool]:
+        """A breakpoint that the base run never met is a question for the policy's `human`."""
+        human, loop = self.session.policy.human, self.session.loop
+        if not callable(human) or loop is None or self._questions():
+            return False
+        question = {"breakpoint_before": sorted({task.name for task in loop.tasks.values()})}
+        return bool((yield from apart(partial(complete, human, question))))
+
+    def _answer(self, asked: list[Question], feeds: deque[Feed]) -> Work[bool]:
+        """Answer open questions as the record did, if they are the same ones. Returns whether the replay can go on."""
+        session, own = self.session, self._own
+        assert own is not None
+        feed = feeds[0] if feeds and feeds[0].start.answers else None
+        recorded = dict(enumerate(answers_of(feed))) if feed else {}
+        matched = {question.id: _take(recorded, question) for question in asked}
+        if feed and not any(matched.values()) and _is_answered_later(asked, feeds):
+            feeds.popleft()
+            return True
+        answers: dict[str, tuple[Any, Source]] = {}
+        for question in asked:
+            position, found = matched[question.id] or (None, None)
+            if found is None and any(matched.values()):
+                continue
+            here = feed.root.address if feed else f"{own.turn}.{own.number + 1}"
+            place = question_place(here, own.turn, question.asker, position)._replace(
+                diverged=session.diverged
+            )
+            given = found.answer.thaw() if found else UNANSWERED
+            source: Source = found.source if found and session.plan.keeps_sources else "recorded"
+            answer = edit_answer(
+                session.new_aims if found else session.aims, place, question.value.thaw(), given
+            )
+            if answer is not given:
+                source = "patched"
+            elif found is None and callable(human := session.policy.human):
+                answer, source = (yield from apart(partial(complete, human, question.value.thaw()))), "stub"
+            if answer is not UNANSWERED:
+                answers[question.id] = answer, source
+                if found is None or digest(answer) != found.answer_hash:
+                    session.changed_answers.add(question.hash)
+                    session.diverged = True
+        if answers and feed:
+            yield from self._feed(feeds.popleft(), answers)
+        elif answers:
+            session.feed = None
+            yield from self._resume(Command(), answers, thaw(own.start.settings))
+        return bool(answers)
+
+    def _resume(
+        self, command: Command[Any], answers: Mapping[str, tuple[Any, Source]], settings: Any
+    ) -> Work[None]:
+        resume = dataclasses.replace(command, resume={id: answer for id, (answer, _) in answers.items()})
+        return self.turn(resume, settings, {id: source for id, (_, source) in answers.items()})
+
+    def _edit(self, feed: Feed, edit: dict[str, Any]) -> Work[None]:
+        session = self.session
+        values = edit_written(session.new_aims, self._place(feed), edited_values(edit))
+        edit["values"] = {name: [how, values[name]] for name, (how, _) in edit["values"].items()}
+        if edit["ns"]:
+            edit["ns"] = self._own_namespace(edit["ns"])
+        recorder = self.recorder = ReplayRecorder(session)
+        start = TurnStart(
+            recorder.turn, "edit", wall_clock(), self.head, edit_hash(edit), session.sink.freeze(edit)
+        )
+        session.diverged |= start.input_hash != feed.start.input_hash
+        if edit["ns"] is not None:
+            specs = None if edit["ns"] else self.graph.channels
+            yield from self._stored(make_edit, self.saver, address(self.shown, ns=edit["ns"]), edit, specs)
+            recorder.emit(start)
+            recorder.emit(TurnEnd(recorder.turn, "completed", wall_clock(), *recorder.checkpoint_ids))
+            session.loop = None
+
+    def _own_namespace(self, recorded: str) -> str | None:
+        addresses = {step.address for step in self.session.source.tape.steps if step.start.ns == recorded}
+        steps = (step for feed in self.session.own.feeds for step in feed.root.walk())
+        return next((step.start.ns for step in steps if step.address in addresses), None)
+
+    def turn(
+        self, fed: Any, settings: Any, sources: Any = None, config: Mapping[str, Any] | None = None
+    ) -> Work[None]:
+        """Invoke the graph once. What it raises is an outcome, which the tape then holds."""
+        session, venue, settings = self.session, self.venue, settings or {}
+        recorder = self.recorder = ReplayRecorder(session)
+        recorder.handler, run_id, self.error = _HANDLER, uuid7(), None
+        given = dict(config or {})
+        run_config: Any = {
+            **settings,
+            **given,
+            "configurable": {**settings.get("configurable", {}), "thread_id": self.shown, SESSION: session},
+            "callbacks": _with_handler(given.get("callbacks")),
+            "metadata": {**given.get("metadata", {}), **venue.metadata, "thread_id": venue.thread_id},
+            "run_id": run_id,
+        }
+        trace = trace_of({**run_config, **_own_callbacks(self.graph, given)}, run_id) if venue.traced else ()
+        recorded = bool(session.store_view and session.store_view.is_recorded)
+        recorder.start_turn(fed, self.head, settings, store_recorded=recorded, trace=trace, sources=sources)
+        recorder.enter(run_id, Frame(recorder, run_id, None))
+        options = {
+            "context": venue.context,
+            "durability": "exit" if venue.in_memory else "sync",
+            **(venue.stream or {}),
+        }
+        try:
+            with nullcontext() if venue.traced else tracing_context(enabled=False):
+                if venue.stream is None:
+                    yield from twin(
+                        self.graph.invoke, self.graph.ainvoke, fed, run_config, stream_mode=[], **options
+                    )
+                else:
+                    yield from _relay(self.graph, fed, run_config, options)
+        except Halt:
+            pass
+        except BaseException as error:
+            if session.ending is None and not isinstance(error, Exception):
+                raise
+            self.error = error if isinstance(error, Exception) else None
+            if session.ending is None and recorder.turn not in session.own.feeds[-1].ends:
+                raise  # The graph refused to start, which is no outcome of the run.
+        finally:
+            if recorder.turn not in session.own.feeds[-1].ends:
+                recorder.end_turn(Halt())
+
+
+def _relay(graph: Any, fed: Any, config: Any, options: Mapping[str, Any]) -> Work[None]:
+    async def open_async() -> Any:
+        return graph.astream(fed, config, **options)
+
+    chunks = yield Twin(partial(graph.stream, fed, config, **options), open_async)
+    try:
+        while (chunk := (yield Twin(lambda: next(chunks, _END), lambda: anext(chunks, _END)))) is not _END:
+            yield Emit.of(chunk)
+    except GeneratorExit:
+        yield Twin(lambda: chunks.close(), lambda: chunks.aclose())
+        raise
+
+
+def _with_handler(callbacks: Any) -> Any:
+    if callbacks is None or isinstance(callbacks, list):
+        return [_HANDLER, *(callbacks or ())]
+    manager = callbacks.copy()
+    manager.add_handler(_HANDLER)
+    return manager
+
+
+def _own_callbacks(graph: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {"callbacks": given.get("callbacks") or (graph.config or {}).get("callbacks")}
+
+
+def _take(recorded: dict[int, Answer], question: Question) -> tuple[int, Answer] | None:
+    """The recorded answer to an equal question, of the same task if it asked one."""
+    equal = [
+        (position, answer) for position, answer in recorded.items() if answer.question_hash == question.hash
+    ]
+    equal = [pair for pair in equal if pair[1].asker.path == question.asker.path]
+    equal.sort(key=lambda pair: list(pair[1].asker.start.indices) != list(question.asker.start.indices))
+    return (equal[0][0], recorded.pop(equal[0][0])) if equal else None
+
+
+def _is_answered_later(asked: list[Question], feeds: deque[Feed]) -> bool:
+    wanted = {question.hash for question in asked}
+    for feed in list(feeds)[1:]:
+        if feed.start.kind == "input":
+            break
+        if any(answer.question_hash in wanted for answer in answers_of(feed)):
+            return True
+    return False
+
+
+def _went_unanswered(asked: list[Question], upcoming: Feed | None) -> bool:
+    """Whether the base run, asked the same, edited the state or moved on instead of answering."""
+    if upcoming is None or upcoming.start.answers or upcoming.previous is None:
+        return False
+    then = {question[2] for _, question in upcoming.previous.open_questions().values()}
+    return bool(then) and (upcoming.start.kind == "edit" or {question.hash for question in asked} <= then)
+
+
+def _follows_completion(feed: Feed) -> bool:
+    return feed.previous is not None and feed.previous.status == "completed"

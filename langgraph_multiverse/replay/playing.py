@@ -1,0 +1,252 @@
+"""A step under replay, beside the recorded step that it stands for."""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from langgraph.types import interrupt
+
+from langgraph_multiverse.capture.entries import CallEntry
+from langgraph_multiverse.capture.failures import rebuild
+from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
+from langgraph_multiverse.capture.merkle import thaw
+from langgraph_multiverse.capture.recorder import repeatable
+from langgraph_multiverse.capture.tape import Scope, TapeCall, TapeStep
+from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.interventions.aim import Aim, Place
+from langgraph_multiverse.interventions.responses import Action, faults
+from langgraph_multiverse.interventions.survey import reaches
+from langgraph_multiverse.replay.session import Session
+from langgraph_multiverse.twins import Work, sleep
+
+T = TypeVar("T")
+
+
+class Playing:
+    __slots__ = (
+        "claimed",
+        "drawn",
+        "frame",
+        "is_kept",
+        "on_record",
+        "payload_patched",
+        "recorded",
+        "session",
+        "step",
+    )
+
+    def __init__(self, session: Session, frame: StepFrame, step: TapeStep) -> None:
+        self.session = session
+        self.frame = frame
+        self.step = step
+        self.recorded = session.record.counterpart(step)
+        self.is_kept = session.plan.cut.keeps(step.address)
+        self.on_record = True
+        """Whether all its calls so far are as recorded."""
+        self.payload_patched = False
+        self.claimed: set[TapeCall] = set()
+        self.drawn: dict[tuple[str, str], int] = {}
+
+    def stands_for(
+        self, kind: str, name: str | None, inside: str, fits: Callable[[CallEntry], bool]
+    ) -> TapeCall | None:
+        """The recorded call in this one's position, whether or not its request is the same."""
+        if self.recorded is None:
+            return None
+        with self.session.lock:
+            candidates = [
+                call
+                for call in self.recorded.calls
+                if call not in self.claimed
+                and (call.entry.kind, call.entry.inside) == (kind, inside)
+                and name in (None, call.entry.name)
+            ]
+            if not candidates:
+                return None
+            chosen = (
+                candidates[0]
+                if len(candidates) == 1
+                else next((c for c in candidates if fits(c.entry)), candidates[0])
+            )
+            self.claimed.add(chosen)
+            return chosen
+
+    def stands_for_action(self, kind: str, name: str, inside: str, arguments: Any) -> TapeCall | None:
+        return self.stands_for(kind, name, inside, lambda entry: entry.request_hash == digest(arguments))
+
+    def lookup(self, frame: CallFrame, hint: TapeCall | None) -> TapeCall | None:
+        """The recorded call that answers this one, now marked as used."""
+        record = self.session.record
+        with self.session.lock:
+            found = record.find(frame, self.step, hint)
+            if found is None and hint and record.is_kept(hint) and hint not in record.used:
+                # What lies before the fork point is history, even if a clock or a code change has altered the request.
+                found, frame.request, frame.request_hash, frame.nth = (
+                    hint,
+                    *(getattr(hint.entry, name) for name in _IDENTITY),
+                )
+            if found:
+                record.used.add(found)
+            return found
+
+    def release(self, call: TapeCall | None) -> None:
+        if call:
+            self.session.record.used.discard(call)
+
+    def aims_for(self, recorded: TapeCall | None) -> list[Aim]:
+        return self.session.new_aims if recorded else self.session.aims
+
+    def leave_record(self) -> None:
+        self.on_record = False
+        self.session.diverged = True
+
+    def inject(self, frame: CallFrame, place: Place, action: Action, recorded: TapeCall | None) -> Work[None]:
+        for fault in faults(self.aims_for(recorded), place, action):
+            yield from sleep(fault.delay)
+            if fault.error is not None:
+                self.release(recorded)  # A retry is served what this call would have got.
+                self.patched(frame)
+                raise fault.error
+
+    def patched(self, frame: CallFrame) -> None:
+        frame.source, frame.served = "patched", None
+        self.leave_record()
+
+    def serve(self, frame: CallFrame, recorded: TapeCall) -> Any:
+        """The recorded outcome, as fresh objects. What happened inside the call is put on this run's record too."""
+        entry = recorded.entry
+        frame.served = entry
+        frame.source = entry.source if self.session.plan.keeps_sources else "recorded"
+        if self.session.plan.keeps_sources:
+            frame.extra.update(entry.extra or {})
+        if recorded.step is not self.recorded:
+            self.leave_record()
+        if len(recorded.step.calls) > 1 or recorded.step.scopes:
+            self.repeat(recorded.step, recorded.label, frame.label)
+        if entry.error:
+            raise rebuild(entry.error)
+        return thaw(entry.response)
+
+    def repeat(self, recorded: TapeStep, label: str, new_label: str) -> None:
+        """Record again, without running them, the unused calls and subgraphs inside a call or a whole step."""
+        with self.session.lock:
+            self._repeat_within(recorded, self.frame.entry.id, label, new_label, self.step)
+
+    def _repeat_within(
+        self, recorded: TapeStep, step_id: int, label: str, new_label: str, own: TapeStep | None
+    ) -> None:
+        session, recorder = self.session, self.frame.recorder
+        for call in recorded.calls:
+            if call.entry.inside != label or (own and call in session.record.used):
+                continue
+            session.record.used.add(call)
+            entry = call.entry._replace(
+                turn=recorder.turn, id=next(recorder.ids), step=step_id, inside=new_label, run_id=None
+            )
+            if not session.plan.keeps_sources:
+                entry = entry._replace(source="recorded", extra=repeatable(entry) or None)
+            recorder.emit(entry)
+            if entry.kind == "store" and session.store_view:
+                session.store_view.repeat(entry)
+            self._repeat_within(recorded, step_id, call.label, call.label, own)
+        for name, scope in recorded.scopes.items():
+            owner, _, number = name.rpartition("/")
+            new_name = f"{new_label}/{number}" if new_label else number
+            if owner == label and not (own and not label and new_name in own.scopes):
+                self._repeat_scope(scope, step_id, new_name)
+
+    def _repeat_scope(self, scope: Scope, enclosing: int, name: str) -> None:
+        recorder = self.frame.recorder
+        for step in (step for layer in scope.ordered_layers() for attempts in layer for step in attempts):
+            id = next(recorder.ids)
+            recorder.emit(
+                step.start._replace(turn=recorder.turn, id=id, enclosing=enclosing, scope=name, run_id=None)
+            )
+            for draw in step.draws:
+                recorder.emit(draw._replace(turn=recorder.turn, step=id))
+            self._repeat_within(step, id, "", "", None)
+            if step.end:
+                recorder.emit(step.end._replace(turn=recorder.turn, id=id))
+
+    def ask_again(self, asker: tuple[Any, ...], questions: Sequence[Any]) -> None:
+        """Raise the question that a served tool raised, if it did."""
+        asked = self.session.asked
+        # LangGraph matches answers to a task's questions by position, so the answered ones come first.
+        for question in asked.get(asker, ()):
+            interrupt(question)
+        if questions:
+            asked.setdefault(asker, []).append(questions[0][1].thaw())
+            interrupt(questions[0][1].thaw())
+        asked.pop(asker, None)
+
+    def ask_anew(self, questions: Sequence[Any]) -> NoReturn:
+        """Raise the question that a served node ended on. Those before it take up the answers given so far."""
+        while True:
+            interrupt(questions[0][1].thaw())
+
+    def is_reached(self, calls: Iterable[TapeCall], steps: Iterable[TapeStep] = (), *, but: Any = ()) -> bool:
+        """Whether an intervention is aimed at something among recorded calls and steps."""
+        aims = [aim for aim in self.session.new_aims if not isinstance(aim.intervention, but)]
+        inner, nested = (list(calls), list(steps)) if aims else ([], [])
+        return bool(inner or nested) and any(reaches(self.session.source, aim, inner, nested) for aim in aims)
+
+    def has_same_state(self, recorded: TapeStep, fields: Collection[str] | None) -> bool:
+        session = self.session
+        if self.is_kept or session.is_real or (not session.diverged and recorded is self.recorded):
+            return True
+        with session.lock:
+            return session.record.same_state(self.step, recorded, fields)
+
+    def has_same_input(self) -> bool:
+        start = self.step.start
+        if self.recorded is None or start.payload_hash:
+            return bool(
+                self.recorded
+                and self.recorded.start.payload_hash == start.payload_hash
+                and not self.payload_patched
+            )
+        reads = getattr(self.session.nodes.get(start.ns, {}).get(start.node), "channels", None)
+        return self.has_same_state(self.recorded, reads if isinstance(reads, list) else None)
+
+    def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
+        session = self.session
+        with session.lock:
+            draws = self.recorded.draws if self.recorded else []
+            position = self.drawn.get((frame.label, kind), 0)
+            while position < len(draws) and (draws[position].inside, draws[position].kind) != (
+                frame.label,
+                kind,
+            ):
+                position += 1
+            self.drawn[frame.label, kind] = position + 1
+            if position < len(draws):
+                value: Any = draws[position].value
+                if kind == "time":
+                    session.clock = value, time.monotonic()
+            elif kind == "time" and not session.is_real:
+                value = self._running_time()
+            else:
+                value = fresh()
+            drawn: T = value
+            return drawn
+
+    def _running_time(self) -> float:
+        """Past the end of the record, the clock runs on from the recorded time."""
+        session = self.session
+        known = (
+            self.recorded.start.time
+            if self.recorded
+            else (session.feed or session.source.tape.feeds[-1]).start.time
+        )
+        now = time.monotonic()
+        if session.clock is None or session.clock[0] + now - session.clock[1] < known:
+            session.clock = known, now
+        return session.clock[0] + now - session.clock[1]
+
+
+_IDENTITY = ("request", "request_hash", "nth")
+
+
+def playing_of(frame: Frame | None) -> Playing | None:
+    playing: Playing | None = frame.step.replay if frame and frame.step else None
+    return playing

@@ -1,0 +1,180 @@
+"""Which recorded call answers a request, and whether its answer can still be believed."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from langgraph_multiverse.capture.frames import CallFrame
+from langgraph_multiverse.capture.merkle import thaw
+from langgraph_multiverse.capture.message_ids import map_updates
+from langgraph_multiverse.capture.tape import Feed, TapeCall, TapeStep
+from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.survey import edited_values
+from langgraph_multiverse.replay.source import Source
+
+
+class Record:
+    """The base run's calls, each served at most once."""
+
+    def __init__(self, source: Source, cut: Cut) -> None:
+        self.source = source
+        self.cut = cut
+        self.used: set[TapeCall] = set()
+        self.acted_otherwise = False
+        """A tool or effect was called in a way that the base run never did."""
+        self._unskipped = 0
+        self._writes: dict[int, dict[str, str]] = {}
+
+    def counterpart(self, step: TapeStep) -> TapeStep | None:
+        """The recorded step that a replay's step stands for."""
+        return self.source.tape.by_address.get(step.address)
+
+    def is_kept(self, call: TapeCall) -> bool:
+        return self.cut.keeps_call(call.step.address, call.label)
+
+    def find(self, frame: CallFrame, step: TapeStep, hint: TapeCall | None) -> TapeCall | None:
+        """The unused call with this request: of this very step if there is one, else the nearest, first in first out."""
+        if hint and hint.entry.request_hash == frame.request_hash and hint not in self.used:
+            return hint
+        best, best_rank = None, -1
+        for call in self.source.by_request.get((frame.name, frame.request_hash), ()):
+            if call in self.used or call.entry.kind != frame.kind:
+                continue
+            if call.step.address == step.address:
+                return call
+            same_node = call.step.path == step.path
+            rank = same_node * 2 + (call.step.feed.turn == step.feed.turn)
+            if rank > best_rank and (same_node or frame.kind != "model") and not self.is_kept(call):
+                best, best_rank = call, rank
+        return best
+
+    def any_like(self, frame: CallFrame) -> TapeCall | None:
+        """A call with this request, used or not."""
+        calls = self.source.by_request.get((frame.name, frame.request_hash), ())
+        return next((call for call in calls if call.entry.kind == frame.kind and not call.entry.error), None)
+
+    def of_name(self, name: str) -> list[TapeCall]:
+        return [call for call in self.source.actions if call.entry.name == name]
+
+    def is_stale(self, call: TapeCall, pure: Collection[str]) -> bool:
+        """Whether the world that the call saw was shaped by other actions than this replay's."""
+        if self.acted_otherwise:
+            return True
+        actions = self.source.actions
+        while self._unskipped < len(actions):
+            action = actions[self._unskipped]
+            if not (
+                action in self.used or action.entry.error or action.entry.name in pure or self.is_kept(action)
+            ):
+                return _ran_before(action.step, call.step) or (
+                    action.step is call.step and action.entry.time + action.entry.duration < call.entry.time
+                )
+            self._unskipped += 1
+        return False
+
+    def same_state(self, step: TapeStep, recorded: TapeStep, fields: Collection[str] | None) -> bool:
+        """Whether these fields, or all, were written alike up to the two steps. Reducers are deterministic."""
+        if step.outer or recorded.outer:
+            outers = step.outer, recorded.outer
+            if step.start.scope != recorded.start.scope or not (outers[0] and outers[1]):
+                return False
+            made = {(call.label, call.entry.response_hash) for call in outers[0].calls}
+            if not made <= {(call.label, call.entry.response_hash) for call in outers[1].calls}:
+                return False
+            if not self.same_state(outers[0], outers[1], None):
+                return False
+        was_patched = thaw(recorded.end.patch) if recorded.end else None
+        if digest(_only(step.patch, fields)) != digest(_only(was_patched, fields)):
+            return False
+        now, then = list(_writers(step)), list(_writers(recorded))
+        alike = next(
+            (i for i, pair in enumerate(zip(now, then, strict=False)) if not _same(*pair)),
+            min(len(now), len(then)),
+        )
+        return self._written(now[alike:], fields) == self._written(then[alike:], fields)
+
+    def _written(
+        self, writers: Iterable[Feed | TapeStep], fields: Collection[str] | None
+    ) -> dict[str, list[str]]:
+        history: dict[str, list[str]] = {}
+        for writer in writers:
+            if id(writer) not in self._writes:
+                self._writes[id(writer)] = _write_hashes(writer)
+            for name, written in self._writes[id(writer)].items():
+                if fields is None or name in fields or name == "__root__":
+                    history.setdefault(name, []).append(written)
+        return history
+
+
+def _only(patch: Any, fields: Collection[str] | None) -> dict[str, Any]:
+    return {name: value for name, value in (patch or {}).items() if fields is None or name in fields}
+
+
+def _ran_before(one: TapeStep, other: TapeStep) -> bool:
+    """Parallel steps, and a step and its own subgraph, are in no order."""
+    if one.feed is not other.feed:
+        return one.feed.position < other.feed.position
+    ours, theirs = list(_outward(one))[::-1], list(_outward(other))[::-1]
+    for a, b in zip(ours, theirs, strict=False):
+        if a is not b:
+            return a.scope is b.scope and a.start.superstep < b.start.superstep
+    return False
+
+
+def _outward(step: TapeStep | None) -> Iterator[TapeStep]:
+    while step:
+        yield step
+        step = step.outer
+
+
+def _writers(step: TapeStep) -> Iterator[Feed | TapeStep]:
+    """What wrote to the step's graph before it."""
+    feeds: list[Feed] = []
+    feed: Feed | None = None if step.outer else step.feed
+    while feed:
+        feeds.append(feed)
+        feed = feed.previous
+    for owner in reversed(feeds) if feeds else [None]:
+        if owner:
+            yield owner
+        scope = owner.root if owner else step.scope
+        for layer in scope.ordered_layers():
+            if scope is step.scope and layer[0][0].start.superstep >= step.start.superstep:
+                return
+            yield from (attempts[-1] for attempts in layer if attempts[-1].status == "completed")
+
+
+def _same(one: Feed | TapeStep, other: Feed | TapeStep) -> bool:
+    if isinstance(one, Feed) or isinstance(other, Feed):
+        return (
+            isinstance(one, Feed)
+            and isinstance(other, Feed)
+            and one.start.input_hash == other.start.input_hash
+        )
+    sent = [
+        [c.entry.response_hash for c in s.calls if c.entry.extra and "writes" in c.entry.extra]
+        for s in (one, other)
+    ]
+    ends = [end and (end.update_hash, end.patch_hash) for end in (one.end, other.end)]
+    return ends[0] == ends[1] and sent[0] == sent[1]
+
+
+def _write_hashes(writer: Feed | TapeStep) -> dict[str, str]:
+    writes: dict[str, list[Any]] = {}
+
+    def note(name: str, value: Any) -> Any:
+        writes.setdefault(name, []).append(value)
+        return value
+
+    if isinstance(writer, Feed):
+        fed = thaw(writer.start.input)
+        map_updates(edited_values(fed) if writer.start.kind == "edit" else fed, note)
+    elif writer.end:
+        for name, value in (thaw(writer.end.patch) or {}).items():
+            note(name, {"set": value})
+        for call in writer.calls:
+            for name, value in thaw((call.entry.extra or {}).get("writes")) or ():
+                note(name, value)
+        update = thaw(writer.end.update)
+        map_updates(update.get("$plain", update) if isinstance(update, dict) else update, note)
+    return {name: digest({name: values}) for name, values in writes.items()}

@@ -1,0 +1,61 @@
+"""`mv.graph`: the user's graph, recorded."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from typing import Any
+
+from langchain_core.runnables.config import merge_configs
+
+from langgraph_multiverse.capture.handler import MultiverseCallbackHandler
+from langgraph_multiverse.capture.recording_store import RecordingStore
+from langgraph_multiverse.internals import copy_graph
+from langgraph_multiverse.replay.continuing import converse
+from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.replay.history import REPLAY_MARK
+from langgraph_multiverse.twins import Work, blocking, iterate_async, iterate_sync, run_async, run_sync
+
+
+def recorded_graph(engine: Engine) -> Any:
+    graph, store = engine.graph, engine.graph.store
+    handler = MultiverseCallbackHandler(engine.saver, virtual_time=engine.virtual_time)
+    config = {
+        **(graph.config or {}),
+        "callbacks": merge_configs(graph.config, {"callbacks": [handler]})["callbacks"],
+    }
+    if store is not None and not isinstance(store, RecordingStore):
+        store = RecordingStore(store)
+    recorded = copy_graph(graph, config=config, store=store)
+    base: Any = type(graph)
+
+    class Recorded(base):  # type: ignore[misc]
+        """In a replay's thread, a turn runs under that replay's branch. `invoke` goes through these two."""
+
+        def stream(self, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
+            turn = run_sync(_conversation(engine, self.config, input, config, options))
+            yield from iterate_sync(turn) if turn else super().stream(input, config, **options)
+
+        async def astream(self, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
+            turn = await run_async(_conversation(engine, self.config, input, config, options))
+            chunks: Any = iterate_async(turn) if turn else super().astream(input, config, **options)
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    yield chunk
+
+    Recorded.__name__ = Recorded.__qualname__ = base.__name__
+    recorded.__class__ = Recorded
+    return recorded
+
+
+def _conversation(
+    engine: Engine, own: Any, fed: Any, config: Any, options: dict[str, Any]
+) -> Work[Work[None] | None]:
+    if options.get("context") is None and engine.context is not None:
+        options["context"] = engine.context
+    place = {**(own or {}).get("configurable", {}), **(config or {}).get("configurable", {})}
+    thread_id = str(place.get("thread_id", ""))
+    origin = (yield from blocking(engine.replay_of, thread_id)) if REPLAY_MARK in thread_id else None
+    return (
+        converse(engine, origin, fed, {**(config or {}), "configurable": place}, dict(options))
+        if origin
+        else None
+    )

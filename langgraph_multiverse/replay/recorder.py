@@ -1,0 +1,75 @@
+"""The recorder of a replay's turn. It keeps the replay's own tape up to date, and compares as it goes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+from uuid import UUID
+
+from langgraph_multiverse.capture.entries import Entry, StepEnd
+from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
+from langgraph_multiverse.capture.recorder import Recorder
+from langgraph_multiverse.capture.sinks import JournalSink
+from langgraph_multiverse.interventions.responses import Action, edit_arguments
+from langgraph_multiverse.replay.actions import Attempt
+from langgraph_multiverse.replay.playing import Playing, playing_of
+from langgraph_multiverse.replay.session import Halt, Session
+from langgraph_multiverse.twins import Work, twin
+
+T = TypeVar("T")
+
+
+class ReplayRecorder(Recorder):
+    default_source = "recorded"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.sink, session.conversations, virtual_time=session.plan.virtual_time)
+        self.session = session
+        self.lock = session.lock
+
+    def emit(self, entry: Entry) -> None:
+        with self.lock:
+            self.session.own.add(entry)
+            self.sink.append(entry)
+
+    def flush(self) -> Work[None]:
+        if isinstance(self.sink, JournalSink):
+            yield from twin(self.sink.store.flush, self.sink.store.aflush, self.sink.thread_id)
+
+    def describe(self, error: BaseException) -> Sequence[Any]:
+        if isinstance(error, Halt) and (ending := self.session.ending):
+            return ["", str(ending), repr(ending), [], {}]
+        return super().describe(error)
+
+    def start_step(
+        self, owner: Frame, run_id: UUID, graph_run_id: UUID | None, metadata: Mapping[str, Any], state: Any
+    ) -> StepFrame:
+        frame = super().start_step(owner, run_id, graph_run_id, metadata, state)
+        frame.replay = Playing(self.session, frame, self.session.own.step_of(self.turn, frame.entry.id))
+        return frame
+
+    def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
+        end = super().end_step(frame, update, error)
+        then = frame.replay.recorded and frame.replay.recorded.end
+        if not then or (then.update_hash, then.patch_hash) != (end.update_hash, end.patch_hash):
+            self.session.diverged |= end.status != "stopped"
+        return end
+
+    def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
+        playing = playing_of(frame)
+        return super().draw(frame, kind, (lambda: playing.draw(frame, kind, fresh)) if playing else fresh)
+
+    def prepare(self, owner: Frame, name: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        playing = playing_of(owner)
+        assert playing is not None
+        hint = playing.stands_for_action("effect", name, owner.label, arguments)
+        place = self.session.place(playing.step, "call", "effect", hint)
+        return edit_arguments(self.session.aims, place, Action(name, None, arguments)), (place, hint)
+
+    def exchange(self, frame: CallFrame, request: Any, live: Callable[[], Work[T]]) -> Work[T]:
+        playing = playing_of(frame)
+        assert playing is not None
+        if frame.kind == "store":
+            work: Work[T] = self.session.store_view.answer(playing, frame, request)
+            return work
+        return Attempt(
+            playing, frame, *frame.scratch["prepared"], Action(frame.name, None, request), live
+        ).answer()

@@ -1,0 +1,91 @@
+"""Where a replay begins, so that it need not run all that its fork point keeps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.channels import UntrackedValue
+from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, copy_checkpoint
+
+from langgraph_multiverse.capture.entries import Entry
+from langgraph_multiverse.capture.sinks import Held, clone
+from langgraph_multiverse.capture.state import address, self_contained_values
+from langgraph_multiverse.capture.tape import Feed
+from langgraph_multiverse.errors import NotRecordedError
+from langgraph_multiverse.internals import DeltaSnapshot, storable_values
+from langgraph_multiverse.replay.history import as_recorded
+from langgraph_multiverse.replay.source import Source
+
+
+@dataclass(frozen=True)
+class Start:
+    feed: int = 0
+    """The position of the recorded feed that is played first."""
+    entries: Sequence[Entry] = ()
+    checkpoint: Checkpoint | None = None
+    superstep: int = -2
+    mid_turn: tuple[int, int] | None = None
+    """Where that feed is under way already: the superstep it may not pass, and how often it has been carried on."""
+
+    def seed(self, saver: BaseCheckpointSaver[Any], thread_id: str, *, in_memory: bool) -> str | None:
+        """Give an empty thread its first checkpoint."""
+        if self.checkpoint is None:
+            return None
+        checkpoint = copy_checkpoint(self.checkpoint)
+        checkpoint.pop("pending_sends", None)  # type: ignore[typeddict-item]
+        if in_memory:
+            checkpoint["channel_values"] = {
+                name: Held(value) for name, value in checkpoint["channel_values"].items()
+            }
+        metadata: Any = {"source": "fork", "step": self.superstep, "parents": {}}
+        saver.put(address(thread_id), checkpoint, metadata, checkpoint["channel_versions"])
+        return checkpoint["id"]
+
+
+def first_feed(source: Source, index: int) -> Feed:
+    """The last fresh turn at or before a step.
+
+    A turn begins by loading a checkpoint, so that is exactly the state it had. One from within a turn is not: nodes
+    edit state in place, which a checkpoint can miss or catch too early.
+    """
+    feed = source.tape.feed_at(index) if index and not source.has_stateful_subgraph else source.tape.feeds[0]
+    while feed.previous and not (feed.start.kind == "input" and feed.previous.status == "completed"):
+        feed = feed.previous
+    return feed
+
+
+def start_before(source: Source, feed: Feed, specs: Mapping[str, Any]) -> Start:
+    if feed.start.checkpoint_id is None:
+        return Start()
+    history = source.history
+    if (saved := history.checkpoint(source.run, feed.start.checkpoint_id)) is None:
+        if feed.previous:
+            return start_before(source, source.tape.feeds[0], specs)
+        raise NotRecordedError(
+            f"The checkpoint that run {source.run.thread_id!r} began from has been deleted."
+        )
+    checkpoint: Any = {
+        **saved.checkpoint,
+        "channel_values": self_contained_values(history.saver, saved, specs),
+    }
+    entries = [as_recorded(entry) for entry in source.tape.entries[: feed.offset]]
+    return Start(feed.position, entries, checkpoint, saved.metadata["step"])
+
+
+def start_within(loop: Any, feed: Feed, entries: Sequence[Entry], carried_on: int) -> Start | None:
+    """An exact copy of a running graph, just before a superstep. None if it has state that cannot be copied."""
+    untracked = any(
+        isinstance(channel, UntrackedValue) and channel.is_available() for channel in loop.channels.values()
+    )
+    if untracked or loop.checkpoint_pending_writes:
+        return None
+    checkpoint = copy_checkpoint(loop.checkpoint)
+    try:
+        checkpoint["channel_values"] = {
+            name: DeltaSnapshot(clone(value.value)) if isinstance(value, DeltaSnapshot) else clone(value)
+            for name, value in storable_values(loop.channels, checkpoint["channel_versions"]).items()
+        }
+    except TypeError:
+        return None
+    checkpoint["updated_channels"] = sorted(loop.updated_channels) if loop.updated_channels else None
+    return Start(feed.position, entries, checkpoint, loop.step - 1, (loop.stop, carried_on))
