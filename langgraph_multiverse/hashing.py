@@ -103,9 +103,7 @@ def _mapping(value: dict[Any, Any], stable: bool) -> dict[str, Any]:
     return converted
 
 
-_MESSAGE_KEYS = frozenset(
-    {"role", "type", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"}
-)
+_MESSAGE_KEYS = frozenset({"role", "type", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"})
 
 
 def _spelled_out(messages: Any) -> Any:
@@ -171,8 +169,7 @@ def _plain_message(message: BaseMessage) -> dict[str, Any]:
         data["name"] = message.name
     if isinstance(message, AIMessage) and message.tool_calls:
         data["tool_calls"] = [
-            {"name": call["name"], "args": plain(call["args"]), "id": call["id"]}
-            for call in message.tool_calls
+            {"name": call["name"], "args": plain(call["args"]), "id": call["id"]} for call in message.tool_calls
         ]
     if isinstance(message, ToolMessage):
         data["tool_call_id"] = message.tool_call_id

@@ -63,7 +63,7 @@ def storable_values(channels: Mapping[str, Any], versions: Mapping[str, Any]) ->
     from langgraph.channels import DeltaChannel
     from langgraph.channels.transcript import TranscriptChannel
 
-    values = {}
+    values: dict[str, Any] = {}
     for name in versions.keys() & channels.keys():
         channel = channels[name]
         if isinstance(channel, DeltaChannel):
@@ -78,9 +78,7 @@ def storable_values(channels: Mapping[str, Any], versions: Mapping[str, Any]) ->
 def graph_values(channels: Mapping[str, Any], keys: str | Sequence[str]) -> Any:
     from langgraph.pregel._io import read_channels
 
-    return (
-        None if isinstance(keys, str) and not channels[keys].is_available() else read_channels(channels, keys)
-    )
+    return None if isinstance(keys, str) and not channels[keys].is_available() else read_channels(channels, keys)
 
 
 def copy_graph(graph: Any, **changes: Any) -> Any:
@@ -131,9 +129,7 @@ def set_channels(loop: Any, values: Mapping[str, Any]) -> None:
         channel = loop.channels[name]
         if isinstance(channel, DeltaChannel):
             loop._delta_channels_forced_snapshot.add(name)
-        loop.channels[name] = channel.from_checkpoint(
-            list(value) if isinstance(channel, TranscriptChannel) else value
-        )
+        loop.channels[name] = channel.from_checkpoint(list(value) if isinstance(channel, TranscriptChannel) else value)
         versions[name] = version
     for id, task in loop.tasks.items():
         if task.path[0] == constants.PULL:
@@ -157,9 +153,7 @@ MODEL_EVENT_STREAMS = ("_chat_model_stream_v3", "_achat_model_stream_v3")
 
 def invocation_params(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     callback_options = ("callbacks", "tags", "metadata", "run_name", "run_id")
-    return dict(
-        model._get_invocation_params(**{k: v for k, v in options.items() if k not in callback_options})
-    )
+    return dict(model._get_invocation_params(**{k: v for k, v in options.items() if k not in callback_options}))
 
 
 def visible_arguments(tool: Any, given: dict[str, Any]) -> dict[str, Any]:

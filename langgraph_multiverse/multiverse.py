@@ -21,9 +21,7 @@ class Multiverse(Reader, Analyses):
     `context` is the runtime context for replays, since LangGraph does not checkpoint it.
     """
 
-    def __init__(
-        self, graph: Any, policy: PolicyLike = None, virtual_time: bool = False, context: Any = None
-    ) -> None:
+    def __init__(self, graph: Any, policy: PolicyLike = None, virtual_time: bool = False, context: Any = None) -> None:
         self.engine = Engine(graph, policy, virtual_time, context)
         super().__init__(self.engine)
         self.graph = recorded_graph(self.engine)
@@ -36,15 +34,11 @@ class Multiverse(Reader, Analyses):
     async def areplay(self, of: RunLike | Branch, *, policy: PolicyLike = None) -> Run:
         return await run_async(self.engine.replay(of, policy))
 
-    def stream_replay(
-        self, of: RunLike | Branch, *, policy: PolicyLike = None, **options: Any
-    ) -> Iterator[Any]:
+    def stream_replay(self, of: RunLike | Branch, *, policy: PolicyLike = None, **options: Any) -> Iterator[Any]:
         """`replay`, yielding what `graph.stream(**options)` does. `replays` then has the run."""
         return iterate_sync(self.engine.replay(of, policy, options))
 
-    def astream_replay(
-        self, of: RunLike | Branch, *, policy: PolicyLike = None, **options: Any
-    ) -> AsyncIterator[Any]:
+    def astream_replay(self, of: RunLike | Branch, *, policy: PolicyLike = None, **options: Any) -> AsyncIterator[Any]:
         return iterate_async(self.engine.replay(of, policy, options))
 
     def resume(self, run: RunLike) -> Run:

@@ -20,9 +20,7 @@ class Reader:
         self.history = history
 
     @classmethod
-    def open(
-        cls, location: str | Path, *, serde: SerializerProtocol | None = None, create: bool = False
-    ) -> "Reader":
+    def open(cls, location: str | Path, *, serde: SerializerProtocol | None = None, create: bool = False) -> "Reader":
         """Open a database without its graph. No class that it names is imported or built."""
         return Reader(Forks(MultiverseSaver(location, serde=serde or InertSerializer(), create=create)))
 

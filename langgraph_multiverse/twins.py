@@ -22,9 +22,7 @@ class Twin(NamedTuple):
 Work: TypeAlias = Generator[Twin, Any, T]
 
 
-def twin(
-    sync: Callable[..., T], awaitable: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
-) -> Work[T]:
+def twin(sync: Callable[..., T], awaitable: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Work[T]:
     """Call whichever of two functions suits the caller: `result = yield from twin(f, af, x)`."""
     result: T = yield Twin(partial(sync, *args, **kwargs), partial(awaitable, *args, **kwargs))
     return result

@@ -27,7 +27,7 @@ def read_edit(saver: Saver, before: CheckpointTuple, after: CheckpointTuple) -> 
     old, new = (self_contained_values(saver, saved, None) for saved in (before, after))
     versions, earlier = after.checkpoint["channel_versions"], before.checkpoint["channel_versions"]
     changed = [name for name in versions if versions[name] != earlier.get(name)]
-    values = {}
+    values: dict[str, list[Any]] = {}
     for name in filter(is_field, changed):
         if isinstance(new.get(name), DeltaSnapshot) and name not in after.checkpoint["channel_values"]:
             then, now = (_delta_writes(saver, saved, name) for saved in (before, after))
@@ -57,9 +57,7 @@ def edit_hash(edit: Mapping[str, Any]) -> str:
     return digest([{name: change[1] for name, change in edit["values"].items()}, scheduled])
 
 
-def make_edit(
-    saver: Saver, config: RunnableConfig, edit: Mapping[str, Any], specs: Mapping[str, Any] | None
-) -> None:
+def make_edit(saver: Saver, config: RunnableConfig, edit: Mapping[str, Any], specs: Mapping[str, Any] | None) -> None:
     """Write the checkpoint that the edit makes of a thread's latest."""
     saved = saver.get_tuple(config) or CheckpointTuple(config, empty_checkpoint(), {"step": -1})
     current = self_contained_values(saver, saved, specs)
@@ -77,14 +75,13 @@ def make_edit(
             values[name] = DeltaSnapshot(value) if name in edit["deltas"] else value
     for name, present in edit["control"].items():
         values.pop(name, None)
-        values.update({name: value for value in present})
+        if present:
+            values[name] = present[0]
     version = saver.get_next_version(max(versions.values(), default=None), None)
     bumped = dict.fromkeys([*edit["values"], *edit["control"]], version)
     versions.update(bumped)
     step = saved.metadata["step"] + 1
-    checkpoint.update(
-        {"id": str(uuid6(clock_seq=step)), "ts": datetime.now(UTC).isoformat(), "updated_channels": None}
-    )
+    checkpoint.update({"id": str(uuid6(clock_seq=step)), "ts": datetime.now(UTC).isoformat(), "updated_channels": None})
     counters = {name: (1, 1) for name in edit["deltas"] if name not in values}
     metadata = {**saved.metadata, "source": "update", "step": step}
     metadata["counters_since_delta_snapshot"] = {
@@ -105,7 +102,7 @@ def _change(old: Any, new: Any) -> list[Any]:
             known, kept = {message.id: message for message in old}, {message.id for message in new}
             removed = [RemoveMessage(id=id) for id in known if id not in kept]
             updates = [*removed, *(message for message in new if known.get(message.id) != message)]
-            if add_messages(old, updates) == new:  # type: ignore[arg-type]
+            if add_messages(old, updates) == new:
                 return ["messages", updates]
         if new[: len(old)] == old and old:
             return ["append", new[len(old) :]]
@@ -117,9 +114,7 @@ def _change(old: Any, new: Any) -> list[Any]:
 def _changed(value: Any, how: str, what: Any) -> Any:
     if how == "messages":
         present = {message.id for message in value or ()}
-        return add_messages(
-            value or [], [m for m in what if m.id in present or not isinstance(m, RemoveMessage)]
-        )
+        return add_messages(value or [], [m for m in what if m.id in present or not isinstance(m, RemoveMessage)])
     if how == "append":
         return [*(value or ()), *what]
     return {**(value or {}), **what} if how == "merge" else what

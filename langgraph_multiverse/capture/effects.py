@@ -42,9 +42,7 @@ def effect(function: Any = None, /, *, name: str | None = None) -> Any:
             _rebind(bound, {name: value for name, value in arguments.items() if value is not given.get(name)})
         if frame := start_exchange(owner, "effect", label, arguments):
             frame.scratch["prepared"] = prepared
-        return exchange(
-            owner, frame, arguments, partial(twin, function, function, *bound.args, **bound.kwargs)
-        )
+        return exchange(owner, frame, arguments, partial(twin, function, function, *bound.args, **bound.kwargs))
 
     if inspect.iscoroutinefunction(function):
 

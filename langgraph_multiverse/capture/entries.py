@@ -130,7 +130,8 @@ _DEFAULTS = [[kind._field_defaults.get(name, ...) for name in kind._fields] for 
 def encode(entry: Entry) -> list[Any]:
     """The entry as the journal holds it: a type tag, then its fields without the trailing defaults."""
     tag = _TAGS[type(entry)]
-    fields, defaults = list(entry), _DEFAULTS[tag]
+    fields: list[Any] = list(entry)
+    defaults = _DEFAULTS[tag]
     while fields[-1] == defaults[len(fields) - 1]:
         fields.pop()
     for position in _HASHES[tag]:

@@ -50,9 +50,7 @@ def rebuild(described: Sequence[Any]) -> Exception:
     for kind in filter(None, map(imported_exception, classes)):
         for disguised in (False, True):
             try:
-                built: Any = (
-                    type(name, (kind,), {**looks, "__module__": kind.__module__}) if disguised else kind
-                )
+                built: Any = type(name, (kind,), {**looks, "__module__": kind.__module__}) if disguised else kind
                 error: Exception = built.__new__(built)
                 error.args = (message,)
                 for attribute in attributes.keys() & _SIMPLE_ATTRIBUTES:
@@ -67,4 +65,5 @@ def rebuild(described: Sequence[Any]) -> Exception:
 
 def _subclasses(kind: type) -> list[type]:
     """Newest first: a function that is called twice defines its local classes twice."""
-    return [found for child in reversed(kind.__subclasses__()) for found in (child, *_subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [found for child in reversed(children) for found in (child, *_subclasses(child))]

@@ -29,9 +29,7 @@ def _harmless(event: F) -> F:
     """A failure to record is logged and marks the run incomplete. It never reaches the user's run."""
 
     @wraps(event)
-    def guarded(
-        self: Any, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
-    ) -> None:
+    def guarded(self: Any, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any) -> None:
         if run_id in FRAMES:
             return  # The handler is attached twice, or a replay has opened this turn.
         owner = frame_under(parent_run_id)
@@ -94,9 +92,7 @@ def _end(run_id: UUID, outcome: Callable[[], tuple[Any, BaseException | None]]) 
             return recorder if frame.source == "live" else None
         recorder.end_turn(error)
     except Exception as failure:
-        name = (
-            frame.name if isinstance(frame, CallFrame) else frame.step.entry.node if frame.step else "a turn"
-        )
+        name = frame.name if isinstance(frame, CallFrame) else frame.step.entry.node if frame.step else "a turn"
         recorder.miss(f"the result of {name}", failure)
     return recorder
 
@@ -143,18 +139,11 @@ class RecordingHandler(GraphCallbackHandler):
             if PATCHED_SETTINGS in metadata:
                 params = {**params, "patched": metadata[PATCHED_SETTINGS]}
             name = str(metadata.get("ls_model_name") or params.get("_type") or "model")
-            owner.recorder.enter(
-                run_id, owner.recorder.start_model_call(owner, run_id, name, messages[0], params)
-            )
+            owner.recorder.enter(run_id, owner.recorder.start_model_call(owner, run_id, name, messages[0], params))
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         frame = FRAMES.get(run_id)
-        if (
-            isinstance(frame, CallFrame)
-            and frame.recorder.handler is self
-            and isinstance(token, str)
-            and token
-        ):
+        if isinstance(frame, CallFrame) and frame.recorder.handler is self and isinstance(token, str) and token:
             frame.pieces.append(len(token))
 
     @_harmless
@@ -171,18 +160,16 @@ class RecordingHandler(GraphCallbackHandler):
     def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **kwargs: Any) -> None:
         if (owner := kwargs["owner"]) and owner.step:
             name = kwargs.get("name") or "retriever"
-            owner.recorder.enter(
-                run_id, owner.recorder.start_call(owner, run_id, "retriever", name, {"query": query})
-            )
+            owner.recorder.enter(run_id, owner.recorder.start_call(owner, run_id, "retriever", name, {"query": query}))
 
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
         if event.run_id and (frame := FRAMES.get(event.run_id)) and frame.step is None:
             frame.recorder.paused = True
 
-    on_chain_end = on_tool_end = on_retriever_end = _Ending(lambda value, _: (value, None))  # type: ignore[assignment]
-    on_chain_error = on_tool_error = on_retriever_error = _Ending(lambda error, _: (None, error))  # type: ignore[assignment]
-    on_llm_end = _Ending(lambda result, _: (_reply(result), None))  # type: ignore[assignment]
-    on_llm_error = _Ending(_model_failure)  # type: ignore[assignment]
+    on_chain_end = on_tool_end = on_retriever_end = _Ending(lambda value, _: (value, None))
+    on_chain_error = on_tool_error = on_retriever_error = _Ending(lambda error, _: (None, error))
+    on_llm_end = _Ending(lambda result, _: (_reply(result), None))
+    on_llm_error = _Ending(_model_failure)
 
 
 class MultiverseCallbackHandler(RecordingHandler):
@@ -202,8 +189,6 @@ class MultiverseCallbackHandler(RecordingHandler):
             return
         if outer is not None:
             outer.recorder.yield_to_inner_run()
-        recorder = LiveRecorder(
-            self.saver.store, str(thread_id), run_id, inputs, virtual_time=self.virtual_time
-        )
+        recorder = LiveRecorder(self.saver.store, str(thread_id), run_id, inputs, virtual_time=self.virtual_time)
         recorder.handler = self
         recorder.enter(run_id, Frame(recorder, run_id, None))

@@ -84,9 +84,7 @@ class LiveRecorder(Recorder):
             self.conversations = self._memory.take(self.thread_id)
             trace = trace_of(config, self.run_id)
             recorded = isinstance(runtime.store, RecordingStore)
-            self.start_turn(
-                self.fed, checkpoint_id, settings_of(config), store_recorded=recorded, trace=trace
-            )
+            self.start_turn(self.fed, checkpoint_id, settings_of(config), store_recorded=recorded, trace=trace)
         except Exception as error:
             self.miss("the turn's input", error)
 
@@ -135,9 +133,7 @@ def trace_of(config: RunnableConfig, run_id: UUID) -> Sequence[Any]:
     if tracer is None and not tracing_is_enabled():
         return ()
     outer = (tracer and tracer.run_map.get(str(run_id))) or get_current_run_tree()
-    project = (
-        (tracer and tracer.project_name) or get_tracing_context()["project_name"] or get_tracer_project()
-    )
+    project = (tracer and tracer.project_name) or get_tracing_context()["project_name"] or get_tracer_project()
     return [
         (outer.trace_id if outer else run_id).bytes,
         run_id.bytes,

@@ -244,9 +244,7 @@ def _call(entry: CallEntry, id: str, index: int, parent: str | None) -> Call:
 
 # Calls within a step may be concurrent, so their order is left out of both hashes.
 def _action_hash(node: str, calls: Sequence[Call]) -> str:
-    decided = (
-        f"{c.kind} {c.name} {c.request_hash} {c.response_hash if c.kind == 'model' else ''}" for c in calls
-    )
+    decided = (f"{c.kind} {c.name} {c.request_hash} {c.response_hash if c.kind == 'model' else ''}" for c in calls)
     return link(node, *sorted(decided))
 
 

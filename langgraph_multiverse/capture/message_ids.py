@@ -40,9 +40,7 @@ def map_messages(value: Any, change: Callable[[BaseMessage], BaseMessage], *, lo
         changed = map_messages(value.value, change, loose=loose)
         return value if changed is value.value else Overwrite(changed)
     if isinstance(value, list) and (loose or as_message(value) is None):
-        return _map_items(
-            value, lambda item: map_messages(item, change, loose=loose and not isinstance(item, list))
-        )
+        return _map_items(value, lambda item: map_messages(item, change, loose=loose and not isinstance(item, list)))
     message = as_message(("user", value) if loose and isinstance(value, str) else value)
     if message is None or isinstance(message, RemoveMessage):
         return value
@@ -78,9 +76,7 @@ class KnownIds:
             if type(entry) is CallEntry and entry.kind == "model":
                 self._learn(request_messages(entry, only_new=True))
                 continue
-            kept = (
-                entry.input if type(entry) is TurnStart else entry.update if type(entry) is StepEnd else None
-            )
+            kept = entry.input if type(entry) is TurnStart else entry.update if type(entry) is StepEnd else None
             written = list(messages_in(kept.thaw())) if kept else []
             if any(isinstance(message, RemoveMessage) for message in written):
                 writer = tape.step_of(entry.turn, entry.id) if type(entry) is StepEnd else feeds[entry.turn]
@@ -121,9 +117,7 @@ class IdDealer:
             return update
         return map_updates(
             update,
-            lambda name, value: (
-                map_messages(value, self._with_id, loose=True) if name in self.known.fields else value
-            ),
+            lambda name, value: map_messages(value, self._with_id, loose=True) if name in self.known.fields else value,
         )
 
     def _with_id(self, message: BaseMessage) -> BaseMessage:

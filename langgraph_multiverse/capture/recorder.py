@@ -93,9 +93,7 @@ class Recorder:
         if isinstance(fed, Command) and fed.resume is not None:
             by_id = isinstance(fed.resume, dict) and all(map(is_interrupt_id, fed.resume))
             for id, answer in fed.resume.items() if by_id else [(None, fed.resume)]:
-                answers.append(
-                    [id, self.sink.freeze(answer), digest(answer), (sources or {}).get(id, "live")]
-                )
+                answers.append([id, self.sink.freeze(answer), digest(answer), (sources or {}).get(id, "live")])
             fed = dataclasses.replace(fed, resume=None)
         self.traced = bool(trace)
         self.emit(
@@ -119,9 +117,7 @@ class Recorder:
 
     def end_turn(self, error: BaseException | None) -> Ending:
         status: Ending = _ending(error) if error else "interrupted" if self.paused else "completed"
-        first, last = (
-            (self.checkpoint_ids[0], self.checkpoint_ids[-1]) if self.checkpoint_ids else (None, None)
-        )
+        first, last = (self.checkpoint_ids[0], self.checkpoint_ids[-1]) if self.checkpoint_ids else (None, None)
         described = self.describe(error) if error else ()
         self.emit(TurnEnd(self.turn, status, wall_clock(), first, last, described, self.gaps or ()))
         for run_id in list(self.run_ids):
@@ -194,9 +190,7 @@ class Recorder:
         conversation = self.conversations.setdefault(owner.step.path, Conversation())
         return CallFrame(owner, run_id, "model", name, *conversation.keep(self.sink, messages, params))
 
-    def start_call(
-        self, owner: Frame, run_id: UUID | None, kind: CallKind, name: str, request: Any
-    ) -> CallFrame:
+    def start_call(self, owner: Frame, run_id: UUID | None, kind: CallKind, name: str, request: Any) -> CallFrame:
         return CallFrame(owner, run_id, kind, name, [self.sink.freeze(plain(request))], digest(request))
 
     def end_call(self, frame: CallFrame, response: Any, error: BaseException | None = None) -> None:

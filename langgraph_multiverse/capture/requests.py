@@ -50,9 +50,7 @@ class Conversation:
     def weight(self) -> int:
         return sum(len(part.packed) for part in self._last if part)
 
-    def keep(
-        self, sink: Sink, messages: Sequence[BaseMessage], params: Mapping[str, Any]
-    ) -> tuple[list[Any], str]:
+    def keep(self, sink: Sink, messages: Sequence[BaseMessage], params: Mapping[str, Any]) -> tuple[list[Any], str]:
         """The request as a `CallEntry` holds it, and its hash."""
         last_settings, last_system, last_rest = self._last
         lead = next((i for i, m in enumerate(messages) if not isinstance(m, SystemMessage)), len(messages))
@@ -77,9 +75,9 @@ def _settings(sink: Sink, params: Mapping[str, Any], last: _Part | None) -> _Par
     if last and last.packed == packed:
         return last
     given = {k: v for k, v in params.items() if v is not None and not k.startswith(("stream", "ls_"))}
-    schemas = {key: plain(given.pop(key)) for key in ("response_format", "functions") if key in given}
+    schemas: dict[str, Any] = {key: plain(given.pop(key)) for key in ("response_format", "functions") if key in given}
     tools = plain(given.pop("tools", []))
-    settings = {"tools": tools, "params": {**without_secrets(plain(given)), **schemas}}
+    settings: dict[str, Any] = {"tools": tools, "params": {**without_secrets(plain(given)), **schemas}}
     return _Part(packed, 0, digest(settings), sink.freeze(settings))
 
 

@@ -37,15 +37,11 @@ def self_contained_values(
     values = dict(saved.checkpoint["channel_values"])
     for name, value in values.items():
         if isinstance(value, TranscriptRef):
-            values[name] = [
-                entry.value for entry in saver.get_transcript(config=saved.config, ref=value).entries
-            ]
+            values[name] = [entry.value for entry in saver.get_transcript(config=saved.config, ref=value).entries]
     deltas = saved.metadata.get("counters_since_delta_snapshot", {}).keys() - values.keys()
     written = sorted(deltas & saved.checkpoint["channel_versions"].keys())
     for name, history in saver.get_delta_channel_history(config=saved.config, channels=written).items():
-        values[name] = DeltaSnapshot(
-            _sum(bare(history.get("seed")), (write[2] for write in history["writes"]))
-        )
+        values[name] = DeltaSnapshot(_sum(bare(history.get("seed")), (write[2] for write in history["writes"])))
     return values
 
 

@@ -73,9 +73,7 @@ class TapeStep:
         "start",
     )
 
-    def __init__(
-        self, start: StepStart, address: str, scope: "Scope", outer: "TapeStep | None", feed: "Feed"
-    ) -> None:
+    def __init__(self, start: StepStart, address: str, scope: "Scope", outer: "TapeStep | None", feed: "Feed") -> None:
         self.start = start
         self.end: StepEnd | None = None
         self.address = address
@@ -179,14 +177,9 @@ class Feed:
         asked: dict[str, tuple[TapeStep, Sequence[object]]] = {}
         for layer in list(self.root.ordered_layers())[-1:]:
             for step in (
-                step
-                for attempts in layer
-                if attempts[-1].status == "interrupted"
-                for step in attempts[-1].walk()
+                step for attempts in layer if attempts[-1].status == "interrupted" for step in attempts[-1].walk()
             ):
-                asked.update(
-                    {question[0]: (step, question) for question in (step.end.questions if step.end else ())}
-                )
+                asked.update({question[0]: (step, question) for question in (step.end.questions if step.end else ())})
         return asked
 
 
@@ -238,9 +231,7 @@ class Tape:
     def scope_in(self, outer: TapeStep | None, label: str, first_id: int = 0) -> Scope:
         if outer is None:
             return self.feeds[-1].root
-        return outer.scopes.get(label) or outer.scopes.setdefault(
-            label, Scope(f"{outer.address}/{label}", first_id)
-        )
+        return outer.scopes.get(label) or outer.scopes.setdefault(label, Scope(f"{outer.address}/{label}", first_id))
 
     def _add_step(self, start: StepStart, feed: Feed) -> None:
         outer = None if start.enclosing is None else self._steps.get((start.turn, start.enclosing))
@@ -294,6 +285,4 @@ def attempt_address(first: str, earlier_attempts: int) -> str:
 
 
 def _was_lost(attempts: list[TapeStep], turn: bytes) -> bool:
-    return (
-        bool(attempts) and attempts[-1].start.turn != turn and attempts[-1].status in ("completed", "stopped")
-    )
+    return bool(attempts) and attempts[-1].start.turn != turn and attempts[-1].status in ("completed", "stopped")

@@ -23,14 +23,12 @@ class Timeline:
         self.to_head = checkpoint_id is None
         roots = {header.id: header for header in self.headers if not header.ns}
         if checkpoint_id is not None and checkpoint_id not in roots:
-            raise NotFoundError(
-                f"Thread {thread_id!r} has no checkpoint {checkpoint_id!r}; it may have been pruned."
-            )
+            raise NotFoundError(f"Thread {thread_id!r} has no checkpoint {checkpoint_id!r}; it may have been pruned.")
         self.chain: list[Header] = []
         header = roots.get(checkpoint_id or next(reversed(roots), ""))
         while header is not None:
             self.chain.append(header)
-            header = roots.pop(header.parent_id, None)
+            header = roots.pop(header.parent_id or "", None)
         self.chain.reverse()
         self.positions: dict[str | None, int] = {None: -1, **{h.id: i for i, h in enumerate(self.chain)}}
         self.gaps: list[str] = []
@@ -63,9 +61,7 @@ class Timeline:
             limit, following = position, start
         return self._with_nested_edits([entry for part in reversed(selected) for entry in part])
 
-    def _superseded(
-        self, end: TurnEnd | None, position: int, limit: int, following: TurnStart | None
-    ) -> bool:
+    def _superseded(self, end: TurnEnd | None, position: int, limit: int, following: TurnStart | None) -> bool:
         if end is None:
             # A turn that crashed before its first checkpoint, and was then fed again.
             return position == limit and following is not None and following.kind != "continue"
@@ -80,9 +76,7 @@ class Timeline:
         if end is not None and end.last_checkpoint_id in self.positions:
             return min(self.positions[end.last_checkpoint_id], limit)
         own = position
-        while own < limit and (
-            self.chain[own + 1].source == "loop" or (own == position and start.kind != "edit")
-        ):
+        while own < limit and (self.chain[own + 1].source == "loop" or (own == position and start.kind != "edit")):
             own += 1
         return own
 
@@ -99,14 +93,11 @@ class Timeline:
         dropped: set[int | None] = set()
         for entry in turn:
             if type(entry) is StepStart and (
-                entry.enclosing in dropped
-                or (entry.enclosing is None and entry.superstep > self.chain[own].step)
+                entry.enclosing in dropped or (entry.enclosing is None and entry.superstep > self.chain[own].step)
             ):
                 dropped.add(entry.id)
             elif type(entry) is TurnEnd and not (whole and entry.status == "completed"):
-                kept.append(
-                    entry._replace(status="interrupted", error=(), last_checkpoint_id=self.chain[own].id)
-                )
+                kept.append(entry._replace(status="interrupted", error=(), last_checkpoint_id=self.chain[own].id))
             elif getattr(entry, "step", getattr(entry, "id", -1)) not in dropped:
                 kept.append(entry)
         return kept
@@ -121,17 +112,14 @@ class Timeline:
 
     def _edit(self, header: Header) -> Sequence[Entry]:
         before, after = (
-            self.saver.get_tuple(address(self.thread_id, id, header.ns))
-            for id in (header.parent_id, header.id)
+            self.saver.get_tuple(address(self.thread_id, id, header.ns)) for id in (header.parent_id, header.id)
         )
         if before is None or after is None:
             return ()
         edit = read_edit(self.saver, before, after)
         token, time = header.id.encode(), datetime.fromisoformat(header.ts).timestamp()
         own = (None, None) if header.ns else (header.id, header.id)
-        start = TurnStart(
-            token, "edit", time, header.parent_id, edit_hash(edit), self.saver.store.freeze(edit)
-        )
+        start = TurnStart(token, "edit", time, header.parent_id, edit_hash(edit), self.saver.store.freeze(edit))
         return start, TurnEnd(token, "completed", time, *own)
 
     def _with_nested_edits(self, entries: list[Entry]) -> list[Entry]:
@@ -139,18 +127,9 @@ class Timeline:
         spaces = {entry.ns for entry in entries if type(entry) is StepStart}
         recorded = {e.checkpoint_id for e in entries if type(e) is TurnStart and e.kind == "edit"}
         for header in self.headers:
-            if (
-                header.ns in spaces
-                and header.ns
-                and header.source == "update"
-                and header.parent_id not in recorded
-            ):
+            if header.ns in spaces and header.ns and header.source == "update" and header.parent_id not in recorded:
                 edit: Any = self._edit(header)
-                later = (
-                    i
-                    for i, e in enumerate(entries)
-                    if edit and type(e) is TurnStart and e.time > edit[0].time
-                )
+                later = (i for i, e in enumerate(entries) if edit and type(e) is TurnStart and e.time > edit[0].time)
                 at = next(later, len(entries))
                 entries[at:at] = edit
         return entries

@@ -7,7 +7,15 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.cut import Cut
-from langgraph_multiverse.records.interventions import ContextMask, Intervention, StateMask, StatePatch
+from langgraph_multiverse.records.interventions import (
+    ContextMask,
+    Intervention,
+    MessagePatch,
+    ModelResponseSubstitution,
+    StateMask,
+    StatePatch,
+    ToolArgsPatch,
+)
 from langgraph_multiverse.records.patch import PatchError
 
 T = TypeVar("T")
@@ -105,6 +113,15 @@ class Aim:
         once = isinstance(self.intervention, StatePatch | StateMask) and self.target.node is None
         return not once and (self.target.occurrence is None or isinstance(self.intervention, ContextMask))
 
+    def patches_answer_at(self, place: Place) -> bool:
+        """Whether its first match is the answer of this model call, or a message that the call's step wrote."""
+        first = self.first.place if self.first else None
+        if first is None or first.address != place.address:
+            return False
+        if isinstance(self.intervention, ModelResponseSubstitution | ToolArgsPatch):
+            return first.call == place.call
+        return isinstance(self.intervention, MessagePatch) and first.moment == "end"
+
     def is_before_cut(self, place: Place) -> bool:
         if self.cut is None:
             return False
@@ -122,9 +139,7 @@ class Aim:
                 return False
         if target.node is not None:
             route = f"/{'/'.join(place.path)}/"
-            if not (
-                route.endswith(f"/{target.node}/") if place.moment == "start" else f"/{target.node}/" in route
-            ):
+            if not (route.endswith(f"/{target.node}/") if place.moment == "start" else f"/{target.node}/" in route):
                 return False
         return (
             (self.label is None or self.label == place.call)
@@ -153,9 +168,7 @@ class Aim:
         with self._lock:
             counted = self.matches is not None or self.target.occurrence is not None
             key = self._key(place, subject) if counted else None
-            if self.matches is None and (
-                not self._is_the_occurrence(place, key) or self.is_before_cut(place)
-            ):
+            if self.matches is None and (not self._is_the_occurrence(place, key) or self.is_before_cut(place)):
                 return otherwise
             try:
                 changed, misfit = change(), None
@@ -183,9 +196,7 @@ class Aim:
         if self._chosen is None:
             # Counting follows a run that took another route, but parallel steps arrive in any order.
             pinned = self.pinned
-            by_key = pinned and (
-                not place.diverged or (isinstance(key, tuple) and _parallel(place, pinned.place))
-            )
+            by_key = pinned and (not place.diverged or (isinstance(key, tuple) and _parallel(place, pinned.place)))
             if (
                 key == pinned.key
                 if pinned and by_key

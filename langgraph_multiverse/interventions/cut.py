@@ -38,9 +38,7 @@ class Cut:
             return self.keeps(address)
         before, inside = self.open[address]
         step: TapeStep = self.tape.by_address[address]
-        return any(
-            call.label == label and call.entry.id < before and not _holds(call, inside) for call in step.calls
-        )
+        return any(call.label == label and call.entry.id < before and not _holds(call, inside) for call in step.calls)
 
     def lies_within(self, call: TapeCall) -> bool:
         return call.step.address in self.open and _holds(call, self.open[call.step.address][1])

@@ -74,11 +74,7 @@ def patch_requested(aim: Aim, place: Place, messages: list[BaseMessage]) -> list
 
     def patch(message: BaseMessage) -> BaseMessage:
         subject = subject_of(aim, message)
-        if (
-            not aim.selects(subject)
-            or (content := digest(message)) in aim.done
-            or ("written", content) in aim.done
-        ):
+        if not aim.selects(subject) or (content := digest(message)) in aim.done or ("written", content) in aim.done:
             return message
         if message.id and aim.first and aim.matches is None and content not in aim.request_only:
             return message
@@ -103,9 +99,7 @@ def mask_clause(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[Bas
     def mask(message: BaseMessage) -> BaseMessage:
         subject = subject_of(aim, message)._replace(identity=None)
         for clause in [aim.target.text] if aim.target.text else clauses(subject.text):
-            message = aim.apply(
-                place, subject._replace(value=clause), partial(_without, clause, message), message
-            )
+            message = aim.apply(place, subject._replace(value=clause), partial(_without, clause, message), message)
         return message
 
     return _on_prompts(aim, messages, mask)
@@ -139,9 +133,7 @@ def _without(clause: str, message: BaseMessage) -> BaseMessage:
     if content == message.content:
         raise PatchError("the clause spans several content blocks; mask each part.")
     if isinstance(content, list):
-        content = [
-            block for block in content if block and (isinstance(block, str) or block.get("text") != "")
-        ]
+        content = [block for block in content if block and (isinstance(block, str) or block.get("text") != "")]
     return message.model_copy(update={"content": content})
 
 

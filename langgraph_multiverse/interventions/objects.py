@@ -16,9 +16,7 @@ from langgraph_multiverse.records.patch import PatchError, apply_payload, check_
 
 Payload = Mapping[str, Any]
 
-_MESSAGE_FIELDS = frozenset(
-    {"role", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"}
-)
+_MESSAGE_FIELDS = frozenset({"role", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"})
 _CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
 
 
@@ -93,9 +91,7 @@ def with_tool_calls(message: AIMessage, calls: Sequence[Mapping[str, Any]]) -> A
     ]
     content = message.content
     if isinstance(content, list):
-        content = [
-            block for block in content if isinstance(block, str) or block.get("type") not in _CALL_BLOCKS
-        ]
+        content = [block for block in content if isinstance(block, str) or block.get("type") not in _CALL_BLOCKS]
     others = {key: value for key, value in message.additional_kwargs.items() if key != "tool_calls"}
     fields = {name: getattr(message, name) for name in ("id", "name", "response_metadata", "usage_metadata")}
     return AIMessage(content or "", tool_calls=tool_calls, additional_kwargs=others, **fields)
@@ -108,9 +104,7 @@ def _restore(old: Any, new: Any) -> Any:
     if plain(old) == new:
         return old
     if isinstance(old, BaseMessage):
-        same_role = (
-            isinstance(new, dict) and new.get("role") == plain(old)["role"] and new.get("id") == old.id
-        )
+        same_role = isinstance(new, dict) and new.get("role") == plain(old)["role"] and new.get("id") == old.id
         return with_fields(old, new) if same_role else as_message(new) or new  # type: ignore[arg-type]
     if isinstance(old, dict):
         keys = {str(key): key for key in old}
@@ -143,11 +137,7 @@ def conform(annotation: Any, value: Any, *, exact: bool = True) -> Any:
         return value  # A type that pydantic cannot describe sets no rule.
     except ValidationError as error:
         raise PatchError(f"the schema rejects this value: {explain(error)}") from None
-    lossy = (
-        isinstance(value, dict | list)
-        and isinstance(converted, dict | list)
-        and plain(converted) != plain(value)
-    )
+    lossy = isinstance(value, dict | list) and isinstance(converted, dict | list) and plain(converted) != plain(value)
     return value if exact and lossy else converted
 
 
@@ -165,9 +155,7 @@ def change_at(value: Any, parts: Sequence[str], change: Callable[[Any], Any]) ->
     if head in (fields := _fields(value)):
         return _replace(value, {head: change_at(fields[head], rest, change)})
     known = [str(key) for key in (value if isinstance(value, Mapping) else _fields(value))]
-    offer = (
-        nearest(head, known) if known else f"It has {len(value)} items." if isinstance(value, list) else ""
-    )
+    offer = nearest(head, known) if known else f"It has {len(value)} items." if isinstance(value, list) else ""
     raise PatchError(f"the pointer leads to {head!r}, which is not there. {offer}")
 
 
@@ -193,8 +181,4 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _replace(value: Any, fields: dict[str, Any]) -> Any:
-    return (
-        value.model_copy(update=fields)
-        if isinstance(value, BaseModel)
-        else dataclasses.replace(value, **fields)
-    )
+    return value.model_copy(update=fields) if isinstance(value, BaseModel) else dataclasses.replace(value, **fields)

@@ -63,15 +63,10 @@ def _edit(aims: Sequence[Aim], place: Place, request: ModelRequest) -> ModelRequ
         elif isinstance(aim.intervention, kinds.ToolMask):
             request = replace(request, tools=[tool for tool in request.tools if not _masks(aim, place, tool)])
         elif isinstance(aim.intervention, kinds.ToolSchemaPatch):
-            tools = [
-                aim.apply(place, _subject(t), partial(_patch_schema, aim.payload, t), t)
-                for t in request.tools
-            ]
+            tools = [aim.apply(place, _subject(t), partial(_patch_schema, aim.payload, t), t) for t in request.tools]
             request = replace(request, tools=tools)
         elif isinstance(aim.intervention, kinds.ModelConfigPatch):
-            request = aim.apply(
-                place, Subject(request.params), partial(_reconfigure, aim.payload, request), request
-            )
+            request = aim.apply(place, Subject(request.params), partial(_reconfigure, aim.payload, request), request)
     if _shape(messages) != _shape(request.messages):
         messages = edits.paired(messages)
     return replace(request, messages=messages)
@@ -126,7 +121,5 @@ def _reconfigure(payload: Mapping[str, Any], request: ModelRequest) -> ModelRequ
         value = {key: item for key, item in apply_payload(payload, before).items() if before.get(key) != item}
     changes = payload.get("merge", value)
     if not isinstance(changes, dict):
-        raise PatchError(
-            "give settings as merge={...}, or another model as value='provider:name' or a chat model."
-        )
+        raise PatchError("give settings as merge={...}, or another model as value='provider:name' or a chat model.")
     return replace(request, settings={**request.settings, **changes})

@@ -46,19 +46,11 @@ class Action(NamedTuple):
 
 def as_text(value: Any) -> str:
     data = plain(value)
-    return (
-        data
-        if isinstance(data, str)
-        else text_of(data)
-        if _has_text(data)
-        else json.dumps(data, ensure_ascii=False)
-    )
+    return data if isinstance(data, str) else text_of(data) if _has_text(data) else json.dumps(data, ensure_ascii=False)
 
 
 def _has_text(data: Any) -> bool:
-    return isinstance(data, list) and any(
-        isinstance(block, dict) and block.get("type") == "text" for block in data
-    )
+    return isinstance(data, list) and any(isinstance(block, dict) and block.get("type") == "text" for block in data)
 
 
 def _applicable(aims: Sequence[Aim], kind: Any, place: Place, response: Any) -> list[Aim]:
@@ -76,9 +68,7 @@ def edit_reply(aims: Sequence[Aim], place: Place, reply: Any) -> Any:
     for aim in _applicable(aims, kinds.ModelResponseSubstitution, place, reply):
         old = reply if isinstance(reply, AIMessage) else AIMessage("")
         calls = old.tool_calls
-        subject = Subject(
-            old, old.text, "assistant", old.id, [c["name"] for c in calls], [c["id"] for c in calls]
-        )
+        subject = Subject(old, old.text, "assistant", old.id, [c["name"] for c in calls], [c["id"] for c in calls])
         reply = aim.apply(place, subject, partial(_replace_reply, aim.payload, old), reply)
     return reply
 
@@ -87,9 +77,7 @@ def _replace_reply(payload: Payload, reply: AIMessage) -> BaseMessage:
     if "value" not in payload:
         return patch_message(payload, reply)
     value = plain(payload["value"])
-    fields = (
-        value if isinstance(value, dict) and value.keys() & {"content", "tool_calls"} else {"content": value}
-    )
+    fields = value if isinstance(value, dict) and value.keys() & {"content", "tool_calls"} else {"content": value}
     return with_fields(AIMessage("", id=reply.id), fields)
 
 
@@ -134,9 +122,7 @@ def is_masked(aims: Sequence[Aim], place: Place, action: Action) -> bool:
     for aim in aims:
         if isinstance(aim.intervention, kinds.ToolMask):
             subject = action.subject()._replace(identity=lambda: action.name)
-            if action.name in aim.done or (
-                not aim.reads_content and aim.covers(place) and aim.hits(place, subject)
-            ):
+            if action.name in aim.done or (not aim.reads_content and aim.covers(place) and aim.hits(place, subject)):
                 return True
     return False
 
@@ -145,9 +131,7 @@ def edit_result(aims: Sequence[Aim], place: Place, action: Action, result: Any) 
     for aim in _applicable(aims, kinds.ToolResultSubstitution, place, result):
         content = None if result is UNANSWERED else result_of(result)
         text = f"{as_text(content)}\n{as_text(action.arguments)}" if aim.target.text else ""
-        result = aim.apply(
-            place, action.subject(content, text), partial(_replace_result, aim.payload, result), result
-        )
+        result = aim.apply(place, action.subject(content, text), partial(_replace_result, aim.payload, result), result)
     return result
 
 
@@ -160,11 +144,7 @@ def _replace_result(payload: Payload, result: Any) -> Any:
         return patch_object(payload, result)
 
     def own(message: BaseMessage) -> BaseMessage:
-        return (
-            _replace_result(payload, message)
-            if isinstance(message, ToolMessage) and not message.id
-            else message
-        )  # type: ignore[no-any-return]
+        return _replace_result(payload, message) if isinstance(message, ToolMessage) and not message.id else message
 
     if any(op.get("path", "").startswith("/update/") for op in payload.get("ops", ())):
         return dataclasses.replace(result, update=patch_object(payload, {"update": result.update})["update"])
@@ -183,9 +163,7 @@ def edit_documents(aims: Sequence[Aim], place: Place, documents: Any) -> Any:
             ]
             documents = [chunk for replaced in chunks for chunk in replaced]
         else:
-            documents = aim.apply(
-                place, Subject(documents), partial(_replace_all, aim.payload, documents), documents
-            )
+            documents = aim.apply(place, Subject(documents), partial(_replace_all, aim.payload, documents), documents)
     return documents
 
 
@@ -213,9 +191,7 @@ def _documents(value: Any, metadata: Mapping[str, Any] | None = None) -> list[Do
         fields = {"page_content": item} if isinstance(item, str) else item
         if not isinstance(fields, dict) or not isinstance(fields.get("page_content"), str):
             raise PatchError("a chunk is a string, a Document or a mapping with 'page_content'.")
-        documents.append(
-            Document(fields["page_content"], metadata=fields.get("metadata", dict(metadata or {})))
-        )
+        documents.append(Document(fields["page_content"], metadata=fields.get("metadata", dict(metadata or {}))))
     return documents
 
 
@@ -224,9 +200,7 @@ def hide_memories(aims: Sequence[Aim], place: Place, result: Any) -> Any:
         if not isinstance(item, Item):
             return False
         name = "/".join([*item.namespace, item.key])
-        subject = Subject(
-            item, as_text(item.value), namespace=item.namespace, key=item.key, identity=lambda: name
-        )
+        subject = Subject(item, as_text(item.value), namespace=item.namespace, key=item.key, identity=lambda: name)
         return sum(aim.hits(place, subject) for aim in masks) > 0
 
     masks = covering(aims, kinds.MemoryMask, place)
@@ -252,9 +226,7 @@ class Fault(NamedTuple):
 
 def faults(aims: Sequence[Aim], place: Place, action: Action) -> list[Fault]:
     found = [
-        aim.apply(
-            place, action.subject(), partial(_fault, aim.payload.get("merge") or aim.payload["value"]), None
-        )
+        aim.apply(place, action.subject(), partial(_fault, aim.payload.get("merge") or aim.payload["value"]), None)
         for aim in covering(aims, kinds.LatencyOrErrorInjection, place)
         if place.call_kind != "store" or aim.target.call_kind or aim.label
     ]
@@ -267,9 +239,7 @@ def _fault(spec: Any) -> Fault:
         or not spec.keys() & {"error", "delay"}
         or spec.keys() - {"error", "delay", "message"}
     ):
-        raise PatchError(
-            "give value={'error': 'TimeoutError'} (and a 'message' if you like) or {'delay': 2.0}."
-        )
+        raise PatchError("give value={'error': 'TimeoutError'} (and a 'message' if you like) or {'delay': 2.0}.")
     delay = spec.get("delay", 0)
     if type(delay) not in (int, float) or not 0 <= delay <= 86_400:
         raise PatchError("'delay' is a number of seconds, up to a day.")
@@ -280,9 +250,7 @@ def _fault(spec: Any) -> Fault:
     module, _, short = str(name).rpartition(":" if ":" in str(name) else ".")
     path = f"{module or builtins.__name__}:{short}"
     if imported_exception(path) is None:
-        raise PatchError(
-            f"{name!r} is no built-in exception, nor a 'module.Class' of a module that is imported."
-        )
+        raise PatchError(f"{name!r} is no built-in exception, nor a 'module.Class' of a module that is imported.")
     message = str(spec.get("message", f"injected {short}"))
     return Fault(delay, rebuild([short, message, f"{short}({message!r})", [path], {}]))
 

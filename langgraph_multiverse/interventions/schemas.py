@@ -10,11 +10,7 @@ from langgraph_multiverse.capture.state import is_field
 
 
 def state_types(channels: Mapping[str, Any], schema: Any = None) -> dict[str, Any]:
-    types = {
-        name: _holds(channel)
-        for name, channel in channels.items()
-        if is_field(name) and hasattr(channel, "typ")
-    }
+    types = {name: _holds(channel) for name, channel in channels.items() if is_field(name) and hasattr(channel, "typ")}
     for name, field in getattr(schema, "model_fields", {}).items():
         if name in types and isinstance(channels[name], LastValue):
             types[name] = Annotated[field.annotation, field]
@@ -30,8 +26,4 @@ def input_types(channels: Mapping[str, Any], schema: Any = None) -> dict[str, An
 def _holds(channel: Any) -> Any:
     kind = channel.ValueType
     # Validating LangChain's union of message types would refuse the dicts and tuples that reducers accept.
-    return (
-        list
-        if BaseMessage.__module__.rpartition(".")[0] in repr(kind) and "list" in repr(kind).lower()
-        else kind
-    )
+    return list if BaseMessage.__module__.rpartition(".")[0] in repr(kind) and "list" in repr(kind).lower() else kind

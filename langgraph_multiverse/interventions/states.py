@@ -15,9 +15,7 @@ from langgraph_multiverse.records.patch import PatchError, check_pointer
 STATE_KINDS = (StatePatch, StateMask)
 
 
-def edit_state(
-    aims: Sequence[Aim], place: Place, state: Mapping[str, Any], types: Mapping[str, Any]
-) -> dict[str, Any]:
+def edit_state(aims: Sequence[Aim], place: Place, state: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that change before a step. `types` has every field that the state may hold."""
     edited = state
     for aim in covering(aims, STATE_KINDS, place):
@@ -62,9 +60,7 @@ def _patch(aim: Aim, value: Any, types: Mapping[str, Any]) -> Any:
 def _patch_state(aim: Aim, state: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
     patched = _patch(aim, dict(state), types)
     if not isinstance(patched, dict) or state.keys() - patched.keys():
-        raise PatchError(
-            "a patch can change the state's fields but not remove one. Use state_mask to blank it."
-        )
+        raise PatchError("a patch can change the state's fields but not remove one. Use state_mask to blank it.")
     for name, value in patched.items():
         if name not in state or state[name] is not value:
             if types and name not in types and name not in state:

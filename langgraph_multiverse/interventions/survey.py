@@ -52,22 +52,16 @@ def feed_place(feed: Feed) -> Place:
 
 
 def question_place(address: str, turn: int, asker: TapeStep, position: int | None) -> Place:
-    return Place(
-        "call", address, asker.path, turn, "human", None if position is None else f"human-{position}"
-    )
+    return Place("call", address, asker.path, turn, "human", None if position is None else f"human-{position}")
 
 
-def take_aim(
-    base: Base, intervention: kinds.Intervention, position: int, cut: Cut | None, *, whole: bool
-) -> Aim:
+def take_aim(base: Base, intervention: kinds.Intervention, position: int, cut: Cut | None, *, whole: bool) -> Aim:
     """Resolve a target against the base run, or refuse it. Without `whole`, stop at the first match."""
     aim = Aim(intervention, position)
     aim.cut = cut
     _resolve_place(base, aim)
     occurrence = intervention.target.occurrence
-    whole = occurrence is not None or (
-        whole and isinstance(intervention, kinds.MessagePatch | kinds.ToolArgsPatch)
-    )
+    whole = occurrence is not None or (whole and isinstance(intervention, kinds.MessagePatch | kinds.ToolArgsPatch))
     matches: list[Match] = []
     for match in Survey(base, aim).of_run():
         matches.append(match)
@@ -76,14 +70,10 @@ def take_aim(
     if occurrence is not None and matches:
         matches = _pick(aim, matches)
     if not matches:
-        raise InterventionError(
-            f"{intervention} matches nothing in run {base.run.thread_id!r}. {_offer(base, aim)}"
-        )
+        raise InterventionError(f"{intervention} matches nothing in run {base.run.thread_id!r}. {_offer(base, aim)}")
     later = [match for match in matches if not aim.is_before_cut(match.place)]
     if not later:
-        raise InterventionError(
-            f"{intervention} matches only before the fork point. Fork earlier, or leave out at=."
-        )
+        raise InterventionError(f"{intervention} matches only before the fork point. Fork earlier, or leave out at=.")
     fitting = [match for match in later if not match.misfit]
     if not fitting:
         raise InterventionError(f"{intervention} does not fit what it matches: {later[0].misfit}")
@@ -115,9 +105,7 @@ def reaches(base: Base, aim: Aim, calls: Iterable[TapeCall], steps: Iterable[Tap
         survey.written(step)
     pinned = aim.pinned
     return any(
-        not match.misfit
-        and not aim.is_before_cut(match.place)
-        and (pinned is None or match.key == pinned.key)
+        not match.misfit and not aim.is_before_cut(match.place) and (pinned is None or match.key == pinned.key)
         for match in survey.found
     )
 
@@ -131,9 +119,7 @@ class Survey:
         self.found: list[Match] = self.aim.matches  # type: ignore[assignment]
         self.read: set[tuple[str, ...]] = set()
         """Nodes whose history has been gone through, so that only what is new need be."""
-        by_id = isinstance(self.kind, kinds.MessagePatch) and (
-            aim.target.message or aim.target.occurrence is not None
-        )
+        by_id = isinstance(self.kind, kinds.MessagePatch) and (aim.target.message or aim.target.occurrence is not None)
         self.dealer = IdDealer(base.ids) if by_id else None
 
     def of_run(self) -> Iterator[Match]:
@@ -233,9 +219,7 @@ class Survey:
             if not self.aim.is_before_cut(place):
                 self.read.add(call.step.path)
             settings = call.entry.request[0].thaw()
-            edit_request(
-                self.aims, place, ModelRequest(messages, settings["tools"], params=settings["params"])
-            )
+            edit_request(self.aims, place, ModelRequest(messages, settings["tools"], params=settings["params"]))
         elif isinstance(self.kind, kinds.ModelResponseSubstitution):
             responses.edit_reply(self.aims, place, thaw(call.entry.response))
         elif isinstance(self.kind, kinds.ToolArgsPatch):
@@ -273,21 +257,13 @@ def stored_items(operation: str, response: Any) -> Any:
 def step_index(run: Run, step: int | str) -> int:
     if isinstance(step, int):
         if not -len(run.steps) <= step < len(run.steps):
-            raise InterventionError(
-                f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {step}."
-            )
+            raise InterventionError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {step}.")
         return step % len(run.steps)
-    found = [
-        candidate.index
-        for candidate in run.steps
-        if len(step) >= 6 and candidate.hash.startswith(step.lower())
-    ]
+    found = [candidate.index for candidate in run.steps if len(step) >= 6 and candidate.hash.startswith(step.lower())]
     if not found and step.removeprefix("-").isdecimal():
         return step_index(run, int(step))
     if not found:
-        raise InterventionError(
-            f"No step of run {run.thread_id!r} has the hash {step!r}. Give an index or a hash."
-        )
+        raise InterventionError(f"No step of run {run.thread_id!r} has the hash {step!r}. Give an index or a hash.")
     return found[0]
 
 
@@ -330,9 +306,7 @@ def _pick(aim: Aim, matches: list[Match]) -> list[Match]:
         distinct.setdefault(match.key, match)
     occurrence, ordered = aim.target.occurrence or 0, list(distinct.values())
     if not -len(ordered) <= occurrence < len(ordered):
-        raise InterventionError(
-            f"{aim.intervention} has only {len(ordered)} matches; occurrence counts from 0."
-        )
+        raise InterventionError(f"{aim.intervention} has only {len(ordered)} matches; occurrence counts from 0.")
     aim.ordinal = occurrence % len(ordered)
     aim.pinned, aim.earlier = ordered[aim.ordinal], ordered[: aim.ordinal]
     return [match for match in matches if match.key == aim.pinned.key]
@@ -354,9 +328,7 @@ def _check_hash(base: Base, aim: Aim, match: Match) -> None:
 def _offer(base: Base, aim: Aim) -> str:
     """Name the nearest things that do exist."""
     target, run = aim.target, base.run
-    if isinstance(aim.intervention, kinds.MemoryMask) and not any(
-        f.start.store_recorded for f in base.tape.feeds
-    ):
+    if isinstance(aim.intervention, kinds.MemoryMask) and not any(f.start.store_recorded for f in base.tape.feeds):
         return "Its store was not recorded: run the graph through mv.graph."
     listed = run.targets()
     known: dict[str, list[str]] = {

@@ -92,11 +92,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known words, or all of them."""
     options = list(known)
     close = difflib.get_close_matches(word, options, n=3)
-    return (
-        f"Did you mean {' or '.join(map(repr, close))}?"
-        if close
-        else f"Known: {', '.join(options[:20]) or 'none'}."
-    )
+    return f"Did you mean {' or '.join(map(repr, close))}?" if close else f"Known: {', '.join(options[:20]) or 'none'}."
 
 
 def explain(error: ValidationError, *models: type[BaseModel]) -> str:

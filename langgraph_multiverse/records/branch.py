@@ -19,7 +19,7 @@ class Snapshot(Record):
     name: str
     thread_id: str
     base_checkpoint_id: str | None = None
-    base_turn: str | None = Field(None, repr=False)
+    base_turn: str | None = Field(default=None, repr=False)
     step: int
     checkpoint_id: str | None = None
 
@@ -31,10 +31,10 @@ class Branch(Record):
     name: str
     base_run_id: str
     """The base run's thread id."""
-    base_checkpoint_id: str | None = Field(None, repr=False)
-    base_turn: str | None = Field(None, repr=False)
+    base_checkpoint_id: str | None = Field(default=None, repr=False)
+    base_turn: str | None = Field(default=None, repr=False)
     """Where the base run ended when it was forked. Later turns of its thread are no part of the branch."""
-    checkpoint_id: str | None = Field(None, repr=False)
+    checkpoint_id: str | None = Field(default=None, repr=False)
     """The last checkpoint before the fork point."""
     step: int = 0
     """The fork point: just before this step of the base run."""
@@ -43,7 +43,7 @@ class Branch(Record):
     parent_branch_id: str | None = None
     policy: ReplayPolicy = Field(default_factory=ReplayPolicy, repr=False)
     interventions: tuple[AnyIntervention, ...] = ()
-    resumes: Snapshot | None = Field(None, repr=False)
+    resumes: Snapshot | None = Field(default=None, repr=False)
     """Set by `checkpoint_resume`: the branch goes on from there, and `step` counts in that run."""
     created: datetime = Field(repr=False)
 

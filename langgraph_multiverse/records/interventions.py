@@ -27,7 +27,7 @@ class Target(Spec):
     tool_call_id: str | None = None
     message: str | None = None
     role: str | None = None
-    text: str | None = Field(None, min_length=1)
+    text: str | None = Field(default=None, min_length=1)
     artifact: str | None = None
     namespace: tuple[str, ...] | None = None
     key: str | None = None
@@ -111,9 +111,7 @@ class Intervention(Spec):
     def _check_shape(self) -> Self:
         keys = {key for key, value in self.target if value is not None}
         if foreign := sorted(keys - self.target_keys):
-            raise ValueError(
-                f"its target cannot have {foreign[0]!r}. {nearest(foreign[0], sorted(self.target_keys))}"
-            )
+            raise ValueError(f"its target cannot have {foreign[0]!r}. {nearest(foreign[0], sorted(self.target_keys))}")
         if self.needs_one_of and not keys & self.needs_one_of:
             raise ValueError(f"its target needs {' or '.join(sorted(self.needs_one_of))}.")
         given = self._given_payloads()
@@ -146,9 +144,7 @@ class Intervention(Spec):
         return [*self.target.to_mapping().items(), *self._stored_payload().items()]
 
     def __str__(self) -> str:
-        arguments = (
-            f"{key}={json.dumps(plain(value), ensure_ascii=False)}" for key, value in self.__repr_args__()
-        )
+        arguments = (f"{key}={json.dumps(plain(value), ensure_ascii=False)}" for key, value in self.__repr_args__())
         return f"{self.kind}({', '.join(arguments)})"
 
     def __hash__(self) -> int:
@@ -251,9 +247,7 @@ class PolicyOverride(Intervention):
     def policy(self) -> ReplayPolicy:
         given = self.merge or self.value
         if not isinstance(given, ReplayPolicy | Mapping):
-            raise InterventionError(
-                'policy_override takes policy fields, such as merge={"models": "resample"}.'
-            )
+            raise InterventionError('policy_override takes policy fields, such as merge={"models": "resample"}.')
         return given if isinstance(given, ReplayPolicy) else ReplayPolicy(**given)
 
     def _stored_payload(self) -> dict[str, Any]:
@@ -282,10 +276,8 @@ class CheckpointResume(Intervention):
     payloads = ()
 
 
-KINDS: dict[str, type[Intervention]] = {
-    kind.model_fields["kind"].default: kind
-    for kind in (*Intervention.__subclasses__(), ToolSchemaEdit, ModelConfigChange)
-}
+_CLASSES: list[type[Intervention]] = [*Intervention.__subclasses__(), ToolSchemaEdit, ModelConfigChange]
+KINDS: dict[str, type[Intervention]] = {kind.model_fields["kind"].default: kind for kind in _CLASSES}
 
 
 def parse_intervention(given: Intervention | Mapping[str, Any]) -> Intervention:

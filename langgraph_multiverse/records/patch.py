@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jsonpatch
@@ -54,13 +55,9 @@ def check_ops(ops: Sequence[Mapping[str, Any]]) -> None:
             raise PatchError(f"{name} has no key {min(map(str, extra))!r}.")
         check_pointer(op.get("path", ""))
         check_pointer(op.get("from", ""))
-        if name == "replace_text" and not (
-            op["old"] and isinstance(op["old"], str) and isinstance(op["new"], str)
-        ):
+        if name == "replace_text" and not (op["old"] and isinstance(op["old"], str) and isinstance(op["new"], str)):
             raise PatchError("replace_text needs strings, and 'old' cannot be empty.")
-        if name == "mask_span" and not (
-            type(op["start"]) is type(op["end"]) is int and 0 <= op["start"] < op["end"]
-        ):
+        if name == "mask_span" and not (type(op["start"]) is type(op["end"]) is int and 0 <= op["start"] < op["end"]):
             raise PatchError("mask_span needs whole numbers with 0 <= start < end.")
 
 
@@ -70,16 +67,12 @@ def apply_payload(payload: Mapping[str, Any], data: Any) -> Any:
         return copy.deepcopy(payload["value"])
     if "merge" in payload:
         if not isinstance(data, dict):
-            raise PatchError(
-                f"merge needs a mapping to merge into, and this is {_short(data)}. Use value or ops."
-            )
+            raise PatchError(f"merge needs a mapping to merge into, and this is {_short(data)}. Use value or ops.")
         return {**data, **copy.deepcopy(payload["merge"])}
     data, copied = copy.deepcopy(data), 0
     for op in payload["ops"]:
         if op["op"] in _TEXT_OPS:
-            data = change_at(
-                data, check_pointer(op.get("path", "")), lambda found, op=op: _edit_text(op, found)
-            )  # type: ignore[misc]
+            data = change_at(data, check_pointer(op.get("path", "")), partial(_edit_text, op))
             continue
         try:
             if (

@@ -23,9 +23,9 @@ class ReplayPolicy(Spec):
     human: Callable[[Any], Any] | InProcess | None = None
     live_nodes: tuple[str, ...] = ()
     drift: Literal["continue", "stop"] = "continue"
-    max_model_calls: int | None = Field(None, ge=0)
-    max_tokens: int | None = Field(None, ge=0)
-    max_steps: int | None = Field(None, ge=0)
+    max_model_calls: int | None = Field(default=None, ge=0)
+    max_tokens: int | None = Field(default=None, ge=0)
+    max_steps: int | None = Field(default=None, ge=0)
 
     def __init__(self, **fields: Any) -> None:
         try:

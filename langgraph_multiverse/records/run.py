@@ -59,9 +59,9 @@ class Call(LazyRecord):
     stale: bool = False
     """Served from the record although an earlier action had changed."""
     trace_run_id: str | None = None
-    lazy_request: Lazy = Field(_NOTHING, exclude=True, repr=False)
-    lazy_response: Lazy = Field(_NOTHING, exclude=True, repr=False)
-    lazy_news: Lazy = Field(_NOTHING, exclude=True, repr=False)
+    lazy_request: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
+    lazy_response: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
+    lazy_news: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
@@ -99,15 +99,15 @@ class Step(LazyRecord):
     action_hash: str = Field(repr=False)
     output_hash: str = Field(repr=False)
     hash: str
-    calls: tuple[Call, ...] = Field((), repr=False)
+    calls: tuple[Call, ...] = Field(default=(), repr=False)
     time: datetime = Field(repr=False)
-    duration: float = Field(0.0, repr=False)
+    duration: float = Field(default=0.0, repr=False)
     error: str | None = None
-    trace_id: str | None = Field(None, repr=False)
-    trace_run_id: str | None = Field(None, repr=False)
-    trace_project: str | None = Field(None, repr=False)
-    lazy_update: Lazy = Field(_NOTHING, exclude=True, repr=False)
-    lazy_patch: Lazy = Field(_NOTHING, exclude=True, repr=False)
+    trace_id: str | None = Field(default=None, repr=False)
+    trace_run_id: str | None = Field(default=None, repr=False)
+    trace_project: str | None = Field(default=None, repr=False)
+    lazy_update: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
+    lazy_patch: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
@@ -164,9 +164,9 @@ class Run(LazyRecord):
     branch_id: str | None = None
     trust: Trust | None = None
     """These three are set on replays."""
-    lazy_values: Lazy = Field(_NOTHING, exclude=True)
-    lazy_inputs: Lazy = Field(_NOTHING, exclude=True)
-    tape: Any = Field(None, exclude=True)
+    lazy_values: Lazy = Field(default=_NOTHING, exclude=True)
+    lazy_inputs: Lazy = Field(default=_NOTHING, exclude=True)
+    tape: Any = Field(default=None, exclude=True)
     """The exact record, which replays are served from."""
 
     @property

@@ -9,9 +9,7 @@ from jsonpointer import escape
 from langgraph_multiverse.hashing import ROLES, as_message, digest, plain
 from langgraph_multiverse.records.base import Record
 
-TargetKind = Literal[
-    "message", "prompt", "clause", "tool", "tool_result", "chunk", "memory", "state", "human"
-]
+TargetKind = Literal["message", "prompt", "clause", "tool", "tool_result", "chunk", "memory", "state", "human"]
 
 # A clause is a line or a sentence. The full stop of a list number ("1. ") ends none.
 _CLAUSE_END = re.compile(
@@ -116,9 +114,7 @@ def _in_call(call: Any) -> Iterator[Targetable]:
                 yield _item("clause", digest(clause), clause, step, clause, text=clause)
         for schema in call.news["tools"]:
             name = tool_name(schema)
-            description = (
-                schema.get("function", schema).get("description") if isinstance(schema, dict) else ""
-            )
+            description = schema.get("function", schema).get("description") if isinstance(schema, dict) else ""
             yield _item("tool", name, schema, step, str(description or ""), tool=name)
     elif call.error is not None:
         return
@@ -133,6 +129,4 @@ def _in_call(call: Any) -> Iterator[Targetable]:
         for memory in filter(None, call.response if call.name == "search" else [call.response]):
             namespace, key = memory["namespace"], memory["key"]
             label = str(memory["value"])
-            yield _item(
-                "memory", "/".join([*namespace, key]), memory, step, label, namespace=namespace, key=key
-            )
+            yield _item("memory", "/".join([*namespace, key]), memory, step, label, namespace=namespace, key=key)

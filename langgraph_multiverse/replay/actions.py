@@ -107,9 +107,7 @@ class Attempt:
         near = recorded or self.hint or next(iter(session.record.of_name(name)), None)
         then = thaw(near.entry.request[0]) if near else None
         where = session.where(self.playing.step)
-        session.block(
-            name, messages.blocked_action(where, name, plain(self.action.arguments), then, obstacle or "")
-        )
+        session.block(name, messages.blocked_action(where, name, plain(self.action.arguments), then, obstacle or ""))
 
     def _obstacle(self, recorded: TapeCall, policy: ReplayPolicy) -> str | None:
         """Why a recorded call with these very arguments cannot be served."""
@@ -117,11 +115,11 @@ class Attempt:
         asked = session.asked.get(self._identity, ())
         if any(digest(question) in session.changed_answers for question in asked):
             return "whose question got another answer than in the record"
-        if recorded.has_subgraph and not session.plan.strict and not session.is_real:
+        interrupted = self._identity in session.asked or "questions" in (recorded.entry.extra or {})
+        if interrupted and recorded.has_subgraph and not session.plan.strict and not session.is_real:
             # Served, a sub-agent leaves no checkpoint for a later attempt to go on from.
-            if asked or (recorded.entry.extra or {}).get("questions") or self._identity in session.asked:
-                session.asked.setdefault(self._identity, [])
-                return "whose sub-agent was interrupted"
+            session.asked.setdefault(self._identity, [])
+            return "whose sub-agent was interrupted"
         if session.record.is_kept(recorded):
             return None
         if self.sight.fields != frozenset() and not playing.has_same_state(recorded.step, self.sight.fields):
@@ -218,9 +216,7 @@ def stubbed(session: Session, stub: Any, arguments: Any) -> Work[Any]:
     try:
         inspect.signature(stub).bind(**arguments)
     except TypeError as error:
-        session.halt(
-            UsageError(f"A stub cannot take {sorted(arguments)}: {error}. Write it as lambda **args: ...")
-        )
+        session.halt(UsageError(f"A stub cannot take {sorted(arguments)}: {error}. Write it as lambda **args: ..."))
     except ValueError:
         pass  # A built-in, whose signature is unknown.
     return (yield from apart(partial(complete, stub, **arguments)))
@@ -254,11 +250,7 @@ def _rebind(result: Any, old: str | None, new: str | None) -> Any:
         return rebound(result) if new else result.content
     if isinstance(result, list) and all(isinstance(item, Command | ToolMessage) for item in result):
         return [_rebind(item, old, new) for item in result]
-    return (
-        map_updates(result, lambda _, value: _rebind_last(value, rebound))
-        if isinstance(result, Command)
-        else result
-    )
+    return map_updates(result, lambda _, value: _rebind_last(value, rebound)) if isinstance(result, Command) else result
 
 
 def _rebind_last(value: Any, rebound: Callable[[BaseMessage], BaseMessage]) -> Any:

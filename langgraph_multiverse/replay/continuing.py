@@ -34,9 +34,7 @@ class _Leftovers(Record):
         super().__init__(source, Cut(source.tape, 0))
         self.tasks: dict[str, list[TapeStep]] = {}
         for layer in source.tape.feeds[-1].root.ordered_layers():
-            for attempt in (
-                step for attempts in layer for step in attempts if step.start.superstep > last_saved
-            ):
+            for attempt in (step for attempts in layer for step in attempts if step.start.superstep > last_saved):
                 for step in attempt.walk():
                     self.tasks.setdefault(_task(step), []).extend([step, *reversed(step.leftovers)])
 
@@ -46,11 +44,7 @@ class _Leftovers(Record):
     def find(self, frame: Any, step: TapeStep, hint: TapeCall | None) -> TapeCall | None:
         for earlier in self.tasks.get(_task(step), ()):
             for call in earlier.calls:
-                if (
-                    call.label == frame.label
-                    and not call.entry.error
-                    and "questions" not in (call.entry.extra or {})
-                ):
+                if call.label == frame.label and not call.entry.error and "questions" not in (call.entry.extra or {}):
                     return call
         return None
 
@@ -109,9 +103,7 @@ def converse(
 ) -> Work[None]:
     """One more turn in a replay's thread, under its branch's interventions and policy. Yields the graph's chunks."""
     if config["configurable"].get("checkpoint_id"):
-        raise UsageError(
-            "A replay's thread goes on from its end only. To go back in it, use mv.fork(run, at=...)."
-        )
+        raise UsageError("A replay's thread goes on from its end only. To go back in it, use mv.fork(run, at=...).")
     run = yield from blocking(engine.run, origin.thread_id)
     plan = yield from blocking(_plan_conversation, engine, run)
     session = Session(plan, JournalSink(engine.store, origin.thread_id), run.tape.entries)
@@ -142,9 +134,7 @@ def _continued(before: Trust | None, now: Trust) -> Trust:
     fired = tuple(sorted({*before.fired, *now.fired}))
     unfired = tuple(position for position in before.unfired if position not in fired)
     late = before.turns_after_divergence
-    return now.model_copy(
-        update={**added, "fired": fired, "unfired": unfired, "turns_after_divergence": late}
-    )
+    return now.model_copy(update={**added, "fired": fired, "unfired": unfired, "turns_after_divergence": late})
 
 
 def _plan_conversation(engine: Engine, run: Run) -> Plan:

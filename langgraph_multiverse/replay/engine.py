@@ -3,7 +3,7 @@
 import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 from langgraph.pregel import Pregel
@@ -48,18 +48,14 @@ MAX_STARTS = 200
 
 
 class Engine(Forks):
-    def __init__(
-        self, graph: Any, policy: PolicyLike = None, virtual_time: bool = False, context: Any = None
-    ) -> None:
+    def __init__(self, graph: Any, policy: PolicyLike = None, virtual_time: bool = False, context: Any = None) -> None:
         if not isinstance(graph, Pregel):
             raise UsageError(
                 f"Expected a compiled graph, and got {type(graph).__name__}. "
                 "Pass builder.compile(checkpointer=MultiverseSaver('runs.db'))."
             )
         if not isinstance(graph.checkpointer, MultiverseSaver):
-            has = (
-                f"is on {type(graph.checkpointer).__name__}" if graph.checkpointer else "has no checkpointer"
-            )
+            has = f"is on {type(graph.checkpointer).__name__}" if graph.checkpointer else "has no checkpointer"
             raise UsageError(
                 f"This graph {has}. Compile it with checkpointer=MultiverseSaver('runs.db'). "
                 "`multiverse migrate` copies the threads of a stock SQLite or PostgreSQL saver."
@@ -87,7 +83,7 @@ class Engine(Forks):
     def specs_at(self, path: tuple[str, ...]) -> Mapping[str, Any] | None:
         graph = self.graph
         for name in path:
-            subgraphs = getattr(graph.nodes.get(name), "subgraphs", ())
+            subgraphs = getattr(graph.nodes.get(name), "subgraphs", [])
             if len(subgraphs) != 1 or not isinstance(graph := subgraphs[0], Pregel):
                 return None
         channels: Mapping[str, Any] = graph.channels
@@ -120,9 +116,7 @@ class Engine(Forks):
         source = self.source(self.run(of))
         stated = self.policy.overridden_by(ReplayPolicy(models="recorded")).overridden_by(as_policy(policy))
         aims, strict = self.inherited_aims(source.run), stated.models == "recorded"
-        return self.plan(
-            source, stated, Cut(source.tape, 0), aims, branch_id=source.run.branch_id, strict=strict
-        )
+        return self.plan(source, stated, Cut(source.tape, 0), aims, branch_id=source.run.branch_id, strict=strict)
 
     def replay(
         self, of: RunLike | Branch, policy: PolicyLike = None, stream: Mapping[str, Any] | None = None
@@ -130,15 +124,11 @@ class Engine(Forks):
         plan = yield from blocking(self.plan_replay, of, policy)
         return (yield from self.play_stored(plan, stream=stream))
 
-    def play_stored(
-        self, plan: Plan, *, base: Run | None = None, stream: Mapping[str, Any] | None = None
-    ) -> Work[Run]:
+    def play_stored(self, plan: Plan, *, base: Run | None = None, stream: Mapping[str, Any] | None = None) -> Work[Run]:
         """Replay into a new thread. `base` is the stored run behind a rollout that is being kept."""
         source, kept = plan.source, base is not None
         stored = self.source(base) if base else source
-        start = yield from blocking(
-            start_before, stored, first_feed(stored, plan.cut.index), self.graph.channels
-        )
+        start = yield from blocking(start_before, stored, first_feed(stored, plan.cut.index), self.graph.channels)
         base = base or source.run
         origin = ReplayOf(
             thread_id=f"{source.visible_thread_id}{REPLAY_MARK}{secrets.token_hex(5)}",
@@ -149,9 +139,7 @@ class Engine(Forks):
             inherited=len(start.entries),
         )
         yield from blocking(self._open_thread, origin)
-        session = Session(
-            plan, (AdoptingSink if kept else JournalSink)(self.store, origin.thread_id), start.entries
-        )
+        session = Session(plan, (AdoptingSink if kept else JournalSink)(self.store, origin.thread_id), start.entries)
         venue = Venue(self.graph, self.saver, origin.thread_id, self.context, traced=not kept, stream=stream)
         venue.metadata = self.trace_metadata(plan)
         try:
@@ -185,9 +173,7 @@ class Engine(Forks):
             "replay", origin.base_thread_id, {"thread_id": origin.thread_id, "branch_id": origin.branch_id}
         )
 
-    def close_thread(
-        self, origin: ReplayOf, session: Session, revise: Callable[[Trust], Trust] | None = None
-    ) -> Run:
+    def close_thread(self, origin: ReplayOf, session: Session, revise: Callable[[Trust], Trust] | None = None) -> Run:
         """Write out what a replay has recorded, and how far it can be trusted."""
         thread_id = origin.thread_id
         self.store.flush(thread_id)
@@ -238,9 +224,7 @@ class Stage:
         def keep_start(loop: Any) -> None:
             feed = session.feed
             number = session.own.feeds[-1].root.number_of(loop.step)
-            layer = (
-                feed.root.layers.get(number) if feed and number > session.own.feeds[-1].root.depth else None
-            )
+            layer = feed.root.layers.get(number) if feed and number > session.own.feeds[-1].root.depth else None
             if feed and layer and not source.has_stateful_subgraph:
                 index = min(attempts[0].index for attempts in layer.values())
                 due = index >= next(reversed(self.starts)) + stride
@@ -276,11 +260,7 @@ class Stage:
             yield from self.engine.runnable(player.play(start))
         finally:
             session.is_over = True
-        if session.loop is not None:
-            values = partial(internals.graph_values, session.loop.channels, player.graph.stream_channels_asis)
-        else:
-            values = lambda: player.graph.get_state(address(player.shown)).values  # noqa: E731
-        run = build_run(session.own, self.run.thread_id, values, base_thread_id=self.run.thread_id)
+        run = build_run(session.own, self.run.thread_id, player.final_values(), base_thread_id=self.run.thread_id)
         return run.model_copy(update={"trust": session.trust(run)})
 
     def _aim(self, interventions: tuple[Intervention, ...], at: At) -> tuple[list[Aim], Cut]:
@@ -320,9 +300,7 @@ class Stage:
         own, cut, policy = rolled.tape.notes["rollout"]
         if branch is None:
             at = f"{cut.index}.{cut.call.step.calls.index(cut.call)}" if cut.call else cut.index
-            branch = yield from blocking(
-                engine.fork, self.run, own, at=at, name=name or "rollout", policy=policy
-            )
+            branch = yield from blocking(engine.fork, self.run, own, at=at, name=name or "rollout", policy=policy)
         aims = [
             aim.for_replay(inherited=True)
             for aim in (*self.strict_plan.aims, *self._aim(own, branch.call or branch.step)[0])

@@ -34,18 +34,13 @@ def as_policy(given: PolicyLike) -> ReplayPolicy:
     if given is None or isinstance(given, Mapping):
         return ReplayPolicy(**(given or {}))
     if not isinstance(given, ReplayPolicy):
-        raise UsageError(
-            f"policy= takes a ReplayPolicy or a mapping of its fields, not {type(given).__name__}."
-        )
+        raise UsageError(f"policy= takes a ReplayPolicy or a mapping of its fields, not {type(given).__name__}.")
     return given
 
 
 def parse_all(given: Iterable[Given | Sequence[Given]]) -> tuple[Intervention, ...]:
-    return tuple(
-        parse_intervention(one)
-        for item in given
-        for one in (item if isinstance(item, list | tuple) else [item])
-    )
+    groups: list[Any] = [item if isinstance(item, list | tuple) else [item] for item in given]
+    return tuple(parse_intervention(one) for group in groups for one in group)
 
 
 class Forks(History):
@@ -79,9 +74,7 @@ class Forks(History):
             )
         if at.replace(".", "", 1).isdecimal() and "." in at:
             call = find_call(run, at)
-            return Cut(
-                tape, int(at.partition(".")[0]), call if call and call is not call.step.calls[0] else None
-            )
+            return Cut(tape, int(at.partition(".")[0]), call if call and call is not call.step.calls[0] else None)
         return Cut(tape, self._step_after(run, at) if at.count("-") == 4 else step_index(run, at))
 
     def _step_after(self, run: Run, checkpoint_id: str) -> int:
@@ -92,11 +85,7 @@ class Forks(History):
         superstep = saved.metadata["step"] if saved else -1
         if not found[2]:
             feeds = [feed.index for feed in run.tape.feeds if feed.start.checkpoint_id == checkpoint_id]
-        later = [
-            s
-            for s in run.tape.steps
-            if s.is_shown and s.start.ns == found[2] and s.start.superstep > superstep
-        ]
+        later = [s for s in run.tape.steps if s.is_shown and s.start.ns == found[2] and s.start.superstep > superstep]
         if found[2]:
             earlier = [s for s in run.tape.steps if s.start.ns == found[2]]
             return int(later[0].index if later else earlier[-1].index + 1)
@@ -137,9 +126,7 @@ class Forks(History):
         run = self.base_of(base) if isinstance(base, Branch) else self.run(base)
         resumes = self._resumed(own, run, parent, at)
         source = self.source(
-            self.run(address(resumes.thread_id, resumes.base_checkpoint_id), resumes.base_turn)
-            if resumes
-            else run
+            self.run(address(resumes.thread_id, resumes.base_checkpoint_id), resumes.base_turn) if resumes else run
         )
         source.require_whole()
         cut = Cut(source.tape, resumes.step) if resumes else self.cut_at(source, at)
@@ -168,12 +155,8 @@ class Forks(History):
         self.store.audit("fork", branch.base_run_id, {"branch_id": branch.id, "kinds": [i.kind for i in own]})
         return branch
 
-    def _resumed(
-        self, own: Sequence[Intervention], run: Run, parent: Branch | None, at: At
-    ) -> Snapshot | None:
-        names = [
-            intervention.target.snapshot for intervention in own if isinstance(intervention, CheckpointResume)
-        ]
+    def _resumed(self, own: Sequence[Intervention], run: Run, parent: Branch | None, at: At) -> Snapshot | None:
+        names = [intervention.target.snapshot for intervention in own if isinstance(intervention, CheckpointResume)]
         if names and (len(names) > 1 or at is not None or parent):
             raise InterventionError("checkpoint_resume sets the fork point: give one, of a run, and no at=.")
         return self.find_snapshot(names[0], run.thread_id) if names and names[0] else None
@@ -230,11 +213,7 @@ def require_in_process(policy: ReplayPolicy, aims: Sequence[Aim]) -> None:
     """Refuse to replay without the functions and models that a stored branch only names."""
     policies = [
         policy,
-        *(
-            a.intervention.policy
-            for a in aims
-            if isinstance(a.intervention, PolicyOverride) and not a.inherited
-        ),
+        *(a.intervention.policy for a in aims if isinstance(a.intervention, PolicyOverride) and not a.inherited),
     ]
     missing = [
         f"{role} ({value.name})"

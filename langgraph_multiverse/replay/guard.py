@@ -171,9 +171,7 @@ _AUDITED: dict[str, Describe] = {
     "socket.sendmsg": lambda sock, address: _message(address) or _socket_message(sock),
     "subprocess.Popen": lambda path, args, *_: _program(path) if path else _subprocess(),
     "os.posix_spawn": _program,
-    **dict.fromkeys(
-        ("os.system", "os.exec", "os.fork", "os.forkpty", "os.spawn", "os.startfile"), _subprocess
-    ),
+    **dict.fromkeys(("os.system", "os.exec", "os.fork", "os.forkpty", "os.spawn", "os.startfile"), _subprocess),
 }
 
 
@@ -251,9 +249,7 @@ _WRAPPERS: dict[str, dict[str, Callable[[Function], Function]]] = {
     "asyncio.sslproto": dict.fromkeys(
         ("_SSLProtocolTransport.write", "_SSLProtocolTransport.writelines"), _gate(_transport_message)
     ),
-    "asyncio.streams": dict.fromkeys(
-        ("StreamWriter.write", "StreamWriter.writelines"), _gate(_transport_message)
-    ),
+    "asyncio.streams": dict.fromkeys(("StreamWriter.write", "StreamWriter.writelines"), _gate(_transport_message)),
     "asyncio.base_events": _loop_wrappers("BaseEventLoop"),
     "uvloop": {**_loop_wrappers("Loop"), "Loop.create_unix_connection": _gate(_connection)},
     "multiprocessing.process": {"BaseProcess.start": _gate(_subprocess)},

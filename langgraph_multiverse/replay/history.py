@@ -66,9 +66,7 @@ class History:
 
     def run(self, given: RunLike, turn: str | None = None) -> Run:
         if isinstance(given, Run):
-            return (
-                given if given.tape is not None else self.run(address(given.thread_id, given.checkpoint_id))
-            )
+            return given if given.tape is not None else self.run(address(given.thread_id, given.checkpoint_id))
         thread_id, checkpoint_id = _coordinates(given)
         timeline = Timeline(self.saver, thread_id, checkpoint_id)
         origin = self.replay_of(thread_id)
@@ -113,9 +111,7 @@ class History:
         return threads
 
     def checkpoint(self, run: Run, checkpoint_id: str) -> CheckpointTuple | None:
-        found = (
-            self.saver.get_tuple(address(thread, checkpoint_id)) for thread in self.ancestry(run.thread_id)
-        )
+        found = (self.saver.get_tuple(address(thread, checkpoint_id)) for thread in self.ancestry(run.thread_id))
         return next(filter(None, found), None)
 
     def locate(self, run: Run, part: Feed | TapeStep) -> tuple[str, str, str] | None:
@@ -152,9 +148,7 @@ class History:
         if isinstance(part, TapeStep) and part.status != "completed":
             return self.state_before(run, part)
         if isinstance(part, TapeStep):
-            return self._state_at(
-                self._places(run).get((part.start.ns, part.start.superstep)), part.path[:-1]
-            )
+            return self._state_at(self._places(run).get((part.start.ns, part.start.superstep)), part.path[:-1])
         feeds = run.tape.feeds
         following = next((step for step in part.root.walk() if step.is_shown), None)
         if following is None and part is feeds[-1]:
@@ -183,9 +177,7 @@ class History:
                 f"{len(named)} branches are named {given!r}. Give an id: {', '.join(d['id'] for d in named[:5])}."
             )
         if not named:
-            raise NotFoundError(
-                f"There is no branch {given!r}. {nearest(given, [data['name'] for data in stored])}"
-            )
+            raise NotFoundError(f"There is no branch {given!r}. {nearest(given, [data['name'] for data in stored])}")
         return self._branch(named[0])
 
     def branches(self, run: RunLike) -> list[Branch]:
@@ -221,9 +213,7 @@ class History:
             raise NotFoundError(f"There is no snapshot {name!r}. {nearest(name, [s.name for s in stored])}")
         if len(chosen) > 1:
             threads = ", ".join(snapshot.thread_id for snapshot in chosen[:5])
-            raise UsageError(
-                f"Several runs have a snapshot {name!r} ({threads}). Give the one you mean its own name."
-            )
+            raise UsageError(f"Several runs have a snapshot {name!r} ({threads}). Give the one you mean its own name.")
         return chosen[0]
 
 

@@ -10,9 +10,7 @@ from langchain_core.tools import BaseTool
 
 from langgraph_multiverse.internals import injected_arguments
 
-_STATELESS = frozenset(
-    {"tool_call_id", "store", "context", "stream_writer", "config", "execution_info", "server_info"}
-)
+_STATELESS = frozenset({"tool_call_id", "store", "context", "stream_writer", "config", "execution_info", "server_info"})
 
 
 class Sight(NamedTuple):

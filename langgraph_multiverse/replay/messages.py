@@ -27,14 +27,8 @@ def signature(name: str, arguments: Any) -> str:
 
 def request_diff(recorded: Any, actual: Any) -> str:
     """The lines in which two plain requests differ, with a little context."""
-    lines = list(
-        difflib.unified_diff(_lines(recorded), _lines(actual), "recorded", "actual", n=1, lineterm="")
-    )
-    shown = [
-        _clip(line, _first_difference(lines, i))
-        for i, line in enumerate(lines[:_MAX_LINES])
-        if line[:2] != "@@"
-    ]
+    lines = list(difflib.unified_diff(_lines(recorded), _lines(actual), "recorded", "actual", n=1, lineterm=""))
+    shown = [_clip(line, _first_difference(lines, i)) for i, line in enumerate(lines[:_MAX_LINES]) if line[:2] != "@@"]
     return "\n".join(f"  {line}" for line in [*shown, *(["..."] if len(lines) > _MAX_LINES else [])])
 
 
@@ -68,19 +62,16 @@ def diverged(where: str, what: str, recorded: Any, actual: Any) -> str:
 def unfaithful(base: Run, replayed: Run) -> str:
     pairs = zip(base.steps, replayed.steps, strict=False)
     differing = [
-        (then, now)
-        for then, now in pairs
-        if (then.node, then.update, then.error) != (now.node, now.update, now.error)
+        (then, now) for then, now in pairs if (then.node, then.update, then.error) != (now.node, now.update, now.error)
     ]
-    lines = [
-        f"Run {base.thread_id!r} does not replay with today's code, so rollouts would say nothing about it."
-    ]
+    lines = [f"Run {base.thread_id!r} does not replay with today's code, so rollouts would say nothing about it."]
     if differing:
         then, now = ({"node": step.node, "update": step.update, "error": step.error} for step in differing[0])
         lines += [f"Step {differing[0][0].index} differs:", request_diff(then, now), *hint(then, now)]
     else:
         lines += [
-            f"It has {len(base.steps)} steps and {len(base.calls)} calls; the replay, {len(replayed.steps)} and {len(replayed.calls)}."
+            f"It has {len(base.steps)} steps and {len(base.calls)} calls; "
+            f"the replay, {len(replayed.steps)} and {len(replayed.calls)}."
         ]
     return "\n".join([*lines, "Check out the code that made the run, or record it again."])
 
@@ -119,9 +110,7 @@ def escaped(where: str, what: str) -> str:
 def _lines(request: Any) -> list[str]:
     if not (isinstance(request, dict) and "messages" in request and "params" in request):
         return json.dumps(canonical(request), indent=1, ensure_ascii=False, sort_keys=True).splitlines()
-    lines = [
-        f"{key}: {json.dumps(value, sort_keys=True)}" for key, value in sorted(request["params"].items())
-    ]
+    lines = [f"{key}: {json.dumps(value, sort_keys=True)}" for key, value in sorted(request["params"].items())]
     lines += [f"tool: {json.dumps(tool, ensure_ascii=False, sort_keys=True)}" for tool in request["tools"]]
     for message in map(canonical, request["messages"]):
         role, content = message.pop("role"), message.pop("content")

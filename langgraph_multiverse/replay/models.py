@@ -65,10 +65,7 @@ def generate(
     if session.aims:
         tools = options.get("tools") or []
         params = without_secrets({k: v for k, v in invocation_params(model, options).items() if k != "tools"})
-        requests = [
-            edit_request(session.aims, place, ModelRequest(sent, list(tools), params=params))
-            for sent in batch
-        ]
+        requests = [edit_request(session.aims, place, ModelRequest(sent, list(tools), params=params)) for sent in batch]
         batch = [request.messages for request in requests]
         model, options = _apply(model, options, requests[0])
     token = ASKED.set((place, hint))
@@ -99,12 +96,8 @@ def _apply(
     if request.settings:
         known = {name: name for name in type(model).model_fields}
         known |= {field.alias: name for name, field in type(model).model_fields.items() if field.alias}
-        model = model.model_copy(
-            update={known[key]: value for key, value in request.settings.items() if key in known}
-        )
-        options |= {
-            key: value for key, value in request.settings.items() if key in options or key not in known
-        }
+        model = model.model_copy(update={known[key]: value for key, value in request.settings.items() if key in known})
+        options |= {key: value for key, value in request.settings.items() if key in options or key not in known}
     if request.settings or request.model is not None:
         patched = {
             **plain(request.settings),
@@ -121,9 +114,7 @@ def _chosen_tool(choice: Any) -> str | None:
     return "any" if choice in ("required", True) else choice or None
 
 
-def _swap(
-    old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]
-) -> tuple[BaseChatModel, dict[str, Any]]:
+def _swap(old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]) -> tuple[BaseChatModel, dict[str, Any]]:
     if type(old) is type(new):
         return new, options
     common = ("stop", "callbacks", "tags", "metadata", "run_name", "run_id", "response_format")
@@ -131,7 +122,7 @@ def _swap(
     if not options.get("tools"):
         return new, kept
     tools = [convert_to_openai_tool(tool) for tool in options["tools"]]
-    bound = new.bind_tools(tools, tool_choice=_chosen_tool(options.get("tool_choice")))
+    bound: Any = new.bind_tools(tools, tool_choice=_chosen_tool(options.get("tool_choice")))
     return getattr(bound, "bound", bound), {**kept, **getattr(bound, "kwargs", {})}
 
 
@@ -140,9 +131,7 @@ def answer(playing: Playing, frame: CallFrame, live: Callable[[], Work[ChatResul
     place, hint = ASKED.get() or (session.place(playing.step, "call", "model"), None)
     policy = policy_at(session.aims, place, Action(), session.policy)
     keeps = playing.is_kept or (hint is not None and session.record.is_kept(hint))
-    recorded = (
-        playing.lookup(frame, hint) if policy.models != "resample" or keeps or session.holds(place) else None
-    )
+    recorded = playing.lookup(frame, hint) if policy.models != "resample" or keeps or session.holds(place) else None
     yield from playing.inject(frame, place, Action(), recorded)
     aims = playing.aims_for(recorded)
     result = None
@@ -201,14 +190,12 @@ def chunks_of(message: BaseMessage, pieces: list[int]) -> Iterator[AIMessageChun
     if isinstance(content, str) and pieces and sum(pieces) == len(content):
         start = 0
         for length in pieces:
-            yield AIMessageChunk(content[start : start + length], id=message.id)
+            yield AIMessageChunk(content=content[start : start + length], id=message.id)
             start += length
         content = ""
-    calls: list[Any] = (
-        [*message.tool_calls, *message.invalid_tool_calls] if isinstance(message, AIMessage) else []
-    )
+    calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls] if isinstance(message, AIMessage) else []
     yield AIMessageChunk(
-        content,
+        content=content,
         id=message.id,
         name=message.name,
         additional_kwargs=message.additional_kwargs,

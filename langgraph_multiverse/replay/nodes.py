@@ -37,9 +37,7 @@ class NodeGuard:
         session, playing = self.session, self.playing
         if session.is_real or session.is_over or playing is None:
             return
-        named = any(
-            name in session.policy.live_nodes for name in (*playing.step.path, "/".join(playing.step.path))
-        )
+        named = any(name in session.policy.live_nodes for name in (*playing.step.path, "/".join(playing.step.path)))
         if self.in_body and not (named and _obstacle(playing)):
             self.stopped_before = self.stopped_before or action
             raise Detour
@@ -131,9 +129,7 @@ def _obstacle(playing: Playing) -> str | None:
 
 def _questions_answered(recorded: TapeStep) -> set[str]:
     asked = recorded.feed.previous.open_questions().values() if recorded.feed.previous else ()
-    return {
-        str(question[2]) for asker, question in asked if asker.path[: len(recorded.path)] == recorded.path
-    }
+    return {str(question[2]) for asker, question in asked if asker.path[: len(recorded.path)] == recorded.path}
 
 
 def _exact(recorded_update: Any, otherwise: Any) -> Any:
@@ -169,10 +165,7 @@ def _wait_for_siblings(playing: Playing, recorded: TapeStep, *statuses: str) -> 
     """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
     wanted = {step.address for step in _siblings(recorded) if step.status in statuses}
     deadline = time.monotonic() + _SIBLING_WAIT
-    while (
-        wanted - {step.address for step in _siblings(playing.step) if step.end}
-        and time.monotonic() < deadline
-    ):
+    while wanted - {step.address for step in _siblings(playing.step) if step.end} and time.monotonic() < deadline:
         yield from sleep(0.001)
 
 
@@ -182,9 +175,7 @@ def _patched_input(playing: Playing, state: Any) -> Any:
     changes = dict(session.patches.get((start.ns, start.superstep), {}))
     if start.payload_hash and isinstance(state, Mapping):
         in_payload = {name: value for name, value in changes.items() if name in state}
-        others = {
-            name: value for name, value in state.items() if name not in session.fields.get(start.ns, ())
-        }
+        others = {name: value for name, value in state.items() if name not in session.fields.get(start.ns, ())}
         in_payload |= edit_state(session.aims, session.place(playing.step, "start"), others, {})
         if in_payload:
             state, changes, playing.payload_patched = {**state, **in_payload}, changes | in_payload, True
@@ -226,9 +217,7 @@ def _pauses_here(session: Session, layer: int) -> bool:
     return session.plan.strict or feed.status == "interrupted" or feed is not session.source.tape.feeds[-1]
 
 
-def _patch_state(
-    session: Session, loop: Any, outer: TapeStep | None, scope_name: str, tasks: list[Any]
-) -> None:
+def _patch_state(session: Session, loop: Any, outer: TapeStep | None, scope_name: str, tasks: list[Any]) -> None:
     ns = loop_namespace(loop)
     types = session.fields[ns] = state_types(loop.channels, None if outer else session.source.schema)
     changes = session.patches.get((ns, loop.step))

@@ -55,9 +55,7 @@ class OverlayStore(WrappedStore):
 
     def answer(self, playing: Playing, frame: CallFrame, op: Op) -> Work[Any]:
         session = self.session
-        hint = playing.stands_for(
-            "store", frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash
-        )
+        hint = playing.stands_for("store", frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash)
         place = session.place(playing.step, "call", "store", hint)
         recorded = playing.lookup(frame, hint)
         yield from playing.inject(frame, place, Action(), recorded)
@@ -96,9 +94,7 @@ class OverlayStore(WrappedStore):
             found = yield from self._still_inhabited(found, changed)
         return _merge(op, found, changed, offset=getattr(op, "offset", 0))
 
-    def _still_inhabited(
-        self, namespaces: list[tuple[str, ...]], changed: Values
-    ) -> Work[list[tuple[str, ...]]]:
+    def _still_inhabited(self, namespaces: list[tuple[str, ...]], changed: Values) -> Work[list[tuple[str, ...]]]:
         kept = []
         for namespace in namespaces:
             if any(key[0][: len(namespace)] == namespace for key in changed):
@@ -125,14 +121,10 @@ class OverlayStore(WrappedStore):
 
     def _since(self, recorded: TapeCall) -> Values:
         """How the store differs, in this replay, from what a recorded read saw."""
-        earlier = (
-            call for call in self.session.source.store_writes if call.entry.time <= recorded.entry.time
-        )
+        earlier = (call for call in self.session.source.store_writes if call.entry.time <= recorded.entry.time)
         then = dict(_write_of(call.entry) for call in earlier)
         now = {**{key: self._before_run().get(key) for key in then}, **self.written}
-        return {
-            key: value for key, value in now.items() if key not in then or digest(then[key]) != digest(value)
-        }
+        return {key: value for key, value in now.items() if key not in then or digest(then[key]) != digest(value)}
 
 
 def _write_of(entry: CallEntry) -> tuple[Key, Any]:

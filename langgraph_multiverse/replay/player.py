@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.capture.tape import Feed, TapeStep
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.internals import START, copy_graph
+from langgraph_multiverse.internals import START, copy_graph, graph_values
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
@@ -75,9 +75,7 @@ class Player:
         """What the graph raised in the last turn."""
         self.shown = venue.thread_id if session.is_real else session.source.visible_thread_id
         self.saver = (
-            venue.saver
-            if venue.in_memory
-            else Redirected(venue.saver, self.shown, venue.thread_id, self._saved)
+            venue.saver if venue.in_memory else Redirected(venue.saver, self.shown, venue.thread_id, self._saved)
         )
         store = venue.graph.store
         if store is not None:
@@ -105,9 +103,7 @@ class Player:
     def play(self, start: Start) -> Work[None]:
         session = self.session
         feeds = deque(session.source.tape.feeds[start.feed :])
-        self.head = yield from self._stored(
-            start.seed, self.saver, self.shown, in_memory=self.venue.in_memory
-        )
+        self.head = yield from self._stored(start.seed, self.saver, self.shown, in_memory=self.venue.in_memory)
         session.take_ids(start.checkpoint)
         if start.mid_turn:
             session.feed, (session.stop_at, self.carried_on) = feeds.popleft(), start.mid_turn
@@ -123,6 +119,12 @@ class Player:
                 return
             else:
                 yield from self._feed(feeds.popleft())
+
+    def final_values(self) -> Callable[[], Any]:
+        """Reads the state from the graph's own channels where it can, which spares a round trip to the saver."""
+        if (loop := self.session.loop) is not None:
+            return partial(graph_values, loop.channels, self.graph.stream_channels_asis)
+        return lambda: self.graph.get_state(address(self.shown)).values
 
     def _questions(self) -> list[Question]:
         own = self._own
@@ -165,9 +167,7 @@ class Player:
                 fed = edit_written(session.new_aims, place, fed)
                 session.diverged |= digest(fed) != start.input_hash and fed is not None
             yield from (
-                self._resume(fed, answers, thaw(start.settings))
-                if answers
-                else self.turn(fed, thaw(start.settings))
+                self._resume(fed, answers, thaw(start.settings)) if answers else self.turn(fed, thaw(start.settings))
             )
         yield from self._carry_on(feed)
 
@@ -180,9 +180,7 @@ class Player:
                 return
             if self.carried_on + 1 < len(feed.starts):
                 self.carried_on += 1
-            elif not (
-                own.status == "interrupted" and feed.status == "completed" and (yield from self._may_pass())
-            ):
+            elif not (own.status == "interrupted" and feed.status == "completed" and (yield from self._may_pass())):
                 return
             yield from self.turn(None, thaw(feed.starts[self.carried_on].settings))
 
@@ -210,14 +208,10 @@ class Player:
             if found is None and any(matched.values()):
                 continue
             here = feed.root.address if feed else f"{own.turn}.{own.number + 1}"
-            place = question_place(here, own.turn, question.asker, position)._replace(
-                diverged=session.diverged
-            )
+            place = question_place(here, own.turn, question.asker, position)._replace(diverged=session.diverged)
             given = found.answer.thaw() if found else UNANSWERED
             source: Source = found.source if found and session.plan.keeps_sources else "recorded"
-            answer = edit_answer(
-                session.new_aims if found else session.aims, place, question.value.thaw(), given
-            )
+            answer = edit_answer(session.new_aims if found else session.aims, place, question.value.thaw(), given)
             if answer is not given:
                 source = "patched"
             elif found is None and callable(human := session.policy.human):
@@ -234,9 +228,7 @@ class Player:
             yield from self._resume(Command(), answers, thaw(own.start.settings))
         return bool(answers)
 
-    def _resume(
-        self, command: Command[Any], answers: Mapping[str, tuple[Any, Source]], settings: Any
-    ) -> Work[None]:
+    def _resume(self, command: Command[Any], answers: Mapping[str, tuple[Any, Source]], settings: Any) -> Work[None]:
         resume = dataclasses.replace(command, resume={id: answer for id, (answer, _) in answers.items()})
         return self.turn(resume, settings, {id: source for id, (_, source) in answers.items()})
 
@@ -247,9 +239,7 @@ class Player:
         if edit["ns"]:
             edit["ns"] = self._own_namespace(edit["ns"])
         recorder = self.recorder = ReplayRecorder(session)
-        start = TurnStart(
-            recorder.turn, "edit", wall_clock(), self.head, edit_hash(edit), session.sink.freeze(edit)
-        )
+        start = TurnStart(recorder.turn, "edit", wall_clock(), self.head, edit_hash(edit), session.sink.freeze(edit))
         session.diverged |= start.input_hash != feed.start.input_hash
         if edit["ns"] is not None:
             specs = None if edit["ns"] else self.graph.channels
@@ -263,9 +253,7 @@ class Player:
         steps = (step for feed in self.session.own.feeds for step in feed.root.walk())
         return next((step.start.ns for step in steps if step.address in addresses), None)
 
-    def turn(
-        self, fed: Any, settings: Any, sources: Any = None, config: Mapping[str, Any] | None = None
-    ) -> Work[None]:
+    def turn(self, fed: Any, settings: Any, sources: Any = None, config: Mapping[str, Any] | None = None) -> Work[None]:
         """Invoke the graph once. What it raises is an outcome, which the tape then holds."""
         session, venue, settings = self.session, self.venue, settings or {}
         recorder = self.recorder = ReplayRecorder(session)
@@ -279,7 +267,7 @@ class Player:
             "metadata": {**given.get("metadata", {}), **venue.metadata, "thread_id": venue.thread_id},
             "run_id": run_id,
         }
-        trace = trace_of({**run_config, **_own_callbacks(self.graph, given)}, run_id) if venue.traced else ()
+        trace = trace_of(run_config | _own_callbacks(self.graph, given), run_id) if venue.traced else ()
         recorded = bool(session.store_view and session.store_view.is_recorded)
         recorder.start_turn(fed, self.head, settings, store_recorded=recorded, trace=trace, sources=sources)
         recorder.enter(run_id, Frame(recorder, run_id, None))
@@ -291,9 +279,7 @@ class Player:
         try:
             with nullcontext() if venue.traced else tracing_context(enabled=False):
                 if venue.stream is None:
-                    yield from twin(
-                        self.graph.invoke, self.graph.ainvoke, fed, run_config, stream_mode=[], **options
-                    )
+                    yield from twin(self.graph.invoke, self.graph.ainvoke, fed, run_config, stream_mode=[], **options)
                 else:
                     yield from _relay(self.graph, fed, run_config, options)
         except Halt:
@@ -336,9 +322,7 @@ def _own_callbacks(graph: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _take(recorded: dict[int, Answer], question: Question) -> tuple[int, Answer] | None:
     """The recorded answer to an equal question, of the same task if it asked one."""
-    equal = [
-        (position, answer) for position, answer in recorded.items() if answer.question_hash == question.hash
-    ]
+    equal = [(position, answer) for position, answer in recorded.items() if answer.question_hash == question.hash]
     equal = [pair for pair in equal if pair[1].asker.path == question.asker.path]
     equal.sort(key=lambda pair: list(pair[1].asker.start.indices) != list(question.asker.start.indices))
     return (equal[0][0], recorded.pop(equal[0][0])) if equal else None

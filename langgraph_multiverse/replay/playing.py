@@ -64,9 +64,7 @@ class Playing:
             if not candidates:
                 return None
             chosen = (
-                candidates[0]
-                if len(candidates) == 1
-                else next((c for c in candidates if fits(c.entry)), candidates[0])
+                candidates[0] if len(candidates) == 1 else next((c for c in candidates if fits(c.entry)), candidates[0])
             )
             self.claimed.add(chosen)
             return chosen
@@ -159,9 +157,7 @@ class Playing:
         recorder = self.frame.recorder
         for step in (step for layer in scope.ordered_layers() for attempts in layer for step in attempts):
             id = next(recorder.ids)
-            recorder.emit(
-                step.start._replace(turn=recorder.turn, id=id, enclosing=enclosing, scope=name, run_id=None)
-            )
+            recorder.emit(step.start._replace(turn=recorder.turn, id=id, enclosing=enclosing, scope=name, run_id=None))
             for draw in step.draws:
                 recorder.emit(draw._replace(turn=recorder.turn, step=id))
             self._repeat_within(step, id, "", "", None)
@@ -201,9 +197,7 @@ class Playing:
         start = self.step.start
         if self.recorded is None or start.payload_hash:
             return bool(
-                self.recorded
-                and self.recorded.start.payload_hash == start.payload_hash
-                and not self.payload_patched
+                self.recorded and self.recorded.start.payload_hash == start.payload_hash and not self.payload_patched
             )
         reads = getattr(self.session.nodes.get(start.ns, {}).get(start.node), "channels", None)
         return self.has_same_state(self.recorded, reads if isinstance(reads, list) else None)
@@ -234,9 +228,7 @@ class Playing:
         """Past the end of the record, the clock runs on from the recorded time."""
         session = self.session
         known = (
-            self.recorded.start.time
-            if self.recorded
-            else (session.feed or session.source.tape.feeds[-1]).start.time
+            self.recorded.start.time if self.recorded else (session.feed or session.source.tape.feeds[-1]).start.time
         )
         now = time.monotonic()
         if session.clock is None or session.clock[0] + now - session.clock[1] < known:

@@ -33,7 +33,7 @@ class Record:
         return self.cut.keeps_call(call.step.address, call.label)
 
     def find(self, frame: CallFrame, step: TapeStep, hint: TapeCall | None) -> TapeCall | None:
-        """The unused call with this request: of this very step if there is one, else the nearest, first in first out."""
+        """The unused call with this request: of this very step if there is one, else the first of the nearest."""
         if hint and hint.entry.request_hash == frame.request_hash and hint not in self.used:
             return hint
         best, best_rank = None, -1
@@ -63,9 +63,7 @@ class Record:
         actions = self.source.actions
         while self._unskipped < len(actions):
             action = actions[self._unskipped]
-            if not (
-                action in self.used or action.entry.error or action.entry.name in pure or self.is_kept(action)
-            ):
+            if not (action in self.used or action.entry.error or action.entry.name in pure or self.is_kept(action)):
                 return _ran_before(action.step, call.step) or (
                     action.step is call.step and action.entry.time + action.entry.duration < call.entry.time
                 )
@@ -93,9 +91,7 @@ class Record:
         )
         return self._written(now[alike:], fields) == self._written(then[alike:], fields)
 
-    def _written(
-        self, writers: Iterable[Feed | TapeStep], fields: Collection[str] | None
-    ) -> dict[str, list[str]]:
+    def _written(self, writers: Iterable[Feed | TapeStep], fields: Collection[str] | None) -> dict[str, list[str]]:
         history: dict[str, list[str]] = {}
         for writer in writers:
             if id(writer) not in self._writes:
@@ -146,14 +142,9 @@ def _writers(step: TapeStep) -> Iterator[Feed | TapeStep]:
 
 def _same(one: Feed | TapeStep, other: Feed | TapeStep) -> bool:
     if isinstance(one, Feed) or isinstance(other, Feed):
-        return (
-            isinstance(one, Feed)
-            and isinstance(other, Feed)
-            and one.start.input_hash == other.start.input_hash
-        )
+        return isinstance(one, Feed) and isinstance(other, Feed) and one.start.input_hash == other.start.input_hash
     sent = [
-        [c.entry.response_hash for c in s.calls if c.entry.extra and "writes" in c.entry.extra]
-        for s in (one, other)
+        [c.entry.response_hash for c in s.calls if c.entry.extra and "writes" in c.entry.extra] for s in (one, other)
     ]
     ends = [end and (end.update_hash, end.patch_hash) for end in (one.end, other.end)]
     return ends[0] == ends[1] and sent[0] == sent[1]

@@ -70,6 +70,5 @@ class ReplayRecorder(Recorder):
         if frame.kind == "store":
             work: Work[T] = self.session.store_view.answer(playing, frame, request)
             return work
-        return Attempt(
-            playing, frame, *frame.scratch["prepared"], Action(frame.name, None, request), live
-        ).answer()
+        place, hint = frame.scratch["prepared"]
+        return Attempt(playing, frame, place, hint, Action(frame.name, None, request), live).answer()

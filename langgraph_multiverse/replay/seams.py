@@ -71,9 +71,7 @@ def _is_active(*args: Any, **kwargs: Any) -> bool:
 
 def _session_of(config: Any) -> Session | None:
     """A graph that a node runs on a thread of its own has lost the config, but not the context."""
-    session: Session | None = (
-        config["configurable"].get(SESSION) if config and "configurable" in config else None
-    )
+    session: Session | None = config["configurable"].get(SESSION) if config and "configurable" in config else None
     return session or (ACTIVE.get().session if _is_active() else None)
 
 
@@ -81,19 +79,13 @@ def _in_session(sequence: Any, state: Any, config: Any = None, **kwargs: Any) ->
     return _session_of(config) is not None
 
 
-def _wrap(
-    owner: Any, name: str, async_name: str, body: Callable[..., Work[Any]], applies: Any = _is_active
-) -> None:
+def _wrap(owner: Any, name: str, async_name: str, body: Callable[..., Work[Any]], applies: Any = _is_active) -> None:
     original, async_original = getattr(owner, name), getattr(owner, async_name)
     proceed = partial(twin, original, async_original)
 
     @wraps(original)
     def called(*args: Any, **kwargs: Any) -> Any:
-        return (
-            run_sync(body(proceed, *args, **kwargs))
-            if applies(*args, **kwargs)
-            else original(*args, **kwargs)
-        )
+        return run_sync(body(proceed, *args, **kwargs)) if applies(*args, **kwargs) else original(*args, **kwargs)
 
     @wraps(async_original)
     async def awaited(*args: Any, **kwargs: Any) -> Any:
@@ -192,14 +184,10 @@ def _generate(
     playing = playing_of(owner)
     if owner is None or playing is None:
         return proceed(model, messages, stop, callbacks, **options)
-    return models.generate(
-        playing, owner, model, messages, {"stop": stop, "callbacks": callbacks, **options}, proceed
-    )
+    return models.generate(playing, owner, model, messages, {"stop": stop, "callbacks": callbacks, **options}, proceed)
 
 
-def _answer(
-    proceed: Proceed, model: Any, *args: Any, run_manager: Any = None, **kwargs: Any
-) -> Work[ChatResult]:
+def _answer(proceed: Proceed, model: Any, *args: Any, run_manager: Any = None, **kwargs: Any) -> Work[ChatResult]:
     live = partial(proceed, model, *args, run_manager=run_manager, **kwargs)
     frame, active = models.served_frame(run_manager), ACTIVE.get()
     if frame and (playing := playing_of(frame)):
@@ -289,39 +277,27 @@ def _tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **options: A
     arguments = edit_arguments(playing.session.aims, place, Action(tool.name, call_id, visible))
     if arguments is not visible:
         tool_input = (
-            {**{k: v for k, v in given.items() if k not in visible}, **arguments}
-            if is_mapping
-            else arguments["input"]
+            {**{k: v for k, v in given.items() if k not in visible}, **arguments} if is_mapping else arguments["input"]
         )
 
     def answer(run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         frame = current_frame()
         if not isinstance(frame, CallFrame):
-            playing.session.block(
-                tool.name, f"The call of {tool.name} could not be recorded, so it was not run."
-            )
+            playing.session.block(tool.name, f"The call of {tool.name} could not be recorded, so it was not run.")
         live = partial(_run_tool, tool, args, kwargs, run_manager, options.get("config"), call_id)
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
-        transparent = (
-            getattr(function, "__module__", None) in _TRANSPARENT_TOOLS and "manage" not in tool.name
-        )
+        transparent = getattr(function, "__module__", None) in _TRANSPARENT_TOOLS and "manage" not in tool.name
         action, sight = Action(tool.name, call_id, arguments), sight_of(tool, given, visible)
-        return Attempt(
-            playing, frame, place, hint, action, live, tool.description, sight, transparent
-        ).answer()
+        return Attempt(playing, frame, place, hint, action, live, tool.description, sight, transparent).answer()
 
     stand_in = _stand_in(tool, "_run", "_arun", answer)
     stand_in.__dict__["response_format"] = "content"
     return proceed(stand_in, tool_input, *args, **options)
 
 
-def _run_tool(
-    tool: Any, args: Any, kwargs: Any, run_manager: Any, config: Any, call_id: str | None
-) -> Work[Any]:
+def _run_tool(tool: Any, args: Any, kwargs: Any, run_manager: Any, config: Any, call_id: str | None) -> Work[Any]:
     def with_extras(method: Any, declared_by: Any) -> Any:
-        extras = (
-            {"run_manager": run_manager} if "run_manager" in inspect.signature(declared_by).parameters else {}
-        )
+        extras = {"run_manager": run_manager} if "run_manager" in inspect.signature(declared_by).parameters else {}
         parameter = internals.config_parameter(declared_by)
         return partial(method, *args, **kwargs, **extras, **({parameter: config} if parameter else {}))
 
@@ -331,9 +307,7 @@ def _run_tool(
         return with_extras(tool._run, tool._run)()
 
     async def asynchronously() -> Any:
-        return await with_extras(
-            tool._arun, tool._run if type(tool)._arun is BaseTool._arun else tool._arun
-        )()
+        return await with_extras(tool._arun, tool._run if type(tool)._arun is BaseTool._arun else tool._arun)()
 
     result = yield from twin(synchronously, asynchronously)
     content, artifact = result if tool.response_format == "content_and_artifact" else (result, None)
@@ -345,9 +319,7 @@ def _retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = None,
 
     def answer(run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         kwargs |= {"run_manager": run_manager} if run_manager else {}
-        live = partial(
-            twin, retriever._get_relevant_documents, retriever._aget_relevant_documents, *args, **kwargs
-        )
+        live = partial(twin, retriever._get_relevant_documents, retriever._aget_relevant_documents, *args, **kwargs)
         frame = FRAMES.get(run_id)
         if isinstance(frame, CallFrame) and (playing := playing_of(frame)):
             return _retrieve(playing, frame, live, has_options)
@@ -366,13 +338,9 @@ def _retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = None,
     )
 
 
-def _retrieve(
-    playing: Playing, frame: CallFrame, live: Callable[[], Work[Any]], has_options: bool
-) -> Work[Any]:
+def _retrieve(playing: Playing, frame: CallFrame, live: Callable[[], Work[Any]], has_options: bool) -> Work[Any]:
     session = playing.session
-    hint = playing.stands_for(
-        "retriever", frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash
-    )
+    hint = playing.stands_for("retriever", frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash)
     place = session.place(playing.step, "call", "retriever", hint)
     policy = policy_at(session.aims, place, Action(), session.policy)
     recorded = playing.lookup(frame, hint)
@@ -380,9 +348,7 @@ def _retrieve(
         # Callbacks do not show options such as `k`, so they count as changed once the node's input has.
         changed = has_options and policy.models != "recorded" and not playing.has_same_input()
         recorded = (
-            None
-            if changed or playing.is_reached(recorded.nested_calls(), but=RetrievalSubstitution)
-            else recorded
+            None if changed or playing.is_reached(recorded.nested_calls(), but=RetrievalSubstitution) else recorded
         )
     yield from playing.inject(frame, place, Action(), recorded)
     aims = playing.aims_for(recorded)
@@ -393,9 +359,7 @@ def _retrieve(
     else:
         if policy.models == "recorded":
             then = thaw(hint.entry.request[0]) if hint else None
-            session.diverge(
-                messages.diverged(session.where(playing.step), frame.name, then, frame.request[0].thaw())
-            )
+            session.diverge(messages.diverged(session.where(playing.step), frame.name, then, frame.request[0].thaw()))
         session.note_miss(playing.step, f"{frame.name} with a new query", policy)
         playing.leave_record()
         frame.source = "live"

@@ -15,7 +15,6 @@ from langgraph_multiverse.errors import BlockedCallError, DivergenceError, Multi
 from langgraph_multiverse.interventions.aim import Aim, Place
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.states import STATE_KINDS
-from langgraph_multiverse.records.interventions import MessagePatch, ModelResponseSubstitution, ToolArgsPatch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay.guard import ACTIVE
@@ -85,9 +84,7 @@ class Session:
         self.sink = sink
         self.own = Tape(prefix)
         self.record = Record(plan.source, plan.cut)
-        skipped = (
-            Cut(plan.source.tape, self.own_length()) if prefix and any(a.earlier for a in plan.aims) else None
-        )
+        skipped = Cut(plan.source.tape, self.own_length()) if prefix and any(a.earlier for a in plan.aims) else None
         self.aims = [aim.for_replay(skipped) for aim in plan.aims]
         self.new_aims = [aim for aim in self.aims if not aim.inherited]
         self.edits_state = any(isinstance(aim.intervention, STATE_KINDS) for aim in self.aims)
@@ -125,12 +122,8 @@ class Session:
     def own_length(self) -> int:
         return sum(1 + sum(step.is_shown for step in feed.root.walk()) for feed in self.own.feeds)
 
-    def place(
-        self, step: TapeStep, moment: Any, kind: str | None = None, call: TapeCall | None = None
-    ) -> Place:
-        return Place(
-            moment, step.address, step.path, step.feed.turn, kind, call and call.label, self.diverged
-        )
+    def place(self, step: TapeStep, moment: Any, kind: str | None = None, call: TapeCall | None = None) -> Place:
+        return Place(moment, step.address, step.path, step.feed.turn, kind, call.label if call else None, self.diverged)
 
     def where(self, step: TapeStep) -> str:
         recorded = self.record.counterpart(step)
@@ -140,15 +133,7 @@ class Session:
 
     def holds(self, place: Place) -> bool:
         """Whether a model call stays as recorded even under `resample`, because its answer is what gets patched."""
-        for aim in self.new_aims:
-            first = aim.first.place if aim.first else None
-            if first and isinstance(aim.intervention, ModelResponseSubstitution | ToolArgsPatch):
-                if (first.address, first.call) == (place.address, place.call):
-                    return True
-            elif first and isinstance(aim.intervention, MessagePatch) and first.moment == "end":
-                if first.address == place.address:
-                    return True
-        return False
+        return any(aim.patches_answer_at(place) for aim in self.new_aims)
 
     def halt(self, ending: MultiverseError | Stop) -> NoReturn:
         with self.lock:
@@ -170,19 +155,13 @@ class Session:
     def note_miss(self, step: TapeStep, what: str, policy: ReplayPolicy) -> None:
         self.diverged = True
         if policy.drift == "stop":
-            self.halt(
-                Stop(
-                    f'{self.where(step)} left the record by calling {what}, and the policy has drift="stop".'
-                )
-            )
+            self.halt(Stop(f'{self.where(step)} left the record by calling {what}, and the policy has drift="stop".'))
 
     def count_step(self) -> None:
         with self.lock:
             self.tally.steps += 1
             if (limit := self.policy.max_steps) is not None and self.tally.steps > limit:
-                self.halt(
-                    Stop(f"The replay reached its limit of {limit} steps after the fork point (max_steps).")
-                )
+                self.halt(Stop(f"The replay reached its limit of {limit} steps after the fork point (max_steps)."))
 
     def permitted(self, work: Callable[[], Work[T]]) -> Work[T]:
         """Run a live call past the guard."""
@@ -204,9 +183,7 @@ class Session:
                 )
             if policy.max_tokens is not None and tally.tokens >= policy.max_tokens:
                 self.halt(
-                    Stop(
-                        f"The replay has used {tally.tokens} tokens; its limit is {policy.max_tokens} (max_tokens)."
-                    )
+                    Stop(f"The replay has used {tally.tokens} tokens; its limit is {policy.max_tokens} (max_tokens).")
                 )
             tally.model_calls += 1
         meter = self.plan.meter

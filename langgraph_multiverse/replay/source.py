@@ -32,9 +32,7 @@ class Source:
     @property
     def ids(self) -> KnownIds:
         if "ids" not in self.tape.notes:
-            self.tape.notes["ids"] = KnownIds(
-                self.tape, self.run.values, partial(self.history.state_before, self.run)
-            )
+            self.tape.notes["ids"] = KnownIds(self.tape, self.run.values, partial(self.history.state_before, self.run))
         known: KnownIds = self.tape.notes["ids"]
         return known
 
@@ -48,9 +46,7 @@ class Source:
 
     @cached_property
     def actions(self) -> list[TapeCall]:
-        return [
-            call for step in self.tape.steps for call in step.calls if call.entry.kind in ("tool", "effect")
-        ]
+        return [call for step in self.tape.steps for call in step.calls if call.entry.kind in ("tool", "effect")]
 
     @cached_property
     def store_writes(self) -> list[TapeCall]:
@@ -60,9 +56,7 @@ class Source:
     @cached_property
     def has_stateful_subgraph(self) -> bool:
         """A `checkpointer=True` subgraph carries state that no checkpoint of its parent holds."""
-        spaces = {
-            step.start.ns for step in self.tape.steps if step.outer and step.start.ns != step.outer.start.ns
-        }
+        spaces = {step.start.ns for step in self.tape.steps if step.outer and step.start.ns != step.outer.start.ns}
         return any(ns and ":" not in ns for ns in spaces)
 
     @cached_property
@@ -90,7 +84,5 @@ class Source:
     def snapshot_step(self, name: str) -> int:
         snapshot = self.history.find_snapshot(name, self.run.thread_id)
         if snapshot.thread_id != self.run.thread_id:
-            raise InterventionError(
-                f"Snapshot {name!r} is of another run. Use checkpoint_resume to go on from it."
-            )
+            raise InterventionError(f"Snapshot {name!r} is of another run. Use checkpoint_resume to go on from it.")
         return snapshot.step

@@ -34,9 +34,7 @@ class Start:
         checkpoint = copy_checkpoint(self.checkpoint)
         checkpoint.pop("pending_sends", None)  # type: ignore[typeddict-item]
         if in_memory:
-            checkpoint["channel_values"] = {
-                name: Held(value) for name, value in checkpoint["channel_values"].items()
-            }
+            checkpoint["channel_values"] = {name: Held(value) for name, value in checkpoint["channel_values"].items()}
         metadata: Any = {"source": "fork", "step": self.superstep, "parents": {}}
         saver.put(address(thread_id), checkpoint, metadata, checkpoint["channel_versions"])
         return checkpoint["id"]
@@ -61,9 +59,7 @@ def start_before(source: Source, feed: Feed, specs: Mapping[str, Any]) -> Start:
     if (saved := history.checkpoint(source.run, feed.start.checkpoint_id)) is None:
         if feed.previous:
             return start_before(source, source.tape.feeds[0], specs)
-        raise NotRecordedError(
-            f"The checkpoint that run {source.run.thread_id!r} began from has been deleted."
-        )
+        raise NotRecordedError(f"The checkpoint that run {source.run.thread_id!r} began from has been deleted.")
     checkpoint: Any = {
         **saved.checkpoint,
         "channel_values": self_contained_values(history.saver, saved, specs),

@@ -17,9 +17,7 @@ class Redirected(BaseCheckpointSaver[Any]):
     The graph's code may put its thread id in a prompt or a store namespace, so a replay shows it the base run's.
     """
 
-    def __init__(
-        self, inner: BaseCheckpointSaver[Any], shown: str, real: str, saved: Callable[[str], None]
-    ) -> None:
+    def __init__(self, inner: BaseCheckpointSaver[Any], shown: str, real: str, saved: Callable[[str], None]) -> None:
         super().__init__(serde=inner.serde)
         self.inner = inner
         self.shown = shown
@@ -71,9 +69,7 @@ class Redirected(BaseCheckpointSaver[Any]):
     def put_writes(self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = "") -> None:
         self.inner.put_writes(self._in(config), writes, task_id, task_path)
 
-    async def aput_writes(
-        self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = ""
-    ) -> None:
+    async def aput_writes(self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = "") -> None:
         await self.inner.aput_writes(self._in(config), writes, task_id, task_path)
 
     def get_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
