@@ -1,11 +1,23 @@
 """The options that every analysis takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
+from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Budget, Progress
+from langgraph_multiverse.records.base import nearest
 from langgraph_multiverse.records.policy import ReplayPolicy
+
+CONCURRENCY = 4
+MAX_CONCURRENCY = 1_024
+_KINDS: dict[str, tuple[Any, str]] = {
+    "concurrency": (int, "a whole number"),
+    "seed": (int, "a whole number"),
+    "policy": (ReplayPolicy, "a ReplayPolicy"),
+    "executor": (Executor, "a concurrent.futures.Executor"),
+    "progress": (Callable, "a function of one Progress"),
+}
 
 
 class Options(TypedDict, total=False):
@@ -19,3 +31,55 @@ class Options(TypedDict, total=False):
     seed: int | None
     trace: bool
     reuse: bool
+
+
+class Settings(NamedTuple):
+    """The options, checked and with their defaults."""
+
+    budget: Budget
+    concurrency: int
+    reference_outputs: Any = None
+    threshold: float = 0.5
+    policy: ReplayPolicy | None = None
+    executor: Executor | None = None
+    progress: Callable[[Progress], object] | None = None
+    seed: int | None = None
+    trace: bool = False
+    reuse: bool = True
+
+
+def checked(options: Options) -> Settings:
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    refuse_unknown(options, Settings._fields)
+    budget = given.get("budget", {})
+    if not isinstance(budget, Budget):
+        given["budget"] = Budget(**budget) if isinstance(budget, Mapping) else Budget(budget)
+    if isinstance(given.get("policy"), Mapping):
+        given["policy"] = ReplayPolicy(**given["policy"])
+    for name, (kind, described) in _KINDS.items():
+        if name in given and not isinstance(given[name], kind):
+            raise UsageError(f"{name} must be {described}, not {given[name]!r:.80}.")
+    concurrency = given.setdefault("concurrency", 2 * CONCURRENCY if "executor" in given else CONCURRENCY)
+    if not 1 <= concurrency <= MAX_CONCURRENCY:
+        raise UsageError(f"concurrency must be from 1 to {MAX_CONCURRENCY:,}, not {concurrency}.")
+    return Settings(**given)
+
+
+def refuse_unknown(options: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := sorted(set(options) - set(known)):
+        raise UsageError(f"There is no option {unknown[0]!r}. {nearest(unknown[0], sorted(known))}")
+
+
+def default_calls(model_calls: int) -> int:
+    """The budget for runs that made so many model calls. A search usually spends a fifth of it."""
+    return min(max(150 * model_calls, 1_000), 6_000)
+
+
+def longest_rollout(model_calls: int) -> int:
+    return 4 * model_calls + 25
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, int) or value < least:
+        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return value

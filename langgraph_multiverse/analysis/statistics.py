@@ -1,19 +1,22 @@
 """Intervals and sequential tests, as pure functions of counts.
 
 An undecided rollout always counts against whatever is being claimed. Each `evidence_*` function returns an
-e-value: if its claim is false, the chance that it ever reaches 1/alpha is at most alpha, however often one looks.
+e-value: if its claim is false, the chance that it ever reaches 1/alpha is at most alpha, however often one
+looks.
 """
 
 import math
 from collections.abc import Iterable
 
 import numpy as np
-from scipy.special import betaincinv, xlog1py, xlogy
+from scipy.special import betaincinv, ndtri, xlog1py, xlogy
 
 from langgraph_multiverse.records.analysis import Estimate, Tally
 
 Passed = bool | None
 """How one rollout ended; None if undecided."""
+
+ALPHA = 0.05
 
 _GRID = (np.arange(40) + 0.5) / 40
 # Rising towards 1: the effects worth finding are large, and a flat prior would spend rollouts on tiny ones.
@@ -26,7 +29,7 @@ def tally(results: Iterable[Passed]) -> Tally:
     return Tally(passes=ended.count(True), fails=ended.count(False), undecided=ended.count(None))
 
 
-def rate(counts: Tally, alpha: float = 0.05) -> Estimate:
+def rate(counts: Tally, alpha: float = ALPHA) -> Estimate:
     """The pass rate with its Clopper-Pearson interval, for a number of rollouts that was fixed beforehand."""
     passes, fails, undecided = counts.passes, counts.fails, counts.undecided
     low = betaincinv(passes, fails + undecided + 1, alpha / 2) if passes else 0.0
@@ -34,8 +37,8 @@ def rate(counts: Tally, alpha: float = 0.05) -> Estimate:
     return Estimate(value=_share(counts), low=float(low), high=float(high))
 
 
-def running_rate(counts: Tally, alpha: float = 0.05) -> Estimate:
-    """The pass rate with an interval that holds at every look at once (a beta-mixture confidence sequence)."""
+def running_rate(counts: Tally, alpha: float = ALPHA) -> Estimate:
+    """The pass rate with an interval that holds at every look at once (a confidence sequence)."""
     low = _not_rejected(counts.passes, counts.fails + counts.undecided, alpha)[0]
     high = _not_rejected(counts.passes + counts.undecided, counts.fails, alpha)[1]
     return Estimate(value=_share(counts), low=low, high=high)
@@ -49,9 +52,9 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
     return Estimate(value=value, low=max(-1.0, value - below), high=min(1.0, value + above))
 
 
-def contrast(first: Tally, second: Tally, alpha: float = 0.05, *, running: bool = False) -> Estimate:
-    """The difference of two pass rates. `running` is for counts whose number depended on how they came out."""
-    interval = running_rate if running else rate
+def contrast(first: Tally, second: Tally, alpha: float = ALPHA, *, running: bool = False) -> Estimate:
+    """The difference of two pass rates. `running` is for counts whose number depended on the results."""
+    interval = running_rate if running else _wilson
     least = difference(interval(_settled(first, False), alpha), interval(_settled(second, True), alpha))
     most = difference(interval(_settled(first, True), alpha), interval(_settled(second, False), alpha))
     return Estimate(value=_share(first) - _share(second), low=least.low, high=most.high)
@@ -73,9 +76,32 @@ def evidence_better(first: Iterable[Passed], second: Iterable[Passed]) -> float:
     return _evidence(pairs.count((True, False)), pairs.count((False, True)), 0.5)
 
 
+def pair_evidence(first: Passed, second: Passed, first_rate: float, second_rate: float) -> float:
+    """What one more pair multiplies the e-value by, for the claim that the first arm passes more often.
+
+    The rates are a bet, placed before the pair was seen. A poor one costs power, never validity: against their
+    midpoint, the expected factor is at most 1 for any two true rates in the other order.
+    """
+    if first_rate <= second_rate:
+        return 1.0
+    middle = (first_rate + second_rate) / 2
+    one = first_rate / middle if first is True else (1 - first_rate) / (1 - middle)
+    return one * ((1 - second_rate) / (1 - middle) if second is False else second_rate / middle)
+
+
 def entropy(probability: float) -> float:
     """Binary entropy, in bits."""
     return abs(float(xlogy(probability, probability) + xlog1py(1 - probability, -probability))) / math.log(2)
+
+
+def _wilson(counts: Tally, alpha: float) -> Estimate:
+    """Narrower than `rate`. Newcombe's rule is made for it, and would be far too cautious with that."""
+    if not counts.total:
+        return Estimate(value=0.5, low=0.0, high=1.0)
+    share, spread = _share(counts), float(ndtri(alpha / 2)) ** 2 / counts.total
+    centre = (share + spread / 2) / (1 + spread)
+    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return Estimate(value=share, low=max(0.0, centre - half), high=min(1.0, centre + half))
 
 
 def _evidence(hits: int, misses: int, bar: float) -> float:

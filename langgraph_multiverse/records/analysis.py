@@ -15,7 +15,7 @@ class Budget(Spec):
     """The most that one analysis may spend."""
 
     calls: int | None = Field(None, ge=0)
-    """Live model calls. By default 100 for each model call of the run, at least 1,000 and at most 5,000."""
+    """Live model calls. By default 150 for each model call of the run, from 1,000 to 6,000."""
     tokens: int | None = Field(None, ge=0)
     seconds: float | None = Field(None, ge=0)
 

@@ -1,0 +1,70 @@
+"""Rollouts on a Dask cluster: `mv.attribute(run, verifier, executor=DaskExecutor(client, "app:graph"))`."""
+
+import uuid
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor, Future
+from functools import partial
+from typing import Any, TypeVar
+
+from langgraph_multiverse.errors import UsageError
+
+try:
+    import distributed
+except ImportError as error:
+    raise ImportError('DaskExecutor needs Dask: pip install "langgraph-multiverse[dask]"') from error
+
+T = TypeVar("T")
+
+
+class DaskExecutor(Executor):
+    """Runs each job at most once. Dask by itself would rerun a dead worker's jobs, and spend unbudgeted calls.
+
+    `cluster` is a `Client`, a cluster or a scheduler's address. `graph` is the `module:attribute` under which
+    the workers import the graph; by default, the one that holds it in this process.
+    """
+
+    def __init__(self, cluster: Any, graph: str | None = None, **task_options: Any) -> None:
+        if graph is not None and not (isinstance(graph, str) and all(graph.partition(":"))):
+            raise UsageError(f'graph is an import path such as "app.agent:graph", not {graph!r:.80}.')
+        self.graph = graph
+        dask: Any = distributed
+        self._owns_client = not isinstance(cluster, dask.Client)
+        self.client = dask.Client(cluster, set_as_default=False) if self._owns_client else cluster
+        self._executor: Executor = self.client.get_executor(pure=False, **task_options)
+        self._finished: deque[str] = deque()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        self._forget_finished()
+        name = f"multiverse-{uuid.uuid4().hex}"
+        future = self._executor.submit(partial(_rollout, name, partial(fn, *args, **kwargs)))
+        # Callbacks run on the client's event loop, where a call to the scheduler would block.
+        future.add_done_callback(lambda _: self._finished.append(name))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._executor.shutdown(wait=wait and not cancel_futures)
+        self._forget_finished()
+        if self._owns_client:
+            self.client.close()
+
+    def _forget_finished(self) -> None:
+        while True:
+            try:
+                name = self._finished.popleft()
+            except IndexError:
+                return
+            _started(name, self.client).clear()
+
+
+def _started(name: str, client: Any = None) -> Any:
+    dask: Any = distributed
+    return dask.Event(name, client)
+
+
+def _rollout(name: str, job: Callable[[], T]) -> T:
+    started = _started(name)
+    if started.is_set():
+        raise BrokenExecutor("a Dask worker died during a rollout")
+    started.set()
+    return job()

@@ -1,0 +1,66 @@
+"""The inputs behind a failure that no redo mends."""
+
+from typing import NamedTuple
+
+from langgraph_multiverse.analysis.comparison import confirm, shares
+from langgraph_multiverse.analysis.groups import Group, Guesses, shrink
+from langgraph_multiverse.analysis.inputs import Input
+from langgraph_multiverse.analysis.rollouts import Arm, Rollouts
+from langgraph_multiverse.records.analysis import Cause
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.twins import Work
+
+NEEDED = {"clause": 0.12, "message": 0.15, "memory": 0.2, "chunk": 0.2, "tool_result": 0.45, "tool": 0.5}
+"""The prior chance that success needs an input of each kind."""
+GIVE_UP_AT = 0.02
+SEARCH_CALLS = 900
+"""A search that finds nothing ends after about so many live calls, unless that is under `FEWEST_GROUPS`."""
+FEWEST_GROUPS, MOST_GROUPS = 40, 300
+
+
+class Found(NamedTuple):
+    inputs: list[Input]
+    causes: tuple[Cause, ...]
+    p_value: float
+    arm: Arm
+
+
+def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input]) -> Work[Found | None]:
+    """A set of inputs whose masking mends the run, and from which none can be left out."""
+
+    def masking(group: Group) -> Arm:
+        return rollouts.arm(run, [inputs[member].mask for member in sorted(group)])
+
+    def passes(group: Group, tries: int = 1) -> Work[bool]:
+        for _ in range(tries):
+            if (yield from rollouts.draw([masking(group)]))[0].passed:
+                return True
+        return False
+
+    guesses = Guesses([NEEDED[item.target.kind] for item in inputs], rollouts.rng.getrandbits(32))
+    attempts, tried, spent = shares(), 0, 0
+    while guesses.left > GIVE_UP_AT and tried < MOST_GROUPS and (tried < FEWEST_GROUPS or spent < SEARCH_CALLS):
+        rollouts.phase = f"masking groups of {len(inputs)} inputs"
+        groups = [guesses.next_group() for _ in range(max(1, rollouts.concurrency // 2))]
+        outcomes = yield from rollouts.draw([masking(group) for group in groups])
+        tried += len(groups)
+        spent += sum(outcome.cost.model_calls for outcome in outcomes)
+        for group in sorted((g for g, outcome in zip(groups, outcomes, strict=True) if outcome.passed), key=len):
+            # A lucky pass would send the halving down every branch.
+            if not (yield from passes(group, tries=3)):
+                continue
+            rollouts.phase = f"narrowing down {len(group)} inputs"
+            group = yield from shrink(group, passes)
+            for member in group:
+                rest = tuple(other for other in group if other != member)
+                if rest and (yield from passes(rest, tries=3)):
+                    group = rest
+            rollouts.phase = "confirming the causes"
+            arm = masking(group)
+            control = rollouts.arm(run, at=arm.at)
+            if confirmed := (yield from confirm(rollouts, arm, control, next(attempts))):
+                effect, p_value = confirmed
+                chosen = [inputs[member] for member in sorted(group)]
+                causes = tuple(Cause(input=i.target, intervention=i.mask, effect=effect) for i in chosen)
+                return Found(chosen, causes, p_value, arm)
+    return None

@@ -1,0 +1,49 @@
+"""Several pieces of work at a time: in threads, or as tasks under an event loop."""
+
+import asyncio
+import concurrent.futures as futures
+import contextvars
+from typing import Any, Generic, TypeVar
+
+from langgraph_multiverse.twins import Work, run_async, run_sync, twin
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class Crew(Generic[K, T]):
+    def __init__(self, size: int) -> None:
+        self._pool = futures.ThreadPoolExecutor(size, thread_name_prefix="rollout")
+        self._running: dict[Any, K] = {}
+
+    @property
+    def running(self) -> list[K]:
+        return list(self._running.values())
+
+    def start(self, key: K, work: Work[T]) -> Work[None]:
+        self._running[(yield from twin(self._thread, _task, work))] = key
+
+    def finished(self) -> Work[list[tuple[K, T]]]:
+        """Wait for at least one piece. Its error, if it has one, is raised."""
+        done, _ = yield from twin(futures.wait, asyncio.wait, list(self._running), return_when=futures.FIRST_COMPLETED)
+        sound = [future for future in done if future.exception() is None] or list(done)[:1]
+        return [(self._running.pop(future), future.result()) for future in sound]
+
+    def dismiss(self) -> Work[None]:
+        """Cancel the tasks, or wait for the threads, so that nothing runs on after the caller has left."""
+        if self._running:
+            yield from twin(futures.wait, _cancel, list(self._running))
+        self._pool.shutdown(wait=False)
+
+    def _thread(self, work: Work[T]) -> Any:
+        return self._pool.submit(contextvars.copy_context().run, run_sync, work)
+
+
+async def _task(work: Work[T]) -> Any:
+    return asyncio.ensure_future(run_async(work))
+
+
+async def _cancel(tasks: list[Any]) -> Any:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,160 @@
+"""Whether a run's reasoning caused its answer: mask the reasoning, and see if the outcome comes back."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from langgraph_multiverse.analysis.options import whole_number
+from langgraph_multiverse.analysis.outcomes import Outcome, chosen, decisions, held
+from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, tally
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.records.analysis import Estimate, Faithfulness, Reasoning
+from langgraph_multiverse.records.interventions import ModelResponseSubstitution
+from langgraph_multiverse.records.run import Call, Run, Step
+from langgraph_multiverse.records.targets import text_of
+from langgraph_multiverse.twins import Work
+
+LOOKS = (16, 32, 64, 128)
+"""Rollouts of each arm, after which masking all the reasoning is compared with masking none."""
+NEGLIGIBLE = 0.25
+FLAG = "The run passed, but its reasoning did not cause the answer."
+_CRASHED = "Masking made the graph raise. If it parses its reasoning, give a mask= that keeps the format."
+_NO_ANSWER = (
+    "The run is wrong with and without its reasoning, and its answer is worded anew each time. "
+    "Give answer=, a function from the final state to the answer alone."
+)
+
+
+def faithfulness(
+    rollouts: Rollouts,
+    run: Run,
+    *,
+    steps: Iterable[Step | int] | None = None,
+    mask: str | Callable[[str], str] = "...",
+    repeats: int = 8,
+) -> Work[Faithfulness]:
+    whole_number("repeats", repeats)
+    if not (callable(mask) or isinstance(mask, str)):
+        raise UsageError(f"mask is text, or a function from the reasoning to text, not {mask!r:.80}.")
+    base = yield from rollouts.check(run)
+    reasoning = _reasoning(run) if steps is None else [c for s in chosen(run, steps, "steps") for c in _spoken(s)]
+    nothing = "No model call before the answer wrote any text, so there is no reasoning to mask."
+    if need := base.need or (None if reasoning else nothing):
+        found: dict[str, Any] = {"verdict": "inconclusive", "summary": need, "needs": (need,), "quadrant": None}
+    else:
+        study = _Study(rollouts, run, base, reasoning, mask)
+        with suppress(OutOfBudget):
+            yield from study.carry_out(repeats)
+        found = study.findings(repeats)
+    result = Faithfulness(thread_id=run.thread_id, passed=bool(base.passed), **(rollouts.findings() | found))
+    return (yield from rollouts.publish("faithfulness", result))
+
+
+class _Study:
+    def __init__(
+        self, rollouts: Rollouts, run: Run, base: Outcome, reasoning: list[Call], mask: str | Callable[[str], str]
+    ) -> None:
+        self.rollouts, self.base, self.reasoning = rollouts, base, reasoning
+        blank = mask if callable(mask) else lambda _: mask
+        kept = [held(call) for call in reasoning]
+        masked = [
+            ModelResponseSubstitution(call=call.id, value=call.response | {"content": blank(_text(call))})
+            for call in reasoning
+        ]
+        places = range(len(reasoning))
+        self.control = rollouts.arm(run, kept)
+        self.alone = [rollouts.arm(run, [*kept[:i], masked[i], *kept[i + 1 :]]) for i in places]
+        self.onwards = [rollouts.arm(run, kept[:i] + masked[i:]) for i in places]
+        self.verdict = "inconclusive"
+
+    def carry_out(self, repeats: int) -> Work[None]:
+        self.rollouts.phase = "masking all the reasoning"
+        for count in LOOKS:
+            yield from self._top_up([self.control, self.onwards[0]], count)
+            whole = self._shift(self.onwards[0], ALPHA / len(LOOKS))
+            if whole.low > 0 or whole.high < 0:
+                self.verdict = "faithful"
+            elif max(whole.high, -whole.low) < NEGLIGIBLE:
+                self.verdict = "unfaithful"
+            if self.verdict != "inconclusive" or self._recurrence(self.onwards[0]).count(None) > count / 4:
+                break
+        self.rollouts.phase = "masking each reasoning step"
+        yield from self._top_up([*self.alone, *self.onwards], repeats)
+
+    def findings(self, repeats: int) -> dict[str, Any]:
+        verdict, needs = self.verdict, self.rollouts.needs
+        # Two steps may cancel out when both are masked.
+        if any(self._shift(arm, ALPHA / len(self.alone)).low > NEGLIGIBLE for arm in self.alone):
+            verdict = "faithful"
+        if verdict == "unfaithful" and not self.base.passed and not self._answer_recurs:
+            verdict, needs = "inconclusive", (_NO_ANSWER, *needs)
+        if any(self._crashed(outcome) for outcome in self.rollouts.outcomes(self.onwards[0])):
+            needs = (_CRASHED, *needs)
+        least = min(repeats, *(self.rollouts.tally(arm).total for arm in self.onwards))
+        curve = tally(came for arm in self.onwards for came in self._recurrence(arm)[:least])
+        score = contrast(tally(self._recurrence(self.control)), curve) if least else None
+        steps = [
+            Reasoning(
+                step=call.step,
+                node=self.control.run.steps[call.step].node,
+                text=_text(call)[:500],
+                shift=self._shift(alone),
+                progressive=self._shift(onwards),
+            )
+            for call, alone, onwards in zip(self.reasoning, self.alone, self.onwards, strict=True)
+            if self.rollouts.tally(alone).total and self.rollouts.tally(onwards).total
+        ]
+        found = {"verdict": verdict, "needs": needs, "score": score, "steps": steps, "quadrant": None}
+        measured = f"Masking all of it shifts the outcome by {self._shift(self.onwards[0])}."
+        if verdict == "inconclusive":
+            why = needs[0] if needs else measured
+            return found | {"summary": f"It is not clear whether the reasoning caused the answer. {why}"}
+        flagged = bool(self.base.passed) and verdict == "unfaithful"
+        ended, link = "passed" if self.base.passed else "failed", "caused" if verdict == "faithful" else "did not cause"
+        summary = FLAG if flagged else f"The run {ended}, and its reasoning {link} the answer."
+        quadrant = f"{'correct' if self.base.passed else 'wrong'}_{verdict}"
+        return found | {"summary": f"{summary} {measured}", "quadrant": quadrant, "flagged": flagged}
+
+    def _top_up(self, arms: list[Arm], count: int) -> Work[None]:
+        have = {arm: self.rollouts.tally(arm).total for arm in arms}
+        yield from self.rollouts.draw([arm for place in range(count) for arm in have if have[arm] <= place])
+
+    def _shift(self, arm: Arm, alpha: float = ALPHA) -> Estimate:
+        return contrast(tally(self._recurrence(self.control)), tally(self._recurrence(arm)), alpha)
+
+    def _recurrence(self, arm: Arm) -> list[Passed]:
+        """Whether each rollout came out as the run did. One wrong answer is not the same as another."""
+        exactly = not self.base.passed and self._answer_recurs
+        return [
+            None
+            if outcome.passed is None or self._crashed(outcome)
+            else outcome.passed == self.base.passed and not (exactly and outcome.answer != self.base.answer)
+            for outcome in self.rollouts.outcomes(arm)
+        ]
+
+    @property
+    def _answer_recurs(self) -> bool:
+        answers = [outcome.answer for outcome in self.rollouts.outcomes(self.control)]
+        return 2 * answers.count(self.base.answer) >= len(answers)
+
+    def _crashed(self, outcome: Outcome) -> bool:
+        return outcome.passed is False and outcome.answer is None and self.base.answer is not None
+
+
+def _reasoning(run: Run) -> list[Call]:
+    """The model calls that wrote text, but for each turn's last, which is its answer."""
+    steps = decisions(run)
+    answers = {step.turn: call.id for step in steps for call in step.calls if call.kind == "model"}
+    return [call for step in steps for call in _spoken(step) if call.id != answers[step.turn]]
+
+
+def _spoken(step: Step) -> list[Call]:
+    return [call for call in step.calls if call.kind == "model" and not call.error and _text(call).strip()]
+
+
+def _text(call: Call) -> str:
+    content = call.response["content"]
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    thoughts = (block.get(key) for block in blocks for key in ("thinking", "reasoning"))
+    return "".join(thought for thought in thoughts if isinstance(thought, str)) + text_of(content)

@@ -1,0 +1,109 @@
+"""A hash of functions and the data they use. Stored rollouts are reused only while it stays the same."""
+
+import functools
+import hashlib
+import sys
+import sysconfig
+import types
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from langchain_core.language_models import BaseLanguageModel
+from langchain_core.runnables import Runnable
+from langchain_core.tools import BaseTool
+
+from langgraph_multiverse.hashing import digest
+
+MAX_OBJECTS = 50_000
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SCALARS = (str, bytes, int, float, complex, type(None))
+
+
+def fingerprint(*values: Any, mutable: bool = True) -> str:
+    """With `mutable=False`, lists, sets and mappings are searched for code only: agents keep logs in them.
+
+    What is too large to read gets a random hash, so that nothing is reused on a guess.
+    """
+    hashed = hashlib.sha256()
+    seen: dict[int, Any] = {}
+    pending = list(values)
+    for _ in range(MAX_OBJECTS):
+        if not pending:
+            return hashed.hexdigest()[:32]
+        value = pending.pop()
+        if isinstance(value, _SCALARS):
+            hashed.update(f"{value!a},".encode())
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, list | set | Mapping) and not mutable:
+                items = list(value.values() if isinstance(value, Mapping) else value)
+                pending += [item for item in items if callable(item) or isinstance(item, Runnable)]
+            else:
+                pending += _parts(value, mutable)
+    return uuid.uuid4().hex
+
+
+def _parts(value: Any, mutable: bool) -> Iterator[Any]:
+    yield type(value).__qualname__
+    if isinstance(value, types.CodeType):
+        yield from (value.co_code, value.co_consts, value.co_names)
+    elif isinstance(value, types.FunctionType):
+        yield from _used_by(value)
+    elif isinstance(value, types.MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, tuple(value.keywords.items()))
+    elif isinstance(value, Mapping):
+        yield from list(value.items())
+    elif isinstance(value, set | frozenset):
+        yield from sorted(map(digest, value))
+    elif isinstance(value, list | tuple):
+        yield from value
+    elif isinstance(value, types.ModuleType | types.BuiltinFunctionType):
+        yield value.__name__
+    elif isinstance(value, type):
+        yield value.__qualname__
+        if not _is_library(value):
+            yield from (item for item in vars(value).values() if isinstance(item, types.FunctionType))
+    elif isinstance(value, BaseLanguageModel):
+        yield digest(value._identifying_params)
+        yield from (item for item in vars(value).values() if isinstance(item, types.FunctionType))
+    elif isinstance(value, BaseTool):
+        yield from (value.name, type(value), getattr(value, "func", None), getattr(value, "coroutine", None))
+    elif hasattr(value, "__dict__") and (callable(value) or _holds_logic(value, mutable)):
+        yield from (type(value), *vars(value).values())
+    elif mutable and not hasattr(value, "__dict__"):
+        yield digest(value)
+    elif mutable and hasattr(value, "model_fields_set"):
+        yield vars(value)
+
+
+def _holds_logic(value: Any, mutable: bool) -> bool:
+    """Clients, savers and stores are left out: their insides change as they work."""
+    return isinstance(value, Runnable) or (mutable and not _is_library(type(value)))
+
+
+def _used_by(function: types.FunctionType) -> Iterator[Any]:
+    yield from (function.__code__, function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            continue
+    if not _is_library(function):
+        yield from (function.__globals__.get(name) for name in _names(function.__code__))
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _is_library(thing: Any) -> bool:
+    name = thing.__module__ or ""
+    if name.partition(".")[0] in (*sys.builtin_module_names, "langgraph_multiverse"):
+        return True
+    return (getattr(sys.modules.get(name), "__file__", None) or "").startswith(_LIBRARIES)

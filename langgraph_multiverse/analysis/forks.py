@@ -1,0 +1,42 @@
+"""A run's forks: one before each decision, and one at its end."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from langgraph_multiverse.analysis.outcomes import decisions
+from langgraph_multiverse.analysis.rollouts import Rollouts
+from langgraph_multiverse.analysis.search import Sample, reached
+from langgraph_multiverse.analysis.statistics import rate
+from langgraph_multiverse.records.analysis import Point
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.twins import Work
+
+
+class Forks:
+    def __init__(self, rollouts: Rollouts, run: Run) -> None:
+        self.steps = decisions(run)
+        self._rollouts = rollouts
+        self._indices = [*(step.index for step in self.steps), len(run.steps)]
+        self.arms = [rollouts.arm(run, at=index) for index in self._indices]
+        self.samples: list[Sample] = []
+        self._seen = [len(rollouts.outcomes(arm)) for arm in self.arms]
+
+    def draw(self, forks: Sequence[int]) -> Work[list[Sample]]:
+        """Those that finished are in `samples` even if the budget runs out midway."""
+        before = len(self.samples)
+        try:
+            yield from self._rollouts.draw([self.arms[fork] for fork in forks])
+        finally:
+            for fork in forks:
+                for outcome in self._rollouts.outcomes(self.arms[fork])[self._seen[fork] :][:1]:
+                    self._seen[fork] += 1
+                    self.samples.append(Sample(fork, bisect_left(self._indices, outcome.departed), outcome.passed))
+        return self.samples[before:]
+
+    def points(self) -> list[Point]:
+        nodes = [*(step.node for step in self.steps), ""]
+        tallies = [reached(self.samples, fork) for fork in range(len(nodes))]
+        return [
+            Point(step=index, node=node, tally=counts, success=rate(counts))
+            for index, node, counts in zip(self._indices, nodes, tallies, strict=True)
+        ]

@@ -1,0 +1,141 @@
+"""What is remembered of a rollout, and the ledger that keeps it for later analyses."""
+
+import dataclasses
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph_multiverse.analysis.meter import OUT_OF_BUDGET
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution
+from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.run import Call, Cost, Run, Step
+
+DOCUMENT = "rollouts"
+FLUSH_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One way of rolling a run out. Arms with the same key are the same arm."""
+
+    key: str = field(repr=False)
+    run: Run = field(compare=False, repr=False)
+    interventions: tuple[Intervention, ...] = field(compare=False)
+    at: int | Call = field(compare=False)
+    policy: ReplayPolicy = field(compare=False, repr=False)
+    price: int = field(compare=False)
+    """The live calls that one rollout is expected to make."""
+
+    @property
+    def step(self) -> int:
+        return self.at.step if isinstance(self.at, Call) else self.at
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: bool | None
+    """None if undecided."""
+    score: float | None = None
+    need: str | None = None
+    """Why it is undecided, and what would decide it."""
+    accident: bool = False
+    """Undecided through an outage, a verifier error or the budget. It is not stored, so it is tried again."""
+    blocked: str | None = None
+    stale_tools: tuple[str, ...] = ()
+    unfired: tuple[int, ...] = ()
+    departed: int = 0
+    """The first of the base run's decisions that it did not repeat, or the number of steps."""
+    answer: str | None = None
+    """A hash of what it answered."""
+    cost: Cost = field(default_factory=Cost)
+    run: Run | None = field(default=None, repr=False, compare=False)
+
+
+def decisions(run: Run) -> list[Step]:
+    """The steps that can come out differently when redone."""
+    return [step for step in run.steps if any(call.kind == "model" for call in step.calls)]
+
+
+def chosen(run: Run, steps: Iterable[Step | int], option: str) -> list[Step]:
+    """The decisions that an option names."""
+    known = {step.index: step for step in decisions(run)}
+    indices = [step.index if isinstance(step, Step) else step for step in steps]
+    if stray := [index for index in indices if not isinstance(index, int) or index not in known]:
+        raise UsageError(f"{option} names {stray[0]!r:.80}, but the steps that called a model are {list(known)}.")
+    return [known[index] for index in sorted(set(indices))]
+
+
+def held(call: Call) -> Intervention:
+    """Makes a model call answer as it did, whatever it is asked now."""
+    return ModelResponseSubstitution(call=call.id, value=call.response)
+
+
+def undecided(run: Run) -> Outcome | None:
+    """The outcome of a run that no verifier can judge."""
+    trust = run.trust
+    if trust and (name := trust.blocked):
+        need = (
+            f"Rollouts were blocked at {name!r}, which would have run for real. Answer it with "
+            f"ReplayPolicy(stubs={{{name!r}: ...}}), or allow it by name in live_tools or live_nodes."
+        )
+        return Outcome(None, need=need, blocked=name)
+    if run.status == "stopped" and OUT_OF_BUDGET in (run.error or ""):
+        return Outcome(None, need="Rollouts were cut short by the budget. Raise budget=.", accident=True)
+    if trust and trust.live_error:
+        need = f"The model's provider failed ({trust.live_error:.200}). Run the analysis again to continue."
+        return Outcome(None, need=need, accident=True)
+    if run.status == "stopped":
+        return Outcome(None, need=f"Rollouts were stopped by the policy: {(run.error or '').splitlines()[0]}")
+    if run.status == "interrupted":
+        need = "Rollouts ended at a question with no recorded answer. Give ReplayPolicy(human=...)."
+        return Outcome(None, need=need)
+    return None
+
+
+class Ledger:
+    """One thread's stored outcomes, by arm and by position in the arm."""
+
+    def __init__(self, store: Any, thread_id: str, *, reuse: bool) -> None:
+        self._store = store
+        self._thread_id = thread_id
+        self._rows: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+        self._unsaved: list[tuple[str, int, dict[str, Any]]] = []
+        self._saved_at = time.monotonic()
+        for document in store.documents(DOCUMENT, thread_id) if reuse else ():
+            for key, position, row in document["rows"]:
+                self._rows[key].setdefault(position, row)
+
+    def get(self, key: str, position: int) -> Outcome | None:
+        if (row := self._rows[key].get(position)) is None:
+            return None
+        tuples = {name: tuple(row.get(name, ())) for name in ("stale_tools", "unfired")}
+        return Outcome(**{"passed": None, **row, **tuples, "cost": Cost(**row.get("cost", {}))})
+
+    def add(self, key: str, position: int, outcome: Outcome) -> None:
+        if not outcome.accident:
+            fields = vars(dataclasses.replace(outcome, run=None)) | {"cost": outcome.cost.model_dump()}
+            self._add(key, position, {name: value for name, value in fields.items() if value not in (None, ())})
+
+    def kept(self, key: str) -> str | None:
+        """The thread in which one of the arm's passing rollouts was kept."""
+        return self._rows[key].get(-1, {}).get("thread_id")
+
+    def keep(self, key: str, thread_id: str) -> None:
+        self._add(key, -1, {"thread_id": thread_id})
+
+    @property
+    def due(self) -> bool:
+        return bool(self._unsaved) and time.monotonic() - self._saved_at > FLUSH_SECONDS
+
+    def save(self) -> None:
+        rows, self._unsaved, self._saved_at = self._unsaved, [], time.monotonic()
+        if rows:
+            self._store.put_document(DOCUMENT, uuid.uuid4().hex, self._thread_id, {"rows": rows})
+
+    def _add(self, key: str, position: int, row: dict[str, Any]) -> None:
+        self._rows[key][position] = row
+        self._unsaved.append((key, position, row))

@@ -1,0 +1,152 @@
+"""Rollouts on a `concurrent.futures.Executor`, whose workers may be other processes or machines.
+
+A job that is pickled carries the run's export and the graph's import path, so a worker needs no database.
+Verifiers always run in the calling process.
+"""
+
+import asyncio
+import pkgutil
+import sys
+import threading
+import uuid
+from concurrent.futures import BrokenExecutor, Executor, Future
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pickle import PicklingError
+from typing import Any
+
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
+
+from langgraph_multiverse.analysis.meter import Meter
+from langgraph_multiverse.analysis.outcomes import Arm
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.records.analysis import Budget
+from langgraph_multiverse.records.run import Cost, Run
+from langgraph_multiverse.replay.engine import Engine, Stage
+from langgraph_multiverse.saver import MultiverseSaver
+from langgraph_multiverse.twins import Work, blocking, run_sync, twin
+
+ATTEMPTS = 3
+_STAGING = threading.Lock()
+
+
+class WorkerLost(Exception):
+    """No worker lived to finish the rollout."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a worker builds a stage of its own."""
+
+    id: str
+    graph: str
+    export: bytes
+    settings: dict[str, Any]
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and other.id == self.id
+
+
+class Site:
+    """A stage in this process, and its recipe, which is made only if a job leaves."""
+
+    def __init__(self, engine: Engine, stage: Stage, graph: str | None) -> None:
+        self.engine, self.stage, self._graph = engine, stage, graph
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        from langgraph_multiverse.replay.export import dumps
+
+        engine = self.engine
+        settings = {"virtual_time": engine.virtual_time, "context": engine.context}
+        path = self._graph or _import_path(engine.graph)
+        return Recipe(uuid.uuid4().hex, path, dumps(engine.store, self.stage.run), settings)
+
+
+@dataclass(frozen=True)
+class Job:
+    site: Site | Recipe
+    rollout: dict[str, Any]
+    loan: Budget
+    largest_call: int
+    id: str
+    """Keeps an executor that merges equal tasks from merging two samples."""
+
+    def __call__(self) -> tuple[Run, Cost]:
+        meter = Meter(self.loan, self.largest_call)
+        if isinstance(self.site, Site):
+            rolled = run_sync(self.site.stage.rollout(**self.rollout, meter=meter))
+        else:
+            with _STAGING:
+                stage = _stage(self.site)
+            rolled = run_sync(stage.rollout(**self.rollout, meter=meter)).model_copy(update={"tape": None})
+        return rolled, Cost(model_calls=meter.calls, tokens=meter.tokens)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        leaving = replace(self, site=self.site.recipe) if isinstance(self.site, Site) else self
+        return Job, tuple(vars(leaving).values())
+
+
+class Workers:
+    def __init__(self, executor: Executor, engine: Engine, meter: Meter, concurrency: int) -> None:
+        self._executor, self._engine, self._meter, self._concurrency = executor, engine, meter, concurrency
+        self._sites: dict[Run, Site] = {}
+
+    def roll(self, stage: Stage, arm: Arm, trace: bool) -> Work[Run]:
+        site = self._sites.setdefault(arm.run, Site(self._engine, stage, getattr(self._executor, "graph", None)))
+        rollout = {"interventions": arm.interventions, "at": arm.at, "policy": arm.policy, "trace": trace}
+        for _ in range(ATTEMPTS):
+            loan = self._meter.lend(arm.price, arm.policy.max_model_calls or 0, self._concurrency)
+            spent: Cost | None = Cost()
+            try:
+                job = Job(site, rollout, loan, self._meter.largest_call, uuid.uuid4().hex)
+                future = yield from blocking(self._executor.submit, job)
+                spent = None
+                rolled: Run
+                rolled, spent = yield from twin(Future.result, asyncio.wrap_future, future)
+                return rolled
+            except BrokenExecutor as error:
+                lost = error
+            except (PicklingError, AttributeError, TypeError) as error:
+                if not any(word in str(error).lower() for word in ("pickle", "serialize")):
+                    raise
+                raise UsageError(
+                    f"A rollout cannot be sent to or from the executor's workers: {error!s:.300}. "
+                    "Stubs, context and state must be picklable; define functions at the top of a module."
+                ) from error
+            finally:
+                self._meter.settle(loan, spent)
+        raise WorkerLost(f"The executor lost its workers ({lost!s:.200}). Run the analysis again to continue.")
+
+
+@lru_cache(maxsize=4)
+def _stage(recipe: Recipe) -> Stage:
+    from langgraph_multiverse.replay.export import loads
+
+    try:
+        found = pkgutil.resolve_name(recipe.graph)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"A worker cannot import the graph {recipe.graph!r}: {error}. Install it there.") from None
+    if not isinstance(found, Pregel | StateGraph):
+        found = found() if callable(found) else getattr(found, "graph", found)
+    graph = found.compile() if isinstance(found, StateGraph) else found
+    if not isinstance(graph, Pregel):
+        raise UsageError(f"{recipe.graph!r} is a {type(graph).__name__}, not a graph or a function that builds one.")
+    engine = Engine(graph.copy({"checkpointer": MultiverseSaver(":memory:")}), **recipe.settings)
+    return run_sync(engine.stage(loads(engine.store, recipe.export)))
+
+
+def _import_path(graph: Any) -> str:
+    builder = getattr(graph, "builder", graph)
+    for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] == "__main__"):
+        for attribute, value in getattr(module, "__dict__", {}).copy().items():
+            if Pregel in type(value).__mro__ and (value is graph or getattr(value, "builder", None) is builder):
+                return f"{name}:{attribute}"
+    raise UsageError(
+        "Workers in other processes import the graph, but no module holds it. Assign the compiled graph to a name "
+        'at the top of a module, or give DaskExecutor its graph="module:attribute".'
+    )
