@@ -1,0 +1,71 @@
+"""Plain data in a few words."""
+
+import json
+from typing import Any
+
+from langgraph_multiverse.hashing import as_message, plain
+
+GIST = 160
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str) and "content" in value
+
+
+def messages_in(value: Any) -> list[dict[str, Any]] | None:
+    """The value as a list of plain messages, if it is one message or nothing but messages."""
+    found = []
+    for item in value if isinstance(value, list) and as_message(value) is None else [value]:
+        if not is_message(item) and (item := plain(as_message(item))) is None:
+            return None
+        found.append(item)
+    return found or None
+
+
+def compact(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def shorten(text: str, limit: int = GIST) -> str:
+    line = " ".join(text[: 4 * limit].split())
+    return line if len(line) <= limit and len(text) <= 4 * limit else f"{line[: limit - 1]}…"
+
+
+def signature(name: Any, arguments: Any) -> str:
+    if not isinstance(arguments, dict):
+        return f"{name}({compact(arguments)})"
+    given = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
+    return f"{name}({', '.join(given)})"
+
+
+def words_of(content: Any) -> str:
+    """A message's content as text. A block that is not text is named."""
+    if not isinstance(content, list):
+        return "" if content is None else compact(content)
+    return "\n".join(filter(None, map(_block_text, content)))
+
+
+def _block_text(block: Any) -> str:
+    if not isinstance(block, dict) or "type" not in block:
+        return compact(block)
+    if block["type"] in ("tool_use", "tool_call", "function_call"):
+        return ""
+    texts = (block.get(key) for key in ("text", "thinking", "reasoning"))
+    return next((text for text in texts if isinstance(text, str)), f"[{block['type']}]")
+
+
+def gist(value: Any, limit: int = GIST) -> str:
+    """One line for a state update, an input or a message."""
+    if isinstance(value, dict) and not is_message(value):
+        value = value.get("messages") or value
+    if isinstance(value, dict) and len(value) == 1 and isinstance(only := next(iter(value.values())), str):
+        return shorten(f"{next(iter(value))}: {only}", limit)
+    if messages := messages_in(value[-1] if isinstance(value, list) and value[1:] and is_message(value[-1]) else value):
+        last = messages[-1]
+        calls = last.get("tool_calls")
+        proposed = [c for c in calls if isinstance(c, dict)] if isinstance(calls, list) else []
+        said = ", ".join(signature(call.get("name"), call.get("args")) for call in proposed)
+        return shorten(said or words_of(last["content"]), limit)
+    if isinstance(value, dict):
+        return shorten(", ".join(f"{key}: {compact(item)[:limit]}" for key, item in value.items()), limit)
+    return "" if value is None else shorten(compact(value), limit)
