@@ -28,6 +28,7 @@ from .records.analysis import Progress as Progress
 from .records.analysis import Shapley as Shapley
 from .records.branch import Branch as Branch
 from .records.branch import Snapshot as Snapshot
+from .records.diff import Diff as Diff
 from .records.interventions import CheckpointResume as CheckpointResume
 from .records.interventions import ContextMask as ContextMask
 from .records.interventions import HumanDecisionSubstitution as HumanDecisionSubstitution
@@ -53,6 +54,7 @@ from .records.interventions import ToolSchemaEdit as ToolSchemaEdit
 from .records.interventions import ToolSchemaPatch as ToolSchemaPatch
 from .records.interventions import parse_intervention as parse_intervention
 from .records.policy import ReplayPolicy as ReplayPolicy
+from .records.repair import Repair as Repair
 from .records.run import Call as Call
 from .records.run import Cost as Cost
 from .records.run import Run as Run
