@@ -1,14 +1,17 @@
 """The part of the facade that needs no graph: reading, forking and comparing what a store holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_multiverse.errors import NotRecordedError
+from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.branch import Branch, Snapshot
+from langgraph_multiverse.records.diff import Diff, UnstableAction
 from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.replay.diff import diff, unstable_actions
 from langgraph_multiverse.replay.forks import At, Forks, Given, PolicyLike
 from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.saver import MultiverseSaver
@@ -67,6 +70,26 @@ class Reader:
     def snapshot(self, run: RunLike, at: At = None, *, name: str) -> Snapshot:
         """Name the point just before a step, or the run's end."""
         return self.history.snapshot(run, at, name)
+
+    def diff(self, a: RunLike, b: RunLike) -> Diff:
+        """Any two runs, aligned. To compare across stores, pass a `Run` that the other store gave."""
+        return diff(self.run(a), self.run(b))
+
+    def unstable_actions(
+        self, action: Step | str | None = None, *, runs: Iterable[RunLike] | None = None
+    ) -> list[UnstableAction]:
+        """Steps with the same `action_hash` and another `output_hash`, grouped by action.
+
+        It reads the given runs, or every run in the store but replays. `action`, a step or its `action_hash`,
+        narrows it to that one.
+        """
+        action_hash = action.action_hash if isinstance(action, Step) else action
+        return unstable_actions(self._recorded_runs() if runs is None else map(self.run, runs), action_hash)
+
+    def _recorded_runs(self) -> Iterator[Run]:
+        for thread in reversed(self.history.store.threads(roots_only=True, limit=None)):
+            with suppress(NotRecordedError, NotFoundError):
+                yield self.run(thread.thread_id)
 
     def audit(self, run: RunLike | None = None) -> list[dict[str, Any]]:
         """The hash-chained log of forks, replays, live tool calls and repairs."""
