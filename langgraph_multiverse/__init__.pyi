@@ -3,6 +3,7 @@ from .capture.clock import rng as rng
 from .capture.clock import uuid4 as uuid4
 from .capture.effects import effect as effect
 from .capture.handler import MultiverseCallbackHandler as MultiverseCallbackHandler
+from .capture.recording_store import RecordingStore as RecordingStore
 from .errors import BlockedCallError as BlockedCallError
 from .errors import CorruptionError as CorruptionError
 from .errors import DivergenceError as DivergenceError
@@ -16,6 +17,7 @@ from .errors import ReplayError as ReplayError
 from .errors import SpecError as SpecError
 from .errors import StorageError as StorageError
 from .errors import UsageError as UsageError
+from .hashing import plain as plain
 from .interventions.requests import ModelRequest as ModelRequest
 from .interventions.requests import apply_to_request as apply_to_request
 from .multiverse import Multiverse as Multiverse

@@ -1,12 +1,14 @@
 """The part of the facade that needs no graph: reading, forking and comparing what a store holds."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.diff import Diff, UnstableAction
@@ -16,6 +18,7 @@ from langgraph_multiverse.replay.forks import At, Forks, Given, PolicyLike
 from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
+from langgraph_multiverse.twins import run_sync
 
 
 class Reader:
@@ -32,8 +35,19 @@ class Reader:
         return self.history.saver
 
     def run(self, thread: RunLike) -> Run:
-        """A thread's history, by its id or a config. A `checkpoint_id` in the config ends it there."""
+        """A thread's history, by its id, a LangSmith trace's id or URL, or a config, whose `checkpoint_id` ends it."""
         return self.history.run(thread)
+
+    def traced(self, id_or_url: str | UUID) -> tuple[Run, Step | None]:
+        """The run that a LangSmith trace shows, and the step that the id or URL points at. It sends nothing."""
+        return self.history.traced(str(id_or_url)) or (self.run(id_or_url), None)
+
+    def score(self, run: RunLike, verifier: Callable[..., Any], *, reference_outputs: Any = None) -> float | None:
+        """A verifier's score for a stored run: 0 if the run failed, None if it has no outcome."""
+        judge, run = Verifier(verifier, reference_outputs), self.run(run)
+        if run.status == "failed" and not (run.trust and (run.trust.blocked or run.trust.live_error)):
+            return 0.0
+        return run_sync(judge.score(run)) if run.status == "completed" else None
 
     def state(self, run: RunLike, at: Step | int | str, *, after: bool = False) -> Any:
         """The state of the step's own graph or subgraph, just before it ran or once it had written."""

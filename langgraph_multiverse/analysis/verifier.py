@@ -4,11 +4,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
+from langsmith import tracing_context
+
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.twins import Work, blocking, on_a_loop, twin
 
-_NAMES = ("outputs", "inputs", "calls", "reference_outputs")
+_EVALUATOR_NAMES = ("outputs", "inputs", "reference_outputs")
+_NAMES = (*_EVALUATOR_NAMES, "calls", "steps")
 
 
 class Verifier:
@@ -41,9 +44,11 @@ class Verifier:
                 args.append(value)
             else:
                 kwargs[parameter.name] = value
-        result = yield from blocking(self.function, *args, **kwargs)
-        if inspect.isawaitable(result):
-            result = yield from on_a_loop(twin(lambda: result, lambda: result))
+        # Evaluators trace themselves, and an analysis would be billed for one trace a rollout.
+        with tracing_context(enabled=False):
+            result = yield from blocking(self.function, *args, **kwargs)
+            if inspect.isawaitable(result):
+                result = yield from on_a_loop(twin(lambda: result, lambda: result))
         return _as_score(result, self._role)
 
 
@@ -56,7 +61,7 @@ def _parameters(function: Callable[..., Any], role: str, *, has_reference: bool)
         return [(lone, "outputs")]
     named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if not named and any(p.kind is p.VAR_KEYWORD for p in every):
-        named = [inspect.Parameter(name, lone.KEYWORD_ONLY, default=None) for name in _NAMES if name != "calls"]
+        named = [inspect.Parameter(name, lone.KEYWORD_ONLY, default=None) for name in _EVALUATOR_NAMES]
     if not named and every:
         return [(lone, "outputs")]
     filled = [(p, p.name) for p in named if p.name in _NAMES]
@@ -67,7 +72,8 @@ def _parameters(function: Callable[..., Any], role: str, *, has_reference: bool)
         problem = f"cannot fill {', '.join(p.name for p in others)}" if others else "takes no argument"
         raise UsageError(
             f"The {role}'s signature does not fit: it {problem}. "
-            f"Give it one parameter, for the final state, or name its parameters from {', '.join(_NAMES)}."
+            f"Give it one parameter, for the final state, or name its parameters from {', '.join(_NAMES)}. "
+            "Wrap an evaluator of (run, example) in adapters.langsmith.as_verifier."
         )
     if not has_reference and any(name == "reference_outputs" and p.default is p.empty for p, name in filled):
         raise UsageError(f"The {role} takes reference_outputs. Pass reference_outputs= to the analysis.")

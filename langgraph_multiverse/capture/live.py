@@ -2,22 +2,19 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tracers.langchain import LangChainTracer
-from langsmith import get_current_run_tree
-from langsmith.run_helpers import get_tracing_context
-from langsmith.utils import get_tracer_project, tracing_is_enabled
 
 from langgraph_multiverse.capture.entries import Ending
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.requests import Conversation, without_secrets
 from langgraph_multiverse.capture.sinks import JournalSink
+from langgraph_multiverse.capture.tracing import trace_of
 from langgraph_multiverse.internals import RUNTIME, is_default_recursion_limit
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.twins import Work, twin
@@ -91,6 +88,7 @@ class LiveRecorder(Recorder):
     def flush(self) -> Work[None]:
         if not self.waiting:
             yield from twin(self.store.flush, self.store.aflush, self.thread_id)
+            yield from self.index_trace(self.journal)
 
     def end_turn(self, error: BaseException | None) -> Ending:
         self.store.unwatch(self.thread_id, self)
@@ -123,19 +121,3 @@ def _is_plain(value: Any) -> bool:
         return all(map(_is_plain, value))
     simple = ("builtins", "datetime", "uuid", "decimal")
     return type(value).__module__ in simple and not callable(value) and type(value) is not object
-
-
-def trace_of(config: RunnableConfig, run_id: UUID) -> Sequence[Any]:
-    """`[trace id, run id, project]` if LangSmith traces this run."""
-    callbacks = config.get("callbacks") or []
-    handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
-    tracer = next((handler for handler in handlers if isinstance(handler, LangChainTracer)), None)
-    if tracer is None and not tracing_is_enabled():
-        return ()
-    outer = (tracer and tracer.run_map.get(str(run_id))) or get_current_run_tree()
-    project = (tracer and tracer.project_name) or get_tracing_context()["project_name"] or get_tracer_project()
-    return [
-        (outer.trace_id if outer else run_id).bytes,
-        run_id.bytes,
-        outer.session_name if outer else project,
-    ]

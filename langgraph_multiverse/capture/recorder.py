@@ -29,11 +29,12 @@ from langgraph_multiverse.capture.entries import (
 )
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFrame, new_token, wall_clock
 from langgraph_multiverse.capture.requests import Conversation
-from langgraph_multiverse.capture.sinks import Sink
+from langgraph_multiverse.capture.sinks import JournalSink, Sink
+from langgraph_multiverse.capture.tracing import index_trace
 from langgraph_multiverse.hashing import digest, link, plain
 from langgraph_multiverse.internals import RESUME, START, is_interrupt_id, task_indices
 from langgraph_multiverse.records.run import CallKind, Source
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.twins import Work, blocking
 
 T = TypeVar("T")
 logger = logging.getLogger("langgraph_multiverse")
@@ -53,6 +54,7 @@ class Recorder:
         self.lock = threading.RLock()
         self.gaps: list[str] = []
         self.traced = False
+        self.unindexed_trace: Sequence[Any] = ()
         self.paused = False
         self.checkpoint_ids: list[str] = []
         self.handler: object = None
@@ -72,6 +74,11 @@ class Recorder:
     def flush(self) -> Work[None]:
         """Make what has been recorded survive a crash."""
         yield from ()
+
+    def index_trace(self, journal: JournalSink) -> Work[None]:
+        trace, self.unindexed_trace = self.unindexed_trace, ()
+        if trace:
+            yield from blocking(index_trace, journal.store, journal.thread_id, trace)
 
     def miss(self, what: str, error: Exception) -> None:
         """Note a failure of ours. It must never reach the user's run."""
@@ -95,7 +102,7 @@ class Recorder:
             for id, answer in fed.resume.items() if by_id else [(None, fed.resume)]:
                 answers.append([id, self.sink.freeze(answer), digest(answer), (sources or {}).get(id, "live")])
             fed = dataclasses.replace(fed, resume=None)
-        self.traced = bool(trace)
+        self.traced, self.unindexed_trace = bool(trace), trace
         self.emit(
             TurnStart(
                 self.turn,

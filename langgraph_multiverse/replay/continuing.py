@@ -22,6 +22,7 @@ from langgraph_multiverse.replay.player import Player, Venue
 from langgraph_multiverse.replay.record import Record
 from langgraph_multiverse.replay.session import Plan, Session, Stop
 from langgraph_multiverse.replay.source import Source
+from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.twins import Work, blocking
 
 _FEED_AND_ATTEMPTS = re.compile(r"^[^/]*|#\d+(?=/|$)")
@@ -112,7 +113,7 @@ def converse(
     context = options.pop("context", None) or engine.context
     options = {name: value for name, value in options.items() if value is not None}
     player = Player(session, Venue(engine.graph, engine.saver, origin.thread_id, context, stream=options))
-    player.venue.metadata, player.head = engine.trace_metadata(plan), run.checkpoint_id
+    player.venue.metadata, player.head = trace_metadata(plan), run.checkpoint_id
     place = player.next_place()
     try:
         yield from player.turn(edit_written(session.aims, place, fed), settings_of(config), config=config)  # type: ignore[arg-type]

@@ -36,6 +36,7 @@ from langgraph_multiverse.replay.session import Meter, Plan, Session, Stop
 from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.replay.starts import Start, first_feed, start_before, start_within
 from langgraph_multiverse.replay.threads import Scratch
+from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.twins import Work, blocking, on_a_loop
 
@@ -141,7 +142,7 @@ class Engine(Forks):
         yield from blocking(self._open_thread, origin)
         session = Session(plan, (AdoptingSink if kept else JournalSink)(self.store, origin.thread_id), start.entries)
         venue = Venue(self.graph, self.saver, origin.thread_id, self.context, traced=not kept, stream=stream)
-        venue.metadata = self.trace_metadata(plan)
+        venue.metadata = trace_metadata(plan)
         try:
             playing = Player(session, venue).play(start)
             yield from self.runnable(playing)
@@ -155,16 +156,6 @@ class Engine(Forks):
         if isinstance(session.ending, Exception) and not isinstance(session.ending, Stop):
             raise session.ending
         return run
-
-    def trace_metadata(self, plan: Plan) -> dict[str, Any]:
-        """What LangSmith shows on a replay's trace."""
-        facts = {
-            "base_run": plan.source.run.thread_id,
-            "branch": plan.branch_id,
-            "fork_step": plan.cut.index,
-            "interventions": [aim.intervention.to_mapping() for aim in plan.aims],
-        }
-        return {f"multiverse_{name}": value for name, value in facts.items() if value not in (None, [])}
 
     def _open_thread(self, origin: ReplayOf) -> None:
         self.store.adopt(origin.thread_id, origin.base_thread_id)
@@ -251,7 +242,7 @@ class Stage:
             in_memory=True,
             traced=trace,
         )
-        venue.metadata = engine.trace_metadata(session.plan) if trace else {}
+        venue.metadata = trace_metadata(session.plan) if trace else {}
         return Player(session, venue)
 
     def _play(self, player: Player, start: Start) -> Work[Run]:

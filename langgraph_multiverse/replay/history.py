@@ -7,6 +7,7 @@ from uuid import UUID
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import StateSnapshot
 
+from langgraph_multiverse.capture import tracing
 from langgraph_multiverse.capture.entries import CallEntry, Entry, TurnStart
 from langgraph_multiverse.capture.merkle import build_run
 from langgraph_multiverse.capture.state import address, state_of
@@ -23,6 +24,10 @@ REPLAY_MARK = "~"
 RunLike = Run | str | int | UUID | Mapping[str, Any] | StateSnapshot
 HOW_TO_RECORD = (
     "Run the graph through mv.graph, or pass {'callbacks': [MultiverseCallbackHandler(saver)]} in its config."
+)
+NO_SUCH_TRACE = (
+    " Nor is it the LangSmith trace of a turn recorded here. Give the id or URL of the whole trace, "
+    "or a step's URL that has the trace's id in it."
 )
 
 
@@ -72,10 +77,12 @@ class History:
         origin = self.replay_of(thread_id)
         entries = self._entries(timeline, origin, turn)
         if not entries and not timeline.chain:
+            if traced := self.traced(thread_id):
+                return traced[0]
             recent = [thread.thread_id for thread in self.store.threads(limit=200)]
             raise NotFoundError(
                 f"There is no thread {thread_id!r} in {self.store.location}. {nearest(thread_id, recent)} "
-                "`multiverse runs` lists them all."
+                f"`multiverse runs` lists them all.{NO_SUCH_TRACE if tracing.ids_in(thread_id) else ''}"
             )
         if not entries:
             raise NotRecordedError(
@@ -86,6 +93,18 @@ class History:
         values = self.final_values(thread_id, checkpoint_id)
         lineage = origin.model_dump(include={"base_thread_id", "branch_id", "trust"}) if origin else {}
         return build_run(tape, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
+
+    def traced(self, reference: str) -> tuple[Run, Step | None] | None:
+        """The run and step behind a LangSmith trace's id or URL."""
+        ids = tracing.ids_in(reference)
+        thread_id = tracing.thread_of(self.store, ids)
+        if thread_id is None or not self.store.lineage(thread_id):
+            return None
+        run = self.run(thread_id)
+        if tracing.step_of(run, ids) is None and (end := tracing.end_of(self.store, thread_id, ids)):
+            run = self.run(address(thread_id, end[0]), end[1])  # Time travel has left that turn behind.
+        step = tracing.step_of(run, ids)
+        return (run, step) if step or thread_id in ids else None
 
     def _entries(self, timeline: Timeline, origin: ReplayOf | None, turn: str | None) -> list[Entry]:
         own = timeline.entries(turn)

@@ -14,11 +14,11 @@ from langgraph_multiverse.capture.edits import edit_hash, make_edit
 from langgraph_multiverse.capture.entries import TurnEnd, TurnStart
 from langgraph_multiverse.capture.frames import Frame, wall_clock
 from langgraph_multiverse.capture.handler import RecordingHandler
-from langgraph_multiverse.capture.live import trace_of
 from langgraph_multiverse.capture.merkle import Answer, answers_of, thaw
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.capture.tape import Feed, TapeStep
+from langgraph_multiverse.capture.tracing import trace_of
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.internals import START, copy_graph, graph_values

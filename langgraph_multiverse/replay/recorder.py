@@ -33,6 +33,7 @@ class ReplayRecorder(Recorder):
     def flush(self) -> Work[None]:
         if isinstance(self.sink, JournalSink):
             yield from twin(self.sink.store.flush, self.sink.store.aflush, self.sink.thread_id)
+            yield from self.index_trace(self.sink)
 
     def describe(self, error: BaseException) -> Sequence[Any]:
         if isinstance(error, Halt) and (ending := self.session.ending):

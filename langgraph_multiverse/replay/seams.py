@@ -35,6 +35,7 @@ from langgraph_multiverse.replay.injected import sight_of
 from langgraph_multiverse.replay.nodes import NodeGuard, before_superstep, run_node
 from langgraph_multiverse.replay.playing import Playing, playing_of
 from langgraph_multiverse.replay.session import SESSION, Session
+from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.twins import Work, complete, run_async, run_sync, twin
 
 Proceed = Callable[..., Work[Any]]
@@ -191,6 +192,7 @@ def _answer(proceed: Proceed, model: Any, *args: Any, run_manager: Any = None, *
     live = partial(proceed, model, *args, run_manager=run_manager, **kwargs)
     frame, active = models.served_frame(run_manager), ACTIVE.get()
     if frame and (playing := playing_of(frame)):
+        mark_in_trace(run_manager, frame)
         return models.answer(playing, frame, live)
     if active.session.is_real or not hasattr(active, "playing"):
         return live()  # Inside a live call, which answers for all that it does.
@@ -284,6 +286,7 @@ def _tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **options: A
         frame = current_frame()
         if not isinstance(frame, CallFrame):
             playing.session.block(tool.name, f"The call of {tool.name} could not be recorded, so it was not run.")
+        mark_in_trace(run_manager, frame)
         live = partial(_run_tool, tool, args, kwargs, run_manager, options.get("config"), call_id)
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
         transparent = getattr(function, "__module__", None) in _TRANSPARENT_TOOLS and "manage" not in tool.name
@@ -322,6 +325,7 @@ def _retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = None,
         live = partial(twin, retriever._get_relevant_documents, retriever._aget_relevant_documents, *args, **kwargs)
         frame = FRAMES.get(run_id)
         if isinstance(frame, CallFrame) and (playing := playing_of(frame)):
+            mark_in_trace(run_manager, frame)
             return _retrieve(playing, frame, live, has_options)
         active = ACTIVE.get()
         if hasattr(active, "playing") and not active.session.is_real:
