@@ -16,6 +16,7 @@ from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.interventions import (
     Intervention,
     ModelResponseSubstitution,
+    Target,
     ToolResultSubstitution,
 )
 from langgraph_multiverse.records.run import Run, Step
@@ -128,7 +129,7 @@ def _forcing(run: Run, index: int, value: Any) -> Intervention:
             "what to force. Give an intervention for it instead."
         )
     kind = ModelResponseSubstitution if calls[0].kind == "model" else ToolResultSubstitution
-    return kind(call=calls[0].id, value=value)
+    return kind(target=Target(call=calls[0].id), value=value)
 
 
 def _example(rollouts: Rollouts, arm: Arm, name: str) -> Work[Fields]:

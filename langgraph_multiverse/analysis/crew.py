@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures as futures
 import contextvars
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from langgraph_multiverse.twins import Work, run_async, run_sync, twin
@@ -25,7 +26,8 @@ class Crew(Generic[K, T]):
 
     def finished(self) -> Work[list[tuple[K, T]]]:
         """Wait for at least one piece. Its error, if it has one, is raised."""
-        done, _ = yield from twin(futures.wait, asyncio.wait, list(self._running), return_when=futures.FIRST_COMPLETED)
+        wait: Callable[..., Any] = futures.wait
+        done, _ = yield from twin(wait, asyncio.wait, list(self._running), return_when=futures.FIRST_COMPLETED)
         sound = [future for future in done if future.exception() is None] or list(done)[:1]
         return [(self._running.pop(future), future.result()) for future in sound]
 

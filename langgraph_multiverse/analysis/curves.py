@@ -53,7 +53,7 @@ def sample_curves(counts: NDArray[np.int64], size: int, rng: np.random.Generator
         cumulative = joint.cumsum(axis=1)[shape, :, level]
         level = (cumulative < rng.random((size, 1)) * cumulative[:, -1:]).sum(axis=1)
         levels.append(level)
-    return RATES[np.stack(levels, axis=1)]
+    return np.asarray(RATES[np.stack(levels, axis=1)])
 
 
 @lru_cache(maxsize=4)

@@ -44,7 +44,7 @@ def drift(
         for point, score in zip(forks.points(), health, strict=True)
     ]
     found = _findings(points, bool(base.passed), (base.need,) if base.need else rollouts.needs)
-    measured = [point for point in points if point.tally.total or point.health is not None]
+    measured = tuple(point for point in points if point.tally.total or point.health is not None)
     result = Drift(thread_id=run.thread_id, passed=bool(base.passed), points=measured, **(rollouts.findings() | found))
     return (yield from rollouts.publish("drift", result))
 

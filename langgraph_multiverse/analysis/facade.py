@@ -39,7 +39,7 @@ class DriftOptions(Options, total=False):
     repeats: int
 
 
-_ANALYSES = {
+_ANALYSES: dict[str, tuple[str, Any]] = {
     "attribute": ("attribution", AttributeOptions),
     "shapley": ("shapley", ShapleyOptions),
     "faithfulness": ("faithfulness", FaithfulnessOptions),

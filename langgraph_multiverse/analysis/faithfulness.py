@@ -10,7 +10,6 @@ from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, tally
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Estimate, Faithfulness, Reasoning
-from langgraph_multiverse.records.interventions import ModelResponseSubstitution
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.targets import text_of
 from langgraph_multiverse.twins import Work
@@ -58,10 +57,7 @@ class _Study:
         self.rollouts, self.base, self.reasoning = rollouts, base, reasoning
         blank = mask if callable(mask) else lambda _: mask
         kept = [held(call) for call in reasoning]
-        masked = [
-            ModelResponseSubstitution(call=call.id, value=call.response | {"content": blank(_text(call))})
-            for call in reasoning
-        ]
+        masked = [held(call, content=blank(_text(call))) for call in reasoning]
         places = range(len(reasoning))
         self.control = rollouts.arm(run, kept)
         self.alone = [rollouts.arm(run, [*kept[:i], masked[i], *kept[i + 1 :]]) for i in places]

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import sys
 import sysconfig
 import types
@@ -12,6 +13,7 @@ from typing import Any
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
+from pydantic import BaseModel
 
 from langgraph_multiverse.hashing import digest
 
@@ -61,7 +63,9 @@ def _parts(value: Any, mutable: bool) -> Iterator[Any]:
     elif isinstance(value, list | tuple):
         yield from value
     elif isinstance(value, types.ModuleType | types.BuiltinFunctionType):
-        yield value.__name__
+        yield from (value.__name__, getattr(value, "__self__", None))
+    elif isinstance(value, re.Pattern):
+        yield from (value.pattern, value.flags)
     elif isinstance(value, type):
         yield value.__qualname__
         if not _is_library(value):
@@ -75,8 +79,8 @@ def _parts(value: Any, mutable: bool) -> Iterator[Any]:
         yield from (type(value), *vars(value).values())
     elif mutable and not hasattr(value, "__dict__"):
         yield digest(value)
-    elif mutable and hasattr(value, "model_fields_set"):
-        yield vars(value)
+    elif mutable:
+        yield vars(value) if isinstance(value, BaseModel) else re.sub("0x[0-9a-f]+", "", repr(value))
 
 
 def _holds_logic(value: Any, mutable: bool) -> bool:

@@ -1,6 +1,7 @@
 """What a run was given, and the mask that takes each piece away."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from langgraph_multiverse.hashing import digest
@@ -10,6 +11,7 @@ from langgraph_multiverse.records.interventions import (
     MemoryMask,
     PromptClauseMask,
     RetrievalSubstitution,
+    Target,
     ToolMask,
     ToolResultSubstitution,
 )
@@ -33,26 +35,34 @@ class Input(NamedTuple):
 def maskable(run: Run) -> list[Input]:
     """Prompt clauses, messages, tool results, chunks, memories and tools.
 
-    Left out are the last thing that the user said, which is taken to be the task, and what the model itself
-    wrote, which a rollout writes anew.
+    Left out are what the model itself wrote, which a rollout writes anew, and each task: a user message that
+    no other follows in any request.
     """
-    targets = run.targets()
-    model_calls = [call for call in run.calls if call.kind == "model"]
-    written = {digest(call.response) for call in model_calls}
-    shown = {digest(message) for call in model_calls for message in call.news["messages"]}
-    messages = [t for t in targets if t.kind == "message" and t.role != "tool" and t.hash in shown - written]
-    task = [t.hash for t in messages if t.role == "user"][-1:]
-    wanted = {t.id for t in messages if t.hash not in task and t.text.strip()}
-    found = (Input(t, mask) for t in targets if t.kind != "message" or t.id in wanted for mask in _mask(t))
-    return list({item.mask: item for item in found}.values())
+    targets, wanted = run.targets(), _context(run)
+    inputs = (t for t in targets if t.kind != "message" or (t.hash in wanted and t.text.strip()))
+    return list({mask: Input(target, mask) for target in inputs for mask in _mask(target)}.values())
+
+
+def _context(run: Run) -> set[str]:
+    """The hashes of the messages that were shown to a model as background."""
+    calls = [call for call in run.calls if call.kind == "model"]
+    # Reading every request whole would be quadratic. A node's last one holds the conversation so far.
+    latest = {run.steps[call.step].path: call for call in calls}
+    shown: set[str] = set()
+    for request in chain((call.news for call in calls), (call.request for call in latest.values())):
+        messages = request["messages"]
+        background = [message for message in messages if message["role"] == "user"][:-1]
+        shown.update(map(digest, background + [m for m in messages if m["role"] == "assistant"]))
+    return shown - {digest(call.response) for call in calls}
 
 
 def _mask(target: Targetable) -> Iterator[Intervention]:
+    by_content = Target(artifact=target.hash)
     match target.kind:
         case "clause":
-            yield PromptClauseMask(artifact=target.hash)
+            yield PromptClauseMask(target=by_content)
         case "message":
-            yield ContextMask(artifact=target.hash)
+            yield ContextMask(target=by_content)
         case "tool":
             yield ToolMask(**target.target)
         case "tool_result":

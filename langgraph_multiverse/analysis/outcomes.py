@@ -1,6 +1,5 @@
 """What is remembered of a rollout, and the ledger that keeps it for later analyses."""
 
-import dataclasses
 import time
 import uuid
 from collections import defaultdict
@@ -8,9 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import Field
+
 from langgraph_multiverse.analysis.meter import OUT_OF_BUDGET
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution
+from langgraph_multiverse.records.base import Record
+from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run, Step
 
@@ -35,9 +37,8 @@ class Arm:
         return self.at.step if isinstance(self.at, Call) else self.at
 
 
-@dataclass(frozen=True)
-class Outcome:
-    passed: bool | None
+class Outcome(Record):
+    passed: bool | None = None
     """None if undecided."""
     score: float | None = None
     need: str | None = None
@@ -51,8 +52,8 @@ class Outcome:
     """The first of the base run's decisions that it did not repeat, or the number of steps."""
     answer: str | None = None
     """A hash of what it answered."""
-    cost: Cost = field(default_factory=Cost)
-    run: Run | None = field(default=None, repr=False, compare=False)
+    cost: Cost = Cost()
+    run: Run | None = Field(None, repr=False, exclude=True)
 
 
 def decisions(run: Run) -> list[Step]:
@@ -69,9 +70,9 @@ def chosen(run: Run, steps: Iterable[Step | int], option: str) -> list[Step]:
     return [known[index] for index in sorted(set(indices))]
 
 
-def held(call: Call) -> Intervention:
+def held(call: Call, **changes: Any) -> Intervention:
     """Makes a model call answer as it did, whatever it is asked now."""
-    return ModelResponseSubstitution(call=call.id, value=call.response)
+    return ModelResponseSubstitution(target=Target(call=call.id), value=call.response | changes)
 
 
 def undecided(run: Run) -> Outcome | None:
@@ -82,17 +83,17 @@ def undecided(run: Run) -> Outcome | None:
             f"Rollouts were blocked at {name!r}, which would have run for real. Answer it with "
             f"ReplayPolicy(stubs={{{name!r}: ...}}), or allow it by name in live_tools or live_nodes."
         )
-        return Outcome(None, need=need, blocked=name)
+        return Outcome(need=need, blocked=name)
     if run.status == "stopped" and OUT_OF_BUDGET in (run.error or ""):
-        return Outcome(None, need="Rollouts were cut short by the budget. Raise budget=.", accident=True)
+        return Outcome(need="Rollouts were cut short by the budget. Raise budget=.", accident=True)
     if trust and trust.live_error:
         need = f"The model's provider failed ({trust.live_error:.200}). Run the analysis again to continue."
-        return Outcome(None, need=need, accident=True)
+        return Outcome(need=need, accident=True)
     if run.status == "stopped":
-        return Outcome(None, need=f"Rollouts were stopped by the policy: {(run.error or '').splitlines()[0]}")
+        return Outcome(need=f"Rollouts were stopped by the policy: {(run.error or '').splitlines()[0]}")
     if run.status == "interrupted":
         need = "Rollouts ended at a question with no recorded answer. Give ReplayPolicy(human=...)."
-        return Outcome(None, need=need)
+        return Outcome(need=need)
     return None
 
 
@@ -110,15 +111,12 @@ class Ledger:
                 self._rows[key].setdefault(position, row)
 
     def get(self, key: str, position: int) -> Outcome | None:
-        if (row := self._rows[key].get(position)) is None:
-            return None
-        tuples = {name: tuple(row.get(name, ())) for name in ("stale_tools", "unfired")}
-        return Outcome(**{"passed": None, **row, **tuples, "cost": Cost(**row.get("cost", {}))})
+        row = self._rows[key].get(position)
+        return None if row is None else Outcome.model_validate(row)
 
     def add(self, key: str, position: int, outcome: Outcome) -> None:
         if not outcome.accident:
-            fields = vars(dataclasses.replace(outcome, run=None)) | {"cost": outcome.cost.model_dump()}
-            self._add(key, position, {name: value for name, value in fields.items() if value not in (None, ())})
+            self._add(key, position, outcome.model_dump(mode="json", exclude_defaults=True))
 
     def kept(self, key: str) -> str | None:
         """The thread in which one of the arm's passing rollouts was kept."""

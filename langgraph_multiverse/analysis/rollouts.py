@@ -1,6 +1,5 @@
 """The one engine behind every analysis: rollouts drawn concurrently, judged, stored and paid from one budget."""
 
-import dataclasses
 import random
 import uuid
 from collections import Counter, defaultdict, deque
@@ -178,7 +177,7 @@ class Rollouts:
                 yield from self._roll_out(arms, waiting, drawn)
         finally:
             for slot in sorted(drawn):
-                self._outcomes[arms[slot]].append(dataclasses.replace(drawn[slot], run=None))
+                self._outcomes[arms[slot]].append(drawn[slot].model_copy(update={"run": None}))
         return [drawn[slot] for slot in range(len(arms))]
 
     def keep_passing(self, arm: Arm, name: str) -> Work[Run | None]:
@@ -274,12 +273,12 @@ class Rollouts:
                     arm.interventions, at=arm.at, policy=arm.policy, meter=self.meter, trace=trace
                 )
         except WorkerLost as error:
-            return Outcome(None, need=str(error), accident=True, departed=arm.step)
+            return Outcome(need=str(error), accident=True, departed=arm.step)
         try:
             outcome = yield from self._judge(rolled, base.verifier)
         except Exception as error:
             need = f"The verifier raised {type(error).__name__} on some rollouts ({error!s:.200}). Mend it."
-            outcome = Outcome(None, need=need, accident=True)
+            outcome = Outcome(need=need, accident=True)
         if outcome.passed and rolled.tape is not None:
             self._passing.setdefault(arm, rolled)
         made = {(step.address, step.action_hash) for step in rolled.steps if step.status == "completed"}
@@ -287,13 +286,13 @@ class Rollouts:
         trust = rolled.trust
         flags = {"stale_tools": trust.stale_tools, "unfired": trust.unfired} if trust else {}
         departed = next(changed, len(arm.run.steps))
-        return dataclasses.replace(outcome, departed=departed, cost=rolled.cost, run=rolled, **flags)
+        return outcome.model_copy(update={"departed": departed, "cost": rolled.cost, "run": rolled, **flags})
 
     def _judge(self, run: Run, verifier: Verifier, *, run_is_base: bool = False) -> Work[Outcome]:
         if run.status == "failed" and (run_is_base or not undecided(run)):
-            return Outcome(False, 0.0)
+            return Outcome(passed=False, score=0.0)
         if run_is_base and run.status != "completed":
-            return Outcome(None, need=f"The run is {run.status}, so it has no outcome yet. Resume it first.")
+            return Outcome(need=f"The run is {run.status}, so it has no outcome yet. Resume it first.")
         if not run_is_base and (outcome := undecided(run)):
             return outcome
         score = yield from verifier.score(run)
@@ -301,4 +300,4 @@ class Rollouts:
             answer: str | None = digest(self._answer(run.values))
         else:
             answer = next((call.response_hash for call in reversed(run.calls) if call.kind == "model"), None)
-        return Outcome(score >= verifier.threshold, score, answer=answer)
+        return Outcome(passed=score >= verifier.threshold, score=score, answer=answer)

@@ -9,9 +9,9 @@ import pkgutil
 import sys
 import threading
 import uuid
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import BrokenExecutor, Executor
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pickle import PicklingError
 from typing import Any
 
@@ -106,8 +106,7 @@ class Workers:
                 job = Job(site, rollout, loan, self._meter.largest_call, uuid.uuid4().hex)
                 future = yield from blocking(self._executor.submit, job)
                 spent = None
-                rolled: Run
-                rolled, spent = yield from twin(Future.result, asyncio.wrap_future, future)
+                rolled, spent = yield from twin(future.result, partial(asyncio.wrap_future, future))
                 return rolled
             except BrokenExecutor as error:
                 lost = error

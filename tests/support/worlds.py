@@ -10,12 +10,14 @@ import uuid
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
+from langchain.agents import create_agent
+from langchain_core.tools import tool
 from langgraph.graph import START, StateGraph
 from scipy.stats import binom
 
 from langgraph_multiverse import Multiverse, MultiverseSaver
 from langgraph_multiverse.analysis.search import Sample, Search
-from tests.support.models import ScriptedModel
+from tests.support.models import ScriptedModel, call
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ def simulate(world, rng, *, repeats, width=4, budget=None):
     """Search a world with no graph. With `repeats`, equal decisions are worded alike. Returns the live calls too."""
     n, recorded, calls = world.n, world.recorded, 0
     search = Search([n - fork for fork in range(n + 1)], seed=rng.randrange(2**32))
-    while calls < (budget or max(1000, 100 * n)) and (forks := search.plan(width)):
+    while calls < (budget or 150 * max(n, 7)) and (forks := search.plan(width)):
         samples = []
         for fork in forks:
             decisions = recorded[:fork]
@@ -182,3 +184,47 @@ class Counted(list):
 
     def append(self, request):
         super().append(None)
+
+
+class Scripted:
+    """A world of your own: `decide(earlier, rng)` and `passes(decisions)`, and the decisions on record."""
+
+    def __init__(self, recorded, decide, passes):
+        self.n, self.recorded, self.decide, self.passes = len(recorded), recorded, decide, passes
+
+
+def recorded(graph, inputs, thread_id="failed", **options):
+    mv = Multiverse(graph, **options)
+    mv.graph.invoke(inputs, {"configurable": {"thread_id": thread_id}})
+    return mv, mv.run(thread_id)
+
+
+RULES = [f"Rule {word} applies to every quote." for word in "ABCDEFGHIJKLMNOPQRSTUVWX"]
+
+
+def quoting_agent(*, bad=(5,), needed=(2, 11, 17), lookups=2, seed=0, sure=1.0):
+    """An agent that looks fares up, then quotes. Each `bad` rule spoils the quote, as does losing a `needed` one."""
+    rng = random.Random(seed)
+
+    @tool
+    def get_fare(leg: int) -> str:
+        """The fare of one leg."""
+        return f"leg {leg}: 60 USD"
+
+    def script(request):
+        if "get_fare" in request.tool_names and len(request.results) < lookups:
+            return call("get_fare", leg=len(request.results))
+        present = {number for number, rule in enumerate(RULES) if rule in request.system}
+        informed = sum("60 USD" in result for result in request.results) == lookups
+        right = informed and present >= set(needed) and not present & set(bad) and rng.random() < sure
+        return "The right fare." if right else "A wrong fare."
+
+    model = ScriptedModel(script, requests=Counted())
+    agent = create_agent(model, [get_fare], system_prompt=" ".join(RULES), checkpointer=MultiverseSaver(":memory:"))
+    mv, run = recorded(agent, {"messages": "What is the fare?"})
+    model.requests.clear()
+    return mv, run, model
+
+
+def is_right(outputs):
+    return "right" in outputs["messages"][-1].text

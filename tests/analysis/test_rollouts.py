@@ -1,0 +1,171 @@
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from langgraph_multiverse import Budget, MultiverseError, UsageError
+from langgraph_multiverse.analysis.rollouts import Rollouts
+from langgraph_multiverse.twins import run_sync
+from tests.support.worlds import Chain, Scripted, Slip
+
+
+def hard_chain(**options):
+    return Chain(Slip(10, 2, again=0.3), repeats=False, **options).record()
+
+
+def failing_sometimes(error, fails):
+    """A chain whose provider raises on the live calls for which `fails(number)` holds."""
+    chain = Chain(Slip(4, 1, again=0)).record()
+    script = chain.model.script
+
+    def flaky(request):
+        if fails(chain.model.live_calls):
+            raise error
+        return script(request)
+
+    chain.model.script = flaky
+    return chain
+
+
+@pytest.mark.parametrize("calls", [0, 7, 45])
+@pytest.mark.parametrize("concurrency", [1, 8])
+def test_a_budget_of_calls_is_never_exceeded(calls, concurrency):
+    chain = hard_chain()
+    found = chain.mv.attribute(chain.run, chain.verifier(), budget=calls, concurrency=concurrency)
+    assert found.verdict == "inconclusive" and "budget" in found.summary
+    assert found.cost.model_calls == chain.model.live_calls <= calls
+
+
+def test_a_budget_of_tokens_is_never_exceeded():
+    chain = hard_chain()
+    found = chain.mv.attribute(chain.run, chain.verifier(), budget=Budget(tokens=1500), concurrency=8)
+    assert found.verdict == "inconclusive" and 500 < found.cost.tokens <= 1500
+
+
+def test_no_call_starts_after_the_seconds_are_up():
+    chain = hard_chain()
+    found = chain.mv.attribute(chain.run, chain.verifier(), budget=Budget(seconds=0))
+    assert (found.verdict, chain.model.live_calls) == ("inconclusive", 0) and "seconds" in found.needs[0]
+
+
+def test_a_second_analysis_reuses_the_first_ones_rollouts():
+    chain = Chain(Slip(6, 2, again=0)).record()
+    first = chain.mv.attribute(chain.run, chain.verifier())
+    second = chain.mv.attribute(chain.run, chain.verifier())
+    assert (second.culprit, second.effect, second.passing) == (first.culprit, first.effect, first.passing)
+    assert (second.cost.model_calls, second.reused) == (0, first.cost.rollouts)
+    assert chain.mv.drift(chain.run, chain.verifier()).reused > 0
+
+
+@pytest.mark.parametrize("change", [{"reuse": False}, {"seed": 1}, {"threshold": 0.9}])
+def test_other_settings_draw_other_rollouts(change):
+    chain = Chain(Slip(3, 1, again=0)).record()
+    chain.mv.attribute(chain.run, chain.verifier())
+    assert chain.mv.attribute(chain.run, chain.verifier(), **change).reused == 0
+
+
+def test_rollouts_that_another_verifier_judged_are_not_reused():
+    def ends_with(word):
+        return lambda outputs: outputs["notes"][1] == word
+
+    chain = Chain(Slip(3, 1, again=0)).record()
+    assert chain.mv.attribute(chain.run, ends_with("fine")).verdict == "culprit"
+    assert chain.mv.attribute(chain.run, ends_with("grand")).verdict == "systematic"
+
+
+def test_an_interrupted_analysis_stops_at_once_and_continues_later():
+    def interrupt(progress):
+        if progress.cost.rollouts == 6:
+            raise KeyboardInterrupt
+
+    chain = Chain(Slip(8, 2, again=0), repeats=False).record()
+    with pytest.raises(KeyboardInterrupt):
+        chain.mv.attribute(chain.run, chain.verifier(), progress=interrupt)
+    paid = chain.model.live_calls
+    found = chain.mv.attribute(chain.run, chain.verifier())
+    assert found.culprit.node == "step2" and found.reused >= 6
+    assert chain.model.live_calls == paid + found.cost.model_calls
+
+
+async def test_a_cancelled_analysis_leaves_no_task_running():
+    chain = hard_chain()
+    started, before = asyncio.Event(), asyncio.all_tasks()
+    task = asyncio.create_task(chain.mv.aattribute(chain.run, chain.verifier(), progress=lambda _: started.set()))
+    await started.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert asyncio.all_tasks() == before
+
+
+def test_rollouts_run_side_by_side():
+    together = threading.Barrier(3, timeout=20)
+    chain = Chain(Scripted(["slip"], lambda earlier, rng: f"fine{together.wait()}", lambda notes: False)).record()
+    rollouts = Rollouts(chain.mv.engine, chain.verifier(), task="test", concurrency=3)
+    run_sync(rollouts.check(chain.run))
+    outcomes = run_sync(rollouts.draw([rollouts.arm(chain.run)] * 3))
+    assert sorted(outcome.run.values["notes"][0] for outcome in outcomes) == ["fine0", "fine1", "fine2"]
+
+
+def test_progress_counts_up_to_the_final_cost():
+    chain, seen = Chain(Slip(4, 1, again=0)).record(), []
+    found = chain.mv.attribute(chain.run, chain.verifier(), progress=seen.append)
+    assert [progress.cost.rollouts for progress in seen] == list(range(1, found.cost.rollouts + 1))
+    assert seen[-1].phase == "confirming step 2" and seen[-1].budget.calls == 1000
+
+
+class RateLimitError(Exception):
+    response = SimpleNamespace(status_code=429, headers={"retry-after": "0"})
+
+
+def test_rate_limits_are_retried_and_counted():
+    chain = failing_sometimes(RateLimitError(), lambda number: number % 3 == 0)
+    found = chain.mv.attribute(chain.run, chain.verifier(), concurrency=1)
+    assert (found.culprit.node, found.undecided) == ("step1", 0)
+    assert found.cost.model_calls == chain.model.live_calls
+
+
+def test_an_outage_is_not_mistaken_for_a_systematic_fault_nor_remembered():
+    down = [True]
+    chain = failing_sometimes(ConnectionError("no route"), lambda number: down)
+    found = chain.mv.attribute(chain.run, chain.verifier())
+    assert found.verdict == "inconclusive" and "no route" in found.needs[0] and chain.model.live_calls < 20
+    down.clear()
+    assert chain.mv.attribute(chain.run, chain.verifier()).culprit.node == "step1"
+
+
+def test_one_failed_call_does_not_spoil_a_clear_verdict():
+    chain = failing_sometimes(ConnectionError("reset"), lambda number: number == 2)
+    found = chain.mv.attribute(chain.run, chain.verifier(), concurrency=1)
+    assert (found.culprit.node, found.undecided) == ("step1", 1)
+
+
+def test_a_verifier_that_raises_on_the_good_rollouts_is_inconclusive():
+    chain = Chain(Slip(4, 1, again=0.2)).record()
+    found = chain.mv.attribute(chain.run, lambda outputs: outputs["notes"].index("slip") < 0, concurrency=1)
+    assert found.verdict == "inconclusive" and "ValueError" in found.needs[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": -1}, "budget"),
+        ({"budget": {"call": 5}}, "'calls'"),
+        ({"concurrency": 0}, "concurrency"),
+        ({"concurency": 2}, "'concurrency'"),
+        ({"threshold": 2}, "threshold"),
+        ({"executor": "dask"}, "Executor"),
+        ({"progress": True}, "function"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(options, message):
+    chain = Chain(Slip(2, 1)).record()
+    with pytest.raises(UsageError, match=message):
+        chain.mv.attribute(chain.run, chain.verifier(), **options)
+
+
+def test_an_unknown_thread_is_an_error_of_ours():
+    chain = Chain(Slip(2, 1)).record()
+    with pytest.raises(MultiverseError, match="nope"):
+        chain.mv.attribute("nope", chain.verifier())
