@@ -12,7 +12,7 @@ import math
 from collections import deque
 from collections.abc import Mapping
 from datetime import date, time
-from enum import Enum
+from enum import Enum, auto
 from typing import Any
 
 from langchain_core.documents import Document
@@ -28,22 +28,29 @@ _CALL_BLOCKS = frozenset({"tool_call", "tool_call_chunk", "invalid_tool_call"})
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
+class _Form(Enum):
+    PLAIN = auto()
+    CANONICAL = auto()
+    LITERAL = auto()
+
+
 def plain(value: Any) -> Any:
     """The value as JSON-ready data. A message becomes `{"role", "content", ...}`."""
-    return _convert(value, False)
+    return _convert(value, _Form.PLAIN)
 
 
 def canonical(value: Any) -> Any:
-    return _convert(value, True)
+    return _convert(value, _Form.CANONICAL)
 
 
 def digest(value: Any) -> str:
     """The canonical hash of any value. A value and its `plain` form hash the same."""
-    return digest_of_canonical(_convert(value, True))
+    return link(_encode(canonical(value)))
 
 
-def digest_of_canonical(data: Any) -> str:
-    return link(_encode(data))
+def request_digest(arguments: Any) -> str:
+    """The hash of a call's arguments. A dict among them that looks like a message still keeps its `id`."""
+    return link(_encode(_convert(arguments, _Form.LITERAL)))
 
 
 def link(*parts: str) -> str:
@@ -74,24 +81,29 @@ def as_message(value: Any) -> BaseMessage | None:
         return None
 
 
-def _convert(value: Any, stable: bool) -> Any:
+def _convert(value: Any, form: _Form) -> Any:
     kind = type(value)
     if kind is str or kind is int or kind is bool or value is None:
         return value
     if kind is float:
         return value if math.isfinite(value) else repr(value)
     if kind is dict:
-        return _mapping(value, stable)
+        return _mapping(value, form)
     if kind is list or kind is tuple:
-        return [_convert(item, stable) for item in value]
+        return [_convert(item, form) for item in value]
     if isinstance(value, BaseMessage):
-        return _canonical_message(value) if stable else _plain_message(value)
-    return _convert(_simpler(value, stable), stable)
+        return _plain_message(value) if form is _Form.PLAIN else _canonical_message(value)
+    return _convert(_simpler(value, form), form)
 
 
-def _mapping(value: dict[Any, Any], stable: bool) -> dict[str, Any]:
+def _mapping(value: dict[Any, Any], form: _Form) -> dict[str, Any]:
+    stable = form is _Form.CANONICAL
     if stable and ("content" in value or "tool_call_id" in value or "args" in value):
-        if value.keys() <= _MESSAGE_KEYS and (message := as_message(value)) is not None:
+        if (
+            value.keys() <= _MESSAGE_KEYS
+            and isinstance(value.get("id"), str | None)
+            and (message := as_message(value)) is not None
+        ):
             return _canonical_message(message)
         random = "id" if "args" in value and value.get("type") == "tool_call" else "tool_call_id"
         value = {key: item for key, item in value.items() if key != random}
@@ -99,7 +111,7 @@ def _mapping(value: dict[Any, Any], stable: bool) -> dict[str, Any]:
     for key, item in value.items():
         if stable and key == "messages":
             item = _spelled_out(item)
-        converted[key if type(key) is str else str(_convert(key, stable))] = _convert(item, stable)
+        converted[key if type(key) is str else str(_convert(key, form))] = _convert(item, form)
     return converted
 
 
@@ -115,7 +127,7 @@ def _spelled_out(messages: Any) -> Any:
     return [as_message(("user", item) if isinstance(item, str) else item) or item for item in messages]
 
 
-def _simpler(value: Any, stable: bool) -> Any:
+def _simpler(value: Any, form: _Form) -> Any:
     """One step from an object towards plain data."""
     if isinstance(value, Command):
         fields = {"graph": value.graph and "parent", "update": value.update, "goto": value.goto or None}
@@ -143,7 +155,7 @@ def _simpler(value: Any, stable: bool) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return value._asdict()
     if isinstance(value, set | frozenset):
-        return sorted((_convert(item, stable) for item in value), key=_encode)
+        return sorted((_convert(item, form) for item in value), key=_encode)
     if isinstance(value, list | tuple | deque):
         return list(value)
     if isinstance(value, bytes | bytearray):
@@ -187,7 +199,9 @@ def _canonical_message(message: BaseMessage) -> dict[str, Any]:
     if isinstance(message, AIMessage):
         calls = [*message.tool_calls, *message.invalid_tool_calls]
         if calls:
-            data["tool_calls"] = [{"name": call["name"], "args": canonical(call["args"])} for call in calls]
+            data["tool_calls"] = [
+                {"name": call["name"], "args": _convert(call["args"], _Form.LITERAL)} for call in calls
+            ]
     elif isinstance(message, ToolMessage):
         if message.status != "success":
             data["status"] = message.status

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.utils.utils import _is_auto_id
 from langgraph._internal import _constants as constants
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.checkpoint.serde.types import _Transcript as Transcript
@@ -26,6 +27,11 @@ RUNTIME = constants.CONFIG_KEY_RUNTIME
 
 def is_interrupt_id(key: Any) -> bool:
     return isinstance(key, str) and re.fullmatch(r"[0-9a-f]{32}", key) is not None
+
+
+def is_automatic_id(id: str | None) -> bool:
+    """Whether a message's constructor made this id up."""
+    return _is_auto_id(id)
 
 
 def is_default_recursion_limit(limit: Any) -> bool:

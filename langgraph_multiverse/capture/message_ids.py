@@ -1,20 +1,22 @@
 """Giving a replay's messages the ids that they had in the base run.
 
-Reducers give random ids to messages that have none. Recorded results, later turns and targets all refer to those
-ids, so a replay hands each message its old one before a reducer can pick another.
+Messages get random ids, from their constructor or a reducer. Recorded results, later turns and targets all refer to those
+ids, so a replay hands each message its old one as it is written.
 """
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
-from langchain_core.messages import BaseMessage, RemoveMessage
+from langchain_core.messages import BaseMessage, RemoveMessage, ToolMessage
 from langgraph.types import Command, Overwrite
 
 from langgraph_multiverse.capture.entries import CallEntry, StepEnd, TurnStart
 from langgraph_multiverse.capture.requests import request_messages
 from langgraph_multiverse.capture.tape import Feed, Tape, TapeStep
 from langgraph_multiverse.hashing import as_message, digest
+from langgraph_multiverse.internals import is_automatic_id
 
 
 def map_updates(update: Any, change: Callable[[str, Any], Any]) -> Any:
@@ -64,27 +66,50 @@ def messages_in(value: Any) -> Iterator[BaseMessage]:
                 yield from messages_in(item)
 
 
+def map_own_result(result: Any, change: Callable[[ToolMessage], BaseMessage]) -> Any:
+    """A tool's result with its own message changed. A history that it hands on holds older ones before that."""
+    own = [message for message in messages_in(result) if isinstance(message, ToolMessage)][-1:]
+
+    def visit(message: BaseMessage) -> BaseMessage:
+        return change(own[0]) if own and message is own[0] else message
+
+    if isinstance(result, ToolMessage):
+        return visit(result)
+    return map_updates(result, lambda _, value: map_messages(value, visit, loose=False)) if own else result
+
+
 class KnownIds:
-    """The ids that reducers gave in a run, by message content, in the order in which they appeared."""
+    """The ids of a run's messages, by content, in the order in which they appeared."""
 
     def __init__(self, tape: Tape, final: Any, state_before: Callable[[Feed | TapeStep], Any]) -> None:
         self.fields = {"messages"}
         self.by_content: dict[str, list[str]] = {}
-        self._seen: set[str] = set()
+        self.all: set[str] = set()
+        self._has_read_requests = False
         feeds = {feed.start.turn: feed for feed in tape.feeds}
         for entry in tape.entries:
-            if type(entry) is CallEntry and entry.kind == "model":
-                self._learn(request_messages(entry, only_new=True))
-                continue
+            if type(entry) is CallEntry and entry.response and entry.kind in ("model", "tool", "effect"):
+                # These come with the call when it is served, so no other message may be given them.
+                self.all.update(m.id for m in messages_in(entry.response.thaw()) if m.id and m.type != "human")
             kept = entry.input if type(entry) is TurnStart else entry.update if type(entry) is StepEnd else None
             written = list(messages_in(kept.thaw())) if kept else []
             if any(isinstance(message, RemoveMessage) for message in written):
                 writer = tape.step_of(entry.turn, entry.id) if type(entry) is StepEnd else feeds[entry.turn]
-                self._learn_state(state_before(writer))
-            # One that is first written with an id brings it along in a replay too.
-            self._seen.update(m.id for m in written if m.id and getattr(m, "type", "") == "ai")
-            self._learn(written if len(written) > 1 else ())
+                if (state := state_before(writer)) is None:
+                    self._learn_requests(tape)
+                self._learn_state(state)
+            if type(entry) is TurnStart:
+                self.all.update(m.id for m in written if m.id and not isinstance(m, RemoveMessage))
+            self._learn(written)
         self._learn_state(final)
+
+    def _learn_requests(self, tape: Tape) -> None:
+        """With no checkpoint to tell what a removal removed, a model may have seen it."""
+        if not self._has_read_requests:
+            self._has_read_requests = True
+            for entry in tape.entries:
+                if type(entry) is CallEntry and entry.kind == "model":
+                    self._learn(m for m in request_messages(entry, only_new=True) if m.type == "human")
 
     def _learn_state(self, state: Any) -> None:
         for name, value in state.items() if isinstance(state, dict) else [("__root__", state)]:
@@ -94,17 +119,17 @@ class KnownIds:
 
     def _learn(self, messages: Iterable[BaseMessage]) -> None:
         for message in messages:
-            if message.id and message.id not in self._seen and not isinstance(message, RemoveMessage):
-                self._seen.add(message.id)
+            if message.id and message.id not in self.all and not isinstance(message, RemoveMessage):
+                self.all.add(message.id)
                 self.by_content.setdefault(digest(message), []).append(message.id)
 
 
 class IdDealer:
     """Deals a run's known ids out to one replay, each once."""
 
-    def __init__(self, known: KnownIds, taken: Iterable[str] = ()) -> None:
+    def __init__(self, known: KnownIds) -> None:
         self.known = known
-        self.taken = set(taken)
+        self.taken: set[str] = set()
         self.is_dealing = bool(known.by_content)
         self.next: dict[str, int] = {}
 
@@ -115,20 +140,32 @@ class IdDealer:
     def deal(self, update: Any) -> Any:
         if not self.is_dealing:
             return update
-        return map_updates(
-            update,
-            lambda name, value: map_messages(value, self._with_id, loose=True) if name in self.known.fields else value,
+        renamed: dict[str, str] = {}
+        with_id = partial(self._with_id, renamed)
+        dealt = map_updates(
+            update, lambda name, value: map_messages(value, with_id, loose=True) if name in self.known.fields else value
         )
+        # A node may note its new message's id in another field.
+        return map_updates(dealt, lambda _, value: _rename(value, renamed)) if renamed else dealt
 
-    def _with_id(self, message: BaseMessage) -> BaseMessage:
-        if message.id:
-            self.taken.add(message.id)
-            return message
-        content = digest(message)
+    def _with_id(self, renamed: dict[str, str], message: BaseMessage) -> BaseMessage:
+        id = message.id
+        is_new = not id or (is_automatic_id(id) and id not in self.taken and id not in self.known.all)
+        content = digest(message) if is_new else ""
         ids = self.known.by_content.get(content, ())
         for position in range(self.next.get(content, 0), len(ids)):
             if ids[position] not in self.taken:
                 self.next[content] = position + 1
                 self.taken.add(ids[position])
+                renamed.update({id: ids[position]} if id else {})
                 return message.model_copy(update={"id": ids[position]})
+        self.taken.update([id] if id else ())
         return message
+
+
+def _rename(value: Any, renamed: dict[str, str]) -> Any:
+    if type(value) is list:
+        return _map_items(value, lambda item: _rename(item, renamed))
+    if type(value) is dict:
+        return map_updates(value, lambda _, item: _rename(item, renamed))
+    return renamed.get(value, value) if type(value) is str else value

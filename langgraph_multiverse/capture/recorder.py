@@ -31,7 +31,7 @@ from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFr
 from langgraph_multiverse.capture.requests import Conversation
 from langgraph_multiverse.capture.sinks import JournalSink, Sink
 from langgraph_multiverse.capture.tracing import index_trace
-from langgraph_multiverse.hashing import digest, link, plain
+from langgraph_multiverse.hashing import digest, link, plain, request_digest
 from langgraph_multiverse.internals import RESUME, START, is_interrupt_id, task_indices
 from langgraph_multiverse.records.run import CallKind, Source
 from langgraph_multiverse.twins import Work, blocking
@@ -198,7 +198,7 @@ class Recorder:
         return CallFrame(owner, run_id, "model", name, *conversation.keep(self.sink, messages, params))
 
     def start_call(self, owner: Frame, run_id: UUID | None, kind: CallKind, name: str, request: Any) -> CallFrame:
-        return CallFrame(owner, run_id, kind, name, [self.sink.freeze(plain(request))], digest(request))
+        return CallFrame(owner, run_id, kind, name, [self.sink.freeze(plain(request))], request_digest(request))
 
     def end_call(self, frame: CallFrame, response: Any, error: BaseException | None = None) -> None:
         assert frame.step is not None

@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage, SystemMessage
 from langgraph_multiverse.capture.entries import CallEntry, Kept
 from langgraph_multiverse.capture.sinks import Sink
 from langgraph_multiverse.hashing import digest, link, plain
+from langgraph_multiverse.internals import is_automatic_id
 
 _SECRET = re.compile(
     r"api.?key|secret|passw|credential|authorization|cookie|headers$|private.?key|access.?key|bearer"
@@ -56,11 +57,15 @@ class Conversation:
         lead = next((i for i, m in enumerate(messages) if not isinstance(m, SystemMessage)), len(messages))
         settings = _settings(sink, params, last_settings)
         # Apart from the rest, so that a prompt which changes with each call leaves the history shared.
-        system, _ = _messages(sink, messages[:lead], last_system)
+        system, _ = _messages(sink, [_without_random_id(m) for m in messages[:lead]], last_system)
         rest, repeated = _messages(sink, messages[lead:], last_rest)
         self._last = settings, system, rest
         request = [settings.kept, system.kept if lead else None, rest.kept, repeated]
         return request, link(settings.hash, system.hash, rest.hash)
+
+
+def _without_random_id(message: BaseMessage) -> BaseMessage:
+    return message.model_copy(update={"id": None}) if is_automatic_id(message.id) else message
 
 
 def _pack(data: Any) -> bytes:

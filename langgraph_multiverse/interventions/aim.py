@@ -74,7 +74,8 @@ class Aim:
         """With `occurrence`: the match that it picks in the base run, its number, and those before it."""
         self.first: Match | None = None
         self.proposals: set[Hashable] = set()
-        self.request_only: set[str] = set()
+        self.in_requests = False
+        """Whether it matches a message that is not written to state after the fork point."""
         self._reset()
 
     def _reset(self) -> None:

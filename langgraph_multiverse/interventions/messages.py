@@ -30,7 +30,7 @@ def subject_of(aim: Aim, message: BaseMessage) -> Subject:
         message.id,
         [call["name"] for call in calls],
         [call["id"] for call in calls],
-        identity=lambda: message.id or digest(message),
+        identity=lambda: digest(message) if role == "system" else message.id or digest(message),
     )
 
 
@@ -76,11 +76,10 @@ def patch_requested(aim: Aim, place: Place, messages: list[BaseMessage]) -> list
         subject = subject_of(aim, message)
         if not aim.selects(subject) or (content := digest(message)) in aim.done or ("written", content) in aim.done:
             return message
-        if message.id and aim.first and aim.matches is None and content not in aim.request_only:
-            return message
         return aim.apply(place, subject, partial(patch_message, aim.payload, message), message)
 
-    return [patch(message) for message in messages]
+    only_in_state = aim.first is not None and aim.matches is None and not aim.in_requests
+    return messages if only_in_state else [patch(message) for message in messages]
 
 
 def mask_context(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
@@ -106,11 +105,11 @@ def mask_clause(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[Bas
 
 
 def _on_prompts(aim: Aim, messages: list[BaseMessage], change: Any) -> list[BaseMessage]:
-    """A hand-written node may put its instructions in a user message that it builds, which then has no id."""
+    """A hand-written node may have no system message, and put its instructions in a user message."""
     unprompted = aim.reads_content and not any(role_of(message) == "system" for message in messages)
     edited = []
     for message in messages:
-        is_prompt = aim.target.role or role_of(message) == "system" or (unprompted and not message.id)
+        is_prompt = aim.target.role or role_of(message) == ("user" if unprompted else "system")
         changed = change(message) if is_prompt else message
         if changed is message or changed.content:
             edited.append(changed)

@@ -14,7 +14,7 @@ from langgraph.types import Command
 
 from langgraph_multiverse.capture.failures import imported_exception, rebuild
 from langgraph_multiverse.capture.merkle import result_of
-from langgraph_multiverse.capture.message_ids import map_messages, map_updates
+from langgraph_multiverse.capture.message_ids import map_own_result
 from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.interventions.aim import Aim, Place, Subject, covering
 from langgraph_multiverse.interventions.objects import (
@@ -143,12 +143,9 @@ def _replace_result(payload: Payload, result: Any) -> Any:
     if not isinstance(result, Command):
         return patch_object(payload, result)
 
-    def own(message: BaseMessage) -> BaseMessage:
-        return _replace_result(payload, message) if isinstance(message, ToolMessage) and not message.id else message
-
     if any(op.get("path", "").startswith("/update/") for op in payload.get("ops", ())):
         return dataclasses.replace(result, update=patch_object(payload, {"update": result.update})["update"])
-    patched = map_updates(result, lambda _, value: map_messages(value, own, loose=False))
+    patched = map_own_result(result, partial(_replace_result, payload))
     if patched is result:
         raise PatchError("this tool returned a Command with no message; use ops with a path under /update.")
     return patched

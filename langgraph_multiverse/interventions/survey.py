@@ -81,7 +81,7 @@ def take_aim(base: Base, intervention: kinds.Intervention, position: int, cut: C
     if isinstance(intervention, kinds.ToolArgsPatch):
         aim.proposals = {match.key for match in matches if match.place.call_kind == "model"}
     if isinstance(intervention, kinds.MessagePatch):
-        aim.request_only = {digest(match.value) for match in fitting if match.place.moment == "call"}
+        aim.in_requests = any(match.place.moment == "call" for match in fitting)
     _check_hash(base, aim, aim.first)
     return aim
 

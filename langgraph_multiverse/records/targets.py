@@ -55,21 +55,31 @@ def list_targets(steps: Sequence[Any], values: Any) -> list[Targetable]:
         for call in step.calls:
             for item in _in_call(call):
                 found.setdefault((item.kind, item.id), item)
-    written = {digest(message): step.index for step in reversed(steps) for message in _written(step.update)}
+    written: dict[str, list[int]] = {}
+    for step in steps:
+        for message in _written(step.update):
+            written.setdefault(digest(message), []).append(step.index)
+    in_state = set()
     for name, value in values.items() if isinstance(values, dict) else ():
         pointer = f"/{escape(name)}"
         first = next((s.index for s in steps if isinstance(s.update, dict) and name in s.update), 0)
         found["state", pointer] = _item("state", pointer, value, first, str(value)[:200], pointer=pointer)
         for message in filter(_is_message, value if isinstance(value, list) else ()):
             item = _message(message, len(steps) - 1)
+            in_state.add(item.id)
             found.setdefault((item.kind, item.id), item)
-    listed = [
-        item.model_copy(update={"step": min(item.step, written.get(item.hash, item.step))})
-        if item.kind == "message"
-        else item
-        for item in found.values()
-    ]
-    return sorted(listed, key=lambda item: item.step)
+    placed = [_at_its_writer(item, written, in_state) for item in found.values()]
+    distinct = {(item.kind, item.id): item for item in reversed(placed)}
+    return sorted(reversed(distinct.values()), key=lambda item: item.step)
+
+
+def _at_its_writer(item: Targetable, written: dict[str, list[int]], in_state: set[str]) -> Targetable:
+    """A message is found in a request or the final state, but first appears in the step that wrote it."""
+    writers = written.get(item.hash, []) if item.kind == "message" else []
+    if item.kind == "message" and item.hash not in written and item.id not in in_state:
+        # A node built it for one request, and gives it a new id each time it runs.
+        return item.model_copy(update={"id": item.hash, "target": {"artifact": item.hash}})
+    return item.model_copy(update={"step": writers.pop(0)}) if writers and writers[0] <= item.step else item
 
 
 def _item(kind: TargetKind, id: str, value: Any, step: int, label: str, /, **target: Any) -> Targetable:

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import ParentCommand
-from langgraph.types import Command
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.capture.merkle import result_of, thaw
-from langgraph_multiverse.capture.message_ids import map_messages, map_updates
+from langgraph_multiverse.capture.message_ids import map_own_result
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.capture.tape import TapeCall
 from langgraph_multiverse.errors import UsageError
@@ -52,6 +51,8 @@ class Attempt:
     sight: Sight = Sight()  # noqa: RUF009
     is_transparent: bool = False
     """Its code is a library's, and does nothing but make calls that are recorded themselves."""
+    is_repeat: bool = False
+    """It is served a pure tool's result that another call has had, or will."""
 
     @property
     def session(self) -> Session:
@@ -80,7 +81,8 @@ class Attempt:
     def _obtain(self, recorded: TapeCall | None, policy: ReplayPolicy) -> Work[Any]:
         session, name = self.session, self.frame.name
         pure = name in policy.pure_tools
-        recorded = recorded or (session.record.any_like(self.frame) if pure else None)
+        if recorded is None and pure:
+            recorded, self.is_repeat = session.record.any_like(self.frame), True
         obstacle = self._obstacle(recorded, policy) if recorded else _NOT_ON_RECORD
         given = name in policy.stubs or name in policy.live_tools
         if recorded and obstacle is None:
@@ -150,9 +152,9 @@ class Attempt:
         if "writes" in extra:
             current_task_writes().extend(map(tuple, extra["writes"].thaw()))
         self.playing.ask_again(self._identity, extra.get("questions", ()))
-        if recorded.entry.tool_call_id != self.action.tool_call_id:
+        if recorded.entry.tool_call_id != self.action.tool_call_id or self.is_repeat:
             self.frame.served = None
-            result = _rebind(result, recorded.entry.tool_call_id, self.action.tool_call_id)
+            result = _rebind(result, self.action.tool_call_id)
         if extra.get("raised"):
             raise ParentCommand(result)
         return result
@@ -241,18 +243,8 @@ def unrecorded_action(session: Session, playing: Playing | None, name: str) -> N
         session.block(name, messages.escaped(session.where(playing.step) if playing else "A tool", name))
 
 
-def _rebind(result: Any, old: str | None, new: str | None) -> Any:
-    def rebound(message: BaseMessage) -> BaseMessage:
-        own = isinstance(message, ToolMessage) and message.tool_call_id == old
-        return message.model_copy(update={"tool_call_id": new}) if own else message
-
-    if isinstance(result, ToolMessage):
-        return rebound(result) if new else result.content
-    if isinstance(result, list) and all(isinstance(item, Command | ToolMessage) for item in result):
-        return [_rebind(item, old, new) for item in result]
-    return map_updates(result, lambda _, value: _rebind_last(value, rebound)) if isinstance(result, Command) else result
-
-
-def _rebind_last(value: Any, rebound: Callable[[BaseMessage], BaseMessage]) -> Any:
-    """Models reuse ids, so a history that a tool hands on may hold an older result with the same one."""
-    return map_messages(value, lambda message: message if message.id else rebound(message), loose=False)
+def _rebind(result: Any, tool_call_id: str | None) -> Any:
+    """A recorded result as that of another call. It gets a new id, or it would replace the first in state."""
+    if isinstance(result, ToolMessage) and tool_call_id is None:
+        return result.content
+    return map_own_result(result, lambda own: own.model_copy(update={"tool_call_id": tool_call_id, "id": None}))

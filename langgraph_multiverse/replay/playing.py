@@ -12,7 +12,7 @@ from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.merkle import thaw
 from langgraph_multiverse.capture.recorder import repeatable
 from langgraph_multiverse.capture.tape import Scope, TapeCall, TapeStep
-from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.hashing import request_digest
 from langgraph_multiverse.interventions.aim import Aim, Place
 from langgraph_multiverse.interventions.responses import Action, faults
 from langgraph_multiverse.interventions.survey import reaches
@@ -70,7 +70,7 @@ class Playing:
             return chosen
 
     def stands_for_action(self, kind: str, name: str, inside: str, arguments: Any) -> TapeCall | None:
-        return self.stands_for(kind, name, inside, lambda entry: entry.request_hash == digest(arguments))
+        return self.stands_for(kind, name, inside, lambda entry: entry.request_hash == request_digest(arguments))
 
     def lookup(self, frame: CallFrame, hint: TapeCall | None) -> TapeCall | None:
         """The recorded call that answers this one, now marked as used."""

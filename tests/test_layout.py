@@ -1,0 +1,115 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import langgraph_multiverse
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    ["errors", "twins", "internals"],
+    ["hashing"],
+    ["render"],
+    ["records"],
+    ["store"],
+    ["saver"],
+    ["migrate", "capture"],
+    ["interventions"],
+    ["replay"],
+    ["analysis"],
+    ["repair"],
+    ["reader"],
+    ["multiverse", "listing"],
+    ["adapters"],
+    ["demo", "console"],
+    ["cli"],
+    ["__main__"],
+]
+RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+
+
+def modules():
+    for path in (ROOT / "langgraph_multiverse").rglob("*.py"):
+        if (part := path.relative_to(ROOT).parts[1].removesuffix(".py")) != "__init__":
+            yield part, path
+    for path in (ROOT / "adapters").rglob("*.py"):
+        yield "adapters", path
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def test_each_layer_imports_only_from_those_above_it():
+    upward = [
+        f"{path.name} in {part} imports {'.'.join(name)}"
+        for part, path in modules()
+        for name in imports(path)
+        if name[0] == "langgraph_multiverse" and name[1:2] != [part]
+        # A public name may come from any layer up to the facade.
+        if RANKS.get("".join(name[1:2]), RANKS["multiverse"]) >= RANKS[part]
+    ]
+    assert upward == []
+
+
+def test_adapters_use_the_public_api_only():
+    allowed = {*langgraph_multiverse.__all__, "adapters"}
+    used = {
+        name[1]
+        for part, path in modules()
+        if part == "adapters"
+        for name in imports(path)
+        if name[0] == "langgraph_multiverse" and name[1:]
+    }
+    assert used - allowed == set()
+
+
+def test_private_langgraph_names_are_imported_in_one_module():
+    users = {
+        path.name
+        for _, path in modules()
+        for name in imports(path)
+        if name[0] in ("langgraph", "langchain", "langchain_core") and any(piece.startswith("_") for piece in name)
+    }
+    assert users == {"internals.py"}
+
+
+def test_every_public_name_can_be_imported():
+    assert all(getattr(langgraph_multiverse, name) for name in langgraph_multiverse.__all__)
+
+
+def run_python(code):
+    return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+
+def test_importing_the_facade_loads_no_statistics_command_line_or_web_library():
+    loaded = run_python("import sys; from langgraph_multiverse import Multiverse; print(*sys.modules)").split()
+    assert {"numpy", "scipy", "typer", "starlette", "uvicorn", "psycopg", "dask"}.isdisjoint(loaded)
+
+
+def test_recording_patches_nothing():
+    code = """
+import datetime, random, threading, time, uuid
+from langchain_core.language_models import BaseChatModel
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.tools import BaseTool
+from langgraph._internal._runnable import RunnableSeq
+from langgraph.pregel._loop import PregelLoop
+
+owners = [BaseChatModel, BaseRetriever, BaseTool, RunnableSeq, PregelLoop, threading.Thread, datetime.datetime, time, random, uuid]
+before = [dict(vars(owner)) for owner in owners]
+def changed():
+    return sum(vars(owner)[name] is not value for owner, old in zip(owners, before) for name, value in old.items() if callable(value))
+
+from tests.support.travel import Travel
+travel = Travel()
+run = travel.say("Refund Paris")
+print(changed())
+travel.mv.replay(run)
+print(changed() > 0)
+"""
+    assert run_python(code).split() == ["0", "True"]
