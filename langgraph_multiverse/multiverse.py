@@ -7,6 +7,7 @@ from langgraph_multiverse.analysis.facade import Analyses
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.repair.facade import Repairs
 from langgraph_multiverse.replay.continuing import resume
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.forks import PolicyLike
@@ -15,7 +16,7 @@ from langgraph_multiverse.replay.recorded_graph import recorded_graph
 from langgraph_multiverse.twins import iterate_async, iterate_sync, run_async, run_sync
 
 
-class Multiverse(Reader, Analyses):
+class Multiverse(Reader, Analyses, Repairs):
     """Replays, forks and analyses the runs of a graph that was compiled with a `MultiverseSaver`.
 
     `context` is the runtime context for replays, since LangGraph does not checkpoint it.

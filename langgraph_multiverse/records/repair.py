@@ -7,7 +7,7 @@ from pydantic import Field
 from langgraph_multiverse.records.analysis import Analysis, Estimate, Tally
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.branch import AnyIntervention, Branch
-from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.run import Run, Step
 
 Scope = Literal["agent", "run"]
 Origin = Literal["candidate", "mask", "decision", "proposer"]
@@ -34,6 +34,20 @@ class Attempt(Record):
     note: str
     """The result, as a sentence."""
     tally: Tally = Tally()
+
+
+class Evidence(Record):
+    """What a proposer is given. It holds neither the verifier nor the reference outputs."""
+
+    run: Run
+    culprit: Step | None
+    attempts: tuple[Attempt, ...]
+    """What was tried so far, its own earlier proposals included."""
+    text: str = Field(repr=False)
+    """All of it in words, as a model is shown it."""
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class Trial(Record):

@@ -1,0 +1,168 @@
+"""Trying fixes on one run: quick screens, the confirmation, and the check that a passing run still passes."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from langgraph_multiverse.analysis.comparison import shares
+from langgraph_multiverse.analysis.outcomes import Arm, Outcome
+from langgraph_multiverse.analysis.rollouts import Rollouts
+from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, evidence_better, running_rate, tally
+from langgraph_multiverse.errors import InterventionError
+from langgraph_multiverse.records.analysis import Point, Tally
+from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.records.repair import Result, Trial
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.repair.changes import Change, Fix, changes
+from langgraph_multiverse.repair.rules import Rules, scope_of
+from langgraph_multiverse.repair.sequential import Confirmation, Screen
+from langgraph_multiverse.twins import Work
+
+Care = Literal["hasty", "fair", "strict"]
+
+GUARD_PAIRS = 60
+GUARD_MARGIN = 0.25
+"""A guard that fails now and then by itself holds if the fix is shown to cost it less than this."""
+
+_FINDINGS: dict[Result, str] = {
+    "fixed": "",
+    "weak": " That is too few.",
+    "no_better": " That is no better than running it again.",
+    "unsettled": " That is too close to call.",
+    "undecided": " The rest could not be judged.",
+    "breaks_guard": " It breaks this run.",
+}
+
+
+class Bench:
+    def __init__(self, rollouts: Rollouts, run: Run, min_rate: float, allow: Collection[str]) -> None:
+        self.rollouts = rollouts
+        self.run = run
+        self.min_rate = min_rate
+        self.curve: Sequence[Point] = ()
+        """What attribution saw of plain redoing. It sets how many passes a screen asks for."""
+        self._rules = Rules(run, allow)
+        self._shares = shares()
+        self._changes: dict[Intervention, list[Change]] = {}
+        self._trials: dict[Fix, Trial] = {}
+
+    def changes(self, intervention: Intervention) -> list[Change]:
+        if intervention not in self._changes:
+            self._changes[intervention] = changes(self.rollouts.stage(self.run), intervention)
+        return self._changes[intervention]
+
+    def objection(self, fix: Fix) -> str | None:
+        return self._rules.objection([change for each in fix for change in self.changes(each)])
+
+    def fitting(self, fix: Fix) -> Fix:
+        """The part of a fix that finds something to change in this run."""
+        found = []
+        for intervention in fix:
+            try:
+                self.changes(intervention)
+            except InterventionError:
+                continue
+            found.append(intervention)
+        return tuple(found)
+
+    def order(self, fix: Fix) -> tuple[bool, int, int]:
+        """The one meaning of "smaller": agent scope first, then fewer interventions, then fewer characters."""
+        return scope_of(fix) != "agent", len(fix), sum(self.changes(each)[0].size for each in fix)
+
+    def arm(self, fix: Fix) -> Arm:
+        return self.rollouts.arm(self.run, fix)
+
+    def tally(self, fix: Fix) -> Tally:
+        return tally(map(_trusted, self.rollouts.outcomes(self.arm(fix))))
+
+    def background(self, step: int = 0) -> float:
+        """About how often the run passes when it is only redone from this step."""
+        counts = next((point.tally for point in self.curve if point.step >= step), Tally())
+        return (counts.passes + 1) / (counts.total + 3)
+
+    def screen(self, fix: Fix, care: Care = "fair") -> Work[bool]:
+        """Whether the fix looks good. Rollouts of earlier screens count, so asking again is free."""
+        arm, ceiling = self.arm(fix), 0.87 * self.min_rate
+        poor = ceiling if care == "strict" else min(max(1.4 * self.background(arm.step), 0.1), ceiling)
+        screen = Screen(poor, 1 - (1 - self.min_rate) / 3, 2.0 if care == "hasty" else 3.0)
+        while (verdict := screen.verdict(counts := self.tally(fix))) is None:
+            yield from self.rollouts.draw([arm] * min(screen.wanted(counts), self.rollouts.concurrency))
+        return verdict
+
+    def screened(self, fix: Fix) -> Trial:
+        """The trial of a fix that a screen turned down."""
+        counts = self.tally(fix)
+        return self._trial("undecided" if counts.undecided >= max(counts.fails, 1) else "weak", fix, counts, Tally())
+
+    def confirm(self, fix: Fix) -> Work[Trial]:
+        """On rollouts that had no part in choosing the fix, and only once."""
+        if fix not in self._trials:
+            arm = self.arm(fix)
+            control = self.rollouts.arm(self.run, at=arm.at)
+            test = Confirmation(self.min_rate, next(self._shares), self.background(arm.step))
+            while (result := test.result()) is None:
+                patched, unpatched = test.wanted(self.rollouts.concurrency)
+                drawn = yield from self.rollouts.draw([arm] * patched + [control] * unpatched)
+                test.observe([*map(_trusted, drawn[:patched])], [outcome.passed for outcome in drawn[patched:]])
+            trial = self._trial(result, fix, tally(test.patched), tally(test.control))
+            self._trials[fix] = trial.model_copy(update={"p_value": test.p_value})
+        return self._trials[fix]
+
+    def mends(self, fix: Fix) -> Work[Trial]:
+        """Try a fix that was found on another run."""
+        if not (fix := self.fitting(fix)):
+            return self._untried("invalid", "The fix matches nothing in this run.")
+        if objection := self.objection(fix):
+            return self._untried("refused", objection)
+        return (yield from self.confirm(fix)) if (yield from self.screen(fix)) else self.screened(fix)
+
+    def survives(self, fix: Fix) -> Work[Trial]:
+        """Whether this run, which passed, does as well with the fix as without."""
+        if scope_of(fix) == "run" or not (fix := self.fitting(fix)):
+            return self._untried("fixed", "The fix changes nothing in this run.")
+        if (yield from self.screen(fix, "strict")):
+            return self._trial("fixed", fix, self.tally(fix), Tally())
+        arm = self.arm(fix)
+        control = self.rollouts.arm(self.run, at=arm.at)
+        while True:
+            patched = [*map(_trusted, self.rollouts.outcomes(arm))]
+            unpatched = [outcome.passed for outcome in self.rollouts.outcomes(control)]
+            if result := _guard_result(patched, unpatched):
+                return self._trial(result, fix, tally(patched), tally(unpatched))
+            goal = min(len(patched), len(unpatched)) + max(1, self.rollouts.concurrency // 2)
+            yield from self.rollouts.draw([arm] * (goal - len(patched)) + [control] * (goal - len(unpatched)))
+
+    def _untried(self, result: Result, note: str) -> Trial:
+        return Trial(thread_id=self.run.thread_id, result=result, note=note)
+
+    def _trial(self, result: Result, fix: Fix, patched: Tally, control: Tally) -> Trial:
+        against = f", against {control.passes} of {control.total} without it" if control.total else ""
+        note = f"It passed {patched.passes} of {patched.total} rollouts{against}.{_FINDINGS[result]}"
+        if result == "undecided":
+            note = " ".join([note, *[*filter(None, map(_need, self.rollouts.outcomes(self.arm(fix))))][:1]])
+        rates = {"rate": running_rate(patched), "control_rate": running_rate(control) if control.total else None}
+        return self._untried(result, note).model_copy(update={"patched": patched, "control": control, **rates})
+
+
+def _trusted(outcome: Outcome) -> Passed:
+    return None if outcome.stale_tools else outcome.passed
+
+
+def _need(outcome: Outcome) -> str | None:
+    if not outcome.stale_tools or outcome.need:
+        return outcome.need
+    name = outcome.stale_tools[0]
+    return (
+        f"They were served the recorded result of {name!r} after an earlier action had changed, so it may be stale. "
+        f"Give it a stub, or ReplayPolicy(pure_tools=[{name!r}]) if its result depends on its arguments alone."
+    )
+
+
+def _guard_result(patched: list[Passed], control: list[Passed]) -> Result | None:
+    counts, pairs = tally(patched), min(len(patched), len(control))
+    if evidence_better(control, patched) >= 1 / ALPHA:
+        return "breaks_guard"
+    if counts.undecided > max(counts.fails, counts.passes / 4):
+        return "undecided"
+    if pairs and contrast(counts, tally(control), 2 * ALPHA).low > -GUARD_MARGIN:
+        return "fixed"
+    return "unsettled" if pairs >= GUARD_PAIRS else None

@@ -1,0 +1,175 @@
+"""What an intervention does to a run's text, and the intervention that does a part of that."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from langchain_core.documents import Document
+from langchain_core.messages import BaseMessage
+from langgraph.store.base import Item
+
+from langgraph_multiverse.analysis.inputs import NO_RESULT
+from langgraph_multiverse.hashing import plain, role_of
+from langgraph_multiverse.interventions.aim import Match
+from langgraph_multiverse.interventions.objects import patch_object
+from langgraph_multiverse.interventions.requests import ModelRequest, apply_to_request
+from langgraph_multiverse.interventions.survey import Survey, cut_before
+from langgraph_multiverse.records import interventions as kinds
+from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.records.patch import PatchError
+from langgraph_multiverse.records.repair import Edit
+from langgraph_multiverse.records.targets import text_of, tool_name
+from langgraph_multiverse.repair import wording
+from langgraph_multiverse.replay.engine import Stage
+
+Fix = tuple[Intervention, ...]
+
+_LABELS = {
+    kinds.ContextMask: "message",
+    kinds.MessagePatch: "message",
+    kinds.PromptPatch: "prompt",
+    kinds.PromptClauseMask: "prompt",
+    kinds.MemoryMask: "memory",
+    kinds.ToolArgsPatch: "tool arguments",
+    kinds.ToolMask: "tool",
+    kinds.ToolSchemaPatch: "tool",
+    kinds.ToolSchemaEdit: "tool",
+    kinds.ToolResultSubstitution: "tool result",
+    kinds.RetrievalSubstitution: "retrieved text",
+    kinds.ModelResponseSubstitution: "model response",
+}
+
+
+class Change(NamedTuple):
+    intervention: Intervention
+    step: int
+    old: Any
+    new: Any
+    """None if it is taken away."""
+
+    @property
+    def before(self) -> str:
+        return shown(self.old)
+
+    @property
+    def after(self) -> str:
+        return shown(self.new)
+
+    @property
+    def size(self) -> int:
+        return wording.distance(self.before, self.after)
+
+    @property
+    def is_mask(self) -> bool:
+        return self.after in ("", NO_RESULT)
+
+    @property
+    def edit(self) -> Edit:
+        label = _LABELS.get(type(self.intervention), self.intervention.kind.replace("_", " "))
+        if label == "tool":
+            label = f"tool {tool_name(self.old)}"
+        elif label == "message":
+            label = f"{role_of(self.old)} message"
+        return Edit(label=label, step=self.step, before=self.before, after=self.after)
+
+
+def changes(stage: Stage, intervention: Intervention) -> list[Change]:
+    """One for each different thing that it matches, in order. An `InterventionError` if there is none."""
+    aims, cut = stage.engine.aim(stage.source, [intervention], None, whole=False)
+    if not aims or aims[0].first is None:
+        return [Change(intervention, cut.index, None, None)]
+    aim, matches = aims[0], [aims[0].first]
+    if intervention.target.occurrence is None:
+        matches += [match for match in Survey(stage.source, aim).of_run() if not match.misfit]
+    found: dict[str, Change] = {}
+    for match in matches:
+        if (before := shown(match.value)) not in found:
+            step = cut_before(stage.source.tape, match.place).index
+            found[before] = Change(intervention, step, match.value, _patched(intervention, match))
+    return list(found.values())
+
+
+def shown(value: Any) -> str:
+    """Any target as the text that a person would compare."""
+    if value is None:
+        return ""
+    if isinstance(value, Document | Item):
+        return value.page_content if isinstance(value, Document) else shown(value.value)
+    data = plain(value)
+    if isinstance(data, dict) and (isinstance(value, BaseMessage) or data.keys() & {"role", "tool_calls"}):
+        calls = [f"{call['name']}({shown(call.get('args', {}))})" for call in data.get("tool_calls") or ()]
+        return "\n".join(filter(None, [text_of(data.get("content")), *calls]))
+    if definition := _definition(data):
+        schema = definition.get("parameters", definition.get("input_schema"))
+        return f"{definition.get('description') or ''}\n{shown(schema)}".lstrip()
+    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def leaves(data: Any) -> Iterator[str]:
+    if isinstance(data, str):
+        yield data
+    elif isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from leaves(item)
+
+
+def texts(change: Change) -> tuple[str, str] | None:
+    """The text before and after, if `reworded` can make the change again with less of it."""
+    intervention, old, new = change.intervention, change.old, change.new
+    if isinstance(intervention, kinds.ToolSchemaPatch):
+        was, now = _definition(old) or {}, _definition(new) or {}
+        only_words = {**was, "description": ""} == {**now, "description": ""}
+        return (was["description"], now.get("description") or "") if only_words and was.get("description") else None
+    if isinstance(intervention, kinds.ModelResponseSubstitution):
+        wordy = not getattr(old, "tool_calls", None) and change.after == _content(new)
+    elif isinstance(intervention, kinds.PromptPatch | kinds.MessagePatch | kinds.ContextMask):
+        wordy = not getattr(old, "tool_calls", None)
+    else:
+        wordy = isinstance(intervention, kinds.ToolResultSubstitution | kinds.RetrievalSubstitution)
+        wordy = wordy and isinstance(old, str | Document)
+    return (change.before, "" if change.is_mask else change.after) if wordy and change.before else None
+
+
+def reworded(change: Change, before: str, after: str) -> Intervention:
+    intervention, operations = change.intervention, wording.replacements(before, after)
+    if not change.is_mask:
+        # A given value saves the call, which may be one that a replay cannot make.
+        whole = isinstance(intervention, kinds.ToolResultSubstitution | kinds.ModelResponseSubstitution)
+        payload: dict[str, Any] = {"value": after} if whole else {"ops": operations}
+        return type(intervention)(target=intervention.target, **payload)
+    if isinstance(intervention, kinds.ContextMask):
+        return kinds.MessagePatch(role=role_of(change.old), text=operations[0]["old"].strip(), ops=operations)
+    if isinstance(intervention, kinds.RetrievalSubstitution):
+        return kinds.RetrievalSubstitution(text=operations[0]["old"].strip(), ops=operations)
+    return type(intervention)(target=intervention.target, ops=operations)
+
+
+def diff(edits: list[Edit]) -> str:
+    lines = []
+    for edit in edits:
+        lines += [f"@@ {edit.label}, step {edit.step}", *wording.diff_lines(edit.before, edit.after)]
+    return "\n".join(lines)
+
+
+def _definition(data: Any) -> dict[str, Any] | None:
+    body = data.get("function", data) if isinstance(data, dict) else None
+    is_tool = isinstance(body, dict) and "name" in body and body.keys() & {"parameters", "input_schema"}
+    return body if is_tool else None
+
+
+def _content(reply: Any) -> str:
+    data = plain(reply)
+    return text_of(data.get("content") if isinstance(data, dict) else data)
+
+
+def _patched(intervention: Intervention, match: Match) -> Any:
+    payload = intervention.payload
+    if isinstance(intervention, kinds.ToolSchemaPatch):
+        return apply_to_request([intervention], ModelRequest([], [match.value]))[0].tools[0]
+    if isinstance(intervention, kinds.ModelResponseSubstitution) and isinstance(plain(intervention.value), dict):
+        return {"role": "assistant", **plain(intervention.value)}
+    if payload and (isinstance(match.value, BaseMessage) or "value" not in payload):
+        with suppress(PatchError):
+            return patch_object(payload, match.value)
+    return next(iter(intervention.to_mapping()[name] for name in payload), None) or intervention.value

@@ -1,0 +1,63 @@
+"""Candidates that make the run decide as a passing one did."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, ToolArgsPatch
+from langgraph_multiverse.records.run import Call, Run
+from langgraph_multiverse.repair.changes import Fix, shown
+from langgraph_multiverse.repair.rules import final_answer
+
+
+def borrowed(run: Run, donor: Run, *, same_task: bool, with_answer: bool) -> Iterator[Fix]:
+    """The donor's first different decision and then, in case later ones go wrong too, all from there on."""
+    answer = None if with_answer else final_answer(donor)
+    theirs = {place: call for place, call in _decisions(donor) if call is not answer}
+    pairs = [(call, theirs[place]) for place, call in _decisions(run) if place in theirs]
+    pairs = [(own, other) for own, other in pairs if same_task or _transfers(own, other)]
+    first = next((i for i, (own, other) in enumerate(pairs) if own.response_hash != other.response_hash), None)
+    if first is None:
+        return
+    if patches := tuple(_arguments(run, *pairs[first])):
+        yield patches
+    yield (_response(*pairs[first]),)
+    if pairs[first + 1 :]:
+        yield tuple(_response(own, other) for own, other in pairs[first:])
+
+
+def _decisions(run: Run) -> Iterator[tuple[tuple[str, int], Call]]:
+    for step in run.steps:
+        made = [call for call in step.calls if call.kind == "model" and call.response]
+        yield from (((step.address, position), call) for position, call in enumerate(made))
+
+
+def _transfers(own: Call, other: Call) -> bool:
+    """Another task's arguments, such as its customer's id, must not be tried on this one."""
+    if own.request_hash == other.request_hash:
+        return True
+    known = "\n".join(map(shown, [*own.request["messages"], *own.request["tools"], own.response]))
+    return all(shown(value) in known for call in _tool_calls(other) for value in call["args"].values())
+
+
+def _tool_calls(call: Call) -> list[dict[str, Any]]:
+    return list(call.response.get("tool_calls") or ())
+
+
+def _response(own: Call, other: Call) -> Intervention:
+    calls = [{"name": call["name"], "args": call["args"]} for call in _tool_calls(other)]
+    content = other.response["content"]
+    return ModelResponseSubstitution(call=own.id, value={"content": content, "tool_calls": calls} if calls else content)
+
+
+def _arguments(run: Run, own: Call, other: Call) -> Iterator[Intervention]:
+    """Where both called the same tools, only the arguments that differ."""
+    was, now = _tool_calls(own), _tool_calls(other)
+    if [call["name"] for call in was] != [call["name"] for call in now]:
+        return
+    later = [call for call in reversed(run.calls) if call.kind == "tool" and call.step >= own.step]
+    executions = {call.tool_call_id: call.id for call in later}
+    for old, new in zip(was, now, strict=True):
+        if old["args"] != new["args"] and old.get("id") in executions:
+            changed = {key: value for key, value in new["args"].items() if (key, value) not in old["args"].items()}
+            payload = {"merge": changed} if old["args"].keys() <= new["args"].keys() else {"value": new["args"]}
+            yield ToolArgsPatch(call=executions[old["id"]], **payload)

@@ -1,0 +1,181 @@
+"""The repair of one or more runs, from the caller's options to the stored result."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from langgraph_multiverse.analysis.options import Options, default_calls, refuse_unknown, whole_number
+from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
+from langgraph_multiverse.errors import InterventionError, UsageError
+from langgraph_multiverse.records.repair import Repair, Trial
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.repair import summaries
+from langgraph_multiverse.repair.bench import Bench
+from langgraph_multiverse.repair.case import Brief, Case, Found
+from langgraph_multiverse.repair.changes import Fix, diff
+from langgraph_multiverse.repair.options import MIN_RATE, ROUNDS, RepairOptions
+from langgraph_multiverse.repair.proposer import Proposer
+from langgraph_multiverse.repair.rules import scope_of
+from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.replay.forks import parse_all
+from langgraph_multiverse.twins import Work, blocking
+
+
+class Winner(NamedTuple):
+    case: Case
+    found: Found
+    trials: dict[str, Trial]
+    """By thread id, its own run first."""
+
+    @property
+    def mended(self) -> list[str]:
+        return [thread_id for thread_id, trial in self.trials.items() if trial.result == "fixed"]
+
+
+def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: RepairOptions) -> Work[Repair]:
+    refuse_unknown(options, RepairOptions.__optional_keys__)
+    min_rate = MIN_RATE if (asked := options.get("min_rate")) is None else asked
+    if not isinstance(min_rate, float) or not 0.1 <= min_rate <= 0.95:
+        raise UsageError(f"min_rate must be from 0.1 to 0.95, not {min_rate!r}.")
+    runs = yield from blocking(_runs, engine, given)
+    guards = yield from blocking(_runs, engine, options.get("guard") or ())
+    if not runs:
+        raise UsageError("There is no run to repair. Give a run, a thread id, or a list of them.")
+    rollouts = _rollouts(engine, verifier, options, [*runs, *guards])
+    brief, references = _brief(options, rollouts), options.get("references") or {}
+    outcomes = {}
+    for run in (*runs, *guards):
+        outcomes[run] = yield from rollouts.check(run, references.get(run.thread_id))
+    if failing := [run.thread_id for run in guards if not outcomes[run].passed]:
+        raise UsageError(
+            f"guard= takes runs that pass, and {failing[0]!r} does not pass the verifier. If it has an answer of "
+            "its own, give that in references={thread_id: ...}."
+        )
+    if rollouts.options.budget.calls is None:
+        calls = sum(call.kind == "model" for run in outcomes for call in run.calls)
+        rollouts.meter.budget = rollouts.budget.model_copy(update={"calls": 2 * default_calls(calls)})
+    benches = {run: Bench(rollouts, run, min_rate, brief.allow) for run in outcomes}
+    failed = [bench for run, bench in benches.items() if outcomes[run].passed is False]
+    search = _Search(failed, [bench for run, bench in benches.items() if outcomes[run].passed], brief)
+    search.needs += [need for run in runs if (need := outcomes[run].need)]
+    try:
+        yield from search.run()
+    except OutOfBudget as error:
+        search.needs.insert(0, str(error))
+    fields = rollouts.findings() | {"thread_id": runs[0].thread_id, "min_rate": min_rate}
+    fields["attempts"] = tuple(attempt for case in search.cases for attempt in case.attempts)
+    if winner := search.winner:
+        fields |= yield from _fixed(winner, failed, search.needs)
+    else:
+        fields |= summaries.without_fix(search.cases, [*search.needs, *rollouts.needs], brief)
+    mended = winner.mended if winner else ()
+    unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]
+    result = Repair(**fields | {"mended": mended, "unmended": unmended, "cost": rollouts.cost})
+    yield from rollouts.publish("repair", result)
+    details = {"repair_id": result.id, "verdict": result.verdict, "branch_id": result.branch and result.branch.id}
+    yield from blocking(engine.store.audit, "repair", result.thread_id, details)
+    return result
+
+
+class _Search:
+    """Looks for a fix on each run that none found so far mends, and tries it on all the others."""
+
+    def __init__(self, failed: Sequence[Bench], guards: Sequence[Bench], brief: Brief) -> None:
+        self.cases: list[Case] = []
+        self.needs: list[str] = []
+        self._failed = failed
+        self._guards = guards
+        self._brief = brief
+        self._winners: list[Winner] = []
+
+    @property
+    def winner(self) -> Winner | None:
+        return min(self._winners, key=lambda w: (-len(w.mended), w.case.bench.order(w.found.fix)), default=None)
+
+    def run(self) -> Work[None]:
+        for bench in self._failed:
+            if any(bench.run.thread_id in winner.mended for winner in self._winners):
+                continue
+            # A fix for one run only could not beat the one in hand.
+            case = Case(bench, self._guards, self._brief._replace(scope="agent") if self._winners else self._brief)
+            self.cases.append(case)
+            try:
+                yield from case.solve()
+            finally:
+                self.needs += case.needs
+                if case.found:
+                    self._winners.append(Winner(case, case.found, {bench.run.thread_id: case.found.trial}))
+            for other in self._failed if case.found and scope_of(case.found.fix) == "agent" else ():
+                if other is not bench:
+                    bench.rollouts.phase = f"trying the fix on {other.run.thread_id}"
+                    winner = self._winners[-1]
+                    winner.trials[other.run.thread_id] = yield from other.mends(winner.found.fix)
+
+
+def _fixed(winner: Winner, failed: Sequence[Bench], needs: Sequence[str]) -> Work[dict[str, Any]]:
+    bench, found = winner.case.bench, winner.found
+    rollouts, arm, engine = bench.rollouts, bench.arm(found.fix), bench.rollouts.engine
+    passing = yield from rollouts.keep_passing(arm, "fix")
+    if passing and passing.branch_id:
+        branch = yield from blocking(engine.branch, passing.branch_id)
+    else:
+        branch = yield from blocking(engine.fork, bench.run, found.fix, name="fix", policy=arm.policy)
+    edits = [bench.changes(each)[0].edit for each in found.fix]
+    size = bench.order(found.fix)[2]
+    text = sum(len(target.text) for target in bench.run.targets() if target.kind not in ("clause", "state"))
+    trials = list(winner.trials.values())
+    return {
+        "verdict": "fixed",
+        "thread_id": bench.run.thread_id,
+        "summary": summaries.of_fix(found, edits, bench.min_rate, trials, [each.run.thread_id for each in failed]),
+        "needs": tuple(dict.fromkeys([*needs, *(trial.note for trial in trials if trial.result == "undecided")])),
+        "interventions": found.fix,
+        "scope": scope_of(found.fix),
+        "origin": found.origin,
+        "branch": branch,
+        "minimality": 1 - size / max(text + size, 1),
+        "minimal": found.minimal,
+        "edits": edits,
+        "diff": diff(edits),
+        "trials": trials,
+        "guards": found.guards,
+        "attribution_id": winner.case.attribution and winner.case.attribution.id,
+        "passing": passing,
+        "passing_thread_id": passing and passing.thread_id,
+    }
+
+
+def _runs(engine: Engine, given: Any) -> list[Run]:
+    several = isinstance(given, Iterable) and not isinstance(given, Run | str | Mapping)
+    return list(dict.fromkeys(map(engine.run, given if several else [given])))
+
+
+def _rollouts(engine: Engine, verifier: Callable[..., Any], options: RepairOptions, runs: list[Run]) -> Rollouts:
+    shared: dict[str, Any] = {name: value for name, value in options.items() if name in Options.__optional_keys__}
+    if references := options.get("references"):
+        known = [run.thread_id for run in runs]
+        if not isinstance(references, Mapping) or not references.keys() <= set(known):
+            raise UsageError(f"references= maps thread ids to their reference outputs. The runs are {known[:20]}.")
+        if shared.get("reference_outputs") is None:
+            if missing := [thread_id for thread_id in known if references.get(thread_id) is None]:
+                raise UsageError(f"references= has nothing for {missing[0]!r}. Add it, or give reference_outputs=.")
+            shared["reference_outputs"] = references[known[0]]
+    return Rollouts(engine, verifier, task="repair", **shared)
+
+
+def _brief(options: RepairOptions, rollouts: Rollouts) -> Brief:
+    scope, allowed, proposer = options.get("scope"), options.get("allow") or (), options.get("proposer")
+    allow = frozenset([allowed] if isinstance(allowed, str) else allowed)
+    if scope not in (None, "agent", "run"):
+        raise UsageError(f'scope must be "agent" or "run", not {scope!r}.')
+    if not allow <= {"task", "answer"}:
+        raise UsageError(f'allow= takes "task", "answer" or both, not {allowed!r}.')
+    rounds = whole_number("rounds", ROUNDS if (asked := options.get("rounds")) is None else asked)
+    asker = None if proposer is None else Proposer(proposer, rollouts.meter)
+    return Brief(_candidates(options.get("candidates")), asker, rounds, scope, allow)
+
+
+def _candidates(given: Any) -> list[Fix]:
+    if isinstance(given, str):
+        raise InterventionError("candidates= takes a list of interventions, or of lists that are tried as one.")
+    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    return [parse_all([candidate]) for candidate in listed]

@@ -1,0 +1,95 @@
+"""Candidates that take inputs away, found by testing groups of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from langchain_core.documents import Document
+
+from langgraph_multiverse.analysis.causes import NEEDED
+from langgraph_multiverse.analysis.groups import Guesses
+from langgraph_multiverse.analysis.inputs import Input, maskable
+from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.records import interventions as kinds
+from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.repair import wording
+from langgraph_multiverse.repair.bench import Bench
+from langgraph_multiverse.repair.changes import Fix, leaves, reworded, texts
+from langgraph_multiverse.twins import Work
+
+SENTENCE_NEEDED = 0.3
+MAX_SENTENCES = 200
+QUOTE = 16
+"""Shorter texts turn up elsewhere by chance."""
+
+Masks = dict[Intervention, float]
+"""Each with the prior chance that success needs what it takes away."""
+
+
+class MaskSearch:
+    def __init__(self, bench: Bench, masks: Masks) -> None:
+        self.masks = [mask for mask in masks if bench.fitting((mask,)) and not bench.objection((mask,))]
+        self.groups = 0
+        self._bench = bench
+        seed = bench.rollouts.rng.getrandbits(32)
+        self._guesses = Guesses([masks[mask] for mask in self.masks], seed) if self.masks else None
+
+    def next_promising(self, doubt: float, most: int) -> Work[Fix | None]:
+        """A group that looks good, until causes have under `doubt` of a chance to be left or `most` were tried."""
+        while self._guesses and self._guesses.left > doubt and self.groups < most:
+            self.groups += 1
+            fix = tuple(self.masks[member] for member in self._guesses.next_group())
+            if fix and (yield from self._bench.screen(fix, "hasty")) and (yield from self._bench.screen(fix)):
+                return fix
+        return None
+
+
+def whole_inputs(bench: Bench) -> Masks:
+    """Without those that only pass on a chunk or a memory: a fault is better mended where it comes from."""
+    inputs = maskable(bench.run)
+    sources = [item.mask for item in inputs if item.target.kind in ("chunk", "memory")]
+    quoted = [text for mask in sources for text in leaves(_content(bench.changes(mask)[0].old)) if len(text) >= QUOTE]
+    inputs = [item for item in inputs if item.mask in sources or not _quotes(item, quoted)]
+    prompts = [target.text for target in bench.run.targets("prompt")]
+    return {_readable(item, prompts): NEEDED[item.target.kind] for item in inputs}
+
+
+def single_sentences(bench: Bench) -> Masks:
+    """For an input that success needs, and that holds one wrong sentence among right ones."""
+    inputs = sorted(maskable(bench.run), key=lambda item: item.target.kind != "chunk")
+    wholes = bench.fitting(tuple(item.mask for item in inputs))
+    by_text = dict(reversed([pair for whole in wholes for pair in _by_sentence(bench, whole)]))
+    found = list(reversed(by_text.values()))
+    return dict.fromkeys(found[:MAX_SENTENCES], SENTENCE_NEEDED)
+
+
+def _by_sentence(bench: Bench, mask: Intervention) -> Iterator[tuple[str, Intervention]]:
+    if is_tool := isinstance(mask, kinds.ToolMask):
+        mask = kinds.ToolSchemaPatch(target=mask.target, value="")
+    change = bench.changes(mask)[0]
+    before = both[0] if (both := texts(change)) else ""
+    parts = wording.sentences(before)
+    for part in parts if is_tool or len(parts) > 1 else ():
+        # The white space stays, so that masks of neighbouring sentences do not get in each other's way.
+        if before.count(part.strip()) == 1:
+            yield part.strip(), reworded(change, part.strip(), "")
+
+
+def _content(source: Any) -> Any:
+    return source.page_content if isinstance(source, Document) else plain(source.value)
+
+
+def _quotes(item: Input, quoted: list[str]) -> bool:
+    text, kind = item.target.text, item.target.kind
+    return kind != "tool" and any(quote in text or (kind == "clause" and text in quote) for quote in quoted)
+
+
+def _readable(item: Input, prompts: list[str]) -> Intervention:
+    """The same mask, aimed by its words, which say what it is and find it again in other runs."""
+    text = item.target.text
+    if item.target.kind == "clause" and all(prompt.count(text) <= 1 for prompt in prompts):
+        return kinds.PromptClauseMask(text=text)
+    if item.target.kind == "message":
+        return kinds.ContextMask(text=text, artifact=item.target.hash)
+    if item.target.kind == "chunk" and len(text) >= 20:
+        return kinds.RetrievalSubstitution(text=text, value=item.mask.value)
+    return item.mask

@@ -1,0 +1,119 @@
+"""Delta debugging of a fix: over its interventions, then within each one. `Bench.order` says what is smaller."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from langgraph_multiverse.analysis.groups import Group, shrink
+from langgraph_multiverse.records.interventions import Intervention, ToolArgsPatch, ToolMask, ToolSchemaPatch
+from langgraph_multiverse.repair import wording
+from langgraph_multiverse.repair.bench import Bench, Care
+from langgraph_multiverse.repair.changes import Change, Fix, reworded, texts
+from langgraph_multiverse.twins import Work
+
+MAX_WORDS = 40
+"""An edit of more words than this is left at whole sentences."""
+RESERVE = 35
+"""Rollouts' worth of the budget that shrinking text leaves for the confirmation."""
+
+Works = Callable[[Fix, Care], Work[bool]]
+Parts = tuple[int, Callable[[Group], Intervention]]
+"""How many parts an intervention has, and the intervention that keeps only some."""
+
+
+class Shrinker:
+    """Invariant: `fix` works, and each new one is smaller than the last."""
+
+    def __init__(self, bench: Bench, fix: Fix, works: Works) -> None:
+        self.fix = fix
+        self.finished = True
+        self._bench = bench
+        self._works = works
+
+    def drop_interventions(self) -> Work[None]:
+        yield from self._reduce(len(fix := self.fix), lambda kept: tuple(fix[i] for i in kept))
+
+    def shrink_everything(self) -> Work[None]:
+        last = None
+        while last != self.fix:
+            yield from self.drop_interventions()
+            last = self.fix
+            for position in range(len(last)):
+                yield from self._keep_tool(position)
+                for split in (_fields, _sentences, _words):
+                    change = self._bench.changes(self.fix[position])[0]
+                    for count, build in split(change):
+                        yield from self._reduce(count, partial(_swapped, self.fix, position, build), optional=True)
+
+    def _keep_tool(self, position: int) -> Work[None]:
+        """A tool that misleads may do so by its description alone."""
+        if isinstance(mask := self.fix[position], ToolMask):
+            fix = _swapped(self.fix, position, lambda _: ToolSchemaPatch(target=mask.target, value=""), ())
+            if (yield from self._is_better(fix, "fair", optional=True)):
+                self.fix = fix
+
+    def _reduce(self, count: int, build: Callable[[Group], Fix], *, optional: bool = False) -> Work[None]:
+        """Halve in haste, or with care if that misled; then take away single parts until none can go."""
+
+        def passes(kept: Group, care: Care = "fair") -> Work[bool]:
+            return self._is_better(build(tuple(sorted(kept))), care, optional=optional)
+
+        kept = everything = tuple(range(count))
+        for test in (partial(passes, care="hasty"), passes) if count > 1 else ():
+            if len(found := (yield from shrink(everything, test))) == count:
+                break
+            if (yield from passes(found)):
+                kept, self.fix = found, build(tuple(sorted(found)))
+                break
+        for part in kept:
+            if (rest := tuple(other for other in kept if other != part)) and (yield from passes(rest)):
+                kept, self.fix = rest, build(tuple(sorted(rest)))
+
+    def _is_better(self, fix: Fix, care: Care, *, optional: bool) -> Work[bool]:
+        bench = self._bench
+        if bench.fitting(fix) != fix or bench.objection(fix) or bench.order(fix) >= bench.order(self.fix):
+            return False
+        if optional and bench.rollouts.meter.lacking(RESERVE * bench.arm(fix).price):
+            self.finished = False
+            return False
+        return (yield from self._works(fix, care))
+
+
+def _swapped(fix: Fix, position: int, build: Callable[[Group], Intervention], kept: Group) -> Fix:
+    return (*fix[:position], build(kept), *fix[position + 1 :])
+
+
+def _fields(change: Change) -> Iterator[Parts]:
+    """The keys of a merge, or the operations of a patch that is not on text."""
+    intervention = change.intervention
+    merged = intervention.merge
+    if isinstance(intervention, ToolArgsPatch) and isinstance(change.new, dict) and change.old.keys() <= {*change.new}:
+        merged = change.new
+    items: Sequence[Any] = list(merged.items()) if merged else () if texts(change) else intervention.ops or ()
+
+    def build(kept: Group) -> Intervention:
+        chosen = [items[i] for i in kept]
+        payload: dict[str, Any] = {"merge": dict(chosen)} if merged else {"ops": chosen}
+        return type(intervention)(target=intervention.target, **payload)
+
+    yield len(items), build
+
+
+def _sentences(change: Change) -> Iterator[Parts]:
+    return _pieces(change, wording.by_sentence)
+
+
+def _words(change: Change) -> Iterator[Parts]:
+    return (parts for parts in _pieces(change, wording.by_word) if parts[0] <= MAX_WORDS)
+
+
+def _pieces(change: Change, split: Callable[[str, str], list[wording.Piece]]) -> Iterator[Parts]:
+    if both := texts(change):
+        pieces = split(*both)
+        changed = [position for position, piece in enumerate(pieces) if wording.differs(piece)]
+
+        def build(kept: Group) -> Intervention:
+            after = wording.assemble(pieces, {changed[i] for i in kept})
+            return reworded(change, both[0], after) if after.split() != both[0].split() else change.intervention
+
+        yield len(changed), build

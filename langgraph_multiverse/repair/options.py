@@ -1,0 +1,23 @@
+"""The options of a repair, beside those that every analysis takes."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from langgraph_multiverse.analysis.options import Options
+from langgraph_multiverse.records.repair import Scope
+from langgraph_multiverse.replay.forks import Given
+from langgraph_multiverse.replay.history import RunLike
+
+MIN_RATE = 0.75
+ROUNDS = 3
+
+
+class RepairOptions(Options, total=False):
+    proposer: Any
+    candidates: Sequence[Given | Sequence[Given]] | None
+    guard: RunLike | Iterable[RunLike] | None
+    references: Mapping[str, Any] | None
+    scope: Scope | None
+    min_rate: float | None
+    rounds: int | None
+    allow: str | Collection[str] | None

@@ -1,0 +1,102 @@
+"""When to stop drawing rollouts of a candidate. These see only numbers, and run nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from langgraph_multiverse.analysis.statistics import ALPHA, Passed, evidence_above, pair_evidence, tally
+from langgraph_multiverse.records.analysis import Tally
+from langgraph_multiverse.records.repair import Result
+
+RATE_ALPHA = 0.01
+"""The chance of calling anything fixed, over all candidates for one run, that does not exceed the stated rate."""
+HOPELESS = 0.05
+MAX_ROLLOUTS = 200
+MAX_SCREENED = 30
+PAIRS_FOR_A_TIE, TIE = 40, 0.05
+
+
+class Screen(NamedTuple):
+    """Wald's test between a poor pass rate and a good one. It only chooses what to confirm, and claims nothing."""
+
+    poor: float
+    good: float
+    bar: float
+    """The log-likelihood ratio, either way, that decides."""
+
+    def verdict(self, counts: Tally) -> bool | None:
+        lean = self._lean(counts)
+        return lean > 0 if abs(lean) >= self.bar or counts.total >= MAX_SCREENED else None
+
+    def wanted(self, counts: Tally) -> int:
+        """One rollout until things look well, then as many as could decide."""
+        lean = self._lean(counts)
+        return math.ceil((self.bar - lean) / math.log(self.good / self.poor)) if lean > 0 else 1
+
+    def _lean(self, counts: Tally) -> float:
+        misses = (counts.total - counts.passes) * math.log((1 - self.good) / (1 - self.poor))
+        return counts.passes * math.log(self.good / self.poor) + misses
+
+
+@dataclass
+class Confirmation:
+    """Two tests by betting, valid at every look: the fix exceeds `min_rate`, and it beats the control."""
+
+    min_rate: float
+    share: float
+    """This candidate's part of the error rates."""
+    expected_control: float = 0.3
+    patched: list[Passed] = field(default_factory=list)
+    control: list[Passed] = field(default_factory=list)
+    wealth: float = 1.0
+    _pairs: int = 0
+
+    @property
+    def p_value(self) -> float:
+        return min(1.0, 1 / (self.wealth * self.share))
+
+    def observe(self, patched: Sequence[Passed], control: Sequence[Passed]) -> None:
+        self.patched += patched
+        self.control += control
+        while self._pairs < min(len(self.patched), len(self.control)) and self.p_value > ALPHA:
+            at = self._pairs
+            self.wealth *= pair_evidence(self.patched[at], self.control[at], *self._bet())
+            self._pairs += 1
+
+    def wanted(self, width: int) -> tuple[int, int]:
+        """How many more patched and control rollouts to draw: no more than the best of luck would need."""
+        counts = tally(self.patched)
+        more = next((n for n in range(width) if self._exceeds(counts + Tally(passes=n))), width)
+        if self.p_value <= ALPHA:
+            return more, 0
+        gain = math.log(pair_evidence(True, False, *self._bet()))
+        pairs = min(math.ceil(-math.log(ALPHA * self.wealth * self.share) / max(gain, 0.01)), width)
+        # The control waits until the rate is shown, so that a weak candidate costs none.
+        return (more, 0) if more else (max(0, len(self.control) + pairs - len(self.patched)), pairs)
+
+    def result(self) -> Result | None:
+        counts, control = tally(self.patched), tally(self.control)
+        if not self._exceeds(counts):
+            if evidence_above(counts, self.min_rate) > HOPELESS and counts.total < MAX_ROLLOUTS:
+                return None
+            hopeful = Tally(passes=counts.passes + counts.undecided, fails=counts.fails)
+            if counts.undecided and evidence_above(hopeful, self.min_rate) > HOPELESS:
+                return "undecided"
+            return "weak" if counts.total < MAX_ROLLOUTS else "unsettled"
+        if self.p_value <= ALPHA:
+            return "fixed"
+        lead = counts.passes / counts.total - 1 + control.fails / max(control.total, 1)
+        tied = self.wealth < HOPELESS or (control.total >= PAIRS_FOR_A_TIE and lead < TIE)
+        if not tied and control.total < MAX_ROLLOUTS:
+            return None
+        return "undecided" if control.undecided else "no_better" if tied else "unsettled"
+
+    def _exceeds(self, counts: Tally) -> bool:
+        return evidence_above(counts, self.min_rate) * self.share >= 1 / RATE_ALPHA
+
+    def _bet(self) -> tuple[float, float]:
+        """From the pairs already settled, and from what was known beforehand."""
+        pairs = self._pairs
+        patched = (self.patched[:pairs].count(True) + 7.76) / (pairs + 8)
+        return patched, (pairs - self.control[:pairs].count(False) + 3 * self.expected_control) / (pairs + 3)

@@ -1,0 +1,82 @@
+"""A repair's finding in words: what was tried, and what to do next."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from langgraph_multiverse.records.repair import Edit, Trial
+from langgraph_multiverse.repair.case import Brief, Case, Found
+from langgraph_multiverse.repair.rules import final_answer, scope_of
+
+_ORIGINS = {"candidate": "given candidate", "decision": "passing decision", "proposer": "proposal"}
+
+
+def of_fix(found: Found, edits: Sequence[Edit], min_rate: float, trials: Sequence[Trial], failed: list[str]) -> str:
+    changed = " and ".join(dict.fromkeys(f"the {edit.label}" for edit in edits))
+    reach = "for the agent" if scope_of(found.fix) == "agent" else "for this run only"
+    sentences = [f"Fixed {reach} by changing {changed}.", found.trial.note]
+    sentences.append(f"Its pass rate is above {min_rate:.0%}, with 99% confidence.")
+    if found.guards:
+        sentences.append(f"It keeps {_counted(len(found.guards), 'guard')} passing.")
+    if len(failed) > 1:
+        mended = {trial.thread_id for trial in trials if trial.result == "fixed"}
+        left = ", ".join(thread_id for thread_id in failed if thread_id not in mended)
+        sentences.append(f"It mends {len(mended)} of {len(failed)} runs{f', but not {left}' if left else ''}.")
+    if not found.minimal:
+        sentences.append("Its text could not be shrunk to the end.")
+    return " ".join(sentences)
+
+
+def without_fix(cases: Sequence[Case], needs: Sequence[str], brief: Brief) -> dict[str, Any]:
+    attempts = [attempt for case in cases for attempt in case.attempts]
+    doubts = [attempt.note for attempt in attempts if attempt.result == "undecided"]
+    doubts += [
+        f"{' + '.join(map(str, attempt.interventions)):.300}: {attempt.note} Lower min_rate= if that rate will do."
+        for attempt in attempts
+        if attempt.result == "unsettled"
+    ]
+    open_questions = tuple(dict.fromkeys([*needs, *doubts]))[:8]
+    if not cases and not open_questions:
+        return {"verdict": "no_fix", "summary": "The run passes the verifier: there is nothing to repair."}
+    found = cases[0].attribution if cases else None
+    steps = open_questions or _next_steps(cases[0], brief)
+    opening = "No fix could be confirmed." if open_questions else "No fix was found."
+    sentences = [opening, found.summary if found and found.verdict != "inconclusive" else "", _tried(cases), steps[0]]
+    return {
+        "verdict": "inconclusive" if open_questions else "no_fix",
+        "summary": " ".join(filter(None, sentences)),
+        "needs": steps,
+        "attribution_id": found and found.id,
+    }
+
+
+def _tried(cases: Sequence[Case]) -> str:
+    origins = Counter(attempt.origin for case in cases for attempt in case.attempts)
+    parts = [_counted(origins[origin], name) for origin, name in _ORIGINS.items() if origins[origin]]  # type: ignore[index]
+    searches = [search for case in cases for search in case.searches if search.groups]
+    if searches:
+        groups, masks = sum(search.groups for search in searches), sum(len(search.masks) for search in searches)
+        parts.append(f"{_counted(groups, 'group')} of {_counted(masks, 'mask')}")
+    return f"Tried: {', '.join(parts)}." if parts else ""
+
+
+def _next_steps(case: Case, brief: Brief) -> tuple[str, ...]:
+    steps, results = [], {attempt.result: attempt for attempt in case.attempts}
+    culprit, answer = case.attribution and case.attribution.culprit, final_answer(case.bench.run)
+    if "breaks_guard" in results:
+        steps.append(f"{results['breaks_guard'].note} Look for a narrower change that spares it.")
+    if "no_better" in results or case.bench.background() >= case.bench.min_rate:
+        steps.append("The run mostly passes when it is only redone, so a retry may be all that it needs.")
+    if culprit and answer and culprit.index == answer.step:
+        steps.append("The slip is in the final answer, which a repair never writes. Change the prompt or the model.")
+    if "refused" in results:
+        steps.append(f"A candidate was not tried. {results['refused'].note}")
+    if brief.proposer is None:
+        steps.append("Give proposer= a chat model, which can add what is missing, or try your own candidates=.")
+    else:
+        steps.append("Try a stronger proposer, more rounds= or your own candidates=.")
+    return (*steps, "See that the verifier can pass at all on this task.")
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
