@@ -99,6 +99,25 @@ def saver_of(graph: Any) -> Any:
     return graph._apply_checkpointer_allowlist(graph.checkpointer)
 
 
+def schema_classes(graph: Any) -> frozenset[tuple[str, ...]]:
+    """The classes that the schemas of a graph and its subgraphs name, as LangGraph's strict mode collects them."""
+    from langgraph._internal._serde import build_serde_allowlist
+
+    found: set[tuple[str, ...]] = set()
+    for each in (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True))):
+        builder = getattr(each, "builder", None)
+        schemas = [getattr(builder, f"{name}_schema", None) for name in ("state", "input", "output", "context")]
+        schemas += [node.input_schema for node in getattr(builder, "nodes", {}).values()]
+        found |= build_serde_allowlist(schemas=schemas, channels=getattr(each, "channels", None))  # type: ignore[arg-type]
+    return frozenset(found)
+
+
+def listed_classes(serde: Any) -> frozenset[tuple[str, ...]]:
+    """The classes that a serializer was given by name, as `allowed_msgpack_modules`."""
+    listed = getattr(serde, "_allowed_msgpack_modules", None)
+    return frozenset(listed) if isinstance(listed, set | tuple) else frozenset()
+
+
 def seams() -> tuple[Any, Any]:
     """The class of a node's runnable with its writers, and that of the loop whose `tick` begins a superstep."""
     from langgraph._internal._runnable import RunnableSeq

@@ -105,6 +105,22 @@ class Reader:
             with suppress(NotRecordedError, NotFoundError):
                 yield self.run(thread.thread_id)
 
+    def export(self, run: RunLike, path: str | Path) -> Path:
+        """Write one portable file with the run's thread, its branches, snapshots and replays. It is not encrypted."""
+        from langgraph_multiverse.replay.export import write
+
+        return write(self.history, self.run(run), Path(path))
+
+    def load(self, path: str | Path, *, trusted: bool = False) -> Run:
+        """Check an export, add what this store lacks of it, and return its run.
+
+        Unless the file is `trusted`, only safe types and the graph's own classes are ever built from it, and the
+        models and addresses that it names must be given again. `live_tools` and `live_nodes` always must.
+        """
+        from langgraph_multiverse.replay.export import read
+
+        return read(self.history, Path(path), trusted=trusted)
+
     def audit(self, run: RunLike | None = None) -> list[dict[str, Any]]:
         """The hash-chained log of forks, replays, live tool calls and repairs."""
         return self.history.store.audit_trail(None if run is None else self.history.thread_id_of(run))

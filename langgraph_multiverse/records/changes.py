@@ -134,7 +134,7 @@ def _shape(item: Any) -> Hashable:
     """Equal for items that are worth comparing, such as two results of one tool."""
     if isinstance(item, dict):
         return repr(item.get("role")), repr(item.get("name")), "tool_calls" in item
-    return type(item)
+    return type(item).__name__
 
 
 def brief(value: Any, width: int = 160) -> str:

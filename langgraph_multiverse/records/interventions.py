@@ -251,7 +251,8 @@ class PolicyOverride(Intervention):
         return given if isinstance(given, ReplayPolicy) else ReplayPolicy(**given)
 
     def _stored_payload(self) -> dict[str, Any]:
-        return {"merge": self.policy.to_mapping()}
+        fields = self.policy.to_mapping()
+        return {"merge" if fields else "value": fields}
 
 
 class InputPatch(Intervention):

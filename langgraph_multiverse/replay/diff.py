@@ -104,7 +104,7 @@ def _differs_before(own: Step, other: Step, inner: Step) -> bool:
         is_over = call.time + timedelta(seconds=call.duration) < inner.time
         if is_over and (call.request_hash, call.response_hash) not in heard:
             return True
-    return own.patch != other.patch
+    return bool(own.patch != other.patch)
 
 
 def _first_runs_step(pairs: Sequence[Pair], at: int) -> Step | None:

@@ -21,6 +21,7 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.disarming import require_given
 from langgraph_multiverse.replay.forks import (
     At,
     Forks,
@@ -63,6 +64,7 @@ class Engine(Forks):
             )
         super().__init__(internals.saver_of(graph))
         self.graph: Any = graph
+        self.store.shared.schemas.add(graph)
         self.policy = as_policy(policy)
         self.virtual_time = virtual_time
         self.context = context
@@ -100,6 +102,7 @@ class Engine(Forks):
     def plan(self, source: Source, policy: ReplayPolicy, cut: Cut, aims: list[Aim], **options: Any) -> Plan:
         source.require_whole()
         require_in_process(policy, aims)
+        require_given(self, source.run, policy, aims, self.graph)
         virtual = self.virtual_time or any(feed.start.virtual_time for feed in source.tape.feeds)
         return self.with_clock(Plan(source, policy, cut, aims, virtual_time=virtual, **options))
 
@@ -186,6 +189,7 @@ class Engine(Forks):
             plan,
             self.policy.overridden_by(ReplayPolicy(models="resample")).overridden_by(as_policy(policy)),
         )
+        require_given(self, stage.run, stage.policy, (), self.graph)
         yield from stage.rehearse()
         return stage
 

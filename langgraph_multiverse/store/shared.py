@@ -37,7 +37,7 @@ class Shared:
         cipher: CipherProtocol | None,
         *,
         create: bool,
-        migrating: bool,
+        migrating: bool = False,
     ) -> None:
         self.database = connect(location, "rwc" if create else "rw")
         try:
@@ -55,7 +55,7 @@ class Shared:
         self.unloaded: set[str] = set()
         self.restarted: set[str] = set()
         self.dropped: Cache[bool] = Cache(2**20)
-        self.early_writes: Cache[list[Node]] = Cache(2**20)
+        self.early_writes: Cache[list[Node]] = Cache(2**16)
         self._workers: dict[int, ThreadPoolExecutor] = {}
 
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -175,7 +176,7 @@ class Store:
 
     def audit(self, action: str, thread_id: str | None, details: dict[str, Any]) -> None:
         entry = audit.entry(action, None if thread_id is None else str(thread_id), details)
-        self._database.write(lambda session: audit.add(session, self.tools.sealer, entry))
+        self._database.write(partial(audit.add, sealer=self.tools.sealer, new=entry, tried=[]))
 
     def audit_trail(self, thread_id: str | None = None) -> list[dict[str, Any]]:
         name = None if thread_id is None else str(thread_id)

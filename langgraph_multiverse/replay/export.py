@@ -1,0 +1,214 @@
+"""A run with its branches, snapshots and replays as one file, and such a file back into any store."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from langgraph_multiverse.capture.entries import TurnStart, decode
+from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
+from langgraph_multiverse.records.base import Record, explain
+from langgraph_multiverse.records.branch import Branch, Snapshot
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.replay import export_file
+from langgraph_multiverse.replay.disarming import LOADED, destinations, disarmed
+from langgraph_multiverse.replay.history import History, ReplayOf, last_turn
+from langgraph_multiverse.saver import MultiverseSaver
+from langgraph_multiverse.store import InertSerializer, Store, transfer
+from langgraph_multiverse.store.log import JOURNAL
+from langgraph_multiverse.store.transfer import Document, PackedRow, Row, Thread
+
+
+class _Thread(Record):
+    name: str
+    replay_of: ReplayOf | None
+    branches: list[Branch]
+    snapshots: list[Snapshot]
+    rows: list[PackedRow]
+
+
+class _Content(Record):
+    thread_id: str
+    checkpoint_id: str | None
+    turn: str
+    root_hash: str
+    blobs: list[bytes]
+    threads: list[_Thread]
+    """Each after the one that it is a replay of."""
+
+    def run_in(self, history: History) -> Run:
+        return history.run(address(self.thread_id, self.checkpoint_id), self.turn)
+
+
+def write(history: History, run: Run, path: Path) -> Path:
+    data = dumps(history, run)
+    partial = path.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _refuse_to_overwrite_a_database(path)
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Name a file in a folder you can write to.") from None
+    return path
+
+
+def _refuse_to_overwrite_a_database(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(15) == b"SQLite format 3":
+                raise UsageError(f"{path} is a database, and an export would replace it. Name another file.")
+
+
+def read(history: History, path: Path, *, trusted: bool = False) -> Run:
+    try:
+        with path.open("rb") as file, _naming(f"Cannot load {path}"):
+            export_file.check_file_size(size := path.stat().st_size)
+            data = file.read(size or export_file.MAX_FILE_BYTES + 1)
+    except OSError as error:
+        kind = NotFoundError if isinstance(error, FileNotFoundError) else UsageError
+        raise kind(f"Cannot load {path}: {error.strerror}. Name a file that `mv.export` wrote.") from None
+    return loads(history, data, trusted=trusted, name=str(path))
+
+
+def dumps(history: History, run: Run, *, replays: bool = True) -> bytes:
+    """`replays=False` leaves out those that the run does not itself stand on."""
+    if history.store.thread(run.thread_id) is None or run.checkpoint_id is None:
+        raise NotFoundError(f"Run {run.thread_id!r} has no checkpoint in {history.store.location} to export.")
+    threads = _related(history, run.thread_id, replays)
+    blobs, rows = transfer.packed(transfer.rows_of(history.store, thread["name"]) for thread in threads)
+    place = {"thread_id": run.thread_id, "checkpoint_id": run.checkpoint_id, "root_hash": run.root_hash}
+    content = {
+        **place,
+        "turn": last_turn(run),
+        "blobs": blobs,
+        "threads": [{**thread, "rows": own} for thread, own in zip(threads, rows, strict=True)],
+    }
+    about = {**place, "status": run.status, "steps": len(run.steps)}
+    about["branches"] = [branch["name"] for thread in threads for branch in thread["branches"]]
+    with _naming(f"Cannot export run {run.thread_id!r}"):
+        return export_file.encode(content, about)
+
+
+def _related(history: History, thread_id: str, replays: bool) -> list[dict[str, Any]]:
+    """The thread, its replays and theirs, and the threads that any of them or their branches stand on."""
+    store, family = history.store, [thread_id]
+    for name in family if replays else ():
+        resumed = (history.replays(branch) for branch in history.branches(name) if branch.resumes)
+        origins = (*history.replays(name), *(origin for found in resumed for origin in found))
+        family += [origin.thread_id for origin in origins if origin.thread_id not in family]
+    threads: dict[str, dict[str, Any]] = {}
+    bases: dict[str, list[str]] = {}
+    for name in family:
+        if name in threads:
+            continue
+        origin, branches = history.replay_of(name), store.documents("branch", name)
+        threads[name] = {
+            "name": name,
+            "replay_of": origin and origin.model_dump(mode="json"),
+            "branches": branches,
+            "snapshots": store.documents("snapshot", name),
+        }
+        bases[name] = [origin.base_thread_id] if origin else []
+        made_by = store.document("branch", origin.branch_id) if origin and origin.branch_id else None
+        resumed_from = [branch["resumes"]["thread_id"] for branch in branches if branch["resumes"]]
+        needed = [*bases[name], *resumed_from, *([made_by["base_run_id"]] if made_by else [])]
+        family += [other for other in needed if other not in threads and store.thread(other)]
+    return [threads[name] for name in TopologicalSorter(bases).static_order()]
+
+
+def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "the export") -> Run:
+    """The file is checked whole in a store of its own. Only then is it written, in one transaction."""
+    with _naming(f"Cannot load {name}"), MultiverseSaver(":memory:", serde=InertSerializer()) as scratch:
+        content, threads = _checked(History(scratch), data, trusted)
+    store = history.store
+    threads = [
+        thread._replace(documents=list(_new_documents(store, given, trusted)))
+        for thread, given in zip(transfer.readdressed(store, threads), content.threads, strict=True)
+    ]
+    transfer.add(store, threads)
+    store.audit("load", content.thread_id, {"root_hash": content.root_hash, "trusted": trusted})
+    return content.run_in(history)
+
+
+def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, list[Thread]]:
+    store = scratch.store
+    try:
+        content = _Content.model_validate(export_file.decode(data))
+        _check_references(content)
+        all_rows = transfer.unpacked(store, content.blobs, (t.rows for t in content.threads), trusted=trusted)
+        threads = [
+            Thread(
+                given.name,
+                given.replay_of.base_thread_id if given.replay_of else None,
+                rows,
+                list(_new_documents(store, given, trusted)),
+                _mark(store, given.name, rows, trusted),
+            )
+            for given, rows in zip(content.threads, all_rows, strict=True)
+        ]
+        transfer.add(store, threads)
+        for thread in threads:
+            if thread.name != content.thread_id:
+                store.lineage(thread.name)
+        if content.run_in(scratch).root_hash != content.root_hash:
+            raise ValueError("its steps do not add up to its root hash")
+    except RecursionError:
+        raise LimitError("its steps, branches or replays are nested too deeply") from None
+    except MultiverseError:
+        raise
+    except Exception as error:  # These bytes may be anything, and so may what a reader makes of them.
+        fault = explain(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
+        raise CorruptionError(f"it is damaged ({fault!r:.300}). Export the run again") from None
+    return content, threads
+
+
+def _check_references(content: _Content) -> None:
+    """A file speaks only of what it holds, so it cannot attach itself to a thread of the store, or go in circles."""
+    names: set[str] = set()
+    parents = {branch.id: [branch.parent_branch_id] for thread in content.threads for branch in thread.branches}
+    TopologicalSorter[Any](parents).prepare()
+    for thread in content.threads:
+        origin = thread.replay_of
+        homes = {*(b.base_run_id for b in thread.branches), *(s.thread_id for s in thread.snapshots)}
+        if thread.name in names or not homes <= {thread.name}:
+            raise ValueError(f"thread {thread.name!r} is given twice, or with another's branches")
+        if origin and (origin.thread_id != thread.name or origin.base_thread_id not in names):
+            raise ValueError(f"replay {thread.name!r} comes without its base run")
+        names.add(thread.name)
+
+
+def _mark(store: Store, name: str, rows: list[Row], trusted: bool) -> Document:
+    entries = [decode(entry) for row in rows if row.kind == JOURNAL for entry in transfer.entries_of(store, row)]
+    configs = {e.settings.node.data: e.settings for e in entries if type(e) is TurnStart and e.settings}  # type: ignore[attr-defined]
+    found = (pair for kept in configs.values() for pair in destinations(kept.thaw().get("configurable", {})))
+    return Document(LOADED, name, [] if trusted else list(found))
+
+
+def _new_documents(store: Store, thread: _Thread, trusted: bool) -> Iterator[Document]:
+    """Those that the store lacks. Trusting a file that was loaded before gives its branches their models back."""
+    if (origin := thread.replay_of) and not store.document("replay", thread.name):
+        yield Document("replay", thread.name, origin.model_dump(mode="json"))
+    for snapshot in thread.snapshots:
+        if not store.document("snapshot", key := f"{thread.name}\n{snapshot.name}"):
+            yield Document("snapshot", key, snapshot.model_dump(mode="json"))
+    for branch in thread.branches:
+        present, data = store.document("branch", branch.id), disarmed(branch, trusted=trusted)
+        if present is None or present == disarmed(branch, trusted=False) != data:
+            yield Document("branch", branch.id, data)
+
+
+@contextmanager
+def _naming(action: str) -> Iterator[None]:
+    try:
+        yield
+    except MultiverseError as error:
+        raise type(error)(f"{action}: {str(error).rstrip('.')}.") from None

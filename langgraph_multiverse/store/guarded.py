@@ -1,0 +1,61 @@
+"""Objects that came from a file. They are kept whole, but only safe types and the graph's own classes are built.
+
+LangGraph's default serializer imports and calls whatever its bytes name, so it never sees these.
+"""
+
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from langgraph_multiverse.internals import listed_classes, schema_classes
+from langgraph_multiverse.store.freezing import speaks_msgpack
+from langgraph_multiverse.store.inert import InertSerializer
+
+GUARDED = "guarded"
+"""The serializer's type for such an object, in the place of `msgpack`."""
+
+Classes = frozenset[tuple[str, ...]]
+
+
+class Schemas:
+    """The graphs that use one saver. Their classes are collected only once a guarded object is read."""
+
+    def __init__(self) -> None:
+        self._graphs: WeakKeyDictionary[Any, Classes | None] = WeakKeyDictionary()
+
+    def add(self, graph: Any) -> None:
+        self._graphs.setdefault(graph, None)
+
+    def classes(self) -> Classes:
+        found: Classes = frozenset()
+        for reference in self._graphs.keyrefs():
+            if (graph := reference()) is not None:
+                own = self._graphs[graph] = self._graphs[graph] or schema_classes(graph)
+                found |= own
+        return found
+
+
+class Guarding:
+    """The user's serializer, for everything but guarded objects."""
+
+    def __init__(self, serde: SerializerProtocol, schemas: Schemas) -> None:
+        self._serde, self._schemas = serde, schemas
+        self.speaks_msgpack = speaks_msgpack(serde)
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        return self._serde.dumps_typed(obj)
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        if data[0] != GUARDED:
+            return self._serde.loads_typed(data)
+        if isinstance(self._serde, InertSerializer):
+            return self._serde.loads_typed(("msgpack", data[1]))
+        return _strict(self._schemas.classes() | listed_classes(self._serde)).loads_typed(("msgpack", data[1]))
+
+
+@lru_cache(16)
+def _strict(classes: Classes) -> JsonPlusSerializer:
+    return JsonPlusSerializer(allowed_msgpack_modules=classes or None)

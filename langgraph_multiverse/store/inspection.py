@@ -1,0 +1,177 @@
+"""Checking blobs and rows from outside the store, and encoding them anew.
+
+Every byte string that a reader would decode is decoded here first, so nothing unchecked hides inside one.
+Whatever is malformed raises `ValueError`, `TypeError` or `LookupError`.
+"""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from ormsgpack import Ext, Fragment
+from pydantic import ConfigDict, TypeAdapter
+
+from langgraph_multiverse.errors import LimitError, UsageError
+from langgraph_multiverse.store import nodes
+from langgraph_multiverse.store.freezing import Freezer
+from langgraph_multiverse.store.guarded import GUARDED
+from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES
+from langgraph_multiverse.store.nodes import NO_LINKS, Node, links_of, pack, tagged, unpack
+
+MAX_EXPANDED_BYTES = 512 * 2**20
+"""Of one value with its shared parts spelled out. A few blobs that each point twice at the last can be any size."""
+MAX_DEPTH = nodes.MAX_NESTING + 50
+"""What the store takes, and room for its own wrappings."""
+
+_HARMLESS = frozenset({"null", "bytes", "bytearray"})
+_FIELD_COUNTS = {nodes.MESSAGE: 3, nodes.SEND: 2, nodes.COMMAND: 4, nodes.OVERWRITE: 1, nodes.SNAPSHOT: 1}
+
+
+class _Extension:
+    """Left closed while the data around it is decoded, so that depth is checked before each descent."""
+
+    __slots__ = ("encoded", "payload", "tag")
+
+    encoded: Any
+
+    def __init__(self, tag: int, payload: bytes) -> None:
+        self.tag, self.payload = tag, payload
+
+
+class _Value(NamedTuple):
+    node: Node
+    size: int
+    depth: int
+    length: int | None = None
+    """Of a list."""
+
+
+_Id = str | bytes | list[str | bytes] | None
+_ROWS: dict[int, Any] = {
+    CHECKPOINT: tuple[_Id, int | str, int | None, None, _Extension, _Extension, list[Any], list[_Extension]],
+    WRITES: tuple[_Id, list[_Extension], _Extension],
+    TRANSCRIPT: tuple[_Id, int | None, int, list[tuple[_Id, _Extension]]],
+    JOURNAL: tuple[list[Any] | None, ...],
+}
+_CONFIG = ConfigDict(arbitrary_types_allowed=True, defer_build=True)
+_SHAPES: dict[int, TypeAdapter[Any]] = {kind: TypeAdapter(row, config=_CONFIG) for kind, row in _ROWS.items()}
+
+
+class Inspector:
+    """Takes blobs in order. A pointer in them holds the position of an earlier one."""
+
+    def __init__(self, freezer: Freezer, *, trusted: bool) -> None:
+        self._freezer = freezer
+        self._trusted = trusted
+        self._blobs: list[_Value] = []
+
+    def blob(self, data: bytes) -> None:
+        value = self._value(data, 0, is_blob=True)
+        self._blobs.append(value._replace(node=self._freezer.outline(value.node, 0)))
+
+    def row(self, kind: int, data: bytes) -> Node:
+        fields, parts = unpack(data, _Extension), []
+        _SHAPES[kind].validate_python(fields)
+        for extension, _ in _walk(fields)[0]:
+            _require(extension.tag == nodes.VALUE, "a row holds something other than values")
+            parts.append(node := self._value(extension.payload, 0).node)
+            extension.encoded = Ext(nodes.VALUE, node.data)
+        return Node(_repacked(fields), links_of(parts))
+
+    def _value(self, data: bytes, above: int, *, is_blob: bool = False) -> _Value:
+        tree = unpack(data, _Extension)
+        if type(tree) is _Extension:
+            value = self._list(tree.payload) if is_blob and tree.tag == nodes.LIST else self._extension(tree, above)
+        else:
+            value = self._tree(tree, len(data), above)
+        _check_depth(above + value.depth)
+        if value.size > MAX_EXPANDED_BYTES:
+            raise LimitError(f"a value in it would take more than the limit of {MAX_EXPANDED_BYTES >> 20} MiB")
+        return value
+
+    def _tree(self, tree: Any, size: int, above: int) -> _Value:
+        extensions, depth = _walk(tree)
+        _check_depth(above + depth)
+        parts = []
+        for extension, level in extensions:
+            part = self._extension(extension, above + level)
+            extension.encoded = Fragment(part.node.data)
+            size, depth = size + part.size - len(extension.payload), max(depth, level + part.depth)
+            parts.append(part.node)
+        return _Value(Node(_repacked(tree), links_of(parts)), size, depth, len(tree) if type(tree) is list else None)
+
+    def _extension(self, extension: _Extension, above: int) -> _Value:
+        tag, payload = extension.tag, extension.payload
+        if tag == nodes.BLOB:
+            return self._blobs[int.from_bytes(payload)]
+        if tag == nodes.OPAQUE:
+            kind, data = unpack(payload)
+            return self._opaque(kind, data, above)
+        fields = unpack(payload, _Extension)
+        _require(type(fields) is list and len(fields) == _FIELD_COUNTS[tag], "an object has the wrong fields")
+        _require(tag != nodes.MESSAGE or fields[0] in range(len(nodes.MESSAGE_CLASSES)), "a message has no class")
+        inner = self._tree(fields, len(payload), above)
+        return _Value(Node(pack(Ext(tag, inner.node.data)), inner.node.links), inner.size, inner.depth)
+
+    def _list(self, payload: bytes) -> _Value:
+        length, *halves = unpack(payload)
+        earlier, more = (self._value(half, 0) for half in halves)
+        # A serializer that took a whole list leaves its length unknown.
+        _require(type(length) is int and length > 0 and earlier.length in (length, None), "a list has lost items")
+        node = Node(tagged(nodes.LIST, [length, earlier.node.data, more.node.data]), links_of((earlier[0], more[0])))
+        total = None if more.length is None else length + more.length
+        return _Value(node, earlier.size + more.size, max(earlier.depth, more.depth), total)
+
+    def _opaque(self, kind: str, data: bytes, above: int) -> _Value:
+        _require(type(kind) is str and type(data) is bytes, "a serialized object has no type")
+        depth = 0
+        if kind == GUARDED or (kind == "msgpack" and not self._trusted):
+            kind, depth = GUARDED, max(_serialized_depths(data, above)) - above
+        elif kind not in _HARMLESS and not self._trusted:
+            raise UsageError(
+                f"it holds an object serialized as {kind[:40]!r}, and reading that could run any code. "
+                "If you trust whoever made the file, load it with trusted=True"
+            )
+        return _Value(Node(tagged(nodes.OPAQUE, [kind, data]), NO_LINKS), len(data), depth)
+
+
+def _serialized_depths(data: bytes, above: int) -> Iterator[int]:
+    """LangGraph writes an object as an extension that holds its class and then its fields."""
+    waiting = [(data, above)]
+    while waiting:
+        data, above = waiting.pop()
+        extensions, depth = _walk(unpack(data, _Extension))
+        _check_depth(above + depth)
+        yield above + depth
+        waiting += [(extension.payload, above + max(level, 1)) for extension, level in extensions]
+
+
+def _walk(tree: Any) -> tuple[list[tuple[_Extension, int]], int]:
+    """The extensions in decoded data, each with the number of containers around it; and the data's depth."""
+    extensions, layer, depth = [], [tree], 0
+    while True:
+        below: list[Any] = []
+        for item in layer:
+            if type(item) is _Extension:
+                extensions.append((item, depth))
+            elif type(item) is list:
+                below += item
+            elif type(item) is dict:
+                below += item.values()
+        if not below:
+            return extensions, depth
+        layer, depth = below, depth + 1
+
+
+def _repacked(tree: Any) -> bytes:
+    return pack(tree, default=attrgetter("encoded"))
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise LimitError(f"a value in it is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def _require(holds: object, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)

@@ -1,0 +1,166 @@
+"""Whole threads, out of one store and into another. Each blob travels once, however many rows point at it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from langgraph_multiverse.errors import NotFoundError, UsageError
+from langgraph_multiverse.store import documents
+from langgraph_multiverse.store.database import Session
+from langgraph_multiverse.store.ids import pack_name
+from langgraph_multiverse.store.inspection import Inspector
+from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, Log
+from langgraph_multiverse.store.nodes import ADDRESS_BYTES, NO_LINKS, Node, fields_of, join, pack, record, split, unpack
+from langgraph_multiverse.store.store import Store
+from langgraph_multiverse.store.thawing import Frozen
+
+_RUN_FIELD = {CHECKPOINT: 3, JOURNAL: 0}
+
+PackedRow = tuple[int, bytes, bytes, bytes]
+
+
+class Row(NamedTuple):
+    kind: int
+    space: bytes
+    item: bytes
+    record: Node
+
+
+class Document(NamedTuple):
+    kind: str
+    id: str
+    data: Any
+
+
+class Thread(NamedTuple):
+    name: str
+    owner: str | None
+    rows: list[Row]
+    documents: Sequence[Document]
+    mark: Document
+    """Left on a thread that was written from outside. One with no data replaces an earlier mark."""
+
+
+def rows_of(store: Store, name: str) -> list[Row]:
+    store.flush(name)
+    if (rows := store.read(name, _rows)) is None:
+        raise NotFoundError(f"Thread {name!r} is no longer in {store.location}.")
+    return rows
+
+
+def _rows(log: Log) -> list[Row]:
+    return [Row(row.kind, row.space, row.item, node) for row, node in log.records(log.rows())]
+
+
+def packed(threads: Iterable[list[Row]]) -> tuple[list[bytes], list[list[PackedRow]]]:
+    """The blobs, and each thread's rows. A pointer holds a blob's position, since addresses are keyed."""
+    threads = list(threads)
+    blobs = _blobs_below(row.record for rows in threads for row in rows)
+    numbers = {address: number.to_bytes(ADDRESS_BYTES) for number, address in enumerate(blobs)}
+
+    def renumbered(node: Node) -> bytes:
+        return join(split(node, numbers), bytes)
+
+    rows = [[(*row[:3], renumbered(_without_run(row))) for row in rows] for rows in threads]
+    return [renumbered(blob) for blob in blobs.values()], rows
+
+
+def _without_run(row: Row) -> Node:
+    """The key of the LangChain run that wrote a row means something to its own database alone."""
+    if row.kind not in _RUN_FIELD or fields_of(row.record.data)[_RUN_FIELD[row.kind]] is None:
+        return row.record
+    fields = unpack(row.record.data, lambda _, data: Node(data, NO_LINKS))
+    fields[_RUN_FIELD[row.kind]] = None
+    return Node(record(fields).data, row.record.links)
+
+
+def unpacked(
+    store: Store, blobs: Iterable[bytes], threads: Iterable[Iterable[PackedRow]], *, trusted: bool
+) -> list[list[Row]]:
+    """What `packed` gave, checked and addressed for this store. Nothing is written."""
+    inspector = Inspector(store.tools.freezer, trusted=trusted)
+    for blob in blobs:
+        inspector.blob(blob)
+    return [[Row(*row[:3], inspector.row(row[0], row[3])) for row in rows] for rows in threads]
+
+
+def entries_of(store: Store, row: Row) -> list[Any]:
+    """The entries of a journal row, as `Store.journal` gives them."""
+
+    def frozen(_: int, data: bytes) -> Frozen:
+        return Frozen(Node(data, row.record.links), store.serde)
+
+    entries: list[Any] = unpack(row.record.data, frozen)[1:]
+    return entries
+
+
+def readdressed(store: Store, threads: Sequence[Thread]) -> list[Thread]:
+    """Threads that are addressed for another store, addressed for this one."""
+    moved: dict[bytes, Node] = {}
+
+    def move(node: Node) -> Node:
+        pieces = split(node, moved)
+        links = {blob.address: blob for blob in pieces[1::2]}
+        return Node(join(pieces, lambda blob: blob.address), links or NO_LINKS)
+
+    for address, blob in _blobs_below(row.record for thread in threads for row in thread.rows).items():
+        node = move(blob)
+        moved[address] = node.as_blob(store.tools.sealer.digest(node.data))
+    return [t._replace(rows=[row._replace(record=move(row.record)) for row in t.rows]) for t in threads]
+
+
+def _blobs_below(records: Iterable[Node]) -> dict[bytes, Node]:
+    """By address, each after those that it points at."""
+    found: dict[bytes, Node] = {}
+    for node in records:
+        stack = [(blob, False) for blob in reversed(node.links.values())]
+        while stack:
+            blob, ready = stack.pop()
+            if ready:
+                found[blob.address] = blob
+            elif blob.address not in found:
+                stack += [(blob, True), *((child, False) for child in reversed(blob.links.values()))]
+    return found
+
+
+def add(store: Store, threads: Sequence[Thread]) -> None:
+    """Write the documents, and the rows that the store lacks: all of them or, if a thread is in the way, none."""
+
+    def job(session: Session) -> None:
+        for thread in threads:
+            log = store.open(session, thread.name, revive=True)
+            assert log is not None
+            where = (pack_name(thread.mark.kind), log.id)
+            is_marked = bool(documents.select(session, store.tools.sealer, "kind = ? AND thread = ?", where))
+            missing = _missing(store, log, thread, may_grow=is_marked)
+            for row in missing:
+                log.add(*row)
+            marks = [thread.mark] if missing or (is_marked and not thread.mark.data) else []
+            for document in (*thread.documents, *marks):
+                documents.put(log, document.kind, document.id, pack(document.data))
+            if thread.owner is not None:
+                session.run("UPDATE multiverse_threads SET owner = ? WHERE id = ?", (pack_name(thread.owner), log.id))
+            if missing or thread.documents:
+                log.save()
+
+    for thread in threads:
+        store.flush(thread.name)
+    store.shared.database.write(job)
+
+
+def _missing(store: Store, log: Log, thread: Thread, *, may_grow: bool) -> list[Row]:
+    """A thread that was itself loaded may grow by a later export. No other is ever added to."""
+    present = _rows(log)
+    same = all(_identity(ours) == _identity(theirs) for ours, theirs in zip(present, thread.rows, strict=False))
+    missing = thread.rows[len(present) :]
+    if not same or (present and missing and not may_grow):
+        raise UsageError(
+            f"{store.location} already has a different thread {thread.name!r}, which is left as it is. "
+            f"Load the file into another database, or first remove that thread: saver.delete_thread({thread.name!r})."
+        )
+    return missing
+
+
+def _identity(row: Row) -> Any:
+    """Checkpoint ids and turn tokens are random, so two threads share them only if one is a copy of the other."""
+    entries = fields_of(row.record.data)[1:] if row.kind == JOURNAL else ()
+    return row[:3], [entry[:2] for entry in entries]
