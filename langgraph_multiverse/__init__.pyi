@@ -15,6 +15,7 @@ from .errors import NotFoundError as NotFoundError
 from .errors import NotRecordedError as NotRecordedError
 from .errors import ReplayError as ReplayError
 from .errors import SpecError as SpecError
+from .errors import StaleFixError as StaleFixError
 from .errors import StorageError as StorageError
 from .errors import UsageError as UsageError
 from .hashing import plain as plain
@@ -56,10 +57,14 @@ from .records.interventions import ToolSchemaEdit as ToolSchemaEdit
 from .records.interventions import ToolSchemaPatch as ToolSchemaPatch
 from .records.interventions import parse_intervention as parse_intervention
 from .records.policy import ReplayPolicy as ReplayPolicy
+from .records.repair import Evidence as Evidence
 from .records.repair import Repair as Repair
 from .records.run import Call as Call
 from .records.run import Cost as Cost
 from .records.run import Run as Run
 from .records.run import Step as Step
 from .records.run import Trust as Trust
+from .records.validation import Case as Case
+from .records.validation import Validation as Validation
+from .repair.fix_file import FixFile as FixFile
 from .saver import MultiverseSaver as MultiverseSaver

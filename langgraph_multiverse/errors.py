@@ -23,6 +23,10 @@ class InterventionError(MultiverseError, ValueError):
     """An intervention is malformed, or does not fit the run it is aimed at."""
 
 
+class StaleFixError(InterventionError):
+    """The prompt or tool that a saved fix was made for has changed."""
+
+
 class SpecError(MultiverseError, ValueError):
     """A spec file cannot be read. The message gives the file and the place in it."""
 

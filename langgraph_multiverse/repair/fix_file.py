@@ -1,0 +1,120 @@
+"""A fix as a small file, and applying that file to live requests."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import Field
+
+from langgraph_multiverse.errors import FormatVersionError, InterventionError, StaleFixError
+from langgraph_multiverse.hashing import digest, role_of
+from langgraph_multiverse.interventions.requests import REQUEST_KINDS, ModelRequest, apply_to_request
+from langgraph_multiverse.records import interventions as kinds
+from langgraph_multiverse.records.base import Spec, snake_keys
+from langgraph_multiverse.records.branch import AnyIntervention
+from langgraph_multiverse.records.in_process import is_in_process
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.spec_file import read_spec
+from langgraph_multiverse.records.targets import tool_name
+from langgraph_multiverse.repair.rules import scope_of
+
+FORMAT = 1
+_ON_PROMPTS = (kinds.PromptPatch, kinds.PromptClauseMask)
+_AT_THE_SOURCE = {
+    "memory_mask": "Delete or correct that item in your store.",
+    "retrieval_substitution": "Correct that document in your index.",
+}
+
+
+class MadeFor(Spec):
+    """What the fix was validated on."""
+
+    prompts: tuple[str, ...] = ()
+    """Hashes of the system prompts."""
+    tools: dict[str, str] = Field(default_factory=dict)
+    """Hashes of the descriptions of the tools that it names."""
+
+
+class FixFile(Spec):
+    format: int = FORMAT
+    summary: str = ""
+    interventions: tuple[AnyIntervention, ...] = Field(min_length=1)
+    made_for: MadeFor | None = None
+
+    @classmethod
+    def of(cls, run: Run, interventions: Iterable[kinds.Intervention], summary: str) -> "FixFile":
+        fix = tuple(interventions)
+        named = {each.target.tool for each in fix if isinstance(each, kinds.ToolMask | kinds.ToolSchemaPatch)}
+        tools = {target.id: digest(target.text) for target in run.targets("tool") if target.id in named}
+        prompts = [target.text for target in run.targets("prompt")] or [""]
+        return cls(summary=summary, interventions=fix, made_for=MadeFor(prompts=[*map(digest, prompts)], tools=tools))
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "FixFile":
+        spec = read_spec(path)
+        version = spec.parse(snake_keys).get("format") if isinstance(spec.data, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise FormatVersionError(f"{path} is in format {version}, and this release reads {FORMAT}. Upgrade it.")
+        return spec.parse(cls)
+
+    def to_yaml(self) -> str:
+        return yaml.dump(self.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+    def require_live(self, node: str) -> None:
+        """Refuse what editing this node's model requests cannot do."""
+        for each in self.interventions:
+            if scope_of([each]) == "run":
+                problem = "mends one run only. Ask for mv.repair(..., scope='agent')."
+            elif not is_request_edit(each):
+                problem = f"does not change a model request. {_AT_THE_SOURCE[each.kind]}"
+            elif each.target.node not in (None, node):
+                problem = f"is aimed at another node than {node!r}. Apply it there with apply_to_request."
+            elif is_in_process(each.value):
+                problem = "names an object of another process. Name the model as 'provider:name'."
+            else:
+                continue
+            raise InterventionError(f"{each} cannot be applied to live traffic: it {problem}")
+
+    def apply(self, request: ModelRequest, *, strict: bool = True) -> ModelRequest:
+        """The patched request. Without `strict`, the prompt may differ so long as each change to it still fits."""
+        if strict and self.made_for and (changed := _changed(self.made_for, request)):
+            raise StaleFixError(
+                f"{changed} is not the one that this fix was validated on. If the fix is now part of the agent, "
+                "remove the file; otherwise run the repair again. For a prompt that varies, pass strict=False."
+            )
+        patched, fired = apply_to_request(self.interventions, request)
+        if missed := [each for each in self.interventions if isinstance(each, _ON_PROMPTS) and each not in fired]:
+            raise StaleFixError(f"{missed[0]} no longer fits the prompt. Remove the fix, or run the repair again.")
+        return patched
+
+
+def is_request_edit(intervention: kinds.Intervention) -> bool:
+    return isinstance(intervention, REQUEST_KINDS) and scope_of([intervention]) == "agent"
+
+
+def _changed(made_for: MadeFor, request: ModelRequest) -> str | None:
+    prompt = next((message.text for message in request.messages if role_of(message) == "system"), "")
+    if made_for.prompts and digest(str(prompt)) not in made_for.prompts:
+        return "The system prompt"
+    offered = {tool_name(tool): tool for tool in request.tools}
+    for name, expected in made_for.tools.items():
+        if name not in offered or digest(_description(offered[name])) != expected:
+            return f"The tool {name!r}"
+    return None
+
+
+def _description(tool: Any) -> str:
+    return str(convert_to_openai_tool(tool)["function"].get("description") or "")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes every text but plain words, since readers disagree on what `1e3` or `no` is."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_word = data.replace("_", "").isalpha() and data.isascii()
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if is_word else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
