@@ -68,9 +68,10 @@ def list_targets(steps: Sequence[Any], values: Any) -> list[Targetable]:
             item = _message(message, len(steps) - 1)
             in_state.add(item.id)
             found.setdefault((item.kind, item.id), item)
-    placed = [_at_its_writer(item, written, in_state) for item in found.values()]
-    distinct = {(item.kind, item.id): item for item in reversed(placed)}
-    return sorted(reversed(distinct.values()), key=lambda item: item.step)
+    placed: dict[tuple[str, str], Targetable] = {}
+    for item in (_at_its_writer(item, written, in_state) for item in found.values()):
+        placed.setdefault((item.kind, item.id), item)
+    return sorted(placed.values(), key=lambda item: item.step)
 
 
 def _at_its_writer(item: Targetable, written: dict[str, list[int]], in_state: set[str]) -> Targetable:
