@@ -1,7 +1,7 @@
 """Copying the threads of LangGraph's own SQLite or PostgreSQL saver into a multiverse database."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +9,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langgraph_multiverse.errors import MultiverseError, NotFoundError, StorageError, UsageError
+from langgraph_multiverse.errors import NotFoundError, StorageError, UsageError
 from langgraph_multiverse.store import InertSerializer, Store, checkpoints, documents, schema, stock
-from langgraph_multiverse.store.database import Database, Session, batches, is_postgres
+from langgraph_multiverse.store.checkpoints import Stored
+from langgraph_multiverse.store.database import Session, is_postgres
 from langgraph_multiverse.store.freezing import speaks_msgpack
 from langgraph_multiverse.store.ids import pack_name, sort_key
 from langgraph_multiverse.store.log import CHECKPOINT, WRITES, Log
@@ -25,8 +27,6 @@ from langgraph_multiverse.store.stock import StockCheckpoint
 from langgraph_multiverse.store.writing import place_of
 
 Location = str | os.PathLike[str]
-
-_BATCH = 32
 
 
 @dataclass
@@ -70,12 +70,16 @@ def migrate(
                 f"{old.location} has no tables of LangGraph's SqliteSaver or PostgresSaver, "
                 "so there is nothing to migrate. Name the database that your graph has been using."
             )
+        source_threads = stock.Source(old, serde)
+        names = old.read(stock.thread_ids)
+        # A missing key must show before the target is created, since that settles whether it is encrypted.
+        for name in names[-1:]:
+            next(source_threads.pages(name), None)
         # The checker has caches of its own, so what it reads has come from the disk.
         with open_target() as new, open_target() as checker:
-            copier = _Copier(old, old.read(lambda session: stock.Reader(session, serde)), new, checker)
-            names = old.read(stock.thread_ids)
+            copier = _Copier(new, checker)
             for done, name in enumerate(names, 1):
-                copier.copy_thread(name)
+                copier.copy_thread(name, source_threads.pages(name))
                 if progress:
                     progress(done, len(names))
             if _identity(source) == _identity(target):
@@ -88,41 +92,29 @@ def _identity(location: Location) -> object:
 
 
 class _Copier:
-    def __init__(self, old: Database, reader: stock.Reader, new: Store, checker: Store) -> None:
-        self._old, self._reader, self._new, self._checker = old, reader, new, checker
+    def __init__(self, new: Store, checker: Store) -> None:
+        self._new, self._checker = new, checker
         self.result = Migration()
 
-    def copy_thread(self, name: str) -> None:
+    def copy_thread(self, name: str, pages: Iterable[list[StockCheckpoint]]) -> None:
         self.result.threads += 1
-        for places in batches(self._old.read(lambda session: stock.places(session, name)), _BATCH):
-            found = self._old.read(partial(self._read, name, places))
-            added, writes = self._new.shared.database.write(partial(self._write, name, found))
-            self._checker.read(name, partial(self._check, added))
-            self.result.checkpoints += len(added)
-            self.result.already_there += len(found) - len(added)
+        for found in pages:
+            kept, added, writes = self._new.shared.database.write(partial(self._write, name, found))
+            self._checker.read(name, partial(self._check, kept))
+            self.result.checkpoints += added
+            self.result.already_there += len(kept) - added
             self.result.writes += writes
-
-    def _read(self, name: str, places: Sequence[tuple[str, str]], session: Session) -> list[StockCheckpoint]:
-        try:
-            return [found for place in places if (found := self._reader.read(session, name, *place))]
-        except (MultiverseError, self._old.driver_error):
-            raise
-        except Exception as error:  # A serializer or a cipher may raise anything.
-            raise StorageError(
-                f"Cannot read thread {name!r} of {self._old.location} ({error}). If it is encrypted, set "
-                "LANGGRAPH_AES_KEY; if it has a serializer of its own, call migrate(..., serde=...)."
-            ) from error
 
     def _write(
         self, name: str, found: list[StockCheckpoint], session: Session
-    ) -> tuple[list[StockCheckpoint], int]:
+    ) -> tuple[list[StockCheckpoint], int, int]:
         store, freezer = self._new, self._new.tools.freezer
         # What was deleted from the target after an earlier run stays deleted.
         horizon = Log.grave(session, store.tools, name) or b""
         if not (found := [one for one in found if sort_key(one.checkpoint["id"]) > horizon]):
-            return [], 0
+            return [], 0, 0
         log = self._open(session, name)
-        added, writes = [], 0
+        added = writes = 0
         for one in found:
             place = place_of(one.ns, one.checkpoint["id"])
             stored = checkpoints.find(log, place[0], one.checkpoint["id"])
@@ -131,7 +123,7 @@ class _Copier:
                 log.note_run(run)
                 record = checkpoints.encode_checkpoint(freezer, one.checkpoint, metadata, one.parent_id, run)
                 log.add(CHECKPOINT, *place, record)
-                added.append(one)
+                added += 1
             present = {write[:2] for write in stored.writes} if stored else set()
             for (path, task_id), group in groupby(one.writes, lambda write: write[:2]):
                 # Errors and interrupts go last, so that they take no ordinary write's position.
@@ -141,7 +133,7 @@ class _Copier:
                     log.add(WRITES, *place, checkpoints.encode_writes(freezer, pairs, task_id, path))
                     writes += len(pairs)
         log.save(touch=bool(added or writes))
-        return added, writes
+        return found, added, writes
 
     def _open(self, session: Session, name: str) -> Log:
         log = self._new.open(session, name, revive=True)
@@ -160,17 +152,23 @@ class _Copier:
         serde = self._checker.serde
         for one in copied:
             stored = checkpoints.find(log, pack_name(one.ns), one.checkpoint["id"])
-            copy = stored and checkpoints.tuple_of(log.name, stored, log.load(stored.encoded()), serde)
-            writes = [(write.task_id, write.channel, write.value) for write in one.writes]
-            expected = [one.checkpoint, _metadata(one), one.parent_id, writes]
-            actual = (
-                stored and copy and [copy.checkpoint, copy.metadata, stored.parent_id, copy.pending_writes]
-            )
-            if not _same(expected, actual, serde):
+            if stored is None or not _same(*self._sides(one, stored, log), serde):
                 raise StorageError(
                     f"The copy of checkpoint {one.checkpoint['id']} of thread {log.name!r} differs from the "
-                    f"original. {self._old.location} is unharmed: keep using it, and report this as a bug."
+                    f"original. The source is unharmed: keep using it, and report this as a bug."
                 )
+
+    def _sides(self, original: StockCheckpoint, stored: Stored, log: Log) -> tuple[Any, Any]:
+        """Either side may have gone on since an earlier run, adding writes or replacing its interrupt."""
+        copy = checkpoints.tuple_of(log.name, stored, log.load(stored.encoded()), self._checker.serde)
+        theirs = [(write.task_id, write.channel, write.value) for write in original.writes]
+        shared = {write[:2] for write in theirs}
+        ours = [write for write in copy.pending_writes or () if write[:2] in shared]
+        before, after = ([w[:2] if w[1] in WRITES_IDX_MAP else w for w in side] for side in (theirs, ours))
+        return (
+            [original.checkpoint, _metadata(original), original.parent_id, before],
+            [copy.checkpoint, copy.metadata, stored.parent_id, after],
+        )
 
 
 def _metadata(found: StockCheckpoint) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from langgraph_multiverse.store.ids import pack_name, unpack_name
 from langgraph_multiverse.store.log import Log
 from langgraph_multiverse.store.nodes import Links
 from langgraph_multiverse.store.shared import Shared
+from langgraph_multiverse.store.thawing import collector_paused
 
 
 class MultiverseSaver(BaseCheckpointSaver[Any]):
@@ -36,8 +37,6 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
     `location` is the path of a SQLite file, `":memory:"`, or a `postgresql://` URL. With `create=False` the
     database must exist already.
     """
-
-    _migrating = False
 
     def __init__(
         self,
@@ -48,7 +47,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
     ) -> None:
         super().__init__(serde=serde)
         cipher = self.serde.cipher if isinstance(self.serde, EncryptedSerializer) else None
-        shared = Shared(location, cipher, create=create, migrating=self._migrating)
+        shared = Shared(location, cipher, create=create)
         self._view = (self.serde, Store(shared, self.serde))
 
     @property
@@ -84,7 +83,8 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
             return stored and (stored, log.load(stored.encoded()))
 
         loaded = store.read(name, read)
-        found = loaded and checkpoints.tuple_of(config["configurable"]["thread_id"], *loaded, store.serde)
+        with collector_paused():
+            found = loaded and checkpoints.tuple_of(config["configurable"]["thread_id"], *loaded, store.serde)
         if not ns:
             store.shared.loaded(name, config, found.checkpoint["id"] if found else None)
         return found
@@ -152,9 +152,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
     def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         store, (name, ns) = self.store, _thread(config)
         return store.shared.database.read(
-            lambda session: transcripts.read(
-                Log.find(session, store.tools, name), pack_name(ns), ref, store.serde
-            )
+            lambda session: transcripts.read(Log.find(session, store.tools, name), pack_name(ns), ref, store.serde)
         )
 
     def get_next_version(self, current: Any, channel: None = None) -> Any:
@@ -244,9 +242,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self.store.shared.offload(
-            lambda: self.get_delta_channel_history(config=config, channels=channels)
-        )
+        return await self.store.shared.offload(lambda: self.get_delta_channel_history(config=config, channels=channels))
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         return await self.store.shared.offload(lambda: self.get_transcript(config=config, ref=ref))

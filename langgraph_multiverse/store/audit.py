@@ -23,14 +23,16 @@ def entry(action: str, thread_id: str | None, details: dict[str, Any]) -> dict[s
     return {"time": time, "user": user, "action": action, "thread_id": thread_id, "details": details}
 
 
-def add(session: Session, sealer: Sealer, new: dict[str, Any]) -> None:
+def add(session: Session, sealer: Sealer, new: dict[str, Any], tried: list[tuple[int, bytes]]) -> None:
+    """`tried` carries over between attempts, since a connection can drop after a commit that succeeded."""
     ((previous,),) = session.query(_HEAD + session.dialect["locked"])
+    if any(session.query("SELECT 1 FROM multiverse_audit WHERE seq = ? AND data = ?", row) for row in tried):
+        return
     data = pack({**new, "previous": previous.hex() or None})
     digest = sealer.digest(data, _HASH_BYTES)
-    session.run(
-        "INSERT INTO multiverse_audit SELECT coalesce(max(seq), 0) + 1, ?, ? FROM multiverse_audit",
-        (_tag(sealer, new["thread_id"]), sealer.seal(data) + digest),
-    )
+    ((seq,),) = session.query("SELECT coalesce(max(seq), 0) + 1 FROM multiverse_audit")
+    tried.append((seq, stored := sealer.seal(data) + digest))
+    session.insert("multiverse_audit", [(seq, _tag(sealer, new["thread_id"]), stored)])
     set_meta(session, "audit", digest)
 
 
@@ -39,9 +41,7 @@ def trail(session: Session, sealer: Sealer, thread_id: str | None) -> list[dict[
     where, parameters = ("TRUE", []) if thread_id is None else ("thread = ?", [_tag(sealer, thread_id)])
     entries: list[dict[str, Any]] = []
     previous = None
-    for seq, thread, stored in session.query(
-        f"SELECT * FROM multiverse_audit WHERE {where} ORDER BY seq", parameters
-    ):
+    for seq, thread, stored in session.query(f"SELECT * FROM multiverse_audit WHERE {where} ORDER BY seq", parameters):
         what, digest = f"Audit entry {seq}", stored[-_HASH_BYTES:]
         data = sealer.unseal(stored[:-_HASH_BYTES], what)
         if sealer.digest(data, _HASH_BYTES) != digest or _tag(sealer, unpack(data)["thread_id"]) != thread:

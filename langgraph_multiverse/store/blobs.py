@@ -6,7 +6,7 @@ from typing import Any
 from langgraph_multiverse.store.cache import Cache
 from langgraph_multiverse.store.database import Session, batches, marks
 from langgraph_multiverse.store.nodes import NO_LINKS, Node
-from langgraph_multiverse.store.sealing import Sealer, damaged
+from langgraph_multiverse.store.sealing import Sealer, damaged, mask
 
 _HELD = "SELECT blob FROM multiverse_holds WHERE address = column1"
 
@@ -26,23 +26,23 @@ class Blobs:
                 (*batch, thread),
             ):
                 if blob_id is None:
-                    row = (blob_id := next(ids), self.sealer.seal(blobs[address].data))
+                    row = (blob_id := next(ids), mask(self.sealer.seal(blobs[address].data), address))
                     session.insert("multiverse_blobs", [row])
                 holds.append((address, thread, blob_id))
             session.insert("multiverse_holds", holds)
 
     def load(self, session: Session, thread: int, label: str, addresses: list[bytes]) -> dict[bytes, Node]:
         found = {address: blob for address in addresses if (blob := self.cache.get(address))}
-        for address, data in self.fetch(session, thread, label, list(set(addresses) - found.keys())):
+        for address, data in self.fetch(session, thread, label, set(addresses) - found.keys()):
             found[address] = Node(data, NO_LINKS).as_blob(address)
             self.cache.put(address, found[address], len(data))
         return found
 
     def fetch(
-        self, session: Session, thread: int, label: str, addresses: list[bytes]
+        self, session: Session, thread: int, label: str, addresses: Iterable[bytes]
     ) -> Iterator[tuple[bytes, bytes]]:
         """These blobs from the disk, each checked against its address."""
-        for batch in batches(addresses):
+        for batch in batches([*{*addresses}]):
             stored = dict(
                 session.query(
                     f"SELECT column1, (SELECT data FROM multiverse_blobs WHERE id = ({_HELD} AND thread = ?))"
@@ -52,9 +52,9 @@ class Blobs:
             )
             for address in batch:
                 what = f"Blob {address.hex()} of thread {label!r}"
-                if stored[address] is None:
+                if not isinstance(masked := stored.pop(address, None), bytes):
                     raise damaged(what, "is missing")
-                data = self.sealer.unseal(stored.pop(address), what)
+                data = self.sealer.unseal(mask(masked, address), what)
                 if self.sealer.digest(data) != address:
                     raise damaged(what)
                 yield address, data

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ _SECRET = re.compile(
     r"|cookie|bearer|jwt|(^|[-_])auth)$",
     re.IGNORECASE,
 )
+_names_a_secret = lru_cache(256)(_SECRET.search)
 _PAGE_ROWS = 256
 
 
@@ -94,7 +96,7 @@ def without_secrets(metadata: Mapping[str, Any], given: Mapping[str, Any]) -> di
     return {
         key: value
         for key, value in metadata.items()
-        if not (key not in given and isinstance(value, str) and _SECRET.search(key))
+        if not (key not in given and isinstance(value, str) and _names_a_secret(key))
     }
 
 
@@ -119,15 +121,22 @@ def encode_checkpoint(
     return record(
         (
             pack_id(parent_id),
-            pack_time(checkpoint.get("ts", "")),
+            pack_time(checkpoint.get("ts", ""), sort_key(checkpoint["id"])),
             step,
             run,
             freezer.whole(shape),
             freezer.whole(metadata if step is None else {**metadata, "step": None}),
-            [version for versions in (current, *seen.values()) for version in versions.values()],
+            _from_first([version for versions in (current, *seen.values()) for version in versions.values()]),
             [freezer.freeze(value) for value in values.values()],
         )
     )
+
+
+def _from_first(versions: list[Any]) -> list[Any]:
+    """Whole numbers as their distance from the first, which takes one byte. Doing it again undoes it."""
+    if {*map(type, versions)} != {int}:
+        return versions
+    return [versions[0], *[versions[0] - version for version in versions[1:]]]
 
 
 def encode_writes(freezer: Freezer, writes: Iterable[tuple[str, Any]], task_id: str, task_path: str) -> Node:
@@ -211,7 +220,7 @@ def header_of(stored: Stored, links: Links, serde: SerializerProtocol) -> Checkp
     metadata = metadata_of(stored, links, serde)
     place = (unpack_name(stored.space), id_of(stored.item), stored.parent_id)
     return CheckpointHeader(
-        *place, metadata.get("source"), metadata.get("step"), unpack_time(stored.fields.ts)
+        *place, metadata.get("source"), metadata.get("step"), unpack_time(stored.fields.ts, stored.item)
     )
 
 
@@ -222,18 +231,17 @@ def config_of(thread_id: Any, ns: str, checkpoint_id: str) -> RunnableConfig:
 def tuple_of(thread_id: Any, stored: Stored, links: Links, serde: SerializerProtocol) -> CheckpointTuple:
     fields, ns, checkpoint_id = stored.fields, unpack_name(stored.space), id_of(stored.item)
     checkpoint = thaw(fields.shape, links, serde)
-    versions = iter(fields.versions)
+    versions = iter(_from_first(fields.versions))
     checkpoint.update(
         id=checkpoint_id,
-        ts=unpack_time(fields.ts),
+        ts=unpack_time(fields.ts, stored.item),
         channel_values={
             name: thaw(value, links, serde)
             for name, value in zip(checkpoint["channel_values"], fields.values, strict=True)
         },
         channel_versions={name: next(versions) for name in checkpoint["channel_versions"]},
         versions_seen={
-            node: {name: next(versions) for name in names}
-            for node, names in checkpoint["versions_seen"].items()
+            node: {name: next(versions) for name in names} for node, names in checkpoint["versions_seen"].items()
         },
     )
     parent_id = stored.parent_id

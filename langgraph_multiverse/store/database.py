@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
@@ -35,9 +36,11 @@ class Session(ABC):
         """What the database's own check of its files finds."""
 
     def insert(self, table: str, rows: Sequence[Sequence[Any]]) -> None:
+        if len(rows) == 1:
+            self.run(_insert(table, len(rows[0]), 1), rows[0])
+            return
         for batch in batches(rows):
-            values = ",".join([f"({marks(len(batch[0]))})"] * len(batch))
-            self.run(f"INSERT INTO {table} VALUES {values}", [value for row in batch for value in row])
+            self.run(_insert(table, len(batch[0]), len(batch)), [value for row in batch for value in row])
 
 
 Job = Callable[[Session], T]
@@ -47,7 +50,7 @@ class Database(ABC):
     """A job may be run more than once, so it changes nothing outside its session."""
 
     location: str
-    driver_error: ClassVar[type[Exception]]
+    driver_errors: ClassVar[tuple[type[Exception], ...]]
     closed = False
 
     def read(self, job: Job[T]) -> T:
@@ -64,7 +67,7 @@ class Database(ABC):
         try:
             try:
                 return attempt(*arguments)
-            except self.driver_error as error:  # Setting up the retries costs as much as a small write.
+            except self.driver_errors as error:  # Setting up the retries costs as much as a small write.
                 if not self._transient(error):
                     raise
             return Retrying(
@@ -73,7 +76,7 @@ class Database(ABC):
                 stop=stop_after_delay(PATIENCE_SECONDS),
                 reraise=True,
             )(attempt, *arguments)
-        except self.driver_error as error:
+        except self.driver_errors as error:
             raise self._explain(error) from error
 
     @abstractmethod
@@ -102,6 +105,11 @@ class Database(ABC):
 
 def is_postgres(location: object) -> bool:
     return str(location).lower().startswith(("postgres://", "postgresql://"))
+
+
+@lru_cache(64)
+def _insert(table: str, columns: int, rows: int) -> str:
+    return f"INSERT INTO {table} VALUES {marks(rows, f'({marks(columns)})')}"
 
 
 def marks(count: int, mark: str = "?") -> str:

@@ -21,18 +21,19 @@ def put(log: Log, kind: str, document_id: str, data: bytes) -> None:
     log.session.run(
         "INSERT INTO multiverse_documents (kind, name, thread, data) VALUES (?, ?, ?, ?)"
         " ON CONFLICT (kind, name) DO UPDATE SET thread = excluded.thread, data = excluded.data",
-        (*key, sealer.sign(key, sealer.seal(data))[0]),
+        (*key, sealer.sign(key, sealer.seal(data), log.mask)[0]),
     )
 
 
 def select(session: Session, sealer: Sealer, where: str, parameters: Sequence[Any]) -> list[Any]:
     documents = []
-    for *key, stored, thread in session.query(
-        "SELECT kind, name, thread, data, (SELECT name FROM multiverse_threads WHERE id = d.thread)"
+    for *key, stored, thread, mask in session.query(
+        "SELECT kind, name, thread, data, (SELECT name FROM multiverse_threads WHERE id = d.thread),"
+        " (SELECT mask FROM multiverse_threads WHERE id = d.thread)"
         f" FROM multiverse_documents AS d WHERE {where} ORDER BY id",
         parameters,
     ):
-        if (signed := sealer.check(key, stored)) is None:
+        if (signed := sealer.check(key, stored, mask)) is None:
             kind, owner = (bytes(name or b"").decode(errors="replace") for name in (key[0], thread))
             raise damaged(f"A {kind} document of thread {owner!r}")
         documents.append(unpack(sealer.unseal(signed[0], "A document")))

@@ -1,7 +1,8 @@
 """Taking a value apart into blobs, so that each message and each large part is stored once.
 
 Nodes edit old messages in place, so identity says nothing about content. Work is skipped only for a value
-whose bytes are the same as those of one already seen.
+whose bytes are the same as those of one already seen. The next node may be editing the value while we work, so a
+result is remembered only if the bytes are still the same afterwards.
 """
 
 from collections.abc import Sequence
@@ -114,12 +115,13 @@ class Freezer:
                 return self._object(nodes.SNAPSHOT, (value.value,), depth)
         if kind not in _MARKS:
             return self._leaf(value)
-        content = pack(value, self._stand_in)
+        content = pack(value, default=self._stand_in)
         key = xxh3_64_intdigest(content)
         if (seen := self._values.get(key)) and seen[0] == content:
             return seen[1]
         node = self._message(value) or self._leaf(value)
-        self._values.put(key, (content, node), len(content))
+        if pack(value, default=self._stand_in) == content:
+            self._values.put(key, (content, node), len(content))
         return node
 
     def _text(self, text: str | bytes) -> Node:
@@ -133,11 +135,13 @@ class Freezer:
         return node
 
     def _container(self, value: Any, depth: int) -> Node:
+        if type(value) is list and value and type(value[0]) in _MARKED:
+            return self._list(value.copy(), depth)
         data = _plain(value)
         if data is not None and len(data) <= WHOLE_BYTES:
             return self.outline(Node(data, NO_LINKS))
         if type(value) is not dict:
-            return self._list(value, depth)
+            return self._list(value[:], depth)
         if data is not None and len(value) > CHUNK_ITEMS and len(data) < len(value) * PLAIN_ITEM_BYTES // 4:
             return self.outline(Node(data, NO_LINKS))
         parts = {key: self._freeze(item, depth) for key, item in list(value.items())}
@@ -168,18 +172,39 @@ class Freezer:
         node = EMPTY_LIST
         for start in range(0, full, width):
             chunk = items[start : start + width]
-            kinds = tuple(map(type, chunk))
-            # This is the whole cost of an old message at each step, so it is kept free of Python calls.
-            content = pack([*map(_FIELDS, chunk)] if _MARKED.issuperset(kinds) else chunk, self._stand_in)
+            kinds, content = self._content(chunk)
             key = (node.data, xxh3_64_intdigest(content))
             if (seen := self._values.get(key)) and seen[0] == (kinds, content):
                 node = seen[1]
             else:
                 node = self._link(node, start, self._chunk(chunk, depth))
-                self._values.put(key, ((kinds, content), node), len(content))
+                if self._content(chunk) == (kinds, content):
+                    self._values.put(key, ((kinds, content), node), len(content))
         if width == NUMBER_CHUNK_ITEMS and full < len(items):
             return self._link(node, full, self._chunk(items[full:], depth))
-        return self._tail(node, full, [self._freeze(item, depth) for item in items[full:]])
+        return self._grown(node, full, items[full:], depth)
+
+    def _content(self, items: Sequence[Any]) -> tuple[tuple[type, ...], bytes]:
+        """This is the whole cost of an old message at each step, so it makes no Python call for one."""
+        kinds = tuple(map(type, items))
+        data = pack([*map(_FIELDS, items)] if _MARKED.issuperset(kinds) else items, default=self._stand_in)
+        return kinds, data[1 if len(items) < 16 else 3 :]  # Without its length, a prefix is a prefix.
+
+    def _grown(self, base: Node, length: int, items: Sequence[Any], depth: int) -> Node:
+        """As `_tail`, but quicker in the usual case: the last such list, with more at its end."""
+        if len(items) < 3 or not _MARKED.issuperset(map(type, items)):
+            return self._tail(base, length, [self._freeze(item, depth) for item in items])
+        kinds, content = self._content(items)
+        key = (base.data, str(items[0].id))
+        (old_kinds, old_content), node = self._values.get(key) or (((), b""), base)
+        shared = len(old_kinds)
+        if not (shared and kinds[:shared] == old_kinds and content.startswith(old_content)):
+            node = self._tail(base, length, [self._freeze(item, depth) for item in items])
+        elif shared < len(items):
+            node = self._link(node, length + shared, _array([self._freeze(item, depth) for item in items[shared:]]))
+        if self._content(items) == (kinds, content):
+            self._values.put(key, ((kinds, content), node), abs(len(content) - len(old_content)))
+        return node
 
     def _chunk(self, items: Sequence[Any], depth: int) -> Node:
         data = _plain(items)
@@ -208,7 +233,7 @@ class Freezer:
         return self.outline(Node(data, links_of((earlier, items))), 0)
 
     def _leaf(self, value: Any) -> Node:
-        return self.outline(Node(pack(value, self._serialized), NO_LINKS))
+        return self.outline(Node(pack(value, default=self._serialized), NO_LINKS))
 
     def _stand_in(self, value: Any) -> Any:
         """Something that packs to the same bytes only for the same content, and is quick to get."""

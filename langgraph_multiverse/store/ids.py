@@ -11,6 +11,7 @@ MAX_NAME_BYTES = 2000
 
 _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_UUID_EPOCH = 12_219_292_800 * 10**6  # From 1582 to 1970.
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -61,17 +62,24 @@ def id_of(key: bytes) -> str:
     return _spell(key) if len(key) == 16 else unpack_name(key[17:])
 
 
-def pack_time(text: str) -> int | str:
-    """Microseconds, if the same text can be had back from them."""
+def pack_time(text: str, key: bytes) -> int | str:
+    """Microseconds since the time in a checkpoint's id, if the same text can be had back from them."""
     try:
-        microseconds = (datetime.fromisoformat(text) - _EPOCH) // _MICROSECOND
-        return microseconds if unpack_time(microseconds) == text else text
-    except (TypeError, ValueError, OverflowError):
+        time = datetime.fromisoformat(text)
+    except (TypeError, ValueError):
         return text
+    exact = time.tzinfo is UTC and time.isoformat() == text
+    return (time - _EPOCH) // _MICROSECOND - _clock(key) if exact else text
 
 
-def unpack_time(packed: int | str) -> str:
-    return moment(packed).isoformat() if isinstance(packed, int) else packed
+def unpack_time(packed: int | str, key: bytes) -> str:
+    return moment(packed + _clock(key)).isoformat() if isinstance(packed, int) else packed
+
+
+def _clock(key: bytes) -> int:
+    """The Unix time, in microseconds, that these bytes hold if they are a version 6 UUID."""
+    high = int.from_bytes(key[:8])
+    return (high >> 16 << 12 | high & 0xFFF) // 10 - _UUID_EPOCH
 
 
 def moment(microseconds: int) -> datetime:

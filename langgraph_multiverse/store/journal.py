@@ -39,8 +39,7 @@ class Batch:
     def add_to(self, log: Log) -> None:
         # A connection can drop after the commit and before its answer. The retry must not add them twice.
         if self._tried and log.session.query(
-            "SELECT 1 FROM multiverse_rows"
-            " WHERE thread = ? AND space = ? AND item = ? AND seq = ? AND data = ?",
+            "SELECT 1 FROM multiverse_rows WHERE thread = ? AND space = ? AND item = ? AND seq = ? AND data = ?",
             (log.id, JOURNAL_SPACE, b"", *self._tried),
         ):
             return

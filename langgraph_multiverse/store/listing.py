@@ -1,6 +1,5 @@
 """Listing checkpoints a page at a time, with no transaction open between pages."""
 
-import gc
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,11 +15,12 @@ from langgraph_multiverse.store.ids import pack_name, sort_key, unpack_name
 from langgraph_multiverse.store.log import CHECKPOINT, Log
 from langgraph_multiverse.store.nodes import Links
 from langgraph_multiverse.store.store import Store
+from langgraph_multiverse.store.thawing import collector_paused
 
 Key = tuple[bytes, bytes, bytes]  # Thread, namespace, checkpoint.
 
 _FIRST_PAGE, _LAST_PAGE = 4, 64
-_THAW_SECONDS = 0.05
+_THAW_SECONDS = 0.2
 
 
 def checkpoints(
@@ -41,17 +41,12 @@ def checkpoints(
 
 
 def _thaw_some(store: Store, loaded: deque[tuple[str, Stored, Links]]) -> list[CheckpointTuple]:
-    """A long history is millions of new objects and no garbage: the collector would triple its cost."""
-    collecting, deadline = gc.isenabled(), time.monotonic() + _THAW_SECONDS
-    gc.disable()
-    try:
+    deadline = time.monotonic() + _THAW_SECONDS
+    with collector_paused():
         thawed = [tuple_of(*loaded.popleft(), store.serde)]
         while loaded and time.monotonic() < deadline:
             thawed.append(tuple_of(*loaded.popleft(), store.serde))
-        return thawed
-    finally:
-        if collecting:
-            gc.enable()
+    return thawed
 
 
 def _keys(session: Session, place: Mapping[str, Any], before: str | None, limit: int | None) -> list[Key]:

@@ -1,5 +1,6 @@
 """One thread's rows within one transaction. Rows are only added, or all written anew."""
 
+import os
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -30,7 +31,23 @@ CHECKPOINT, WRITES, TRANSCRIPT, JOURNAL, INDEX = range(5)
 INDEX_SPACE, JOURNAL_SPACE, TRANSCRIPT_SPACE = b"\xfd", b"\xfe", b"\xff"
 
 _ROW_BYTES = 400  # A larger record would spill out of its SQLite page, so it becomes a blob.
-_COLUMNS = "id, counter, head, horizon, state_sum, journal_sum, blob_count, blob_sum"
+
+
+class Entry(NamedTuple):
+    """The columns of a thread's own row that a transaction starts from."""
+
+    id: int
+    counter: int
+    state_sum: int
+    journal_sum: int
+    blob_count: int
+    blob_sum: int
+    mask: bytes
+    head: bytes | None  # The latest checkpoint of the root namespace.
+    horizon: bytes | None  # The latest checkpoint of a deleted thread of this name.
+
+
+_FIND = f"SELECT {', '.join(Entry._fields)} FROM multiverse_threads WHERE name = ?"
 
 
 class Tools(NamedTuple):
@@ -59,34 +76,40 @@ def now() -> int:
 class Log:
     """The thread's own row keeps the XOR of its rows' checksums, so that a missing row is noticed."""
 
-    def __init__(self, session: Session, tools: Tools, name: str, columns: Sequence[Any]) -> None:
+    def __init__(self, session: Session, tools: Tools, name: str, entry: Sequence[Any]) -> None:
+        if {*map(type, entry[:6])} != {int}:  # In SQLite one bit can change a column's type.
+            raise damaged(f"The entry of thread {name!r}", "is malformed")
         self.session = session
         self.tools = tools
         self.name = name
-        self.id: int = columns[0]
-        self._counter: int = columns[1]
-        self.head: bytes | None = columns[2]  # The latest checkpoint of the root namespace.
-        self.horizon: bytes | None = columns[3]  # The latest checkpoint of a deleted thread of this name.
-        self.state_sum: int = columns[4]
-        self.journal_sum: int = columns[5]
-        self.segments = Segments(session, tools.blobs, self.id, name, *columns[6:])
+        (
+            self.id,
+            self._counter,
+            self.state_sum,
+            self.journal_sum,
+            count,
+            total,
+            self.mask,
+            self.head,
+            self.horizon,
+        ) = Entry(*entry)
+        self.segments = Segments(session, tools.blobs, self.id, name, self.mask, count, total)
         self._empty = not self.segments.count
         self._rows: list[tuple[Any, ...]] = []
         self._below_large_rows: Links = {}
 
     @classmethod
     def find(cls, session: Session, tools: Tools, name: str, *, lock: bool = False) -> Self | None:
-        sql = f"SELECT {_COLUMNS} FROM multiverse_threads WHERE name = ?"
-        found = session.query(sql + session.dialect["locked"] if lock else sql, (pack_name(name),))
+        found = session.query(_FIND + session.dialect["locked"] if lock else _FIND, (pack_name(name),))
         return cls(session, tools, name, found[0]) if found else None
 
     @classmethod
     def create(cls, session: Session, tools: Tools, name: str, horizon: bytes | None) -> Self:
         packed, folded, started = pack_name(name), name.casefold().encode(errors="surrogatepass"), now()
         session.run(
-            "INSERT INTO multiverse_threads (name, folded, created, updated, horizon) VALUES (?, ?, ?, ?, ?)"
-            " ON CONFLICT (name) DO NOTHING",
-            (packed, None if folded == packed else folded, started, started, horizon),
+            "INSERT INTO multiverse_threads (name, folded, created, updated, mask, horizon)"
+            " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (name) DO NOTHING",
+            (packed, None if folded == packed else folded, started, started, os.urandom(16), horizon),
         )
         log = cls.find(session, tools, name, lock=True)
         assert log is not None
@@ -134,7 +157,10 @@ class Log:
         records = self.records(kept)
         self.clear()
         fresh = Log(
-            self.session, self.tools, self.name, (self.id, self._counter, None, self.horizon, 0, 0, 0, 0)
+            self.session,
+            self.tools,
+            self.name,
+            Entry(self.id, self._counter, 0, 0, 0, 0, self.mask, None, self.horizon),
         )
         for row, record in records:
             fresh.add(row.kind, row.space, row.item, record)
@@ -193,7 +219,7 @@ class Log:
     def _add(self, kind: int, space: bytes, item: bytes, pieces: list[Any]) -> tuple[int, bytes]:
         sealer, seq = self.tools.sealer, self._next()
         stored, check = sealer.sign(
-            (self.name, space, item, seq, kind), sealer.seal(pack(pieces), compress=False)
+            (self.name, space, item, seq, kind), sealer.seal(pack(pieces), compress=False), self.mask
         )
         if kind == JOURNAL:
             self.journal_sum ^= check
@@ -210,12 +236,10 @@ class Log:
         return rows[0].fields if rows else None
 
     def _open(self, space: bytes, item: bytes, seq: int, kind: int, stored: bytes) -> Row:
-        if (signed := self.tools.sealer.check((self.name, space, item, seq, kind), stored)) is None:
+        if (signed := self.tools.sealer.check((self.name, space, item, seq, kind), stored, self.mask)) is None:
             raise damaged(f"{_describe(space, item, seq, kind)} of thread {self.name!r}")
         pieces = unpack(self.tools.sealer.unseal(signed[0], "A row"))
-        return Row(
-            space, item, seq, kind, signed[1], join(pieces, lambda number: number.to_bytes(ADDRESS_BYTES))
-        )
+        return Row(space, item, seq, kind, signed[1], join(pieces, lambda number: number.to_bytes(ADDRESS_BYTES)))
 
 
 def portable(value: bytes, blobs: Links) -> Node:

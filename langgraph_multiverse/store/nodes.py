@@ -1,6 +1,7 @@
 """The encoding of values: MessagePack, with extension types that point at blobs."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import ormsgpack
@@ -77,8 +78,7 @@ Links = dict[bytes, Node]
 NO_LINKS: Links = {}
 
 
-def pack(value: Any, default: Any = None) -> bytes:
-    return ormsgpack.packb(value, default=default, option=OPTIONS)
+pack = partial(ormsgpack.packb, option=OPTIONS)
 
 
 def unpack(data: bytes, hook: Any = None) -> Any:
@@ -105,7 +105,7 @@ def record(fields: Any) -> Node:
         links.update(node.links)
         return ormsgpack.Ext(VALUE, node.data)
 
-    return Node(pack(fields, embed), links)
+    return Node(pack(fields, default=embed), links)
 
 
 def fields_of(data: bytes) -> Any:
@@ -115,7 +115,8 @@ def fields_of(data: bytes) -> Any:
 
 def split(node: Node, names: Mapping[bytes, Any]) -> list[Any]:
     """The node's bytes in pieces, with each pointer between them replaced by its address's name."""
-    data, links, pieces, start = node.data, node.links, [], 0
+    data, links, start = node.data, node.links, 0
+    pieces: list[Any] = []
     at = data.find(POINTER) if links else -1
     while at >= 0:
         end = at + len(POINTER) + ADDRESS_BYTES

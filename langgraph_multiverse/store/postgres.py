@@ -69,7 +69,7 @@ class _Session(Session):
 
 
 class Postgres(Database):
-    driver_error = psycopg.Error
+    driver_errors = (psycopg.Error,)
 
     def __init__(self, url: str) -> None:
         self.location = re.sub(r"(://[^:/@]*):.*@", r"\1:***@", re.sub(r"(password=)[^&]*", r"\1***", url))
@@ -108,9 +108,7 @@ class Postgres(Database):
     def _pool(self) -> ConnectionPool[Any]:
         process = os.getpid()  # A forked child must not talk on its parent's sockets.
         if process not in self._pools:
-            pool = ConnectionPool(
-                self._url, kwargs=self._options, min_size=1, max_size=CONNECTIONS, open=True
-            )
+            pool = ConnectionPool(self._url, kwargs=self._options, min_size=1, max_size=CONNECTIONS, open=True)
             if self._pools.setdefault(process, pool) is not pool:
                 pool.close()
         return self._pools[process]
@@ -145,17 +143,9 @@ class Postgres(Database):
     def _transient(self, error: BaseException) -> bool:
         if not isinstance(error, psycopg.Error):
             return False
-        return (
-            error.sqlstate.startswith(_TRANSIENT)
-            if error.sqlstate
-            else isinstance(error, psycopg.OperationalError)
-        )
+        return error.sqlstate.startswith(_TRANSIENT) if error.sqlstate else isinstance(error, psycopg.OperationalError)
 
     def _explain(self, error: Exception) -> StorageError:
         full = isinstance(error, psycopg.errors.DiskFull)
-        advice = (
-            "Free some disk space and try again"
-            if full
-            else "Check the URL, the server and the role's rights"
-        )
+        advice = "Free some disk space and try again" if full else "Check the URL, the server and the role's rights"
         return StorageError(f"Cannot use {self.location}: {str(error).strip()}\n{advice}.")

@@ -31,8 +31,7 @@ def delete_threads(session: Session, tools: Tools, names: Iterable[str]) -> None
         if (log := Log.find(session, tools, name)) is None:
             continue
         latest = session.query(
-            f"SELECT item FROM multiverse_rows WHERE thread = ? AND kind = {CHECKPOINT}"
-            " ORDER BY item DESC LIMIT 1",
+            f"SELECT item FROM multiverse_rows WHERE thread = ? AND kind = {CHECKPOINT} ORDER BY item DESC LIMIT 1",
             (log.id,),
         )
         session.run(

@@ -15,7 +15,7 @@ _TABLES = """
 CREATE TABLE multiverse_meta (name TEXT PRIMARY KEY, value {bytes} NOT NULL) {clustered};
 CREATE TABLE multiverse_threads (
     id {serial}, name {bytes} NOT NULL UNIQUE, folded {bytes}, owner {bytes},
-    created BIGINT NOT NULL, updated BIGINT NOT NULL, head {bytes}, horizon {bytes},
+    created BIGINT NOT NULL, updated BIGINT NOT NULL, mask {bytes} NOT NULL, head {bytes}, horizon {bytes},
     counter {count}, state_sum {count}, journal_sum {count}, blob_count {count}, blob_sum {count});
 CREATE INDEX multiverse_threads_owner ON multiverse_threads (owner) WHERE owner IS NOT NULL;
 CREATE TABLE multiverse_rows (
@@ -43,9 +43,7 @@ class _Found(NamedTuple):
     stock_checkpoints: bool
 
 
-def open_schema(
-    database: Database, cipher: CipherProtocol | None, *, create: bool, migrating: bool
-) -> Sealer:
+def open_schema(database: Database, cipher: CipherProtocol | None, *, create: bool, migrating: bool) -> Sealer:
     """Check the database, set it up if it is new, and return the sealer with its secret."""
     meta, stock_checkpoints = database.read(_inspect)
     if stock_checkpoints and not migrating and "migrated" not in meta:

@@ -20,6 +20,7 @@ from langgraph_multiverse.store.nodes import ADDRESS_BYTES, MAX_VALUE_BYTES, pac
 
 _RAW, _COMPRESSED = b"\0", b"\1"
 _CHECK_BYTES = 6
+_MASKED_BYTES = 4096
 _FRAME: dict[str, Any] = {"format": FORMAT_ZSTD1_MAGICLESS, "write_content_size": True}
 _SMALL_BYTES = 2**15
 # Small tables, because setting them up costs more than compressing a message does.
@@ -40,17 +41,19 @@ class Sealer:
         keyed.update(data)
         return keyed.digest()[:size]
 
-    def sign(self, key: Any, sealed: bytes) -> tuple[bytes, int]:
-        """The bytes with a checksum that also covers where they are stored, and that checksum."""
-        check = self.digest(pack((key, sealed)), _CHECK_BYTES)
-        return sealed + check, int.from_bytes(check)
+    def sign(self, place: Any, sealed: bytes, key: bytes) -> tuple[bytes, int]:
+        """The bytes masked with a thread's key, then a checksum that covers their place too; and that sum."""
+        check = self.digest(pack((place, sealed)), _CHECK_BYTES)
+        return mask(sealed, key + check) + check, int.from_bytes(check)
 
-    def check(self, key: Any, stored: object) -> tuple[bytes, int] | None:
-        """The bytes that were signed, and their checksum. None if they or their key have changed."""
-        if type(stored) is not bytes:
+    def check(self, place: Any, stored: object, key: object) -> tuple[bytes, int] | None:
+        """The bytes that were signed, and their checksum. None if they or their place have changed."""
+        if type(stored) is not bytes or type(key) is not bytes:
             return None
-        signed, check = self.sign(key, sealed := stored[:-_CHECK_BYTES])
-        return (sealed, check) if signed == stored else None
+        check = stored[-_CHECK_BYTES:]
+        sealed = mask(stored[:-_CHECK_BYTES], key + check)
+        sound = self.digest(pack((place, sealed)), _CHECK_BYTES) == check
+        return (sealed, int.from_bytes(check)) if sound else None
 
     def seal(self, data: bytes, context: bytes = b"", *, compress: bool = True) -> bytes:
         """Compress, against a context that the reader will have too, and encrypt."""
@@ -71,6 +74,17 @@ class Sealer:
             return stored[1:] if stored[:1] == _RAW else _decompress(stored[1:], context)
         except Exception as error:  # A cipher may raise anything.
             raise damaged(what) from error
+
+
+def mask(data: bytes, key: bytes) -> bytes:
+    """XOR with a stream drawn from the key. Doing it again undoes it.
+
+    SQLite zeroes what is deleted, but not the copies that it left earlier when it moved rows between pages.
+    The key is deleted with the data, which makes those copies noise. Only the start of a row can be moved.
+    """
+    size = min(len(data), _MASKED_BYTES)
+    stream = hashlib.shake_128(key).digest(size)
+    return (int.from_bytes(data[:size]) ^ int.from_bytes(stream)).to_bytes(size) + data[size:]
 
 
 def damaged(what: str, how: str = "does not match its hash") -> CorruptionError:

@@ -18,7 +18,7 @@ from langgraph_multiverse.store.sealing import Sealer, damaged
 SEGMENT_BLOBS = 256
 SEGMENT_BYTES = 32 * 2**10
 NUMBER_BITS = 32
-_COMPRESS_BYTES = 64
+_COMPRESS_BYTES = 100
 
 Entry = bytes | list[Any]  # A large blob's address, or a small blob's pieces.
 
@@ -42,7 +42,7 @@ class Segments:
     """One thread's segments within one transaction."""
 
     def __init__(
-        self, session: Session, blobs: Blobs, thread: int, label: str, count: int, total: int
+        self, session: Session, blobs: Blobs, thread: int, label: str, key: bytes, count: int, total: int
     ) -> None:
         self.count = count
         self.total = total
@@ -52,6 +52,7 @@ class Segments:
         self._cache: Cache[Any] = blobs.cache
         self._thread = thread
         self._label = label
+        self._key = key
         self._memory: _Memory | None = None
         self._read: dict[int, Entry] = {}
         self._numbers: dict[bytes, int] = {}
@@ -126,15 +127,14 @@ class Segments:
             return
         self._close_row()
         self._session.insert("multiverse_segments", self._rows)
-        self._blobs.hold(self._session, self._thread, self.large, ids)
+        if self.large:
+            self._blobs.hold(self._session, self._thread, self.large, ids)
         self._memory.sums.append(self.total)
         self._memory.context, self._memory.tip = self._context, self.total
         self._rows, self._context = [], None
 
     def clear(self) -> None:
-        self._session.run(
-            "DELETE FROM multiverse_segments WHERE id BETWEEN ? AND ?", self._ids(0, 2**NUMBER_BITS)
-        )
+        self._session.run("DELETE FROM multiverse_segments WHERE id BETWEEN ? AND ?", self._ids(0, 2**NUMBER_BITS))
 
     def verify(self) -> int:
         """Check every row and every large blob. Returns the number of small blobs."""
@@ -187,7 +187,7 @@ class Segments:
         if self._entries and self._context is not None:
             data, row_id = pack(self._entries), self._thread << NUMBER_BITS | self.count - len(self._entries)
             sealed = self._sealer.seal(data, self._context, compress=len(data) > _COMPRESS_BYTES)
-            stored, check = self._sealer.sign(row_id, sealed)
+            stored, check = self._sealer.sign(row_id, sealed, self._key)
             self._rows.append((row_id, stored))
             self.total ^= check
             self._context += data
@@ -201,7 +201,7 @@ class Segments:
         for row_id, stored in self._session.query(
             "SELECT id, data FROM multiverse_segments WHERE id BETWEEN ? AND ? ORDER BY id", (expected, last)
         ):
-            if (signed := self._sealer.check(row_id, stored)) is None:
+            if (signed := self._sealer.check(row_id, stored, self._key)) is None:
                 raise damaged(what)
             if row_id != expected:
                 raise damaged(what, "is missing")

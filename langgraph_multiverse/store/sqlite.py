@@ -69,7 +69,8 @@ class _Queued:
 
 
 class Sqlite(Database):
-    driver_error = sqlite3.Error
+    # The driver cannot decode an error message that quotes a damaged schema.
+    driver_errors = (sqlite3.Error, UnicodeDecodeError)
 
     def __init__(self, location: str | os.PathLike[str], mode: Mode) -> None:
         self.location = os.fspath(location)
@@ -125,7 +126,7 @@ class Sqlite(Database):
             connection.executescript(
                 "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 4194304"
             )
-        except sqlite3.Error:
+        except BaseException:
             connection.close()
             raise
         return _Session(connection)
@@ -188,7 +189,7 @@ class Sqlite(Database):
 
     def _explain(self, error: Exception) -> StorageError:
         code = _code(error)
-        if code == sqlite3.SQLITE_CORRUPT:
+        if code == sqlite3.SQLITE_CORRUPT or isinstance(error, UnicodeDecodeError):
             return CorruptionError(f"{self.location} is damaged ({error}). Restore it from a backup.")
         advice = {
             sqlite3.SQLITE_FULL: "Free some disk space and try again; all earlier writes are safe.",

@@ -1,8 +1,9 @@
 """Reading the tables of LangGraph's own SQLite and PostgreSQL savers, without the classes stored in them."""
 
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.serde import jsonplus
@@ -10,11 +11,13 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import TASKS
 from ormsgpack import Ext, Fragment, MsgpackEncodeError
 
+from langgraph_multiverse.errors import StorageError
 from langgraph_multiverse.internals import DeltaSnapshot
-from langgraph_multiverse.store.database import Session
+from langgraph_multiverse.store.database import Database, Session, batches
 from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, pack, unpack
 
 _MESSAGES = {(kind.__module__, kind.__name__): kind for kind in MESSAGE_CLASSES}
+_PAGE = 32
 _PLACE = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 
 
@@ -39,7 +42,7 @@ class VerbatimSerializer:
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         if not isinstance(obj, bytearray):
             try:
-                return "msgpack", pack(obj, self._encode)
+                return "msgpack", pack(obj, default=self._encode)
             except MsgpackEncodeError:
                 pass
         return self._serde.dumps_typed(obj)
@@ -48,7 +51,7 @@ class VerbatimSerializer:
         if type(value) is Unbuilt:
             return Ext(value.code, value.payload)
         if type(value) is DeltaSnapshot:
-            return Ext(jsonplus.EXT_DELTA_SNAPSHOT, pack(value.value, self._encode))
+            return Ext(jsonplus.EXT_DELTA_SNAPSHOT, pack(value.value, default=self._encode))
         kind, data = self._serde.dumps_typed(value)
         if kind != "msgpack":
             raise TypeError(kind)
@@ -88,20 +91,34 @@ def thread_ids(session: Session) -> list[str]:
     return [thread_id for (thread_id,) in session.query(sql)]
 
 
-def places(session: Session, thread_id: str) -> list[tuple[str, str]]:
-    sql = "SELECT checkpoint_ns, checkpoint_id FROM checkpoints WHERE thread_id = ? ORDER BY checkpoint_id"
-    return session.query(sql, (thread_id,))
-
-
-class Reader:
-    def __init__(self, session: Session, serde: SerializerProtocol) -> None:
+class Source:
+    def __init__(self, database: Database, serde: SerializerProtocol) -> None:
+        self._database = database
         self._serde = serde
-        self._postgres = bool(session.columns("checkpoint_blobs"))
+        self._postgres = bool(database.read(lambda session: session.columns("checkpoint_blobs")))
         table, value = ("checkpoint_writes", "blob") if self._postgres else ("writes", "value")
-        path = "task_path" if "task_path" in session.columns(table) else "''"
+        path = "task_path" if "task_path" in database.read(lambda session: session.columns(table)) else "''"
         self._writes_sql = f"SELECT {path}, task_id, idx, channel, type, {value} FROM {table} WHERE {_PLACE}"
 
-    def read(self, session: Session, thread_id: str, ns: str, checkpoint_id: str) -> StockCheckpoint | None:
+    def pages(self, thread_id: str) -> Iterator[list[StockCheckpoint]]:
+        """The thread's checkpoints, oldest first."""
+        sql = "SELECT checkpoint_ns, checkpoint_id FROM checkpoints WHERE thread_id = ? ORDER BY checkpoint_id"
+        for places in batches(self._database.read(lambda session: session.query(sql, (thread_id,))), _PAGE):
+            yield self._database.read(partial(self._page, thread_id, places))
+
+    def _page(self, thread_id: str, places: Sequence[Any], session: Session) -> list[StockCheckpoint]:
+        try:
+            return [found for place in places if (found := self._read(session, thread_id, *place))]
+        except self._database.driver_errors:
+            raise
+        except Exception as error:  # A serializer or a cipher may raise anything.
+            raise StorageError(
+                f"Cannot read thread {thread_id!r} of {self._database.location} ({error}). "
+                "If it is encrypted, set LANGGRAPH_AES_KEY; if it has a serializer of its own, "
+                "call migrate(..., serde=...)."
+            ) from error
+
+    def _read(self, session: Session, thread_id: str, ns: str, checkpoint_id: str) -> StockCheckpoint | None:
         found = session.query(
             f"SELECT parent_checkpoint_id, type, checkpoint, metadata FROM checkpoints WHERE {_PLACE}",
             (thread_id, ns, checkpoint_id),
@@ -120,9 +137,7 @@ class Reader:
         rows = sorted(session.query(self._writes_sql, place))
         return [StockWrite._make((*row, self._serde.loads_typed((kind, data)))) for *row, kind, data in rows]
 
-    def _add_values(
-        self, session: Session, thread_id: str, ns: str, parent_id: str | None, checkpoint: Any
-    ) -> None:
+    def _add_values(self, session: Session, thread_id: str, ns: str, parent_id: str | None, checkpoint: Any) -> None:
         values = checkpoint["channel_values"] = checkpoint.get("channel_values") or {}
         versions = checkpoint["channel_versions"]
         for channel, kind, data in session.query(

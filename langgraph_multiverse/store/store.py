@@ -14,7 +14,6 @@ from langgraph_multiverse.store import audit, checkpoints, documents, journal, r
 from langgraph_multiverse.store.checkpoints import CheckpointHeader
 from langgraph_multiverse.store.database import Session, T, batches
 from langgraph_multiverse.store.freezing import Freezer
-from langgraph_multiverse.store.guarded import Guarding
 from langgraph_multiverse.store.ids import pack_name, unpack_name
 from langgraph_multiverse.store.journal import Batch, Buffer
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
@@ -38,13 +37,11 @@ class Store:
 
     def __init__(self, shared: Shared, serde: SerializerProtocol) -> None:
         if isinstance(serde, EncryptedSerializer) != (shared.cipher is not None):
-            raise UsageError(
-                "Encryption cannot be switched on an open saver. Pass serde= to MultiverseSaver."
-            )
+            raise UsageError("Encryption cannot be switched on an open saver. Pass serde= to MultiverseSaver.")
         self.shared = shared
         self.location = shared.database.location
         # Whole rows and blobs are encrypted, after the inner serializer's bytes have been deduplicated.
-        self.serde = Guarding(serde.serde if isinstance(serde, EncryptedSerializer) else serde, shared.schemas)
+        self.serde = serde.serde if isinstance(serde, EncryptedSerializer) else serde
         self.tools = Tools(shared.sealer, shared.blobs, Freezer(self.serde, shared.sealer, shared.seen))
         self._database = shared.database
 
@@ -75,9 +72,7 @@ class Store:
             revive = name in self.shared.restarted
             with buffer.writing:
                 if buffer.entries:
-                    self._commit(
-                        name, lambda session: self.open(session, name, revive), buffer, durable=False
-                    )
+                    self._commit(name, lambda session: self.open(session, name, revive), buffer, durable=False)
 
     def flush_all(self) -> None:
         for name in list(self.shared.buffers):
@@ -143,9 +138,7 @@ class Store:
         selection = Selection(owner, roots_only, search)
         return self._database.read(lambda session: selection.page(session, limit, offset))
 
-    def count_threads(
-        self, *, owner: str | None = None, roots_only: bool = False, search: str | None = None
-    ) -> int:
+    def count_threads(self, *, owner: str | None = None, roots_only: bool = False, search: str | None = None) -> int:
         return self._database.read(Selection(owner, roots_only, search).count)
 
     def thread(self, thread_id: str) -> ThreadInfo | None:
@@ -164,9 +157,7 @@ class Store:
         self._database.write(put)
 
     def document(self, kind: str, id: str) -> Any:
-        found = self._documents(
-            "kind = ? AND name = ?", pack_name(kind), documents.name_of(self.tools.sealer, id)
-        )
+        found = self._documents("kind = ? AND name = ?", pack_name(kind), documents.name_of(self.tools.sealer, id))
         return found[0] if found else None
 
     def documents(self, kind: str, thread_id: str | None = None) -> list[Any]:
@@ -207,9 +198,7 @@ class Store:
             expired += self._database.read(sweep) if dry_run else self._database.write(sweep, exclusive=True)
         if not dry_run:
             forgotten = (now() - _GRAVE_LIFE // timedelta(microseconds=1),)
-            self._database.write(
-                lambda s: s.run("DELETE FROM multiverse_graves WHERE deleted < ?", forgotten)
-            )
+            self._database.write(lambda s: s.run("DELETE FROM multiverse_graves WHERE deleted < ?", forgotten))
             self._database.scrub(compact=True)
         return expired
 

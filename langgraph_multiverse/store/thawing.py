@@ -1,5 +1,8 @@
 """Building fresh objects from encoded values."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
@@ -13,9 +16,7 @@ from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, POINTER, Links, No
 
 _BUILDERS: dict[int, Any] = {
     nodes.SEND: Send,
-    nodes.COMMAND: lambda graph, update, resume, goto: Command(
-        graph=graph, update=update, resume=resume, goto=goto
-    ),
+    nodes.COMMAND: lambda graph, update, resume, goto: Command(graph=graph, update=update, resume=resume, goto=goto),
     nodes.OVERWRITE: Overwrite,
     nodes.SNAPSHOT: DeltaSnapshot,
 }
@@ -66,6 +67,23 @@ class Frozen:
 
     def __repr__(self) -> str:
         return f"Frozen({self.node.data[:16].hex()})"
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Thawing makes many objects and no garbage.
+
+    Collections on the way would promote them all, and so bring on full collections, each of which costs more
+    than reading a hundred checkpoints.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def thaw(data: bytes, links: Links, serde: SerializerProtocol) -> Any:

@@ -101,9 +101,7 @@ def pointers(
 ) -> dict[str, TranscriptRef]:
     values = {
         name: value
-        for name, value in zip(
-            shape_of(log, stored, serde)["channel_values"], stored.fields.values, strict=True
-        )
+        for name, value in zip(shape_of(log, stored, serde)["channel_values"], stored.fields.values, strict=True)
         if channels is None or name in channels
     }
     links = log.load(values.values())
@@ -132,9 +130,7 @@ def unneeded(log: Log, rows: list[Row], kept: Iterable[Stored], serde: Serialize
     ]
 
 
-def _check_write(
-    log: Log, space: bytes, write: TranscriptWrite, last: Part | None, heads: dict[str, int]
-) -> None:
+def _check_write(log: Log, space: bytes, write: TranscriptWrite, last: Part | None, heads: dict[str, int]) -> None:
     origin, fork_seq = write.parent_transcript_id, write.fork_seq
     _require((origin is None) == (fork_seq is None), write, "parent_transcript_id and fork_seq go together")
     if last:

@@ -39,9 +39,7 @@ def verify(database: Database, tools: Tools) -> Verification:
         except (StorageError, TypeError, ValueError, AttributeError) as error:
             # A flipped bit can change a column's type, too.
             problem = str(error).partition("\n")[0]
-            result.problems.append(
-                problem if thread is None or repr(thread) in problem else f"{thread!r}: {problem}"
-            )
+            result.problems.append(problem if thread is None or repr(thread) in problem else f"{thread!r}: {problem}")
             if thread is not None:
                 result.damaged_threads.append(thread)
 

@@ -31,14 +31,12 @@ def put_checkpoint(
         log = log or Log.create(session, store.tools, name, horizon)
         also(log)
         log.add(CHECKPOINT, *place, record)
-        if horizon is not None:
-            shared.dropped.put((name, place), False, 0)
-            for early in shared.early_writes.get((name, place)) or ():
-                log.add(WRITES, *place, early)
         return log
 
-    if written := store.write(name, change):
-        return written
+    if store.write(name, change):
+        for early in shared.early_writes.get((name, place)) or ():
+            put_writes(store, name, place, early)
+        return True
     shared.dropped.put((name, place), True, 0)
     logger.warning("Thread %r was deleted while it ran, so its checkpoint was not saved.", name)
     return False
@@ -51,8 +49,9 @@ def put_writes(store: Store, name: str, place: Place, record: Node) -> None:
         log = store.open(session, name, revive=False)
         if log is None or (log.horizon is not None and not log.has(*place)):
             # Either late, or ahead of its checkpoint, which will then take it along.
-            early = [*(shared.early_writes.get((name, place)) or ()), record]
-            shared.early_writes.put((name, place), early, len(record.data))
+            with shared.lock:
+                early = [*(shared.early_writes.get((name, place)) or ()), record]
+                shared.early_writes.put((name, place), early, len(record.data))
             # The checkpoint may have been committed between those two looks.
             log = Log.find(session, store.tools, name, lock=True)
             if log is None or not log.has(*place):

@@ -1,0 +1,3 @@
+from tests.support.savers import location, saver, unmasked
+
+__all__ = ["location", "saver", "unmasked"]
