@@ -9,6 +9,7 @@ from langgraph_multiverse.records.base import Record, Spec, explain
 from langgraph_multiverse.records.branch import AnyIntervention
 from langgraph_multiverse.records.run import Cost, Run, Step
 from langgraph_multiverse.records.targets import Targetable
+from langgraph_multiverse.records.viewable import Viewable
 
 
 class Budget(Spec):
@@ -78,7 +79,7 @@ class Point(Record):
     success: Estimate
 
 
-class Analysis(Record):
+class Analysis(Viewable):
     """What every analysis reports."""
 
     id: str = Field(repr=False)

@@ -11,6 +11,7 @@ from langgraph_multiverse.hashing import canonical
 from langgraph_multiverse.records.base import Lazy, Record
 from langgraph_multiverse.records.changes import Change, align, brief, changes, printable
 from langgraph_multiverse.records.run import Call, Run, Step
+from langgraph_multiverse.records.viewable import Viewable
 
 StepChange = Literal["same", "decision", "observation", "added", "removed"]
 
@@ -62,7 +63,7 @@ class AlignedStep(Record):
         return step.model_dump(include=_STEP_OUTLINE) if step else None
 
 
-class Diff(Record):
+class Diff(Viewable):
     """Two runs, aligned. `str()` tells what changed; tokens and seconds are the second run's less the first's."""
 
     a: Run
@@ -114,6 +115,11 @@ class Diff(Record):
         yield from (("a", self.a.thread_id), ("b", self.b.thread_id))
         yield "first_divergence", self.first_divergence and self.first_divergence.index
         yield from self.counts.items()
+
+    def _view(self, *, whole: bool) -> tuple[str, Any]:
+        from langgraph_multiverse.records.views import NOTEBOOK_STEPS, diff_view
+
+        return "diff", diff_view(self, limit=None if whole else NOTEBOOK_STEPS)
 
     def __str__(self) -> str:
         return self.describe()

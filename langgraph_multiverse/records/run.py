@@ -9,6 +9,7 @@ from pydantic import Field, SkipValidation, computed_field, model_serializer
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.base import Lazy, LazyRecord, Record
 from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
+from langgraph_multiverse.records.viewable import Viewable
 
 CallKind = Literal["model", "tool", "retriever", "store", "effect", "human"]
 Source = Literal["live", "recorded", "patched", "stub", "simulated"]
@@ -148,7 +149,7 @@ class Trust(Record):
     """The last live model call's error, if it failed: the provider's fault rather than the graph's."""
 
 
-class Run(LazyRecord):
+class Run(LazyRecord, Viewable):
     """One thread's history up to a checkpoint, all turns."""
 
     thread_id: str
@@ -199,6 +200,11 @@ class Run(LazyRecord):
     def _with_values(self, dump: Any, info: Any) -> Any:
         wanted = "values" not in (info.exclude or ()) and (info.include is None or "values" in info.include)
         return {**dump(self), "values": plain(self.values)} if wanted else dump(self)
+
+    def _view(self, *, whole: bool) -> tuple[str, Any]:
+        from langgraph_multiverse.records.views import run_view
+
+        return "run", run_view(self, whole=whole)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and self._identity == other._identity

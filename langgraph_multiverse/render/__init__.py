@@ -1,1 +1,1 @@
-"""Plain data as text, HTML and SVG."""
+"""Plain data as text, HTML and SVG, for notebooks, reports, the command line and the console."""

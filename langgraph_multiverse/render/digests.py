@@ -22,6 +22,12 @@ def messages_in(value: Any) -> list[dict[str, Any]] | None:
     return found or None
 
 
+def proposals(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """The tool calls that a message asks for."""
+    calls = message.get("tool_calls")
+    return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+
+
 def compact(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
@@ -54,18 +60,21 @@ def _block_text(block: Any) -> str:
     return next((text for text in texts if isinstance(text, str)), f"[{block['type']}]")
 
 
+def said(value: Any) -> str:
+    """A message as its text and then its tool calls; anything else as text."""
+    if not is_message(value):
+        return "" if value is None else compact(value)
+    calls = (signature(call.get("name"), call.get("args")) for call in proposals(value))
+    return "\n".join(filter(None, [words_of(value["content"]), *calls]))
+
+
 def gist(value: Any, limit: int = GIST) -> str:
     """One line for a state update, an input or a message."""
     if isinstance(value, dict) and not is_message(value):
         value = value.get("messages") or value
-    if isinstance(value, dict) and len(value) == 1 and isinstance(only := next(iter(value.values())), str):
-        return shorten(f"{next(iter(value))}: {only}", limit)
-    if messages := messages_in(value[-1] if isinstance(value, list) and value[1:] and is_message(value[-1]) else value):
+    if messages := messages_in(value) if not isinstance(value, list) else messages_in(value[-1:]) or messages_in(value):
         last = messages[-1]
-        calls = last.get("tool_calls")
-        proposed = [c for c in calls if isinstance(c, dict)] if isinstance(calls, list) else []
-        said = ", ".join(signature(call.get("name"), call.get("args")) for call in proposed)
-        return shorten(said or words_of(last["content"]), limit)
+        return shorten(said({**last, "content": ""} if proposals(last) else last), limit)
     if isinstance(value, dict):
         return shorten(", ".join(f"{key}: {compact(item)[:limit]}" for key, item in value.items()), limit)
-    return "" if value is None else shorten(compact(value), limit)
+    return shorten(said(value), limit)

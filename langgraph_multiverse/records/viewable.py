@@ -1,0 +1,30 @@
+"""Records that draw themselves, in a file or a notebook. The templates load only when one does."""
+
+from pathlib import Path
+from typing import Any
+
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.records.base import Record
+
+
+class Viewable(Record):
+    def to_html(self, path: str | Path | None = None) -> str:
+        """One self-contained page, with no script. It is also written to `path`, if that is given."""
+        from langgraph_multiverse.render.pages import document
+
+        page = document(*self._view(whole=True))
+        try:
+            if path is not None:
+                Path(path).write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"The page cannot be written to {path}: {error.strerror}.") from None
+        return page
+
+    def _repr_html_(self) -> str:
+        from langgraph_multiverse.render.pages import cell
+
+        return cell(*self._view(whole=False))
+
+    def _view(self, *, whole: bool) -> tuple[str, Any]:
+        """The name of a template, and its plain data. A notebook gets less than the whole of a long record."""
+        return type(self).__name__.lower(), self.model_dump(mode="json")

@@ -1,0 +1,85 @@
+"""How numbers, times and recorded values read on a page."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from markupsafe import Markup
+
+from langgraph_multiverse.render.digests import signature
+
+LONGEST_TEXT = 200_000
+_LONGEST_COLOURED = 30_000
+_LINE = 64
+_CONTEXT = 140
+# Control characters, the marks that reverse the text after them, and halves of surrogate pairs.
+_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_JSON_TOKEN = re.compile(
+    r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<string>"(?:[^"\\]|\\.)*+")|(?P<literal>-?\d[\d.eE+-]*|true|false|null)'
+    r"|(?P<plain>[^\"\dtfn-]+|.)"
+)
+
+
+def visible(value: Any) -> Any:
+    """Applied to everything that a template prints."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], value)
+    return "" if value is None else value
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
+
+
+def duration(seconds: float) -> str:
+    if abs(seconds) < 0.9995:
+        return f"{seconds * 1000:.0f} ms" if abs(seconds) >= 0.001 else "<1 ms"
+    return f"{seconds:.1f} s" if abs(seconds) < 120 else f"{seconds / 60:,.0f} min"
+
+
+def moment(time: datetime | str) -> str:
+    local = (datetime.fromisoformat(time) if isinstance(time, str) else time).astimezone()
+    return f"{local:%Y-%m-%d %H:%M:%S %Z}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def intervention(given: Mapping[str, Any]) -> str:
+    payload = {key: given[key] for key in ("value", "merge", "ops") if key in given}
+    return signature(given["kind"], {**given.get("target", {}), **payload})
+
+
+def as_data(value: Any) -> Any:
+    """Tools mostly answer with JSON in a string, which reads better laid out."""
+    if isinstance(value, str) and value.startswith(("{", "[")) and len(value) <= LONGEST_TEXT:
+        try:
+            json.dumps(data := json.loads(value), indent=1)
+        except (ValueError, RecursionError):
+            return value
+        return data
+    return value
+
+
+def laid_out(value: Any) -> str:
+    line = json.dumps(value, ensure_ascii=False)
+    return line if len(line) <= _LINE else json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def coloured(text: str) -> Iterator[tuple[str | None, str]]:
+    """JSON as pieces that are a `key`, a `string`, a `literal` or `plain`."""
+    if len(text) > _LONGEST_COLOURED:
+        return iter([("plain", text)])
+    return ((token.lastgroup, token[0]) for token in _JSON_TOKEN.finditer(text))
+
+
+def in_context(words: Sequence[Sequence[str]]) -> Iterator[tuple[str, str]]:
+    """A word-level diff with its long unchanged stretches cut to what stands next to a change."""
+    for position, (kind, text) in enumerate(words):
+        if kind == "same" and len(text) > 3 * _CONTEXT:
+            head = text[:_CONTEXT] if position or len(words) == 1 else ""
+            text = f"{head} … {text[-_CONTEXT:] if position + 1 < len(words) else ''}"
+        yield kind, text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]} …"

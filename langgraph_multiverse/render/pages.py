@@ -1,0 +1,59 @@
+"""The templates, for the console's pages and for the files and notebook cells that stand alone."""
+
+import base64
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import ChoiceLoader, Environment, PackageLoader
+from markupsafe import Markup
+
+from langgraph_multiverse.render import charts, digests, formats, timeline, tree
+
+REPORT_FORMAT = 1
+
+
+def environment(*packages: str, url: Callable[..., str] | None = None) -> Environment:
+    """With `url`, pages link to other views and load what is long on demand. Without, they hold it all."""
+    loader = ChoiceLoader([PackageLoader(package) for package in (*packages, __package__)])
+    templates = Environment(
+        loader=loader, autoescape=True, finalize=formats.visible, trim_blocks=True, lstrip_blocks=True, auto_reload=False
+    )
+    templates.globals.update(url=url, charts=charts, digests=digests, formats=formats, lanes=timeline, tree=tree)
+    templates.filters.update(
+        many=formats.count,
+        duration=formats.duration,
+        moment=formats.moment,
+        percent=formats.percent,
+        intervention=formats.intervention,
+        shorten=digests.shorten,
+        grouped="{:,}".format,
+    )
+    return templates
+
+
+@cache
+def style_sheet() -> str:
+    return (files(__package__) / "static" / "multiverse.css").read_text(encoding="utf-8")
+
+
+def document(kind: str, data: Any) -> str:
+    """A whole page. Its own policy forbids scripts and every request."""
+    digest = base64.b64encode(hashlib.sha256(style_sheet().encode()).digest()).decode()
+    return _render("document.html", kind, data, style_hash=digest, format=REPORT_FORMAT)
+
+
+def cell(kind: str, data: Any) -> str:
+    """A notebook's output. The styles apply to it alone."""
+    return _render("cell.html", kind, data)
+
+
+@cache
+def _standalone() -> Environment:
+    return environment()
+
+
+def _render(template: str, kind: str, data: Any, **context: Any) -> str:
+    return _standalone().get_template(template).render(kind=kind, data=data, style=Markup(style_sheet()), **context)

@@ -1,0 +1,86 @@
+"""A state as a tree that is opened a level at a time, and searched."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from jsonpointer import escape
+
+from langgraph_multiverse.render.digests import compact, gist, is_message, shorten
+from langgraph_multiverse.render.formats import count
+
+PAGE = 40
+MOST_MATCHES = 100
+SHORT = 90
+_CONTEXT = 50
+
+
+class Node(NamedTuple):
+    key: str
+    pointer: str
+    value: Any
+
+    @property
+    def is_branch(self) -> bool:
+        return isinstance(self.value, dict | list) and bool(self.value)
+
+    @property
+    def is_long(self) -> bool:
+        return isinstance(self.value, str) and (len(self.value) > SHORT or "\n" in self.value)
+
+    @property
+    def role(self) -> str | None:
+        return self.value["role"] if is_message(self.value) else None
+
+    @property
+    def preview(self) -> str:
+        if self.role:
+            return gist(self.value, SHORT)
+        if isinstance(self.value, dict):
+            return shorten(", ".join(islice(self.value, 12)), SHORT)
+        return count(len(self.value), "item") if isinstance(self.value, list) else shorten(compact(self.value), SHORT)
+
+
+class Level(NamedTuple):
+    nodes: list[Node]
+    left: int
+    """How many are on later pages. A list is paged from its end, where its news is."""
+
+
+class Match(NamedTuple):
+    node: Node
+    before: str
+    text: str
+    after: str
+
+
+def level(node: Node, skip: int = 0) -> Level:
+    size = len(node.value)
+    left = max(size - skip - PAGE, 0)
+    start, end = (left, max(size - skip, 0)) if isinstance(node.value, list) else (skip, skip + PAGE)
+    return Level(list(_children(node, start, end)), left)
+
+
+def search(root: Node, query: str) -> tuple[list[Match], bool]:
+    """The keys and values that hold the text, in any letter case, and whether there are more."""
+    found = list(islice(_matches(root, re.compile(re.escape(query), re.IGNORECASE)), MOST_MATCHES + 1))
+    return found[:MOST_MATCHES], len(found) > MOST_MATCHES
+
+
+def _children(node: Node, start: int = 0, end: int | None = None) -> Iterator[Node]:
+    items = node.value.items() if isinstance(node.value, dict) else enumerate(node.value)
+    return (Node(str(key), f"{node.pointer}/{escape(str(key))}", value) for key, value in islice(items, start, end))
+
+
+def _matches(node: Node, pattern: re.Pattern[str]) -> Iterator[Match]:
+    text = "" if node.is_branch else compact(node.value)
+    if found := pattern.search(text):
+        start, end = max(found.start() - _CONTEXT, 0), found.end() + _CONTEXT
+        before = "…" * (start > 0) + text[start : found.start()]
+        yield Match(node, before, found[0], text[found.end() : end] + "…" * (end < len(text)))
+    elif not node.key.isdecimal() and pattern.search(node.key):
+        yield Match(node, node.preview, "", "")
+    if node.is_branch:
+        for child in _children(node):
+            yield from _matches(child, pattern)
