@@ -23,6 +23,10 @@ from langgraph_multiverse.capture.entries import (
 from langgraph_multiverse.internals import START
 
 
+Checkpoints = dict[Any, tuple[str, str, str]]
+"""By id, and by namespace and superstep: a checkpoint's thread, id and namespace."""
+
+
 class TapeCall:
     __slots__ = ("entry", "label", "step")
 
@@ -188,6 +192,11 @@ class Tape:
         self.entries: list[Entry] = []
         self.feeds: list[Feed] = []
         self.gaps: list[str] = []
+        self.checkpoints: Checkpoints | None = None
+        self.by_address: dict[str, TapeStep] = {}
+        self.by_index: dict[int, TapeStep] = {}
+        self.feed_by_address: dict[str, Feed] = {}
+        """Filled when the steps are numbered."""
         self.notes: dict[str, Any] = {}
         """What readers of a whole tape have worked out about it, for the next reader."""
         self._turns: dict[bytes, Feed] = {}
@@ -257,19 +266,10 @@ class Tape:
                 step.index = index if step.is_shown else (step.outer or feed).index
                 index += step.is_shown
                 steps.append(step)
+        self.by_address = {step.address: step for step in steps}
+        self.by_index = {step.index: step for step in steps if step.is_shown}
+        self.feed_by_address = {feed.root.address: feed for feed in self.feeds}
         return steps
-
-    @cached_property
-    def by_address(self) -> dict[str, TapeStep]:
-        return {step.address: step for step in self.steps}
-
-    @cached_property
-    def by_index(self) -> dict[int, TapeStep]:
-        return {step.index: step for step in self.steps if step.is_shown}
-
-    @cached_property
-    def feed_by_address(self) -> dict[str, Feed]:
-        return {feed.root.address: feed for feed in self.feeds}
 
     @property
     def length(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from langgraph_multiverse.capture.edits import edit_hash, read_edit
 from langgraph_multiverse.capture.entries import Entry, StepStart, TurnEnd, TurnStart, decode
 from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.capture.tape import Checkpoints
 from langgraph_multiverse.errors import NotFoundError
 from langgraph_multiverse.saver import MultiverseSaver
 
@@ -36,6 +37,13 @@ class Timeline:
     @property
     def checkpoint_id(self) -> str | None:
         return self.chain[-1].id if self.chain else None
+
+    def add_checkpoints(self, known: Checkpoints) -> None:
+        nested = [header for header in reversed(self.headers) if header.ns]
+        for header in (*reversed(self.chain), *nested):
+            place = self.thread_id, header.id, header.ns
+            known.setdefault((header.ns, header.step), place)
+            known.setdefault(header.id, place)
 
     def entries(self, last_turn: str | None = None) -> list[Entry]:
         """`last_turn` leaves out later turns, which a checkpoint cannot do for those that wrote none."""

@@ -78,7 +78,7 @@ class Forks(History):
         return Cut(tape, self._step_after(run, at) if at.count("-") == 4 else step_index(run, at))
 
     def _step_after(self, run: Run, checkpoint_id: str) -> int:
-        found = self._places(run).get(checkpoint_id)
+        found = self.checkpoints(run).get(checkpoint_id)
         if found is None:
             raise InterventionError(f"Checkpoint {checkpoint_id!r} is not part of run {run.thread_id!r}.")
         saved = self.saver.get_tuple(address(*found))

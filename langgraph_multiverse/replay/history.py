@@ -11,7 +11,7 @@ from langgraph_multiverse.capture import tracing
 from langgraph_multiverse.capture.entries import CallEntry, Entry, TurnStart
 from langgraph_multiverse.capture.merkle import build_run
 from langgraph_multiverse.capture.state import address, state_of
-from langgraph_multiverse.capture.tape import Feed, Tape, TapeStep
+from langgraph_multiverse.capture.tape import Checkpoints, Feed, Tape, TapeStep
 from langgraph_multiverse.capture.timeline import Timeline
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.interventions.survey import step_index
@@ -75,7 +75,8 @@ class History:
         thread_id, checkpoint_id = _coordinates(given)
         timeline = Timeline(self.saver, thread_id, checkpoint_id)
         origin = self.replay_of(thread_id)
-        entries = self._entries(timeline, origin, turn)
+        checkpoints: Checkpoints = {}
+        entries = self._entries(timeline, origin, turn, checkpoints)
         if not entries and not timeline.chain:
             if traced := self.traced(thread_id):
                 return traced[0]
@@ -90,6 +91,7 @@ class History:
             )
         tape = Tape(entries)
         tape.gaps.extend(timeline.gaps)
+        tape.checkpoints = checkpoints
         values = self.final_values(thread_id, checkpoint_id)
         lineage = origin.model_dump(include={"base_thread_id", "branch_id", "trust"}) if origin else {}
         return build_run(tape, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
@@ -106,13 +108,16 @@ class History:
         step = tracing.step_of(run, ids)
         return (run, step) if step or thread_id in ids else None
 
-    def _entries(self, timeline: Timeline, origin: ReplayOf | None, turn: str | None) -> list[Entry]:
+    def _entries(
+        self, timeline: Timeline, origin: ReplayOf | None, turn: str | None, checkpoints: Checkpoints
+    ) -> list[Entry]:
         own = timeline.entries(turn)
+        timeline.add_checkpoints(checkpoints)
         if origin is None or not origin.inherited:
             return own
         base = Timeline(self.saver, origin.base_thread_id, origin.base_checkpoint_id)
-        inherited = self._entries(base, self.replay_of(base.thread_id), origin.base_turn)[: origin.inherited]
-        return [*map(as_recorded, inherited), *own]
+        inherited = self._entries(base, self.replay_of(base.thread_id), origin.base_turn, checkpoints)
+        return [*map(as_recorded, inherited[: origin.inherited]), *own]
 
     def final_values(self, thread_id: str, checkpoint_id: str | None) -> Any:
         saved = self.saver.get_tuple(address(thread_id, checkpoint_id))
@@ -133,28 +138,19 @@ class History:
         found = (self.saver.get_tuple(address(thread, checkpoint_id)) for thread in self.ancestry(run.thread_id))
         return next(filter(None, found), None)
 
+    def checkpoints(self, run: Run) -> Checkpoints:
+        tape: Tape = run.tape
+        if tape.checkpoints is None:  # A replay that has just ended was not read from the store.
+            is_stored = run.checkpoint_id is not None
+            tape.checkpoints = self.run(address(run.thread_id, run.checkpoint_id)).tape.checkpoints if is_stored else {}
+        return tape.checkpoints or {}
+
     def locate(self, run: Run, part: Feed | TapeStep) -> tuple[str, str, str] | None:
         """The thread, checkpoint id and namespace of the state before a step, if a checkpoint holds it."""
-        places = self._places(run)
+        places = self.checkpoints(run)
         if isinstance(part, Feed):
             return places.get(part.start.checkpoint_id)
         return places.get((part.start.ns, part.start.superstep - 1))
-
-    def _places(self, run: Run) -> dict[Any, tuple[str, str, str]]:
-        places: dict[Any, tuple[str, str, str]] = run.tape.notes.setdefault("checkpoints", {})
-        thread_id: str | None = None if places else run.thread_id
-        checkpoint_id, found = run.checkpoint_id, dict[Any, tuple[str, str, str]]()
-        while thread_id is not None and self.store.thread(thread_id):
-            timeline, origin = Timeline(self.saver, thread_id, checkpoint_id), self.replay_of(thread_id)
-            nested = [header for header in reversed(timeline.headers) if header.ns]
-            for header in (*reversed(timeline.chain), *nested):
-                found.setdefault((header.ns, header.step), (thread_id, header.id, header.ns))
-                found.setdefault(header.id, (thread_id, header.id, header.ns))
-            if origin is None or not origin.inherited:
-                break
-            thread_id, checkpoint_id = origin.base_thread_id, origin.base_checkpoint_id
-        places.update(found)
-        return places
 
     def state_before(self, run: Run, part: Feed | TapeStep) -> Any:
         """None where no checkpoint holds it, as within a turn that ran with `durability="exit"`."""
@@ -167,7 +163,7 @@ class History:
         if isinstance(part, TapeStep) and part.status != "completed":
             return self.state_before(run, part)
         if isinstance(part, TapeStep):
-            return self._state_at(self._places(run).get((part.start.ns, part.start.superstep)), part.path[:-1])
+            return self._state_at(self.checkpoints(run).get((part.start.ns, part.start.superstep)), part.path[:-1])
         feeds = run.tape.feeds
         following = next((step for step in part.root.walk() if step.is_shown), None)
         if following is None and part is feeds[-1]:
