@@ -18,8 +18,8 @@ PAGE = 25
 
 class RunSummary(Record):
     thread_id: str
-    status: Status | Literal["unrecorded", "unreadable"]
-    """`unrecorded`: the thread has checkpoints only. `unreadable`: `error` says why."""
+    status: Status | Literal["unrecorded", "unreadable", "unread"]
+    """`unrecorded`: the thread has checkpoints only. `unreadable`: `error` says why. `unread`: left for later."""
     created: datetime
     updated: datetime
     error: str | None = None

@@ -1,0 +1,2 @@
+from .reports import report as report
+from .server import serve as serve

@@ -1,0 +1,117 @@
+"""An edit made in place, as an intervention."""
+
+import json
+from typing import Any, Literal, NamedTuple
+
+from jsonpointer import JsonPointerException, resolve_pointer
+
+from langgraph_multiverse.console.workspace import Workspace
+from langgraph_multiverse.errors import NotFoundError, UsageError
+from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.records.base import Record
+from langgraph_multiverse.records.interventions import Intervention, parse_intervention
+from langgraph_multiverse.records.run import Call, Run
+from langgraph_multiverse.render.digests import messages_in, proposals
+
+_REPLACES_RESPONSE = {
+    "tool": "tool_result_substitution",
+    "effect": "tool_result_substitution",
+    "retriever": "retrieval_substitution",
+    "human": "human_decision_substitution",
+}
+
+
+class Place(Record):
+    """Where a value stands on a page."""
+
+    id: str
+    step: int
+    part: Literal["message", "request", "response", "input", "state"]
+    call: int = 0
+    position: int = 0
+    pointer: str = ""
+
+
+class Editable(NamedTuple):
+    label: str
+    kind: str
+    target: dict[str, Any]
+    value: Any
+
+    @property
+    def is_json(self) -> bool:
+        return not isinstance(self.value, str)
+
+    @property
+    def text(self) -> str:
+        return json.dumps(self.value, ensure_ascii=False, indent=2) if self.is_json else str(self.value)
+
+    def changed_to(self, text: str) -> Intervention:
+        if not self.is_json and "\r\n" in self.value and "\n" not in self.value.replace("\r\n", ""):
+            text = text.replace("\r\n", "\n").replace("\n", "\r\n")  # A text box gives every line break as LF.
+        value = parse_json(text) if self.is_json else text
+        if json.dumps(value) == json.dumps(self.value):
+            raise UsageError("Nothing has changed yet. To run on as it is, use “Redo from here”.")
+        return parse_intervention({"kind": self.kind, "target": self.target, "value": value})
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"This is not valid JSON: {error.msg}, at line {error.lineno}, column {error.colno}.") from None
+    except (RecursionError, ValueError):
+        raise UsageError("This JSON is nested too deeply, or has too long a number.") from None
+
+
+def editable(workspace: Workspace, run: Run, place: Place) -> Editable:
+    step = workspace.step(run, place.step)
+    try:
+        if place.part == "state":
+            value = resolve_pointer(workspace.state(run, step.index, False), place.pointer)
+            return Editable(place.pointer, "state_patch", {"step": step.index, "pointer": place.pointer}, value)
+        if place.part == "input":
+            return _input(step.index, step.update, place.position)
+        call = step.calls[place.call]
+        return _message(call.request["messages"][place.position]) if place.part == "message" else _of_call(call, place)
+    except (LookupError, TypeError, JsonPointerException):
+        raise NotFoundError(f"Step {step.index} has no such {place.part} to edit. Reload the page.") from None
+
+
+def fed_messages(fed: Any) -> list[dict[str, Any]]:
+    """The messages of an input that holds nothing else."""
+    if not isinstance(fed, dict) or fed.keys() != {"messages"}:
+        return []
+    return messages_in(("user", given) if isinstance(given := fed["messages"], str) else given) or []
+
+
+def _input(index: int, fed: Any, position: int) -> Editable:
+    if messages := fed_messages(fed):
+        edit = _message(messages[position])
+        return edit._replace(kind="message_patch", target={"step": index, "artifact": digest(messages[position])})
+    return Editable("the input", "input_patch", {"step": index}, fed)
+
+
+def _message(message: dict[str, Any]) -> Editable:
+    if message["role"] == "system":
+        return Editable("the system prompt", "prompt_patch", {"artifact": digest(message)}, message["content"])
+    target = {"message": message["id"]} if message.get("id") else {"artifact": digest(message)}
+    return Editable(f"the {message['role']} message", "message_patch", target, _spoken(message))
+
+
+def _spoken(message: dict[str, Any]) -> Any:
+    calls = proposals(message)
+    return {"content": message["content"], "tool_calls": calls} if calls else message["content"]
+
+
+def _of_call(call: Call, place: Place) -> Editable:
+    target = {"call": call.id}
+    if place.part == "request":
+        return Editable(f"the arguments of {call.name}", "tool_args_patch", target, call.request)
+    if call.kind == "model":
+        return Editable("the model's response", "model_response_substitution", target, _spoken(call.response))
+    return Editable(f"the result of {call.name}", _REPLACES_RESPONSE[call.kind], target, call.response or _empty(call))
+
+
+def _empty(call: Call) -> Any:
+    return "" if call.error else call.response

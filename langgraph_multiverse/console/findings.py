@@ -1,0 +1,70 @@
+"""What is known of a run beyond its steps: its results, its branches, and what they say of it."""
+
+from collections import defaultdict
+from functools import cached_property
+from typing import Any
+
+from langgraph_multiverse.listing import Result, results
+from langgraph_multiverse.reader import Reader
+
+_OF_A_FAILURE = {"culprit", "systematic", "diffuse", "shared", "fixed"}
+_SHOWN_FIRST = ("repair", "attribution", "experiment", "shapley", "drift", "faithfulness")
+
+
+class Findings:
+    def __init__(self, reader: Reader, thread_id: str, judged: dict[str, str] | None = None) -> None:
+        """`judged` has the verdicts that this process's verifier gave, by thread id."""
+        self.reader = reader
+        self.thread_id = thread_id
+        self.judged = judged or {}
+
+    @cached_property
+    def results(self) -> list[Result]:
+        """The newest of each kind comes first in its kind."""
+        return sorted(reversed(results(self.reader, self.thread_id)), key=lambda found: _SHOWN_FIRST.index(found.kind))
+
+    @cached_property
+    def latest(self) -> dict[str, Result]:
+        newest: dict[str, Result] = {}
+        for found in self.results:
+            newest.setdefault(found.kind, found)
+        return newest
+
+    @cached_property
+    def marks(self) -> dict[int, str]:
+        """The steps that a result blames."""
+        drift, attribution = (found.data if (found := self.latest.get(kind)) else {} for kind in ("drift", "attribution"))
+        marks = {drift["lost_at"]: "lost here"} if drift.get("lost_at") is not None else {}
+        marks |= {cause["input"]["step"]: "cause" for cause in attribution.get("causes", ())}
+        return marks | ({attribution["culprit"]["index"]: "culprit"} if attribution.get("culprit") else {})
+
+    @cached_property
+    def verdicts(self) -> dict[str, str]:
+        """`passes` or `fails`, by thread id, for this run and those of its replays that a verifier has seen."""
+        verdicts = {}
+        for found in reversed(self.results):
+            data = found.data
+            if data.get("verdict") == "passing" or data.get("passed") is True:
+                verdicts[self.thread_id] = "passes"
+            elif data.get("verdict") in _OF_A_FAILURE:
+                verdicts[self.thread_id] = "fails"
+            if data.get("passing_thread_id"):
+                verdicts[data["passing_thread_id"]] = "passes"
+        return verdicts | self.judged
+
+    @cached_property
+    def replays(self) -> dict[str | None, list[dict[str, Any]]]:
+        """By branch id, oldest first. None of them is loaded."""
+        replays = defaultdict(list)
+        for origin in self.reader.history.replays(self.thread_id):
+            replays[origin.branch_id].append({**origin.model_dump(), "verdict": self.verdicts.get(origin.thread_id)})
+        return dict(replays)
+
+    @cached_property
+    def branches(self) -> list[dict[str, Any]]:
+        branches = []
+        for branch in self.reader.branches(self.thread_id):
+            replays = self.replays.get(branch.id, [])
+            verdict = replays[-1]["verdict"] if replays else None
+            branches.append({**branch.model_dump(mode="json"), "replays": replays, "verdict": verdict})
+        return branches

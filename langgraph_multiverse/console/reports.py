@@ -1,0 +1,31 @@
+"""A run's whole report, as one page."""
+
+from langgraph_multiverse.console.findings import Findings
+from langgraph_multiverse.reader import Reader
+from langgraph_multiverse.records.views import diff_view, run_view
+from langgraph_multiverse.render.pages import document
+from langgraph_multiverse.replay.history import RunLike
+
+MOST_COMPARISONS = 3
+COMPARED_STEPS = 200
+
+
+def report(reader: Reader, run: RunLike) -> str:
+    """The run's steps, branches, latest results and audit trail. The branches that pass are compared first."""
+    run = reader.run(run)
+    findings = Findings(reader, run.thread_id)
+    replayed = [branch for branch in reversed(findings.branches) if branch["replays"]]
+    compared = sorted(replayed, key=lambda branch: (branch["verdict"] != "passes", not branch["interventions"]))
+    comparisons = [
+        (branch["name"], diff_view(reader.diff(run, branch["replays"][-1]["thread_id"]), limit=COMPARED_STEPS))
+        for branch in compared[:MOST_COMPARISONS]
+    ]
+    known = {
+        "results": [found.model_dump() for found in findings.latest.values()],
+        "marks": findings.marks,
+        "verdicts": findings.verdicts,
+        "branches": findings.branches,
+        "comparisons": comparisons,
+        "audit": reader.audit(run),
+    }
+    return document("run", run_view(run, whole=True) | known)

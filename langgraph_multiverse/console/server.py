@@ -1,0 +1,140 @@
+"""The console's web server."""
+
+import contextlib
+import os
+import secrets
+import socket
+import webbrowser
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount
+from starlette.staticfiles import StaticFiles
+
+from langgraph_multiverse.analysis.options import Options
+from langgraph_multiverse.console import actions, stepping, views
+from langgraph_multiverse.console.guard import Guard
+from langgraph_multiverse.console.web import route, templates, trouble
+from langgraph_multiverse.console.workspace import Workspace
+from langgraph_multiverse.errors import NotFoundError, UsageError
+from langgraph_multiverse.reader import Reader
+
+HOST = "127.0.0.1"
+PORT = 8765
+_PARTING_SECONDS = 5
+_STYLED = ("langgraph_multiverse.console", "langgraph_multiverse.render")
+
+VIEWS: dict[str, Callable[..., Any]] = {
+    "/": views.runs,
+    "/run": stepping.run_page,
+    "/step": stepping.step_panels,
+    "/state": stepping.state_level,
+    "/messages": stepping.earlier_messages,
+    "/branches": views.branches,
+    "/compare": views.compare,
+    "/compare/rows": views.compared_rows,
+    "/analysis": views.analysis,
+    "/result": views.result,
+    "/audit": views.audit,
+    "/job": views.job,
+    "/report": views.download_report,
+    "/api/runs": views.runs_as_data,
+}
+ACTIONS: dict[str, Callable[..., Any]] = {
+    "/api/editor": actions.open_editor,
+    "/api/fork": actions.fork,
+    "/api/redo": actions.redo,
+    "/api/replay": actions.replay,
+    "/api/stub": actions.stub,
+    "/api/analyse": actions.analyse,
+    "/api/stop": actions.stop,
+    "/api/publish": actions.publish,
+    "/api/trace": actions.trace,
+}
+
+
+class Console:
+    """A console that is listening. `run()` answers requests until `stop()` or Ctrl-C."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        *,
+        port: int = PORT,
+        verifier: Callable[..., Any] | None = None,
+        proposer: Any = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if not isinstance(reader, Reader):
+            raise UsageError(f"The console takes a Multiverse or Reader.open(db), not {type(reader).__name__}.")
+        self.workspace = Workspace(reader, verifier, proposer, options)
+        self.token = secrets.token_urlsafe(24)
+        self._socket = _listen(port)
+        self.origin = f"http://{HOST}:{self._socket.getsockname()[1]}"
+        quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
+        config = uvicorn.Config(self._application(), lifespan="off", ws="none", proxy_headers=False, **quiet)
+        self._server = uvicorn.Server(config)
+
+    def url(self, path: str = "/") -> str:
+        return f"{self.origin}{path}{'&' if '?' in path else '?'}token={self.token}"
+
+    def run(self) -> None:
+        for name in templates().list_templates():
+            templates().get_template(name)  # Compiled now, the first page need not wait.
+        try:
+            self._server.run([self._socket])
+        finally:
+            self._socket.close()
+            self.workspace.jobs.stop(_PARTING_SECONDS)
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+
+    def _application(self) -> Guard:
+        workspace = self.workspace
+
+        def unknown(request: Request, error: Exception) -> Response:
+            return trouble(workspace, request, NotFoundError("The console has no such page."))
+
+        routes = [
+            *(route(workspace, path, view) for path, view in VIEWS.items()),
+            *(route(workspace, path, action, "POST") for path, action in ACTIONS.items()),
+            Mount("/static", StaticFiles(packages=[(package, "static") for package in _STYLED])),
+        ]
+        return Guard(Starlette(routes=routes, exception_handlers={404: unknown}), self.token)
+
+
+def serve(
+    reader: Reader,
+    *,
+    port: int = PORT,
+    verifier: Callable[..., Any] | None = None,
+    proposer: Any = None,
+    open_browser: bool = False,
+    path: str = "/",
+    **options: Unpack[Options],
+) -> None:
+    """Print the console's URL, and serve it until Ctrl-C. A `Multiverse` can also fork, analyse and repair."""
+    console = Console(reader, port=port, verifier=verifier, proposer=proposer, **options)
+    with contextlib.suppress(KeyboardInterrupt):
+        print(f"The Multiverse Console is at {console.url(path)}\nPress Ctrl-C to stop it.", flush=True)
+        if open_browser:
+            webbrowser.open(console.url(path))
+        console.run()
+
+
+def _listen(port: int) -> socket.socket:
+    if not 0 <= port <= 65_535:
+        raise UsageError(f"A port is a number from 0 to 65535, not {port}.")
+    try:
+        listener = socket.create_server((HOST, port))
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise UsageError(f"Port {port} cannot be used: {reason}. Choose another, or 0 for any free one.") from None
+    # Without this, an answer sent in two writes waits 40 ms for the browser's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,110 @@
+"""The other views. None of them runs anything."""
+
+import re
+
+from pydantic import NonNegativeInt, PositiveInt
+from starlette.responses import HTMLResponse, Response
+
+from langgraph_multiverse import listing
+from langgraph_multiverse.console.reports import report
+from langgraph_multiverse.console.web import page as draw
+from langgraph_multiverse.console.web import piece
+from langgraph_multiverse.console.workspace import Workspace
+from langgraph_multiverse.errors import NotFoundError, NotRecordedError
+from langgraph_multiverse.records.views import diff_view, head, outline
+
+COMPARED_STEPS = 60
+BRANCHES = 50
+AUDIT_ENTRIES = 100
+WATCHED_STEPS = 12
+
+
+def runs(workspace: Workspace, q: str = "", page: PositiveInt = 1) -> Response:
+    found = workspace.page(q, page)
+    findings = {run.thread_id: workspace.findings(run.thread_id) for run in found.runs}
+    return draw(workspace, "runs.html", found=found, findings=findings, query=q, number=page)
+
+
+def runs_as_data(
+    workspace: Workspace, q: str = "", limit: NonNegativeInt = listing.PAGE, offset: NonNegativeInt = 0
+) -> listing.RunPage:
+    return listing.list_runs(workspace.reader, search=q, limit=limit, offset=offset)
+
+
+def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
+    run = workspace.run(id)
+    findings = workspace.findings(run.thread_id)
+    shown = findings.branches[::-1][(page - 1) * BRANCHES : page * BRANCHES]
+    live_tools = {
+        branch["id"]: workspace.policy(workspace.reader.branch(branch["id"])).live_tools
+        for branch in shown
+        if workspace.can_run
+    }
+    context = {"shown": shown, "live_tools": live_tools, "number": page, "size": BRANCHES}
+    return draw(workspace, "branches.html", run=head(run), findings=findings, **context)
+
+
+def compare(workspace: Workspace, a: str, b: str = "") -> Response:
+    """Without `b`, the run is compared with its latest replay."""
+    run = workspace.run(a)
+    findings = workspace.findings(run.thread_id)
+    names = {branch["replays"][-1]["thread_id"]: branch["name"] for branch in findings.branches if branch["replays"]}
+    b = b.strip() or next(reversed(names), "")
+    diff = branch = None
+    if b:
+        other = workspace.run(b)
+        diff = diff_view(workspace.diff(run, other), limit=COMPARED_STEPS)
+        branch = next((branch for branch in findings.branches if branch["id"] == other.branch_id), None)
+    return draw(workspace, "compare.html", run=head(run), findings=findings, diff=diff, branch=branch, names=names)
+
+
+def compared_rows(workspace: Workspace, a: str, b: str, start: NonNegativeInt) -> Response:
+    diff = workspace.diff(workspace.run(a), workspace.run(b))
+    return piece("diff.html", "rows", diff_view(diff, start, COMPARED_STEPS))
+
+
+def analysis(workspace: Workspace, id: str) -> Response:
+    run = workspace.run(id)
+    findings = workspace.findings(run.thread_id)
+    shown = list(findings.latest.values())
+    return draw(workspace, "analysis.html", run=head(run), opened=run, findings=findings, shown=shown)
+
+
+def result(workspace: Workspace, id: str) -> Response:
+    found = listing.result(workspace.reader, id)
+    run = workspace.run(found.data["thread_id"])
+    findings = workspace.findings(run.thread_id)
+    return draw(workspace, "analysis.html", run=head(run), opened=run, findings=findings, shown=[found])
+
+
+def audit(workspace: Workspace, id: str | None = None, page: PositiveInt = 1) -> Response:
+    run = None if id is None else workspace.run(id)
+    entries = workspace.reader.audit(run)[::-1]
+    context = {"run": head(run), "findings": workspace.findings(run.thread_id)} if run else {}
+    shown = entries[(page - 1) * AUDIT_ENTRIES : page * AUDIT_ENTRIES]
+    return draw(workspace, "audit.html", entries=shown, total=len(entries), number=page, size=AUDIT_ENTRIES, **context)
+
+
+def job(workspace: Workspace, id: str) -> Response:
+    found = workspace.jobs.get(id)
+    is_running = found.is_running
+    run = workspace.run(found.thread_id)
+    steps = []
+    # The replay's thread is written as it runs, so reading it shows how far it has got.
+    for origin in workspace.reader.history.replays(found.branch)[found.earlier_replays :][:1] if found.branch else ():
+        try:
+            replay = workspace.reader.run(origin.thread_id)
+        except (NotFoundError, NotRecordedError):
+            continue
+        steps = [outline(replay, step) for step in replay.steps[-WATCHED_STEPS:]]
+        steps = [step | {"status": "running"} if is_running and step["status"] == "stopped" else step for step in steps]
+        steps = [step | {"thread_id": replay.thread_id} for step in steps]
+    context = {"job": found, "is_running": is_running, "steps": steps}
+    return draw(workspace, "job.html", run=head(run), findings=workspace.findings(run.thread_id), **context)
+
+
+def download_report(workspace: Workspace, id: str) -> Response:
+    run = workspace.run(id)
+    name = re.sub(r"[^\w-]+", "-", run.thread_id, flags=re.ASCII).strip("-")[:80] or "run"
+    headers = {"Content-Disposition": f'attachment; filename="{name}.html"'}
+    return HTMLResponse(report(workspace.reader, run), headers=headers)

@@ -1,0 +1,117 @@
+"""What one console has open: the store, the graph if it was given one, and what it has read."""
+
+import time
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from langgraph_multiverse.analysis.options import checked, default_calls
+from langgraph_multiverse.analysis.verifier import Verifier
+from langgraph_multiverse.console.findings import Findings
+from langgraph_multiverse.console.jobs import Jobs
+from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
+from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.listing import PAGE, RunPage, RunSummary, list_runs, summary
+from langgraph_multiverse.multiverse import Multiverse
+from langgraph_multiverse.reader import Reader
+from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.diff import Diff
+from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.store.threads import ThreadInfo
+
+OPEN_RUNS = 6
+OPEN_STATES = 6
+SUMMARIES = 2_000
+LIST_SECONDS = 0.3
+"""A page of long runs takes longer than this to read. Its other rows are filled in by later requests."""
+
+
+class Workspace:
+    def __init__(
+        self, reader: Reader, verifier: Callable[..., Any] | None, proposer: Any, options: Mapping[str, Any]
+    ) -> None:
+        self.reader = reader
+        self.store = reader.history.store
+        self.verifier = verifier
+        self.proposer = proposer
+        self.options = dict(options)
+        self.settings = checked(options)  # type: ignore[arg-type]
+        if verifier is not None:
+            Verifier(verifier, self.settings.reference_outputs, self.settings.threshold)
+        self.jobs = Jobs()
+        self._judged: dict[str, tuple[str | None, str]] = {}
+        self._summaries: dict[ThreadInfo, RunSummary] = {}
+        self._run = lru_cache(OPEN_RUNS)(self._read_run)
+        self.state = lru_cache(OPEN_STATES)(self._read_state)
+        self.diff: Callable[[Run, Run], Diff] = lru_cache(2)(reader.diff)
+
+    @property
+    def can_run(self) -> bool:
+        return isinstance(self.reader, Multiverse)
+
+    @property
+    def multiverse(self) -> Multiverse:
+        if not isinstance(self.reader, Multiverse):
+            raise UsageError("This console only reads. Start it with --graph module:attribute to run things.")
+        return self.reader
+
+    def run(self, thread_id: str) -> Run:
+        thread = self.store.thread(thread_id)
+        return self._run(thread_id, thread.updated) if thread else self.reader.run(thread_id)
+
+    def _read_run(self, thread_id: str, updated: datetime) -> Run:
+        return self.reader.run(thread_id)
+
+    def step(self, run: Run, index: int) -> Step:
+        if not 0 <= index < len(run.steps):
+            raise NotFoundError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {index}.")
+        return run.steps[index]
+
+    def _read_state(self, run: Run, index: int, after: bool) -> Any:
+        """As plain data; or, where no checkpoint holds it, the error that says so."""
+        try:
+            return plain(self.reader.state(run, self.step(run, index), after=after))
+        except NotRecordedError as error:
+            return error.with_traceback(None)
+
+    def page(self, search: str, number: int) -> RunPage:
+        deadline = time.monotonic() + LIST_SECONDS
+
+        def summarise(thread: ThreadInfo) -> RunSummary:
+            if known := self._summaries.get(thread):
+                return known
+            if time.monotonic() > deadline:
+                return RunSummary(**thread._asdict(), status="unread")
+            if len(self._summaries) >= SUMMARIES:
+                self._summaries.clear()
+            self._summaries[thread] = read = summary(self.reader, thread, self.run)
+            return read
+
+        return list_runs(self.reader, search=search, offset=(number - 1) * PAGE, summarise=summarise)
+
+    def findings(self, thread_id: str) -> Findings:
+        """A verdict on a run lapses when its thread goes on. One on a replay is kept."""
+        judged = {name: verdict for name, (_, verdict) in list(self._judged.items())}
+        if thread_id in judged and self._judged[thread_id][0] != self.run(thread_id).root_hash:
+            del judged[thread_id]
+        return Findings(self.reader, thread_id, judged)
+
+    def judge(self, run: Run) -> None:
+        """A verifier may be a paid model, so it runs only after the user has run something, once for each run."""
+        if self.verifier is None or self._judged.get(run.thread_id, (None,))[0] == run.root_hash:
+            return
+        score = self.reader.score(run, self.verifier, reference_outputs=self.settings.reference_outputs)
+        if score is not None:
+            self._judged[run.thread_id] = run.root_hash, "passes" if score >= self.settings.threshold else "fails"
+
+    def policy(self, branch: Branch | None = None) -> ReplayPolicy:
+        """The policy that a replay started here runs under."""
+        stated = self.multiverse.engine.policy.overridden_by(branch.policy if branch else None)
+        return stated.overridden_by(self.settings.policy)
+
+    def budget(self, run: Run, task: str) -> int:
+        """The live model calls that are proposed to the user."""
+        calls = default_calls(sum(call.kind == "model" for call in run.calls)) * (2 if task == "repair" else 1)
+        return calls if self.settings.budget.calls is None else self.settings.budget.calls
