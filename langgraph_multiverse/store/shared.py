@@ -15,6 +15,7 @@ from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.cache import Cache
 from langgraph_multiverse.store.database import Database, T, is_postgres
 from langgraph_multiverse.store.freezing import Seen
+from langgraph_multiverse.store.guarded import Schemas
 from langgraph_multiverse.store.journal import Buffer
 from langgraph_multiverse.store.nodes import Node
 from langgraph_multiverse.store.schema import open_schema
@@ -46,6 +47,7 @@ class Shared:
             self.database.close()
             raise
         self.cipher = cipher
+        self.schemas = Schemas()
         self.seen = Seen(Cache(CACHE_BYTES), Cache(CACHE_BYTES))
         self.blobs = Blobs(self.sealer, self.seen.blobs)
         self.lock = threading.Lock()  # Guards the next two.

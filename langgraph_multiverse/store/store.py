@@ -14,6 +14,7 @@ from langgraph_multiverse.store import audit, checkpoints, documents, journal, r
 from langgraph_multiverse.store.checkpoints import CheckpointHeader
 from langgraph_multiverse.store.database import Session, T, batches
 from langgraph_multiverse.store.freezing import Freezer
+from langgraph_multiverse.store.guarded import Guarding
 from langgraph_multiverse.store.ids import pack_name, unpack_name
 from langgraph_multiverse.store.journal import Batch, Buffer
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
@@ -41,7 +42,7 @@ class Store:
         self.shared = shared
         self.location = shared.database.location
         # Whole rows and blobs are encrypted, after the inner serializer's bytes have been deduplicated.
-        self.serde = serde.serde if isinstance(serde, EncryptedSerializer) else serde
+        self.serde = Guarding(serde.serde if isinstance(serde, EncryptedSerializer) else serde, shared.schemas)
         self.tools = Tools(shared.sealer, shared.blobs, Freezer(self.serde, shared.sealer, shared.seen))
         self._database = shared.database
 
