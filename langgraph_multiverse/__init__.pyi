@@ -32,6 +32,8 @@ from .records.analysis import Shapley as Shapley
 from .records.branch import Branch as Branch
 from .records.branch import Snapshot as Snapshot
 from .records.diff import Diff as Diff
+from .records.experiment import Experiment as Experiment
+from .records.experiment import ExperimentSpec as ExperimentSpec
 from .records.interventions import CheckpointResume as CheckpointResume
 from .records.interventions import ContextMask as ContextMask
 from .records.interventions import HumanDecisionSubstitution as HumanDecisionSubstitution

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from langgraph_multiverse.analysis.experiment_facade import Experiments
 from langgraph_multiverse.analysis.facade import Analyses
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
@@ -16,7 +17,7 @@ from langgraph_multiverse.replay.recorded_graph import recorded_graph
 from langgraph_multiverse.twins import iterate_async, iterate_sync, run_async, run_sync
 
 
-class Multiverse(Reader, Analyses, Repairs):
+class Multiverse(Reader, Analyses, Experiments, Repairs):
     """Replays, forks and analyses the runs of a graph that was compiled with a `MultiverseSaver`.
 
     `context` is the runtime context for replays, since LangGraph does not checkpoint it.

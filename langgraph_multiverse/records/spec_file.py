@@ -57,9 +57,11 @@ class SpecFile:
     def error(self, message: str, *place: str | int) -> SpecError:
         """`place` is the keys and positions that lead to the fault. Keys may be spelled in snake_case."""
         line, path, node = self.root.start_mark.line if self.root else None, "", self.root
-        for part in place:
+        for position, part in enumerate(place):
             if found := _child(node, part):
                 part, line, node = found
+            elif node and (position < len(place) - 1 or not isinstance(node, yaml.MappingNode) or type(part) is int):
+                continue  # The file has a shorthand here.
             path += f"[{part}]" if isinstance(part, int) else f".{part}"
         where = self.name if line is None else f"{self.name}:{line + 1}"
         return SpecError(": ".join(filter(None, (where, printable(path.removeprefix(".")), message))))
@@ -78,18 +80,30 @@ class SpecFile:
         except ValidationError as error:
             raise self._invalid(error, place, model) from None
         except MultiverseError as error:
-            raise self.error(str(error), *place) from None
+            raise self.error(str(error), *place, *_place_within(error)) from None
 
     def _invalid(self, error: ValidationError, place: Place, model: type[BaseModel] | None) -> SpecError:
         problems = []
         for problem in error.errors()[:10]:
             where, message = problem["loc"], problem["msg"].removeprefix("Value error, ")
+            cause = problem.get("ctx", {}).get("error")
+            if not where and isinstance(inner := getattr(cause, "__context__", None), ValidationError):
+                return self._invalid(inner, place, model)
+            if problem["type"] == "too_short" and len(error.errors()) > 1:
+                continue  # Its items were refused, which is told already.
+            where = (*where, *_place_within(cause))
             if problem["type"] == "extra_forbidden":
                 message = f"unknown key. {nearest(str(where[-1]), _keys(model, where[:-1]))}"
             elif problem["type"] == "model_type":
                 message = "expected a mapping of keys to values."
             problems.append(str(self.error(message, *place, *where)))
         return SpecError("\n".join(problems))
+
+
+def _place_within(error: BaseException | None) -> Place:
+    """Our records turn a validation error into one of their own, which still knows the key at fault."""
+    inner = getattr(error, "__context__", None)
+    return inner.errors()[0]["loc"] if isinstance(inner, ValidationError) else ()
 
 
 def _child(node: yaml.Node | None, part: str | int) -> tuple[str | int, int, yaml.Node] | None:

@@ -1,0 +1,229 @@
+"""Running an experiment: each hypothesis beside a control that is resampled from the same point."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Unpack
+
+from langgraph_multiverse.analysis import statistics
+from langgraph_multiverse.analysis.experiment_plan import Case, SpecLike, cases, find_verifier, names, read_experiment
+from langgraph_multiverse.analysis.options import Options, checked
+from langgraph_multiverse.analysis.rollouts import Arm, Outcome, OutOfBudget, Rollouts
+from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.experiment import (
+    Experiment,
+    ExperimentSpec,
+    HypothesisResult,
+    RunResult,
+    Side,
+    StoredSide,
+)
+from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.records.run import Call, Cost, Run
+from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.twins import Work, blocking
+
+Verdict = Literal["better", "worse", "inconclusive"]
+
+_SPEC_OPTIONS = ("reference_outputs", "threshold", "budget", "concurrency", "seed")
+_BUDGET_MARGIN = 3
+"""A rollout may make more calls than the run did. Without a budget, it may on average make this many times more."""
+
+
+@dataclass
+class _Branching:
+    """An arm, the branch that stands for it, and a rollout in memory for each way that they have ended."""
+
+    arm: Arm
+    branch: Branch
+    samples: dict[bool | None, Run] = field(default_factory=dict)
+    kept: str | None = None
+
+
+def experiment(
+    engine: Engine, given: SpecLike, verifier: Callable[..., Any] | None, **options: Unpack[Options]
+) -> Work[Experiment]:
+    spec, file = yield from blocking(read_experiment, given)
+    planned = yield from blocking(cases, engine, spec, file, checked(options).policy)
+    stated: Any = {name: getattr(spec, name) for name in _SPEC_OPTIONS}
+    stated |= {name: value for name, value in options.items() if value is not None}
+    rollouts = Rollouts(engine, verifier or find_verifier(spec, file), task="experiment", **stated)
+    arms = []
+    for case in planned:
+        is_given = options.get("reference_outputs") is not None and not spec.base_runs
+        yield from rollouts.check(case.run, None if is_given else case.reference_outputs)
+        inherited = case.parent.interventions if case.parent else ()
+        arms.append([rollouts.arm(case.run, (*inherited, *own), case.at, case.policy) for own in (case.own, ())])
+    pairs = []
+    for case, (patched, control) in zip(planned, arms, strict=True):
+        branches = yield from blocking(_branches, engine, case)
+        pairs.append((_Branching(patched, branches[0]), _Branching(control, branches[1])))
+    complete = yield from _draw(rollouts, [side for pair in pairs for side in pair], spec.repetitions)
+    yield from _keep(rollouts, [side for pair in pairs for side in pair])
+    result = _result(rollouts, spec, planned, pairs, complete)
+    data = result.model_dump(mode="json")
+    for position, thread_id in enumerate(result.thread_ids):
+        key = f"{result.id}-{position}" if position else result.id
+        yield from blocking(engine.store.put_document, "experiment", key, thread_id, {**data, "id": key})
+    return result
+
+
+def _branches(engine: Engine, case: Case) -> tuple[Branch, Branch]:
+    place = case.at.id if isinstance(case.at, Call) else case.at
+    return _branch(engine, case, case.name, case.own), _branch(engine, case, f"control at step {place}", ())
+
+
+def _branch(engine: Engine, case: Case, name: str, own: Sequence[Intervention]) -> Branch:
+    """The branch that an earlier call of this experiment made, or else a new one."""
+    parent, run = case.parent, case.run
+    wanted = {
+        "name": name,
+        "parent_branch_id": parent.id if parent else run.branch_id,
+        "base_checkpoint_id": parent.base_checkpoint_id if parent else run.checkpoint_id,
+        "step": case.at.step if isinstance(case.at, Call) else case.at,
+        "call": case.at.id if isinstance(case.at, Call) else None,
+        "policy": case.policy.to_mapping(),
+        "interventions": [each.to_mapping() for each in (*(parent.interventions if parent else ()), *own)],
+    }
+    for stored in engine.store.documents("branch", parent.base_run_id if parent else run.thread_id):
+        if wanted.items() <= stored.items():
+            return engine.branch(stored["id"])
+    return engine.fork(parent or run, own, at=case.at, name=name, policy=case.policy)
+
+
+def _draw(rollouts: Rollouts, sides: list[_Branching], repetitions: int) -> Work[bool]:
+    """Round by round, so that an experiment which stops early has about as many rollouts of each arm."""
+    samples = {side.arm: side.samples for side in sides}
+    for side in sides:
+        side.samples = samples[side.arm]
+    if rollouts.options.budget.calls is None:
+        expected = _BUDGET_MARGIN * (repetitions + 1) * sum(arm.price for arm in samples)
+        calls = max(expected, rollouts.budget.calls or 0)
+        rollouts.meter.budget = rollouts.budget.model_copy(update={"calls": calls})
+    rounds = 16 * rollouts.concurrency // len(samples) + 1
+    for done in range(0, repetitions, rounds):
+        arms = [*samples] * min(rounds, repetitions - done)
+        try:
+            outcomes = yield from rollouts.draw(arms)
+        except OutOfBudget:
+            return False
+        for arm, outcome in zip(arms, outcomes, strict=True):
+            if outcome.run is not None and outcome.run.tape is not None and not outcome.accident:
+                samples[arm].setdefault(outcome.passed, outcome.run)
+    return not any(outcome.accident for arm in samples for outcome in rollouts.outcomes(arm))
+
+
+def _keep(rollouts: Rollouts, sides: list[_Branching]) -> Work[None]:
+    kept: dict[str, str | None] = {}
+    for side in sides:
+        if side.branch.id not in kept:
+            kept[side.branch.id] = yield from _replay_of(rollouts, side)
+        side.kept = kept[side.branch.id]
+
+
+def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
+    arm, stage = side.arm, rollouts.stage(side.arm.run)
+    ended = Counter(outcome.passed for outcome in rollouts.outcomes(arm) if not outcome.accident)
+    rolled = next((side.samples[passed] for passed, _ in ended.most_common() if passed in side.samples), None)
+    if rolled is None:
+        if earlier := (yield from blocking(rollouts.engine.replays, side.branch)):
+            return str(earlier[-1].thread_id)
+        if not ended or rollouts.meter.lacking(arm.price):
+            return None
+        # Its rollouts ran in another process, or in a call that was interrupted.
+        rolled = yield from stage.rollout(arm.interventions, at=arm.at, policy=arm.policy, meter=rollouts.meter)
+    kept: Run = yield from stage.keep(rolled, branch=side.branch)
+    return kept.thread_id
+
+
+def _side(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    tally = statistics.tally(outcome.passed for outcome in outcomes)
+    cost = sum((outcome.cost for outcome in outcomes), Cost(rollouts=len(outcomes)))
+    return {"tally": tally, "rate": statistics.rate(tally), "cost": cost}
+
+
+def _result(
+    rollouts: Rollouts,
+    spec: ExperimentSpec,
+    planned: Sequence[Case],
+    pairs: Sequence[tuple[_Branching, _Branching]],
+    complete: bool,
+) -> Experiment:
+    count = len(spec.hypotheses)
+    results = tuple(
+        _hypothesis(rollouts, name, planned[position::count], pairs[position::count], statistics.ALPHA / count)
+        for position, name in enumerate(names(spec))
+    )
+    verdicts = {result.verdict for result in results}
+    thread_ids = tuple(dict.fromkeys(pair[0].branch.base_run_id for pair in pairs))
+    findings = rollouts.findings()
+    findings["needs"] = (*findings["needs"], *_needs(results, findings["stale_tools"]))
+    return Experiment(
+        **findings,
+        name=spec.name,
+        verdict="better" if "better" in verdicts else "worse" if "worse" in verdicts else "inconclusive",
+        summary=_summary(results, complete),
+        thread_id=thread_ids[0],
+        thread_ids=thread_ids,
+        hypotheses=results,
+        repetitions=spec.repetitions,
+        complete=complete,
+    )
+
+
+def _hypothesis(
+    rollouts: Rollouts, name: str, planned: Sequence[Case], pairs: Sequence[tuple[_Branching, _Branching]], alpha: float
+) -> HypothesisResult:
+    runs = []
+    for case, pair in zip(planned, pairs, strict=True):
+        patched, control = (
+            StoredSide(**_side(rollouts.outcomes(side.arm)), branch_id=side.branch.id, replay_thread_id=side.kept)
+            for side in pair
+        )
+        difference, step = statistics.contrast(patched.tally, control.tally), pair[0].arm.step
+        runs.append(
+            RunResult(thread_id=case.run.thread_id, step=step, patched=patched, control=control, difference=difference)
+        )
+    # A run that is listed twice has the same rollouts twice, which are no more evidence.
+    arms = [dict.fromkeys(side.arm for side in sides) for sides in zip(*pairs, strict=True)]
+    pooled = [[outcome for arm in own for outcome in rollouts.outcomes(arm)] for own in arms]
+    treated, untreated = (Side(**_side(outcomes)) for outcomes in pooled)
+    return HypothesisResult(
+        name=name,
+        verdict=_verdict(pooled[0], pooled[1], alpha),
+        interventions=planned[0].own,
+        isolates_cause=len(planned[0].own) == 1,
+        patched=treated,
+        control=untreated,
+        difference=statistics.contrast(treated.tally, untreated.tally),
+        unfired=sum(bool(outcome.unfired) for outcome in pooled[0]),
+        runs=tuple(runs),
+    )
+
+
+def _verdict(patched: Sequence[Outcome], control: Sequence[Outcome], alpha: float) -> Verdict:
+    """A rollout that leaned on a stale tool result might have ended either way."""
+    first, second = (statistics.tally(None if o.stale_tools else o.passed for o in side) for side in (patched, control))
+    difference = statistics.contrast(first, second, alpha)
+    return "better" if difference.low > 0 else "worse" if difference.high < 0 else "inconclusive"
+
+
+def _needs(results: Sequence[HypothesisResult], stale_tools: Sequence[str]) -> Iterator[str]:
+    if stale_tools and any(result.verdict == "inconclusive" for result in results):
+        yield (
+            f"Rollouts that were served a stale result of {', '.join(stale_tools)} count towards no verdict. "
+            "Give a stub, or list it in pure_tools if its result depends on its arguments alone."
+        )
+    for result in results:
+        if result.unfired:
+            yield f"In {result.unfired} rollouts of {result.name!r}, an intervention met nothing to change."
+
+
+def _summary(results: Sequence[HypothesisResult], complete: bool) -> str:
+    decided = sorted((r for r in results if r.verdict != "inconclusive"), key=lambda r: -r.difference.value)
+    sentences = [
+        f"{r.name!r} does {r.verdict} than its control: {r.patched} passed, against {r.control}." for r in decided[:3]
+    ]
+    if not decided:
+        sentences.append("No hypothesis can be told from its control on these rollouts.")
+    return " ".join([*sentences, *([] if complete else ["Some rollouts are missing: run it again to continue."])])
