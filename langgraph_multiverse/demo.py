@@ -82,11 +82,15 @@ policy = ReplayPolicy(
 """Replays may look things up. A refund that is not on record gets a receipt, and no money moves."""
 
 
+def refunds_in(outputs: dict[str, Any]) -> list[dict[str, Any]]:
+    calls = [call for message in outputs["messages"] for call in getattr(message, "tool_calls", ())]
+    return [call["args"] for call in calls if call["name"] == "issue_refund"]
+
+
 def verifier(outputs: dict[str, Any]) -> bool:
     """There was exactly one refund, of what the customer paid."""
-    calls = [call for message in outputs["messages"] for call in getattr(message, "tool_calls", ())]
-    made = [call["args"] for call in calls if call["name"] == "issue_refund"]
-    order = ORDERS.get(made[0].get("order_id")) if len(made) == 1 else None
+    made = refunds_in(outputs)
+    order = ORDERS.get(str(made[0].get("order_id"))) if len(made) == 1 else None
     return order is not None and made[0].get("amount") == order.paid
 
 

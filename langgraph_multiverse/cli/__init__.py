@@ -1,1 +1,5 @@
-"""The `multiverse` command."""
+"""The `multiverse` command. Its modules import the rest of the package late, so that `--help` is quick."""
+
+from langgraph_multiverse.cli.app import main
+
+__all__ = ["main"]

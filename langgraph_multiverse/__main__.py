@@ -1,0 +1,4 @@
+from langgraph_multiverse.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""What analyses and repairs found, as text."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from langgraph_multiverse.cli import run_views
+from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
+from langgraph_multiverse.cli.wording import counted, in_flags, spent, toned
+from langgraph_multiverse.records.analysis import Attribution, Drift, Estimate, Faithfulness, Point, Shapley, Tally
+from langgraph_multiverse.records.experiment import Experiment
+from langgraph_multiverse.records.repair import Repair, Trial
+from langgraph_multiverse.render.digests import shorten
+
+Finding = Attribution | Shapley | Faithfulness | Drift | Repair | Experiment
+
+BAR = 16
+MOST_ATTEMPTS = 8
+
+
+def bar(estimate: Estimate) -> Text:
+    """Solid up to the value, and light from there to the top of its interval."""
+    value, high = (round(min(max(share, 0), 1) * BAR) for share in (estimate.value, estimate.high))
+    return styled(("█" * value, "cyan"), ("░" * (high - value) + "·" * (BAR - max(high, value)), "dim"))
+
+
+def passes(tally: Tally) -> str:
+    return f"{tally.passes} of {tally.total}" + (f" ({tally.undecided} undecided)" if tally.undecided else "")
+
+
+def _verdict(terminal: Terminal, found: Finding) -> None:
+    terminal.line((f"{type(found).__name__} of {found.thread_id}: ", "bold"), toned(found.verdict))
+    terminal.text(in_flags(found.summary), indent=2)
+
+
+def _footer(terminal: Terminal, found: Finding) -> None:
+    reused = f"; {counted(found.reused, 'stored rollout')} reused" if found.reused else ""
+    terminal.line()
+    terminal.facts(
+        [
+            *(("needs", (in_flags(need), "yellow")) for need in found.needs if need not in found.summary),
+            ("undecided", counted(found.undecided, "rollout") if found.undecided else None),
+            ("may be stale", ", ".join(found.stale_tools)),
+            ("spent", spent(found.cost) + reused),
+        ],
+        indent=0,
+    )
+
+
+def _curve(terminal: Terminal, points: Sequence[Point], notes: Sequence[Cell], title: str = "") -> None:
+    rows = [
+        (
+            f"{point.step} {point.node}" if point.node else "the end",
+            passes(point.tally),
+            bar(point.success),
+            str(point.success),
+            note,
+        )
+        for point, note in zip(points, notes, strict=True)
+    ]
+    if rows:
+        terminal.line()
+        terminal.table(["redone from", ">passed", "", "95% interval", title], rows, indent=2)
+
+
+def attribution(terminal: Terminal, found: Attribution) -> None:
+    _verdict(terminal, found)
+    if found.culprit:
+        terminal.line()
+        run_views.steps(terminal, [found.culprit], indent=2)
+    marks = dict.fromkeys(found.suspects[:1], ("suspect", "yellow"))
+    if found.culprit:
+        marks = {found.culprit.index: ("culprit", "red")}
+    _curve(terminal, found.curve, [marks.get(point.step, "") for point in found.curve])
+    if found.causes:
+        terminal.heading("Causes")
+        terminal.facts([(f"step {cause.input.step} {cause.kind}", shorten(cause.text, 400)) for cause in found.causes])
+    _footer(terminal, found)
+    if found.passing_thread_id:
+        terminal.suggest("Compare with a rollout that passed", "diff", found.passing_thread_id)
+
+
+def shapley(terminal: Terminal, found: Shapley) -> None:
+    _verdict(terminal, found)
+    shares = sorted(found.shares, key=lambda share: -share.blame.value)
+    if shares:
+        terminal.line()
+        rows = [(bar(share.blame), str(share.blame), shorten(share.label)) for share in shares]
+        terminal.table(["blame", ">95% interval", found.over.removesuffix("s")], rows, indent=2)
+    _footer(terminal, found)
+
+
+def faithfulness(terminal: Terminal, found: Faithfulness) -> None:
+    _verdict(terminal, found)
+    if found.steps:
+        terminal.line()
+        rows = [(str(each.step), str(each.shift), str(each.progressive), shorten(each.text)) for each in found.steps]
+        terminal.table([">step", ">shift if masked", ">with all later", "reasoning"], rows, indent=2)
+    _footer(terminal, found)
+
+
+def drift(terminal: Terminal, found: Drift) -> None:
+    _verdict(terminal, found)
+    health = ["" if point.health is None else f"{point.health:.2f}" for point in found.points]
+    _curve(terminal, found.points, health, "health" if any(health) else "")
+    _footer(terminal, found)
+
+
+def experiment(terminal: Terminal, found: Experiment) -> None:
+    _verdict(terminal, found)
+    rows = [
+        (toned(each.verdict), passes(each.patched.tally), passes(each.control.tally), str(each.difference), each.name)
+        for each in found.hypotheses
+    ]
+    terminal.line()
+    terminal.table(["verdict", ">passed", ">control", ">difference", "hypothesis"], rows, indent=2)
+    _footer(terminal, found)
+
+
+def repair(terminal: Terminal, found: Repair) -> None:
+    _verdict(terminal, found)
+    if found.interventions:
+        terminal.heading(
+            "The fix", (" carries over to other runs" if found.scope == "agent" else " mends this run only", "not bold")
+        )
+        fix(terminal, found)
+        terminal.heading("The evidence")
+        evidence(terminal, found)
+    elif found.attempts:
+        terminal.heading("Tried")
+        rows = [
+            (toned(each.result), passes(each.tally), shorten(" + ".join(map(str, each.interventions))))
+            for each in found.attempts
+        ]
+        terminal.table(["result", ">passed", "candidate"], rows[:MOST_ATTEMPTS], indent=2)
+        if rows[MOST_ATTEMPTS:]:
+            terminal.text((f"and {len(rows) - MOST_ATTEMPTS:,} more; --json has them all", "dim"), indent=2)
+    _footer(terminal, found)
+    if found.passing_thread_id:
+        terminal.suggest("Before and after", "diff", found.passing_thread_id)
+
+
+def fix(terminal: Terminal, found: Repair) -> None:
+    for each in found.interventions:
+        terminal.text((str(each), "cyan"), indent=2)
+    for line in found.diff.split("\n") if found.diff else ():
+        terminal.text((line, {"@": "dim", "-": "red", "+": "green"}.get(line[:1], "")), indent=2)
+
+
+def evidence(terminal: Terminal, found: Repair) -> None:
+    rows = [row for trial in found.trials for row in _arms(trial)]
+    terminal.table(["run", "", ">passed", "", "interval"], rows, indent=2)
+    notes = [*(trial for trial in found.trials if trial.result != "fixed"), *found.guards]
+    terminal.facts([(trial.thread_id, in_flags(trial.note)) for trial in notes])
+
+
+def _arms(trial: Trial) -> list[Sequence[Cell]]:
+    arms = ("as it was", trial.control, trial.control_rate), ("with the fix", trial.patched, trial.rate)
+    return [(trial.thread_id, label, passes(tally), bar(rate), str(rate)) for label, tally, rate in arms if rate]

@@ -1,0 +1,123 @@
+"""Finding the graph that `--graph` names."""
+
+import inspect
+import os
+import sys
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from anyio.from_thread import start_blocking_portal
+from dotenv import load_dotenv
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
+
+from langgraph_multiverse.cli.importing import module_and_object, search_in, users_code
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.multiverse import Multiverse
+from langgraph_multiverse.records.base import nearest
+from langgraph_multiverse.records.spec_file import read_spec
+
+PROJECT_FILE = "langgraph.json"
+
+
+def find_graph(given: str | None, cleanup: ExitStack) -> tuple[Any, bool]:
+    """A `Multiverse` or a compiled graph, and whether it is the LangGraph server's.
+
+    A factory that is a context manager stays open until `cleanup` closes.
+    """
+    reference, folder = located(given)
+    module, found = module_and_object(reference, "--graph", folder)
+    _stand_in_for_script(module)
+    with users_code(f"Building {reference}"):
+        if callable(found) and not isinstance(found, Pregel):
+            found = _built(found(**_factory_arguments(found, reference)), cleanup)
+        if isinstance(found, StateGraph):
+            found = found.compile()
+    if not isinstance(found, Pregel | Multiverse):
+        raise UsageError(
+            f"{reference} gives {type(found).__name__}, which is no graph. "
+            "Name a compiled graph, a StateGraph, a Multiverse, or a function that returns one."
+        )
+    return found, folder is not None
+
+
+def located(given: str | None) -> tuple[str, Path | None]:
+    """The graph's reference, and the folder of the project file that gave it, if one did."""
+    given = (given or "").strip()
+    file, _, name = given.rpartition(":") if ".json:" in given.lower() else (given, "", "")
+    path = Path(file).expanduser()
+    if path.suffix.lower() == ".json":
+        return _in_project(path, name)
+    if (path / PROJECT_FILE).is_file():
+        return _in_project(path / PROJECT_FILE, "")
+    if ":" not in given and path.suffix != ".py" and Path(PROJECT_FILE).is_file():
+        return _in_project(Path(PROJECT_FILE), given)
+    if not given:
+        raise UsageError(
+            "This command runs your graph. Name it with --graph module:attribute, --graph path/to/file.py:attribute "
+            f"or MULTIVERSE_GRAPH, or run it in a folder that has a {PROJECT_FILE}."
+        )
+    return given, None
+
+
+def _in_project(path: Path, name: str) -> tuple[str, Path]:
+    spec, folder = read_spec(path), path.resolve().parent
+    graphs = spec.data.get("graphs") if isinstance(spec.data, dict) else None
+    if not isinstance(graphs, dict) or not graphs:
+        raise UsageError(f'{path} lists no graphs. It needs "graphs": {{"agent": "./agent.py:graph"}}.')
+    if not name and len(graphs) > 1:
+        raise UsageError(f"{path} has several graphs: {', '.join(graphs)}. Choose one with --graph {path}:NAME.")
+    if (entry := graphs.get(name or next(iter(graphs)))) is None:
+        raise UsageError(f"{path} has no graph {name!r}. {nearest(name, graphs)}")
+    for dependency in spec.data.get("dependencies") or ():
+        for root in (folder / str(dependency), folder / str(dependency) / "src"):
+            if str(dependency).startswith(".") and root.is_dir():
+                search_in(root.resolve())
+    if isinstance(settings := spec.data.get("env"), dict):
+        os.environ.update({key: str(value) for key, value in settings.items() if key not in os.environ})
+    elif isinstance(settings, str):
+        load_dotenv(folder / settings, encoding="utf-8-sig")
+    return str(entry.get("path") if isinstance(entry, dict) else entry), folder
+
+
+def _stand_in_for_script(module: ModuleType) -> None:
+    """A run recorded by `python agent.py` has its classes stored as those of `__main__`, which is now this command."""
+
+    def find(name: str) -> type:
+        if not isinstance(found := vars(module).get(name), type):
+            raise AttributeError(name)
+        return found
+
+    vars(sys.modules["__main__"])["__getattr__"] = find
+
+
+def _factory_arguments(factory: Any, reference: str) -> dict[str, Any]:
+    known: dict[str, Any] = {"config": {"configurable": {}}, "checkpointer": None, "saver": None}
+    needed = [
+        each.name
+        for each in inspect.signature(factory).parameters.values()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    if unknown := [name for name in needed if name not in known]:
+        raise UsageError(
+            f"{reference} needs {', '.join(unknown)}, and a factory is given only config or checkpointer. "
+            "Name a function that supplies the rest."
+        )
+    return {name: known[name] for name in needed}
+
+
+def _built(made: Any, cleanup: ExitStack) -> Any:
+    if isinstance(made, AbstractContextManager):
+        return cleanup.enter_context(made)
+    if isinstance(made, AbstractAsyncContextManager):
+        return cleanup.enter_context(cleanup.enter_context(start_blocking_portal()).wrap_async_context_manager(made))
+    if inspect.isawaitable(made):
+        return cleanup.enter_context(start_blocking_portal()).call(partial(_awaited, made))
+    return made
+
+
+async def _awaited(made: Any) -> Any:
+    return await made

@@ -1,0 +1,93 @@
+"""The user's own objects, named as `module:attribute` or `path/to/file.py:attribute`."""
+
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from langgraph_multiverse.errors import MultiverseError, UsageError
+from langgraph_multiverse.records.base import nearest
+
+REFERENCE = re.compile(r"(?P<place>[^\W\d][\w.]*|.+\.py):(?P<attribute>[^\W\d][\w.]*)")
+
+
+def imported(reference: str, flag: str) -> Any:
+    return module_and_object(reference, flag)[1]
+
+
+def import_path(reference: str, folder: Path | None = None) -> str:
+    """A reference of either form as `module:attribute`."""
+    return f"{module_and_object(reference, 'A reference', folder)[0].__name__}:{reference.rpartition(':')[2].strip()}"
+
+
+def module_and_object(reference: str, flag: str, folder: Path | None = None) -> tuple[ModuleType, Any]:
+    if not (found := REFERENCE.fullmatch(reference.strip())):
+        raise UsageError(f"{flag} takes module:attribute or path/to/file.py:attribute, not {reference!r}.")
+    place, attribute, folder = found["place"], found["attribute"], folder or Path.cwd()
+    search_in(folder)
+    with users_code(f"Importing {place}"):
+        module = _from_file(folder / Path(place).expanduser()) if place.endswith(".py") else _by_name(place)
+        try:
+            return module, reduce(getattr, attribute.split("."), module)
+        except AttributeError:
+            public = [name for name in vars(module) if not name.startswith("_")]
+            raise UsageError(f"{place} has no attribute {attribute!r}. {nearest(attribute, public)}") from None
+
+
+def search_in(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+@contextmanager
+def users_code(doing: str) -> Iterator[None]:
+    """An exception inside is the user's to mend, so it is told in a line that says where."""
+    try:
+        yield
+    except (MultiverseError, BrokenPipeError):
+        raise
+    except (Exception, SystemExit) as error:
+        libraries = sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<"
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        raise UsageError(
+            f"{doing} raised {type(error).__name__}{where}: {error}\nSet MULTIVERSE_DEBUG=1 to see the traceback."
+        ) from error
+
+
+def _by_name(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(
+            f"There is no module {name!r} in {Path.cwd()} or among the installed packages. "
+            "Run the command from your project's folder, or give path/to/file.py:attribute."
+        ) from None
+
+
+def _from_file(path: Path) -> ModuleType:
+    """Under the name that its own project knows it by, because checkpoints name their classes by module."""
+    if not (path := path.resolve()).is_file():
+        raise UsageError(f"There is no file {path}.")
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    search_in(root)
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    if "." not in path.stem:
+        module = importlib.import_module(name)
+        if Path(getattr(module, "__file__", None) or "").resolve() == path:
+            return module
+    # Another module has that name.
+    spec = importlib.util.spec_from_file_location(re.sub(r"\W", "_", str(path)), path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,125 @@
+"""From options to the things that they name: the database, the graph on it, and runs."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.cli.options import Program
+from langgraph_multiverse.cli.terminal import Terminal
+from langgraph_multiverse.cli.wording import command_line
+from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
+from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.interventions.survey import step_index
+from langgraph_multiverse.reader import Reader
+from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.saver import MultiverseSaver
+from langgraph_multiverse.store import InertSerializer
+
+if TYPE_CHECKING:
+    from langgraph_multiverse.multiverse import Multiverse
+
+KEY_SETTING = "LANGGRAPH_AES_KEY"
+
+
+def required(db: str | None) -> str:
+    if not db:
+        raise UsageError("Name the database with --db PATH, or set MULTIVERSE_DB.")
+    return db
+
+
+def keyed(serde: SerializerProtocol | None) -> SerializerProtocol | None:
+    """The serializer, encrypted if LangGraph's key is set."""
+    if not os.environ.get(KEY_SETTING) or isinstance(serde, EncryptedSerializer):
+        return serde
+    try:
+        return EncryptedSerializer.from_pycryptodome_aes(serde=serde or JsonPlusSerializer())
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"{KEY_SETTING} is set, but cannot be used: {error}") from error
+
+
+def held(terminal: Terminal, saver: MultiverseSaver, db: str | None) -> MultiverseSaver:
+    terminal.db_flag = () if db and db == os.environ.get("MULTIVERSE_DB") else ("--db", saver.store.location)
+    return terminal.cleanup.enter_context(saver)
+
+
+def open_reader(terminal: Terminal, db: str | None, *, create: bool = False) -> Reader:
+    reader = Reader.open(required(db), serde=keyed(InertSerializer()), create=create)
+    held(terminal, reader.saver, db)
+    return reader
+
+
+def open_multiverse(terminal: Terminal, program: Program) -> "Multiverse":
+    """The user's graph on the saver of --db. Without --db, on its own saver if that is one of ours."""
+    from langgraph_multiverse.cli.graphs import find_graph
+    from langgraph_multiverse.cli.values import value_or_object
+    from langgraph_multiverse.internals import copy_graph
+    from langgraph_multiverse.multiverse import Multiverse
+
+    found, is_served = find_graph(program.graph, terminal.cleanup)
+    settings: dict[str, Any] = {}
+    if isinstance(found, Multiverse):
+        settings = {name: getattr(found.engine, name) for name in ("policy", "virtual_time", "context")}
+        found = found.engine.graph
+    if program.context is not None:
+        settings["context"] = value_or_object(program.context, "--context")
+    saver = found.checkpointer
+    if program.db or not isinstance(saver, MultiverseSaver) or saver.store.location == ":memory:":
+        saver = MultiverseSaver(required(program.db), serde=keyed(getattr(saver, "serde", None)), create=False)
+    held(terminal, saver, program.db)
+    if program.server or (is_served and not found.checkpointer):
+        from langgraph_multiverse.adapters.server import local
+
+        return Multiverse(local(found, saver, program.server), **settings)
+    return Multiverse(copy_graph(found, checkpointer=saver), **settings)
+
+
+def open_either(terminal: Terminal, program: Program) -> Reader:
+    """For commands that can do more with a graph, and import nothing without one."""
+    return open_multiverse(terminal, program) if program.graph else open_reader(terminal, program.db)
+
+
+def run_or_branch(reader: Reader, name: str) -> Run | Branch:
+    """A thread, a branch's id or name, `THREAD@CHECKPOINT`, or a trace: the first of these that exists."""
+    store = reader.saver.store
+    if store.thread(name):
+        return reader.run(name)
+    try:
+        return reader.branch(name)
+    except NotFoundError:
+        thread_id, _, checkpoint_id = name.rpartition("@")
+    return reader.run(address(thread_id, checkpoint_id) if checkpoint_id and store.thread(thread_id) else name)
+
+
+def find_run(reader: Reader, name: str) -> Run:
+    """A branch stands for its latest replay."""
+    if isinstance(found := run_or_branch(reader, name), Run):
+        return found
+    if not (replays := reader.history.replays(found)):
+        raise NotFoundError(
+            f"Branch {found.name!r} has no run yet. Make one with `{command_line('replay', found.id)}`."
+        )
+    return reader.run(replays[-1].thread_id)
+
+
+def base_of(reader: Reader, replay: Run) -> Run:
+    """The run that a replay was made from, as it was then."""
+    origin = reader.history.replay_of(replay.thread_id)
+    assert origin is not None
+    return reader.history.run(address(origin.base_thread_id, origin.base_checkpoint_id), origin.base_turn)
+
+
+def find_step(run: Run, name: str | int) -> Step:
+    return run.steps[step_index(run, name)]
+
+
+def state(reader: Reader, run: Run, step: Step, after: bool = False) -> Any:
+    """As plain data; None where no checkpoint holds it."""
+    try:
+        return plain(reader.state(run, step, after=after))
+    except NotRecordedError:
+        return None

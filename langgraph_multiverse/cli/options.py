@@ -1,0 +1,116 @@
+"""Arguments and groups of options that several commands share."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def option(name: str, metavar: str | None, help: str, section: str | None = None, **settings: Any) -> Any:
+    return Option(*name.split(), metavar=metavar, help=help, rich_help_panel=section, **settings)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return Argument(metavar=metavar, help=help, show_default=False)
+
+
+_GRAPH, _POLICY, _VERIFIER, _SPENDING = "Your graph", "What a replay may do", "Judging a run", "Spending"
+
+RunName = Annotated[str, argument("RUN", "A thread id, a LangSmith trace, or a branch for its latest replay.")]
+Db = Annotated[str | None, option("--db", "PATH", "A SQLite file or a postgresql:// URL.", envvar="MULTIVERSE_DB")]
+Reference = Annotated[
+    str | None, option("--reference", "VALUE", "The verifier's reference_outputs: JSON, text or @file.", _VERIFIER)
+]
+VerifierName = Annotated[
+    str | None,
+    option("--verifier", "MODULE:NAME", "The function that judges a run.", _VERIFIER, envvar="MULTIVERSE_VERIFIER"),
+]
+Proposer = Annotated[
+    str | None, option("--proposer", "MODEL", "The model that suggests fixes: provider:name, or module:attribute.")
+]
+
+
+@dataclass(frozen=True)
+class Policy:
+    models: Annotated[
+        str | None,
+        option("--models", "MODE", "recorded (none live), reuse (live if new) or resample (all live).", _POLICY),
+    ] = None
+    stubs: Annotated[
+        list[str] | None,
+        option("--stub", "TOOL=RESULT", "Answer a tool's new calls: JSON, text, @file or module:function.", _POLICY),
+    ] = None
+    live_tools: Annotated[
+        list[str] | None, option("--live-tool", "TOOL", "Let a tool's new calls run for real.", _POLICY)
+    ] = None
+    pure_tools: Annotated[
+        list[str] | None, option("--pure-tool", "TOOL", "Its result depends on its arguments alone.", _POLICY)
+    ] = None
+    live_nodes: Annotated[
+        list[str] | None, option("--live-node", "NODE", "Let a node connect or start a process.", _POLICY)
+    ] = None
+    simulator: Annotated[
+        str | None, option("--simulator", "MODEL", "A model that invents the other tools' results.", _POLICY)
+    ] = None
+    human: Annotated[
+        str | None, option("--human", "MODULE:NAME", "A function that answers new interrupt() questions.", _POLICY)
+    ] = None
+    drift: Annotated[
+        str | None, option("--drift", "MODE", "continue, or stop at the first call that is not on record.", _POLICY)
+    ] = None
+    max_model_calls: Annotated[
+        int | None, option("--max-model-calls", "N", "The most live model calls in one replay.", _POLICY)
+    ] = None
+    max_tokens: Annotated[int | None, option("--max-tokens", "N", "The most tokens in one replay.", _POLICY)] = None
+    max_steps: Annotated[int | None, option("--max-steps", "N", "The most steps in one replay.", _POLICY)] = None
+
+
+@dataclass(frozen=True)
+class Program:
+    db: Db = None
+    graph: Annotated[
+        str | None,
+        option(
+            "--graph",
+            "MODULE:NAME",
+            "module:attribute, file.py:attribute or langgraph.json[:name].",
+            _GRAPH,
+            envvar="MULTIVERSE_GRAPH",
+        ),
+    ] = None
+    context: Annotated[
+        str | None, option("--context", "VALUE", "Its runtime context: JSON, @file or module:attribute.", _GRAPH)
+    ] = None
+    server: Annotated[
+        str | None, option("--server", "URL", "A LangGraph server whose store answers reads not on record.", _GRAPH)
+    ] = None
+
+
+@dataclass(frozen=True)
+class Judge:
+    verifier: VerifierName = None
+    reference: Reference = None
+    threshold: Annotated[
+        float | None, option("--threshold", "SCORE", "The lowest score that passes: 0.5 unless given.", _VERIFIER)
+    ] = None
+
+
+@dataclass(frozen=True)
+class Spending:
+    budget: Annotated[int | None, option("--budget", "CALLS", "The most live model calls in all.", _SPENDING)] = None
+    budget_tokens: Annotated[int | None, option("--budget-tokens", "N", "The most tokens in all.", _SPENDING)] = None
+    budget_seconds: Annotated[float | None, option("--budget-seconds", "N", "The longest time.", _SPENDING)] = None
+    concurrency: Annotated[int | None, option("--concurrency", "N", "Rollouts at a time.", _SPENDING)] = None
+    seed: Annotated[int | None, option("--seed", "N", "Seeds the search, not your model.", _SPENDING)] = None
+    fresh: Annotated[bool, option("--fresh", None, "Reuse no stored rollouts.", _SPENDING)] = False
+    trace: Annotated[bool, option("--trace", None, "Trace every rollout in LangSmith.", _SPENDING)] = False
+
+
+@dataclass(frozen=True)
+class Study:
+    """What every analysis takes."""
+
+    program: Program
+    judge: Judge
+    spending: Spending
+    policy: Policy

@@ -1,0 +1,45 @@
+"""One replay, as `multiverse replay` and the shell make it."""
+
+from langgraph_multiverse.analysis.verifier import Verifier
+from langgraph_multiverse.cli import documents, exits, opening, progress, run_views, values
+from langgraph_multiverse.cli.importing import users_code
+from langgraph_multiverse.cli.options import Judge, Policy
+from langgraph_multiverse.cli.terminal import Terminal
+from langgraph_multiverse.errors import ReplayError
+from langgraph_multiverse.multiverse import Multiverse
+from langgraph_multiverse.reader import Reader
+from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.run import Run
+
+
+def standing_policy(reader: Reader, of: Run | Branch | None = None) -> ReplayPolicy:
+    """The policy that holds before any flag."""
+    graphs = reader.engine.policy if isinstance(reader, Multiverse) else ReplayPolicy()
+    return graphs.overridden_by(of.policy if isinstance(of, Branch) else None)
+
+
+def replay(terminal: Terminal, mv: Multiverse, of: Run | Branch, flags: Policy, judge: Judge) -> int:
+    verifier = judge.verifier and Verifier(values.verifier(judge), **values.judging(judge))
+    policy = values.policy(flags, standing_policy(mv, of))
+    try:
+        with progress.bar(terminal, "replaying"):
+            run = mv.replay(of, policy=policy)
+    except ReplayError as error:
+        if error.run is not None and terminal.as_json:
+            terminal.document({**documents.run_document(error.run), "replay_error": str(error)})
+        raise
+    passed = None
+    if verifier:
+        with users_code("The verifier"):
+            score = mv.score(run, verifier.function, reference_outputs=verifier.reference_outputs)
+        passed = None if score is None else score >= verifier.threshold
+    if terminal.as_json:
+        terminal.document({**documents.run_document(run), "passed": passed})
+    else:
+        run_views.replay(terminal, run, mv.diff(opening.base_of(mv, run), run), of, passed)
+    must_match = isinstance(of, Run) and (flags.models is None or policy.models == "recorded")
+    diverged = must_match and not (run.trust and run.trust.faithful)
+    if diverged or passed is False:
+        return exits.NO
+    return exits.INCONCLUSIVE if verifier and passed is None else exits.DONE

@@ -1,0 +1,76 @@
+"""What happens around every command: its streams, its errors and its exit code."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import TextIO
+
+from typer import Abort
+
+from langgraph_multiverse.cli import exits
+from langgraph_multiverse.cli.terminal import Terminal, visible
+from langgraph_multiverse.cli.wording import in_flags
+from langgraph_multiverse.errors import CorruptionError, MultiverseError, ReplayError
+
+DEBUG_SETTING = "MULTIVERSE_DEBUG"
+
+
+def carry_out(command: Callable[[Terminal], int | None], *, as_json: bool) -> int:
+    with _answer_stream(as_json) as stream, _visible_logs():
+        terminal = Terminal(stream, as_json=as_json)
+        try:
+            with terminal.cleanup:
+                code = command(terminal)
+            stream.flush()
+        except BrokenPipeError:
+            # Python flushes once more as it exits, and would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            return exits.CLOSED_PIPE
+        except (KeyboardInterrupt, Abort):
+            terminal.note(f"Stopped. {terminal.if_interrupted}".strip())
+            return exits.INTERRUPTED
+        except Exception as error:
+            return _report(terminal, error)
+    return code or exits.DONE
+
+
+def _report(terminal: Terminal, error: Exception) -> int:
+    expected = isinstance(error, MultiverseError | OSError)
+    if not expected or os.environ.get(DEBUG_SETTING):
+        terminal.note("".join(traceback.format_exception(error)).rstrip())
+    if not expected:
+        terminal.error("This was not expected. Unless the traceback points to your own code, please report it.")
+        return exits.BUG
+    terminal.error(in_flags(str(error)))
+    return exits.NO if isinstance(error, ReplayError | CorruptionError) else exits.MISTAKE
+
+
+@contextmanager
+def _answer_stream(as_json: bool) -> Iterator[TextIO]:
+    """Standard output. Under --json, whatever the user's graph or its subprocesses print goes to standard error."""
+    stream = sys.stdout
+    with ExitStack() as stack:
+        if as_json and stream is sys.__stdout__:
+            stream = stack.enter_context(open(os.dup(1), "w", encoding="ascii"))
+            stack.callback(os.dup2, stream.fileno(), 1)
+            os.dup2(2, 1)
+        if as_json:
+            stack.enter_context(redirect_stdout(sys.stderr))
+        yield stream
+
+
+class _VisibleLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(visible(self.format(record)), file=sys.stderr)
+
+
+@contextmanager
+def _visible_logs() -> Iterator[None]:
+    before, logging.lastResort = logging.lastResort, _VisibleLog(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.lastResort = before

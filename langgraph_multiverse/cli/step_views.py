@@ -1,0 +1,109 @@
+"""One step, with its calls and its state, as text."""
+
+import json
+from typing import Any
+
+from langgraph_multiverse.cli.terminal import Terminal
+from langgraph_multiverse.cli.wording import counted, local_time, toned
+from langgraph_multiverse.records.run import Call, Run, Step
+from langgraph_multiverse.records.targets import tool_name
+from langgraph_multiverse.render.digests import compact, messages_in, signature, words_of
+
+MOST_MESSAGES = 6
+MOST_CHARACTERS = 600
+
+
+def title(run: Run, found: Step) -> str:
+    name = " > ".join(found.path) if found.kind == "node" else found.kind
+    return f"Step {found.index} of {run.thread_id}: {name}"
+
+
+def step(terminal: Terminal, run: Run, found: Step, state: Any, *, full: bool = False) -> None:
+    terminal.line((title(run, found), "bold"), ", ", toned(found.status))
+    terminal.facts(
+        [
+            ("error", found.error and (found.error, "red")),
+            ("time", f"{local_time(found.time)}, for {found.duration:.3f} s, in turn {found.turn}"),
+            ("hash", found.hash),
+            ("trace", found.trace_id),
+        ]
+    )
+    terminal.heading("State before")
+    if state is None:
+        terminal.text(("No checkpoint holds it.", "dim"), indent=2)
+    else:
+        _fields(terminal, state, full, spell_out=full)
+    if found.patch:
+        terminal.heading("Patched")
+        _fields(terminal, found.patch, full)
+    for call in found.calls:
+        _call(terminal, call, full)
+    terminal.heading("Wrote" if found.kind == "node" else "Fed in")
+    for written in _unpacked(found.update):
+        _fields(terminal, written, full)
+
+
+def _unpacked(update: Any) -> list[Any]:
+    """A node may return Commands, each of which holds fields under `update`."""
+    commands = update if isinstance(update, list) and update else [update]
+    if not all(isinstance(each, dict) and each.keys() <= {"update", "goto", "graph"} for each in commands):
+        return [update]
+    return [
+        {**each.pop("update"), **each} if isinstance(each.get("update"), dict) else each for each in map(dict, commands)
+    ]
+
+
+def _call(terminal: Terminal, call: Call, full: bool) -> None:
+    notes = [
+        call.source,
+        *(["may be stale"] if call.stale else []),
+        *([counted(call.tokens, "token")] if call.tokens else []),
+    ]
+    terminal.heading(f"Call {call.id}: {call.kind} {call.name}", (f"  {', '.join(notes)}", "not bold dim"))
+    answer = ("error", (call.error, "red")) if call.error else None
+    if call.kind != "model":
+        result = answer or ("response", _clipped(call.response, full))
+        terminal.facts([("request", _clipped(call.request, full)), result])
+        return
+    request = call.request
+    rows: list[Any] = [("tools", ", ".join(map(tool_name, request["tools"])))]
+    rows += _conversation(request["messages"], full)
+    terminal.facts([*rows, answer or ("answer", (_said(call.response, full), "bold"))])
+
+
+def _fields(terminal: Terminal, value: Any, full: bool, *, spell_out: bool = True) -> None:
+    if not isinstance(value, dict) or not value:
+        terminal.text(("nothing", "dim") if value in (None, {}) else _clipped(value, full), indent=2)
+        return
+    for name, item in value.items():
+        messages = messages_in(item)
+        if messages and spell_out:
+            terminal.text((name, "dim"), indent=2)
+            terminal.facts(_conversation(messages, full), indent=4)
+        else:
+            terminal.facts([(name, counted(len(messages), "message") if messages else _clipped(item, full))])
+
+
+def _conversation(messages: list[dict[str, Any]], full: bool) -> list[tuple[str, Any]]:
+    hidden = 0 if full else len(messages) - MOST_MESSAGES - 1
+    kept = [messages[0], *messages[-MOST_MESSAGES:]] if hidden > 0 else messages
+    rows: list[tuple[str, Any]] = [(message["role"], _said(message, full)) for message in kept]
+    if hidden > 0:
+        rows.insert(1, ("", (f"… {counted(hidden, 'more message')}; --full shows all", "dim")))
+    return rows
+
+
+def _said(message: Any, full: bool) -> str:
+    if not (messages := messages_in(message)):
+        return _clipped(message, full)
+    proposed = messages[0].get("tool_calls")
+    calls = [each for each in proposed if isinstance(each, dict)] if isinstance(proposed, list) else []
+    parts = [words_of(messages[0]["content"]), *(signature(each.get("name"), each.get("args")) for each in calls)]
+    return "\n".join(_clipped(part, full) for part in parts if part) or '""'
+
+
+def _clipped(value: Any, full: bool) -> str:
+    text = json.dumps(value, indent=2, ensure_ascii=False) if full and not isinstance(value, str) else compact(value)
+    if full or len(text) <= MOST_CHARACTERS:
+        return text or '""'
+    return f"{text[:MOST_CHARACTERS]}… ({counted(len(text) - MOST_CHARACTERS, 'more character')})"

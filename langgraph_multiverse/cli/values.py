@@ -1,0 +1,156 @@
+"""From the text of options to values: JSON, interventions, policies, models and analysis options."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from langgraph_multiverse.cli.importing import REFERENCE, imported, users_code
+from langgraph_multiverse.cli.options import Judge, Policy, Study
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.records.analysis import Budget
+from langgraph_multiverse.records.base import nearest
+from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.spec_file import parse_spec, read_interventions, read_spec
+
+_UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def value(text: str, flag: str) -> Any:
+    """`@file`, JSON, or else the text itself."""
+    if text.startswith("@"):
+        return read_spec(Path(text[1:]).expanduser()).data
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith(("{", "[", '"')):
+            raise UsageError(f"{flag} starts like JSON, but is none: {error}. For text, use a JSON string.") from None
+        return text
+
+
+def value_or_object(text: str, flag: str) -> Any:
+    return imported(text, flag) if REFERENCE.fullmatch(text) and text[0] not in '@"' else value(text, flag)
+
+
+def function(reference: str, flag: str) -> Any:
+    if not callable(found := imported(reference, flag)):
+        raise UsageError(f"{flag} takes a function, and {reference} is {type(found).__name__}.")
+    return found
+
+
+def model(text: str, flag: str) -> Any:
+    """`provider:name`, unless what stands before the colon is a file or module in this folder."""
+    place = text.partition(":")[0]
+    if "." in place or Path(f"{place}.py").is_file() or Path(place, "__init__.py").is_file():
+        return imported(text, flag) if REFERENCE.fullmatch(text) else chat_model(text)
+    return chat_model(text)
+
+
+def chat_model(name: str) -> Any:
+    from langchain.chat_models import init_chat_model
+
+    with users_code(f"Setting up the model {name}"):
+        return init_chat_model(name)
+
+
+def interventions(given: list[str] | None) -> list[Intervention]:
+    """Each is inline JSON, a file, or `-` for standard input."""
+    found: list[Intervention] = []
+    for text in given or ():
+        if text == "-":
+            spec = parse_spec(sys.stdin.read(), "standard input")
+        elif text.lstrip().startswith(("{", "[")) and not os.path.isfile(text):
+            spec = parse_spec(text, "the argument")
+        else:
+            spec = read_spec(Path(text.removeprefix("@")).expanduser())
+        found += read_interventions(spec)
+    return found
+
+
+def policy(flags: Policy, standing: ReplayPolicy | None = None) -> ReplayPolicy:
+    """What the flags state. Names and stubs add to the standing ones: dropping a stub could let its tool run."""
+    standing = standing or ReplayPolicy()
+    stated = {name: given for name, given in vars(flags).items() if given is not None}
+    for name in {"live_tools", "pure_tools", "live_nodes"} & stated.keys():
+        stated[name] = tuple(dict.fromkeys([*getattr(standing, name), *stated[name]]))
+    if flags.stubs or flags.live_tools:
+        # A stub comes before a live call, so asking for the real tool takes the standing stub away.
+        kept = {name: stub for name, stub in standing.stubs.items() if name not in (flags.live_tools or ())}
+        if flags.stubs or kept.keys() != standing.stubs.keys():
+            stated["stubs"] = kept | dict(map(_stub, flags.stubs or ()))
+    if flags.simulator:
+        stated["simulator"] = model(flags.simulator, "--simulator")
+    if flags.human:
+        stated["human"] = function(flags.human, "--human")
+    return ReplayPolicy(**stated)
+
+
+def _stub(text: str) -> tuple[str, Any]:
+    name, equals, result = text.partition("=")
+    if not (name.strip() and equals):
+        raise UsageError(f"--stub takes TOOL=RESULT, such as refund=ok or refund=stubs:refund, not {text!r}.")
+    return name.strip(), value_or_object(result, f"--stub {name}")
+
+
+def verifier(judge: Judge) -> Any:
+    if not judge.verifier:
+        raise UsageError(
+            "This command needs a function that says whether a run passed. "
+            "Name it with --verifier module:function, or set MULTIVERSE_VERIFIER."
+        )
+    return function(judge.verifier, "--verifier")
+
+
+def judging(judge: Judge) -> dict[str, Any]:
+    reference = None if judge.reference is None else value(judge.reference, "--reference")
+    return stated(reference_outputs=reference, threshold=judge.threshold)
+
+
+def study(given: Study, standing: ReplayPolicy) -> dict[str, Any]:
+    """The options that every analysis takes."""
+    flags = given.spending
+    limits = flags.budget, flags.budget_tokens, flags.budget_seconds
+    return judging(given.judge) | stated(
+        policy=policy(given.policy, standing),
+        budget=None if limits == (None, None, None) else Budget(*limits),
+        concurrency=flags.concurrency,
+        seed=flags.seed,
+        reuse=False if flags.fresh else None,
+        trace=flags.trace or None,
+    )
+
+
+def stated(**options: Any) -> dict[str, Any]:
+    return {name: given for name, given in options.items() if given is not None}
+
+
+def age(text: str) -> timedelta:
+    """`m` is refused: read as minutes by one who meant months, it would delete nearly everything."""
+    found = re.fullmatch(r"(\d{1,8}(?:\.\d+)?)\s*([a-z]+)", text.strip().lower())
+    for short, unit in _UNITS.items():
+        if found and found[2] in (short, unit, unit[:-1]):
+            return timedelta(**{unit: float(found[1])})
+    raise UsageError(f"--older-than takes a number and a unit ({', '.join(_UNITS)}), such as 30d, not {text!r}.")
+
+
+def one_of(text: str, known: Sequence[str], flag: str) -> Any:
+    if (word := text.strip().lower().replace("-", "_")) not in known:
+        raise UsageError(f"{flag} cannot be {text!r}. {nearest(word, known)}")
+    return word
+
+
+def output_path(given: Path | None, thread_id: str, suffix: str) -> Path:
+    """A thread id is recorded text, so it must not choose a folder."""
+    name = re.sub(r"[^\w~-]+", "_", thread_id)[:60] + suffix
+    path = (given or Path()).expanduser()
+    path = path / name if path.is_dir() else path
+    with suppress(OSError), path.open("rb") as existing:
+        if path.is_file() and existing.read(16) == b"SQLite format 3\0":
+            raise UsageError(f"{path} is a database, and would be overwritten. Name another file.")
+    return path
