@@ -5,9 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli.options import (
-
-if TYPE_CHECKING:
-    from langgraph_multiverse.cli.terminal import Terminal
     Db,
     Program,
     Proposer,
@@ -18,6 +15,9 @@ if TYPE_CHECKING:
     argument,
     option,
 )
+
+if TYPE_CHECKING:
+    from langgraph_multiverse.cli.terminal import Terminal
 
 Output = Annotated[
     Path | None, option("--output --out -o", "FILE", "Where to write. Named after the run, unless given.")
@@ -71,11 +71,12 @@ def report(terminal: "Terminal", run: RunName, db: Db = None, output: Output = N
     """
     from langgraph_multiverse import console
     from langgraph_multiverse.cli import opening, values
+    from langgraph_multiverse.replay.export import write_bytes
 
     reader = opening.open_reader(terminal, db)
     found = opening.find_run(reader, run)
     path = values.output_path(output, found.thread_id, ".html")
-    path.write_text(console.report(reader, found), encoding="utf-8", errors="backslashreplace")
+    write_bytes(path, console.report(reader, found).encode(errors="backslashreplace"))
     _wrote(terminal, found.thread_id, path)
 
 

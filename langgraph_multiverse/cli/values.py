@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -149,8 +148,4 @@ def output_path(given: Path | None, thread_id: str, suffix: str) -> Path:
     """A thread id is recorded text, so it must not choose a folder."""
     name = re.sub(r"[^\w~-]+", "_", thread_id)[:60] + suffix
     path = (given or Path()).expanduser()
-    path = path / name if path.is_dir() else path
-    with suppress(OSError), path.open("rb") as existing:
-        if path.is_file() and existing.read(16) == b"SQLite format 3\0":
-            raise UsageError(f"{path} is a database, and would be overwritten. Name another file.")
-    return path
+    return path / name if path.is_dir() else path
