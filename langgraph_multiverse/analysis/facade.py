@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from langgraph_multiverse.analysis.options import Options, refuse_unknown
 from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Shapley
+from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.records.validation import Case, Validation
 from langgraph_multiverse.twins import Work, blocking, run_async, run_sync
 
 if TYPE_CHECKING:
@@ -36,6 +38,10 @@ class FaithfulnessOptions(Options, total=False):
 
 class DriftOptions(Options, total=False):
     state_scorer: Check | None
+    repeats: int
+
+
+class ValidateOptions(Options, total=False):
     repeats: int
 
 
@@ -87,6 +93,23 @@ class Analyses:
     async def adrift(self, run: Run | str, verifier: Check, **options: Unpack[DriftOptions]) -> Drift:
         result: Drift = await run_async(self._analyse("drift", run, verifier, options))
         return result
+
+    def validate(
+        self, fix: Repair, verifier: Check, cases: Iterable[Case], **options: Unpack[ValidateOptions]
+    ) -> Validation:
+        """Try a fix on other runs and on new inputs, each beside a control without it."""
+        return run_sync(self._validate(fix, verifier, cases, options))
+
+    async def avalidate(
+        self, fix: Repair, verifier: Check, cases: Iterable[Case], **options: Unpack[ValidateOptions]
+    ) -> Validation:
+        return await run_async(self._validate(fix, verifier, cases, options))
+
+    def _validate(self, fix: Repair, verifier: Check, cases: Iterable[Case], options: Any) -> Work[Validation]:
+        from langgraph_multiverse.analysis.validation import validate
+
+        refuse_unknown(options, ValidateOptions.__optional_keys__)
+        return validate(self.engine, fix, verifier, list(cases), **options)
 
     def _analyse(self, task: str, run: Run | str, verifier: Check, options: Mapping[str, Any]) -> Work[Any]:
         from langgraph_multiverse.analysis.rollouts import Rollouts

@@ -31,6 +31,8 @@ class Arm:
     policy: ReplayPolicy = field(compare=False, repr=False)
     price: int = field(compare=False)
     """The live calls that one rollout is expected to make."""
+    reference_outputs: Any = field(default=None, compare=False, repr=False)
+    """For an arm that changes the run's input, and so what the right answer is."""
 
     @property
     def step(self) -> int:
@@ -53,7 +55,7 @@ class Outcome(Record):
     answer: str | None = None
     """A hash of what it answered."""
     cost: Cost = Cost()
-    run: Run | None = Field(None, repr=False, exclude=True)
+    run: Run | None = Field(default=None, repr=False, exclude=True)
 
 
 def decisions(run: Run) -> list[Step]:

@@ -99,9 +99,7 @@ class Rollouts:
         """Make sure that the run replays, and judge it. This comes before any arm of that run."""
         if run in self._bases:
             return self._bases[run].outcome
-        options, verifier = self.options, self.verifier
-        if reference_outputs is not None:
-            verifier = Verifier(verifier.function, reference_outputs, verifier.threshold)
+        options, verifier = self.options, self.verifier.given(reference_outputs)
         judge = fingerprint(verifier.function, verifier.reference_outputs, verifier.threshold, self._answer)
         stage = yield from self.engine.stage(run, policy=options.policy)
         try:
@@ -275,7 +273,7 @@ class Rollouts:
         except WorkerLost as error:
             return Outcome(need=str(error), accident=True, departed=arm.step)
         try:
-            outcome = yield from self._judge(rolled, base.verifier)
+            outcome = yield from self._judge(rolled, base.verifier.given(arm.reference_outputs))
         except Exception as error:
             need = f"The verifier raised {type(error).__name__} on some rollouts ({error!s:.200}). Mend it."
             outcome = Outcome(need=need, accident=True)

@@ -35,6 +35,10 @@ class Verifier:
         self._role = role
         self._parameters = _parameters(function, role, has_reference=reference_outputs is not None)
 
+    def given(self, reference_outputs: Any) -> "Verifier":
+        """The same verifier with another reference, if there is one."""
+        return self if reference_outputs is None else Verifier(self.function, reference_outputs, self.threshold)
+
     def score(self, run: Run) -> Work[float]:
         """The run's score in 0..1. Whatever the function raises is raised."""
         args, kwargs = [], {}

@@ -16,17 +16,23 @@ def trace_metadata(plan: Plan) -> dict[str, Any]:
         "base_run": plan.source.run.thread_id,
         "branch": plan.branch_id,
         "fork_step": plan.cut.index,
-        "interventions": [aim.intervention.to_mapping() for aim in plan.aims],
+        "interventions": [_outline(aim.intervention.to_mapping()) for aim in plan.aims],
     }
     return {f"multiverse_{name}": value for name, value in facts.items() if value not in (None, [])}
 
 
-def mark_in_trace(run_manager: Any, frame: CallFrame) -> None:
+def _outline(intervention: dict[str, Any]) -> dict[str, Any]:
+    """Without the user's text: `hide_inputs` does not reach metadata, and every span repeats it."""
+    target = {key: value for key, value in intervention.get("target", {}).items() if key != "text"}
+    return {"kind": intervention["kind"], "target": target}
+
+
+def mark_in_trace(callbacks: Any, frame: CallFrame) -> None:
     """Have a call's span say where its answer came from, and count no tokens that nobody paid for."""
-    if run_manager is None or not frame.recorder.traced:
+    if not frame.recorder.traced:
         return
-    for handler in run_manager.handlers:
-        if isinstance(handler, LangChainTracer) and (span := handler.run_map.get(str(run_manager.run_id))):
+    for handler in getattr(callbacks, "handlers", callbacks) or ():
+        if isinstance(handler, LangChainTracer) and (span := handler.run_map.get(str(frame.run_id))):
             _amend_before_upload(span, frame)
 
 

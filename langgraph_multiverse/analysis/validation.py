@@ -1,0 +1,135 @@
+"""Trying a fix on other runs and on new inputs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from langgraph_multiverse.analysis.options import Options, whole_number
+from langgraph_multiverse.analysis.outcomes import Arm, Outcome
+from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.statistics import contrast, rate, tally
+from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.errors import InterventionError, UsageError
+from langgraph_multiverse.hashing import digest, link
+from langgraph_multiverse.records.analysis import Tally
+from langgraph_multiverse.records.interventions import InputPatch, Target
+from langgraph_multiverse.records.repair import Repair
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.validation import Case, CaseResult, Validation
+from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.twins import Work, blocking
+
+REPEATS = 5
+MAX_CASES = 10_000
+
+
+def validate(
+    engine: Engine,
+    fix: Repair,
+    verifier: Callable[..., Any],
+    cases: Sequence[Case],
+    repeats: int = REPEATS,
+    **options: Unpack[Options],
+) -> Work[Validation]:
+    _refuse_misuse(fix, cases)
+    whole_number("repeats", repeats)
+    shared = options.pop("reference_outputs", None)
+    references = [shared if case.reference_outputs is None else case.reference_outputs for case in cases]
+    # A verifier that needs a reference is refused here if any case lacks one.
+    common = None if any(reference is None for reference in references) else references[0]
+    rollouts = Rollouts(engine, verifier, task="validate", **{**options, "reference_outputs": common})  # type: ignore[arg-type]
+    template = yield from blocking(_first_turn, engine, fix.thread_id)
+    pairs = []
+    for case, reference in zip(cases, references, strict=True):
+        run = template if case.run is None else (yield from blocking(engine.run, case.run))
+        yield from rollouts.check(run, reference if case.run else None)
+        pairs.append(_arms(rollouts, run, fix, case, reference))
+    is_whole = True
+    try:
+        yield from rollouts.draw([arm for pair in pairs for arm in pair] * repeats)
+    except OutOfBudget:
+        is_whole = False
+    results = [
+        _result(case, *(_trusted(rollouts.outcomes(arm)) for arm in pair))
+        for case, pair in zip(cases, pairs, strict=True)
+    ]
+    return (yield from rollouts.publish("validation", _conclude(rollouts, fix, results, is_whole=is_whole)))
+
+
+def _refuse_misuse(fix: Repair, cases: Sequence[Case]) -> None:
+    if not isinstance(fix, Repair) or not fix.interventions:
+        raise UsageError("There is no fix to validate. Pass the result of mv.repair, with the verdict 'fixed'.")
+    if fix.scope != "agent":
+        raise UsageError("This fix mends one run only. For one that carries over, pass scope='agent' to mv.repair.")
+    if not 1 <= len(cases) <= MAX_CASES:
+        raise UsageError(f"A fix is validated on 1 to {MAX_CASES:,} cases, not {len(cases):,}.")
+    if not all(isinstance(case, Case) and (case.run or case.inputs is not None) for case in cases):
+        raise UsageError("Each case is a Case(name=..., inputs=...) or a Case(name=..., run=...).")
+
+
+def _first_turn(engine: Engine, thread_id: str) -> Run:
+    """A new input takes the place of a run's first. Its later turns answered something else, so they are left out."""
+    run = engine.run(thread_id)
+    later = next((feed for feed in run.tape.feeds[1:] if feed.start.kind == "input"), None)
+    if later is None:
+        return run
+    return engine.run(address(thread_id, later.start.checkpoint_id), later.previous.starts[-1].turn.hex())
+
+
+def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any) -> list[Arm]:
+    fed = [] if case.run else [InputPatch(target=Target(turn=0), value=case.inputs)]
+    try:
+        control = rollouts.arm(run, fed, at=0)
+    except InterventionError as error:
+        raise UsageError(f"The graph cannot take the input of case {case.name!r}: {error}") from None
+    try:
+        patched = rollouts.arm(run, [*fed, *fix.interventions], at=0)
+    except InterventionError as error:
+        raise UsageError(f"The fix does not fit the run of case {case.name!r}: {error}") from None
+    return [
+        dataclasses.replace(
+            arm, key=link(arm.key, case.name, digest([case.inputs, reference])), reference_outputs=reference
+        )
+        for arm in (patched, control)
+    ]
+
+
+def _trusted(outcomes: list[Outcome]) -> Tally:
+    return tally(None if outcome.stale_tools else outcome.passed for outcome in outcomes)
+
+
+def _majority(counts: Tally) -> bool | None:
+    return True if 2 * counts.passes > counts.total else False if 2 * counts.fails >= counts.total > 0 else None
+
+
+def _result(case: Case, patched: Tally, control: Tally) -> CaseResult:
+    changes: dict[Any, Any] = {(True, False): "mended", (False, True): "broken"}
+    outcomes = _majority(patched), _majority(control)
+    change: Any = "undecided" if None in outcomes else changes.get(outcomes, "same")
+    return CaseResult(name=case.name, patched=patched, control=control, change=change)
+
+
+def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_whole: bool) -> Validation:
+    patched = sum((result.patched for result in results), Tally())
+    control = sum((result.control for result in results), Tally())
+    effect = contrast(patched, control)
+    verdict: Any = "better" if effect.low > 0 else "worse" if effect.high < 0 else "inconclusive"
+    changes = [result.change for result in results]
+    findings = rollouts.findings()
+    if stale := findings["stale_tools"]:
+        need = f"Recorded results of {', '.join(stale)} may be stale. Stub them, or name them in pure_tools."
+        findings["needs"] += (need,)
+    return Validation(
+        thread_id=fix.thread_id,
+        verdict=verdict if is_whole else "inconclusive",
+        summary=(
+            f"On {len(results)} cases, {patched.passes} of {patched.total} rollouts passed with the fix and "
+            f"{control.passes} of {control.total} without. It mended {changes.count('mended')} cases "
+            f"and broke {changes.count('broken')}."
+        ),
+        rate=rate(patched),
+        control_rate=rate(control),
+        effect=effect,
+        cases=tuple(results),
+        **findings,
+    )
