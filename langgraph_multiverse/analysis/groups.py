@@ -7,60 +7,79 @@ until one group has passed: within that one, it is.
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
+from langgraph_multiverse.analysis.curves import Floats
 from langgraph_multiverse.twins import Work
 
 Group = tuple[int, ...]
+Kinds = NDArray[np.intp]
 
-GUESSES = 6_000
-PASSES_WHEN_RIGHT = 0.85
-_CLIMBS = 3
-_FLIPS = 60
+GUESSES = 20_000
+MOST_CELLS = 4_000_000
+"""Of guesses by inputs. Runs with very many inputs get fewer guesses."""
+RANDOM_GROUPS = 1_000
+PASSES_WHEN_RIGHT = 0.9
+ALIKE = 4.0
 
 
 class Guesses:
-    """A weighted sample of what the causes and the needed inputs might be."""
+    """A weighted sample of what the causes and the needed inputs might be, and the groups that would suit each."""
 
     def __init__(self, needed: Sequence[float], seed: int = 0) -> None:
-        """`needed` gives each input's prior chance of being needed for success."""
-        self._rng = rng = np.random.default_rng(seed)
-        chance, count = np.asarray(needed), len(needed)
-        # Some agents need most of their inputs, and some next to none. None needs hundreds.
-        density = rng.choice([0.1, 0.5, 1.2, 3.0, 7.0], (GUESSES, 1)) * min(1.0, 6 / chance.sum())
-        causes = np.zeros((GUESSES, count), dtype=bool)
-        picks = rng.choice(count, (GUESSES, 3), p=(1 - chance) / (1 - chance).sum())
-        sizes = rng.choice([1, 2, 3], (GUESSES, 1), p=[0.66, 0.28, 0.06])
-        np.put_along_axis(causes, np.where(np.arange(3) < sizes, picks, picks[:, :1]), True, axis=1)
-        needs = rng.random((GUESSES, count)) < np.minimum(chance * density, 0.95)
-        self._wants = np.where(causes, 1, np.where(needs, -1, 0)).astype(np.float32)
-        self._sizes = causes.sum(axis=1)
-        self._weights = np.full(GUESSES, 1 / GUESSES, dtype=np.float32)
+        """`needed` gives each input's prior chance of being needed for success. Equal chances make a kind."""
+        rng = np.random.default_rng(seed)
+        priors, kinds = np.unique(needed, return_inverse=True)
+        count = max(2_000, min(GUESSES, MOST_CELLS // len(kinds)))
+        causes = _causes(priors, kinds, count, rng)
+        # An agent tends to need most of a kind, or next to none.
+        density = rng.beta(priors * ALIKE, (1 - priors) * ALIKE, (count, len(priors)))[:, kinds]
+        wants = np.where(causes, 1, -1 * (rng.random(causes.shape) < density)).astype(np.float32)
+        self._groups = _groups(kinds, rng)
+        self._suits = self._groups.astype(np.float32) @ wants.T == causes.sum(axis=1)
+        self._weights = self._suits.any(axis=0) / count
+        self._chances = np.einsum("ij,j->i", self._suits, self._weights)
 
     @property
     def left(self) -> float:
-        """The chance that causes, if there are any, escaped every group so far."""
+        """The chance that causes, if there are any, escaped every group so far and could still be found."""
         return float(self._weights.sum())
 
     def next_group(self) -> Group:
         """The group likeliest to pass, given that all earlier ones did not."""
-        mask, fits = max((self._climb() for _ in range(_CLIMBS)), key=lambda found: self._weights[found[1]].sum())
-        self._weights[fits] *= 1 - PASSES_WHEN_RIGHT
-        return tuple(np.flatnonzero(mask).tolist())
+        best = self._chances.argmax()
+        suited = self._suits[best]
+        ruled_out = self._weights[suited] * PASSES_WHEN_RIGHT
+        self._weights[suited] -= ruled_out
+        self._chances -= self._suits[:, suited] @ ruled_out
+        return tuple(np.flatnonzero(self._groups[best]).tolist())
 
-    def _climb(self) -> tuple[np.ndarray, np.ndarray]:
-        rng, wants, weights = self._rng, self._wants, self._weights
-        start = wants[rng.choice(GUESSES, p=(chance := weights.astype(float)) / chance.sum())]
-        mask = (start > 0) | ((start == 0) & (rng.random(len(start)) < rng.random() ** 2))
-        misses = self._sizes - wants @ mask.astype(np.float32)
-        for _ in range(_FLIPS):
-            sign = np.where(mask, -1, 1)
-            near, fits = misses == 1, misses == 0
-            gain = weights[near] @ (wants[near] * sign > 0) - weights[fits] @ (wants[fits] != 0)
-            if gain[flip := gain.argmax()] <= 0:
-                break
-            misses -= wants[:, flip] * sign[flip]
-            mask[flip] ^= True
-        return mask, misses == 0
+
+def _causes(priors: Floats, kinds: Kinds, count: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """One to three for each guess, mostly of one kind."""
+    sizes = np.bincount(kinds)
+    chance = ((1 - priors) ** 2 / np.sqrt(sizes))[kinds]
+    picks = rng.choice(len(kinds), (count, 3), p=chance / chance.sum())
+    kind = kinds[picks[:, :1]]
+    fellows = np.argsort(kinds)[(np.cumsum(sizes) - sizes)[kind] + rng.integers(sizes[kind], size=(count, 3))]
+    picks = np.where(rng.random((count, 1)) < 0.8, fellows, picks)
+    picks = np.where(np.arange(3) < rng.choice([1, 2, 3], (count, 1), p=[0.7, 0.25, 0.05]), picks, picks[:, :1])
+    causes = np.zeros((count, len(kinds)), dtype=bool)
+    np.put_along_axis(causes, picks, True, axis=1)
+    return causes
+
+
+def _groups(kinds: Kinds, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """The groups to choose from: each kind and its halves, down to single inputs, and random ones for pairs."""
+    everyone = np.arange(len(kinds))
+    parts, groups = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)], []
+    while parts:
+        groups.append(np.isin(everyone, part := parts.pop()))
+        parts += np.array_split(part, 2) if len(part) > 1 else []
+    # A chance of 0 leaves a kind out, and of 1 takes it whole.
+    chances = rng.choice([0, 0, 0, 0, 0.15, 0.25, 0.35, 0.5, 0.7, 1], (RANDOM_GROUPS * 3, kinds.max() + 1))
+    drawn = rng.random((len(chances), len(kinds))) < chances[:, kinds]
+    return np.unique([*groups, *drawn[drawn.any(axis=1)][:RANDOM_GROUPS]], axis=0)
 
 
 def shrink(group: Group, passes: Callable[[Group], Work[bool]], kept: Group = ()) -> Work[Group]:

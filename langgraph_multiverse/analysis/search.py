@@ -18,6 +18,8 @@ from langgraph_multiverse.records.analysis import Estimate, Tally
 
 CURVES = 1000
 FUTURES = 4
+THRIFTY = 4
+"""Asked for more rollouts at a time than this, the search puts time before calls and leaves no slot empty."""
 FLAT = 0.12
 """A curve that falls by less than this is one that redoing does not help."""
 
@@ -110,7 +112,7 @@ class Search:
     def plan(self, width: int) -> list[int]:
         """At most `width` forks to roll out next. None once `verdict` is final."""
         if not self.samples:
-            return [0] * min(width, max(2, width // 4))
+            return [0] * (width if width > THRIFTY else min(width, 2))
         beliefs = self.beliefs()
         if len(beliefs) > 1 and self._undecidable(*beliefs):
             return []
@@ -203,7 +205,7 @@ class Search:
         # A redo that repeats the decision is a rollout of the kept arm.
         forks: list[int] = []
         arms = [float(len(test.otherwise)), float(len(test.kept))]
-        while len(forks) < width and min(arms) < pairs:
+        while len(forks) < width and (width > THRIFTY or min(arms) < pairs):
             keep = arms[0] > arms[1]
             forks.append(decision + keep)
             arms = [arms[0], arms[1] + 1] if keep else [arms[0] + 1 - repeat, arms[1] + repeat]

@@ -64,7 +64,7 @@ class Site:
         engine = self.engine
         settings = {"virtual_time": engine.virtual_time, "context": engine.context}
         path = self._graph or _import_path(engine.graph)
-        return Recipe(uuid.uuid4().hex, path, dumps(engine.store, self.stage.run), settings)
+        return Recipe(uuid.uuid4().hex, path, dumps(engine, self.stage.run, replays=False), settings)
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,7 @@ class Workers:
                 job = Job(site, rollout, loan, self._meter.largest_call, uuid.uuid4().hex)
                 future = yield from blocking(self._executor.submit, job)
                 spent = None
+                rolled: Run
                 rolled, spent = yield from twin(future.result, partial(asyncio.wrap_future, future))
                 return rolled
             except BrokenExecutor as error:
@@ -136,7 +137,7 @@ def _stage(recipe: Recipe) -> Stage:
     if not isinstance(graph, Pregel):
         raise UsageError(f"{recipe.graph!r} is a {type(graph).__name__}, not a graph or a function that builds one.")
     engine = Engine(graph.copy({"checkpointer": MultiverseSaver(":memory:")}), **recipe.settings)
-    return run_sync(engine.stage(loads(engine.store, recipe.export)))
+    return run_sync(engine.stage(loads(engine, recipe.export, trusted=True)))
 
 
 def _import_path(graph: Any) -> str:

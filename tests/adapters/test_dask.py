@@ -1,0 +1,47 @@
+import os
+
+import pytest
+from distributed import Client, LocalCluster
+from langgraph_multiverse.adapters.dask import DaskExecutor
+
+from langgraph_multiverse import UsageError
+from tests.support import remote
+
+
+@pytest.fixture(scope="module")
+def client():
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with LocalCluster(n_workers=2, threads_per_worker=2, **loopback) as cluster, Client(cluster) as client:
+        yield client
+
+
+def test_rollouts_run_on_both_workers(client, tmp_path):
+    mv, run = remote.record(tmp_path)
+    with DaskExecutor(client.scheduler.address, "tests.support.remote:graph") as executor:
+        found = mv.attribute(run, remote.no_slip, executor=executor)
+    callers = remote.callers(tmp_path)
+    assert (found.culprit.node, found.cost.model_calls) == ("step2", len(callers))
+    assert len(set(callers) - {os.getpid()}) == 2
+    assert not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.extensions["events"]._events))
+
+
+def test_a_graph_that_the_workers_cannot_import_is_named(client, tmp_path):
+    mv, run = remote.record(tmp_path)
+    with DaskExecutor(client, "tests.support.remote:grahp") as executor, pytest.raises(UsageError, match="grahp"):
+        mv.attribute(run, remote.no_slip, executor=executor)
+    with pytest.raises(UsageError, match="import path"):
+        DaskExecutor(client, "graph")
+
+
+def test_a_worker_killed_midway_loses_no_rollout_and_hides_no_call(client, tmp_path):
+    mv, run = remote.record(tmp_path)
+    (tmp_path / "die").touch()
+    with DaskExecutor(client) as executor:
+        found = mv.attribute(run, remote.no_slip, executor=executor, budget=600)
+    assert not (tmp_path / "die").exists()
+    assert (found.culprit.node, found.undecided) == ("step2", 0)
+    assert len(remote.callers(tmp_path)) < found.cost.model_calls <= 600
