@@ -47,11 +47,13 @@ def experiment(
     planned = yield from blocking(cases, engine, spec, file, checked(options).policy)
     stated: Any = {name: getattr(spec, name) for name in _SPEC_OPTIONS}
     stated |= {name: value for name, value in options.items() if value is not None}
+    references = [case.reference_outputs if spec.base_runs else None for case in planned]
+    if stated["reference_outputs"] is None and all(reference is not None for reference in references):
+        stated["reference_outputs"] = references[0]  # The verifier's signature is checked against one.
     rollouts = Rollouts(engine, verifier or find_verifier(spec, file), task="experiment", **stated)
     arms = []
-    for case in planned:
-        is_given = options.get("reference_outputs") is not None and not spec.base_runs
-        yield from rollouts.check(case.run, None if is_given else case.reference_outputs)
+    for case, reference in zip(planned, references, strict=True):
+        yield from rollouts.check(case.run, reference)
         inherited = case.parent.interventions if case.parent else ()
         arms.append([rollouts.arm(case.run, (*inherited, *own), case.at, case.policy) for own in (case.own, ())])
     pairs = []
