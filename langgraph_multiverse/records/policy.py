@@ -65,8 +65,17 @@ class ReplayPolicy(Spec):
         """This policy, with each field that `other` states replaced."""
         if other is None or not other.model_fields_set:
             return self
-        return self.model_copy(update={name: getattr(other, name) for name in other.model_fields_set})
+        stated = {name: _at_hand(getattr(other, name), getattr(self, name)) for name in other.model_fields_set}
+        if "stubs" in stated:
+            stated["stubs"] = {name: _at_hand(stub, self.stubs.get(name)) for name, stub in other.stubs.items()}
+        return self.model_copy(update=stated)
 
     def to_mapping(self) -> dict[str, Any]:
         """The stated fields as plain data. Functions and models are reduced to their names."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+
+def _at_hand(stated: Any, present: Any) -> Any:
+    """A stored branch has only the name of a function or model. One of that name and role that is here is it."""
+    is_same = isinstance(stated, InProcess) and is_in_process(present) and to_stored(present) == to_stored(stated)
+    return present if is_same else stated

@@ -50,6 +50,13 @@ def test_a_stub_stays_in_its_process_and_is_asked_for_by_name(travel, run, tmp_p
     assert reopened.replay(reopened.branches("trip")[0], policy={"stubs": {"refund": pretend}}).status == "completed"
 
 
+def test_a_stored_stub_is_found_again_in_the_policy_of_a_new_process(travel, run, tmp_path):
+    travel.mv.fork(run, CHEAP, policy=travel.mv.engine.policy)
+    reopened = Travel(location=tmp_path / "runs.db")
+    reopened.mv.replay(reopened.mv.branches("trip")[0])
+    assert reopened.stubbed == [("refund", 120)]
+
+
 def test_a_branch_stands_on_the_run_as_it_was_forked(travel, run):
     branch = travel.mv.fork(run)
     travel.say("Refund Rome")
