@@ -26,7 +26,7 @@ TASKS = {
 
 def open_editor(workspace: Workspace, place: Place) -> Answer:
     edit = editable(workspace, workspace.run(place.id), place)
-    return {"text": edit.text, "is_json": edit.is_json, "kind": edit.kind}
+    return {"text": edit.text, "is_json": edit.is_json or edit.holds_json, "kind": edit.kind}
 
 
 def fork(workspace: Workspace, place: Place, text: str, name: str = "") -> Answer:
@@ -55,8 +55,10 @@ def stub(workspace: Workspace, job: str, text: str) -> Answer:
 
 
 def _start_replay(workspace: Workspace, branch: Branch, stubs: dict[str, Any]) -> Answer:
-    mv, stated = workspace.multiverse, workspace.policy(branch)
-    policy = stated.model_copy(update={"stubs": {**stated.stubs, **stubs}})
+    mv = workspace.multiverse
+    # Only stubs are added. To state the branch's own live tools again would approve those of a loaded export.
+    added = ReplayPolicy(stubs={**workspace.policy(branch).stubs, **stubs}) if stubs else ReplayPolicy()
+    policy = (workspace.settings.policy or ReplayPolicy()).overridden_by(added)
     earlier = len(mv.history.replays(branch))
     job = Job(f"Running “{branch.name}”", branch.base_run_id, branch=branch, stubs=stubs, earlier_replays=earlier)
 
@@ -86,13 +88,14 @@ def analyse(
     if task not in TASKS:
         raise UsageError(f"There is no analysis {task!r}. Choose from {', '.join(TASKS)}.")
     job = Job(TASKS[task], run.thread_id, budget=budget)
-    options = {**workspace.options, "budget": workspace.settings.budget.model_copy(update={"calls": budget})}
+    limits = workspace.settings.budget.model_copy(update={"calls": budget})
+    options = {**workspace.options, "budget": limits, "progress": job.report}
     if task == "repair":
         guards = [workspace.run(name.strip()) for name in guard.split(",") if name.strip()]
         options.update(proposer=workspace.proposer, guard=guards)
     if task == "shapley":
         options["over"] = over
-    start = partial(getattr(mv, task), run, workspace.verifier, progress=job.report, **options)
+    start = partial(getattr(mv, task), run, workspace.verifier, **options)
     workspace.jobs.start(job, lambda: url("result", id=start().id))
     return {"url": url("job", id=job.id)}
 

@@ -12,6 +12,7 @@ from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, parse_intervention
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.render.digests import messages_in, proposals
+from langgraph_multiverse.render.formats import as_data, laid_out
 
 _REPLACES_RESPONSE = {
     "tool": "tool_result_substitution",
@@ -43,23 +44,35 @@ class Editable(NamedTuple):
         return not isinstance(self.value, str)
 
     @property
+    def holds_json(self) -> bool:
+        """Whether it is text that can be laid out as JSON, and then put back letter for letter."""
+        return not self.is_json and _on_one_line(self.value) == self.value and as_data(self.value) is not self.value
+
+    @property
     def text(self) -> str:
-        return json.dumps(self.value, ensure_ascii=False, indent=2) if self.is_json else str(self.value)
+        return laid_out(as_data(self.value)) if self.is_json or self.holds_json else str(self.value)
 
     def changed_to(self, text: str) -> Intervention:
         if not self.is_json and "\r\n" in self.value and "\n" not in self.value.replace("\r\n", ""):
             text = text.replace("\r\n", "\n").replace("\n", "\r\n")  # A text box gives every line break as LF.
-        value = parse_json(text) if self.is_json else text
+        value = parse_json(text) if self.is_json else _on_one_line(text) if self.holds_json else text
         if json.dumps(value) == json.dumps(self.value):
             raise UsageError("Nothing has changed yet. To run on as it is, use “Redo from here”.")
         return parse_intervention({"kind": self.kind, "target": self.target, "value": value})
+
+
+def _on_one_line(text: str) -> str:
+    data = as_data(text)
+    return text if data is text else json.dumps(data, ensure_ascii=False)
 
 
 def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise UsageError(f"This is not valid JSON: {error.msg}, at line {error.lineno}, column {error.colno}.") from None
+        raise UsageError(
+            f"This is not valid JSON: {error.msg}, at line {error.lineno}, column {error.colno}."
+        ) from None
     except (RecursionError, ValueError):
         raise UsageError("This JSON is nested too deeply, or has too long a number.") from None
 
@@ -110,8 +123,5 @@ def _of_call(call: Call, place: Place) -> Editable:
         return Editable(f"the arguments of {call.name}", "tool_args_patch", target, call.request)
     if call.kind == "model":
         return Editable("the model's response", "model_response_substitution", target, _spoken(call.response))
-    return Editable(f"the result of {call.name}", _REPLACES_RESPONSE[call.kind], target, call.response or _empty(call))
-
-
-def _empty(call: Call) -> Any:
-    return "" if call.error else call.response
+    result = "" if call.error else call.response
+    return Editable(f"the result of {call.name}", _REPLACES_RESPONSE[call.kind], target, result)

@@ -1,6 +1,7 @@
 """What is known of a run beyond its steps: its results, its branches, and what they say of it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +13,11 @@ _SHOWN_FIRST = ("repair", "attribution", "experiment", "shapley", "drift", "fait
 
 
 class Findings:
-    def __init__(self, reader: Reader, thread_id: str, judged: dict[str, str] | None = None) -> None:
-        """`judged` has the verdicts that this process's verifier gave, by thread id."""
+    def __init__(
+        self, reader: Reader, thread_id: str, root_hash: str | None, judged: Mapping[str, tuple[str, str]] | None = None
+    ) -> None:
+        """`judged` has the root hashes that this process's verifier saw, and its verdicts, by thread id."""
+        self.root_hash = root_hash
         self.reader = reader
         self.thread_id = thread_id
         self.judged = judged or {}
@@ -21,7 +25,7 @@ class Findings:
     @cached_property
     def results(self) -> list[Result]:
         """The newest of each kind comes first in its kind."""
-        return sorted(reversed(results(self.reader, self.thread_id)), key=lambda found: _SHOWN_FIRST.index(found.kind))
+        return sorted(results(self.reader, self.thread_id)[::-1], key=lambda found: _SHOWN_FIRST.index(found.kind))
 
     @cached_property
     def latest(self) -> dict[str, Result]:
@@ -30,10 +34,16 @@ class Findings:
             newest.setdefault(found.kind, found)
         return newest
 
+    def is_current(self, found: Result) -> bool:
+        """False once the thread has gone on from what the result judged."""
+        return found.data.get("root_hash") in (None, self.root_hash)
+
     @cached_property
     def marks(self) -> dict[int, str]:
         """The steps that a result blames."""
-        drift, attribution = (found.data if (found := self.latest.get(kind)) else {} for kind in ("drift", "attribution"))
+        drift, attribution = (
+            found.data if (found := self.latest.get(kind)) else {} for kind in ("drift", "attribution")
+        )
         marks = {drift["lost_at"]: "lost here"} if drift.get("lost_at") is not None else {}
         marks |= {cause["input"]["step"]: "cause" for cause in attribution.get("causes", ())}
         return marks | ({attribution["culprit"]["index"]: "culprit"} if attribution.get("culprit") else {})
@@ -43,14 +53,14 @@ class Findings:
         """`passes` or `fails`, by thread id, for this run and those of its replays that a verifier has seen."""
         verdicts = {}
         for found in reversed(self.results):
-            data = found.data
-            if data.get("verdict") == "passing" or data.get("passed") is True:
-                verdicts[self.thread_id] = "passes"
-            elif data.get("verdict") in _OF_A_FAILURE:
-                verdicts[self.thread_id] = "fails"
-            if data.get("passing_thread_id"):
-                verdicts[data["passing_thread_id"]] = "passes"
-        return verdicts | self.judged
+            if self.is_current(found) and (verdict := _verdict_on_base(found.data)):
+                verdicts[self.thread_id] = verdict
+            if passing := found.data.get("passing_thread_id"):
+                verdicts[passing] = "passes"
+        for thread_id, (root_hash, verdict) in self.judged.items():
+            if thread_id != self.thread_id or root_hash == self.root_hash:
+                verdicts[thread_id] = verdict
+        return verdicts
 
     @cached_property
     def replays(self) -> dict[str | None, list[dict[str, Any]]]:
@@ -68,3 +78,10 @@ class Findings:
             verdict = replays[-1]["verdict"] if replays else None
             branches.append({**branch.model_dump(mode="json"), "replays": replays, "verdict": verdict})
         return branches
+
+
+def _verdict_on_base(data: dict[str, Any]) -> str | None:
+    if data["verdict"] == "passing" or data.get("passed") is True:
+        return "passes"
+    is_settled = data["verdict"] != "inconclusive"
+    return "fails" if data["verdict"] in _OF_A_FAILURE or (is_settled and data.get("passed") is False) else None

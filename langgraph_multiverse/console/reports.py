@@ -13,7 +13,7 @@ COMPARED_STEPS = 200
 def report(reader: Reader, run: RunLike) -> str:
     """The run's steps, branches, latest results and audit trail. The branches that pass are compared first."""
     run = reader.run(run)
-    findings = Findings(reader, run.thread_id)
+    findings = Findings(reader, run.thread_id, run.root_hash)
     replayed = [branch for branch in reversed(findings.branches) if branch["replays"]]
     compared = sorted(replayed, key=lambda branch: (branch["verdict"] != "passes", not branch["interventions"]))
     comparisons = [

@@ -13,21 +13,19 @@ from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.changes import changes
 from langgraph_multiverse.records.run import Run, Step
-from langgraph_multiverse.records.views import changes_view, detail, head, outline
+from langgraph_multiverse.records.views import abridged, changes_view, detail, head, outline
 from langgraph_multiverse.render.tree import Node
 
 TIMELINE_STEPS = 400
 """The timeline holds this many steps around the open one, and moves along with it."""
-LATEST_MESSAGES = 3
+LATEST_MESSAGES = 2
 MOST_MESSAGES = 12
 EARLIER_MESSAGES = 40
 
 
-def run_page(
-    workspace: Workspace, id: str, step: int | None = None, q: str = "", after: bool = False
-) -> Response:
+def run_page(workspace: Workspace, id: str, step: int | None = None, q: str = "", after: bool = False) -> Response:
     run = workspace.run(id)
-    findings = workspace.findings(run.thread_id)
+    findings = workspace.findings(run)
     failed = (each.index for each in reversed(run.steps) if each.status == "failed" and run.status == "failed")
     opened = workspace.step(run, next(reversed(findings.marks), next(failed, 0)) if step is None else step)
     start = max(min(opened.index - TIMELINE_STEPS // 2, len(run.steps) - TIMELINE_STEPS), 0)
@@ -38,7 +36,7 @@ def run_page(
 
 def step_panels(workspace: Workspace, id: str, step: int, q: str = "", after: bool = False) -> Response:
     run = workspace.run(id)
-    shown = _shown(workspace, run, workspace.step(run, step), workspace.findings(run.thread_id), q, after)
+    shown = _shown(workspace, run, workspace.step(run, step), workspace.findings(run), q, after)
     return piece("step.html", "panels", shown)
 
 
@@ -89,7 +87,7 @@ def _shown(workspace: Workspace, run: Run, step: Step, findings: Findings, query
         "mark": findings.marks.get(step.index),
         "can_run": workspace.can_run,
         "fed": fed_messages(step.update) if step.kind == "input" else [],
-        "wrote": step.update,
+        "wrote": step.update if step.kind == "input" else abridged(step.update),
         "changes": changes_view(list(changes(*_with_fields(*states)))) if is_held else None,
         "is_parallel": sum(other.layer == step.layer for other in run.steps) > 1,
         "state": None if isinstance(states[after], NotRecordedError) else Node("", "", states[after]),

@@ -21,7 +21,7 @@ WATCHED_STEPS = 12
 
 def runs(workspace: Workspace, q: str = "", page: PositiveInt = 1) -> Response:
     found = workspace.page(q, page)
-    findings = {run.thread_id: workspace.findings(run.thread_id) for run in found.runs}
+    findings = {run.thread_id: workspace.findings(run) for run in found.runs}
     return draw(workspace, "runs.html", found=found, findings=findings, query=q, number=page)
 
 
@@ -33,7 +33,7 @@ def runs_as_data(
 
 def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
     run = workspace.run(id)
-    findings = workspace.findings(run.thread_id)
+    findings = workspace.findings(run)
     shown = findings.branches[::-1][(page - 1) * BRANCHES : page * BRANCHES]
     live_tools = {
         branch["id"]: workspace.policy(workspace.reader.branch(branch["id"])).live_tools
@@ -47,7 +47,7 @@ def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
 def compare(workspace: Workspace, a: str, b: str = "") -> Response:
     """Without `b`, the run is compared with its latest replay."""
     run = workspace.run(a)
-    findings = workspace.findings(run.thread_id)
+    findings = workspace.findings(run)
     names = {branch["replays"][-1]["thread_id"]: branch["name"] for branch in findings.branches if branch["replays"]}
     b = b.strip() or next(reversed(names), "")
     diff = branch = None
@@ -65,7 +65,7 @@ def compared_rows(workspace: Workspace, a: str, b: str, start: NonNegativeInt) -
 
 def analysis(workspace: Workspace, id: str) -> Response:
     run = workspace.run(id)
-    findings = workspace.findings(run.thread_id)
+    findings = workspace.findings(run)
     shown = list(findings.latest.values())
     return draw(workspace, "analysis.html", run=head(run), opened=run, findings=findings, shown=shown)
 
@@ -73,14 +73,14 @@ def analysis(workspace: Workspace, id: str) -> Response:
 def result(workspace: Workspace, id: str) -> Response:
     found = listing.result(workspace.reader, id)
     run = workspace.run(found.data["thread_id"])
-    findings = workspace.findings(run.thread_id)
+    findings = workspace.findings(run)
     return draw(workspace, "analysis.html", run=head(run), opened=run, findings=findings, shown=[found])
 
 
 def audit(workspace: Workspace, id: str | None = None, page: PositiveInt = 1) -> Response:
     run = None if id is None else workspace.run(id)
     entries = workspace.reader.audit(run)[::-1]
-    context = {"run": head(run), "findings": workspace.findings(run.thread_id)} if run else {}
+    context = {"run": head(run), "findings": workspace.findings(run)} if run else {}
     shown = entries[(page - 1) * AUDIT_ENTRIES : page * AUDIT_ENTRIES]
     return draw(workspace, "audit.html", entries=shown, total=len(entries), number=page, size=AUDIT_ENTRIES, **context)
 
@@ -100,7 +100,7 @@ def job(workspace: Workspace, id: str) -> Response:
         steps = [step | {"status": "running"} if is_running and step["status"] == "stopped" else step for step in steps]
         steps = [step | {"thread_id": replay.thread_id} for step in steps]
     context = {"job": found, "is_running": is_running, "steps": steps}
-    return draw(workspace, "job.html", run=head(run), findings=workspace.findings(run.thread_id), **context)
+    return draw(workspace, "job.html", run=head(run), findings=workspace.findings(run), **context)
 
 
 def download_report(workspace: Workspace, id: str) -> Response:

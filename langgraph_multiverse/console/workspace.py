@@ -41,7 +41,7 @@ class Workspace:
         if verifier is not None:
             Verifier(verifier, self.settings.reference_outputs, self.settings.threshold)
         self.jobs = Jobs()
-        self._judged: dict[str, tuple[str | None, str]] = {}
+        self._judged: dict[str, tuple[str, str]] = {}
         self._summaries: dict[ThreadInfo, RunSummary] = {}
         self._run = lru_cache(OPEN_RUNS)(self._read_run)
         self.state = lru_cache(OPEN_STATES)(self._read_state)
@@ -91,12 +91,8 @@ class Workspace:
 
         return list_runs(self.reader, search=search, offset=(number - 1) * PAGE, summarise=summarise)
 
-    def findings(self, thread_id: str) -> Findings:
-        """A verdict on a run lapses when its thread goes on. One on a replay is kept."""
-        judged = {name: verdict for name, (_, verdict) in list(self._judged.items())}
-        if thread_id in judged and self._judged[thread_id][0] != self.run(thread_id).root_hash:
-            del judged[thread_id]
-        return Findings(self.reader, thread_id, judged)
+    def findings(self, run: Run | RunSummary) -> Findings:
+        return Findings(self.reader, run.thread_id, run.root_hash, dict(self._judged))
 
     def judge(self, run: Run) -> None:
         """A verifier may be a paid model, so it runs only after the user has run something, once for each run."""

@@ -67,7 +67,7 @@ def run_view(run: Run, *, whole: bool) -> Data:
     for step in steps:
         original = run.steps[step["index"]]
         # A subgraph's update repeats the whole conversation, and the steps inside it have shown what is new.
-        step["wrote"] = None if step["look"] == "graph" else _tail(original.update)
+        step["wrote"] = None if step["look"] == "graph" else abridged(original.update)
         for call in step["calls"]:
             for part in ("prompts", "tools") if call["kind"] == "model" else ():
                 if (key := digest(call[part])) in told:
@@ -104,7 +104,7 @@ def _encloses(run: Run, step: Step) -> bool:
     return any(following.enclosing == step.index for following in run.steps[step.index + 1 : step.index + 2])
 
 
-def _tail(update: Any) -> Any:
+def abridged(update: Any) -> Any:
     """Nodes without a reducer return the whole of a list each time."""
     if not isinstance(update, dict):
         return update
@@ -119,7 +119,8 @@ def _tail(update: Any) -> Any:
 def _gist(step: Step) -> str:
     call = next((call for call in reversed(step.calls) if call.kind != "store"), None)
     if call is None:
-        return gist(step.update)
+        asked = step.update.get("__interrupt__") if isinstance(step.update, dict) else None
+        return f"asks: {gist(asked[0])}" if isinstance(asked, list) and asked else gist(step.update)
     if call.kind in ("model", "human"):
         return call.error or gist(call.response)
     return shorten(f"{call.name} → {call.error or words_of(call.response)}")

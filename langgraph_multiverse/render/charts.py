@@ -23,10 +23,10 @@ class Scale(NamedTuple):
         return [n * spacing for n in range(math.ceil(self.low / spacing), math.floor(self.high / spacing) + 1)]
 
 
-def scale_for(estimates: Iterable[Mapping[str, float] | None], start: float, end: float) -> Scale:
-    """From 0 to 1, and further by quarters where an interval needs it."""
+def scale_for(estimates: Iterable[Mapping[str, float] | None], start: float, end: float, reach: float = 1) -> Scale:
+    """From 0 to `reach`, and further by quarters where an interval needs it."""
     ends = [estimate[key] for estimate in estimates if estimate for key in ("low", "high")]
-    return Scale(math.floor(min([0, *ends]) * 4) / 4, math.ceil(max([1, *ends]) * 4) / 4, start, end)
+    return Scale(math.floor(min([0, *ends]) * 4) / 4, math.ceil(max([reach, *ends]) * 4) / 4, start, end)
 
 
 def labelled(points: Sequence[Mapping[str, Any]], x: Scale, first: int | None) -> list[Mapping[str, Any]]:

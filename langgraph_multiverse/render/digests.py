@@ -68,6 +68,11 @@ def said(value: Any) -> str:
     return "\n".join(filter(None, [words_of(value["content"]), *calls]))
 
 
+def name_of(target: dict[str, Any]) -> str:
+    """What to call an input that was masked."""
+    return str(target["id"] if target["kind"] == "tool" else target["text"] or target["id"])
+
+
 def gist(value: Any, limit: int = GIST) -> str:
     """One line for a state update, an input or a message."""
     if isinstance(value, dict) and not is_message(value):

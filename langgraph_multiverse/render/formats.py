@@ -12,7 +12,8 @@ from langgraph_multiverse.render.digests import signature
 
 LONGEST_TEXT = 200_000
 _LONGEST_COLOURED = 30_000
-_LINE = 64
+_LINE = 72
+_DEEPEST = 12
 _CONTEXT = 140
 # Control characters, the marks that reverse the text after them, and halves of surrogate pairs.
 _UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -57,16 +58,26 @@ def as_data(value: Any) -> Any:
     """Tools mostly answer with JSON in a string, which reads better laid out."""
     if isinstance(value, str) and value.startswith(("{", "[")) and len(value) <= LONGEST_TEXT:
         try:
-            json.dumps(data := json.loads(value), indent=1)
+            json.dumps(data := json.loads(value), indent=1)  # Nesting that only just loads may not dump.
         except (ValueError, RecursionError):
             return value
         return data
     return value
 
 
-def laid_out(value: Any) -> str:
+def laid_out(value: Any, indent: str = "", lead: int = 0) -> str:
+    """JSON in which whatever fits on a line stays on one."""
     line = json.dumps(value, ensure_ascii=False)
-    return line if len(line) <= _LINE else json.dumps(value, ensure_ascii=False, indent=2)
+    if not isinstance(value, dict | list) or not value or len(indent) + lead + len(line) <= _LINE:
+        return line
+    if len(indent) >= 2 * _DEEPEST:
+        return line
+    keys = (
+        [f"{json.dumps(key, ensure_ascii=False)}: " for key in value] if isinstance(value, dict) else [""] * len(value)
+    )
+    inner, items = f"{indent}  ", value.values() if isinstance(value, dict) else value
+    rows = (inner + key + laid_out(item, inner, len(key)) for key, item in zip(keys, items, strict=True))
+    return f"{line[0]}\n" + ",\n".join(rows) + f"\n{indent}{line[-1]}"
 
 
 def coloured(text: str) -> Iterator[tuple[str | None, str]]:

@@ -19,7 +19,12 @@ def environment(*packages: str, url: Callable[..., str] | None = None) -> Enviro
     """With `url`, pages link to other views and load what is long on demand. Without, they hold it all."""
     loader = ChoiceLoader([PackageLoader(package) for package in (*packages, __package__)])
     templates = Environment(
-        loader=loader, autoescape=True, finalize=formats.visible, trim_blocks=True, lstrip_blocks=True, auto_reload=False
+        loader=loader,
+        autoescape=True,
+        finalize=formats.visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
     )
     templates.globals.update(url=url, charts=charts, digests=digests, formats=formats, lanes=timeline, tree=tree)
     templates.filters.update(

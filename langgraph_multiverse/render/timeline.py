@@ -84,7 +84,7 @@ class _Layout:
             rows += self.branch_rows(end, fork_x, self.height - ROW // 2)
         for row in rows:
             if row.branch:
-                x, top = self.trunk_x.get(row.branch["step"], MARGIN), max(row.y - ROW * 3 // 4, 0)
+                x, top = self.trunk_x.get(row.branch["step"], MARGIN), row.y - ROW // 2
                 forks.append(f"M{x} {top}{_bend(x, top, row.x, row.y)}")
         width = max((row.x for row in rows), default=0) + MARGIN - 4
         return Timeline(rows, "".join(self.paths[False]), "".join(self.paths[True]), "".join(forks), width, self.height)

@@ -89,7 +89,7 @@ const showStep = coalesced(async () => {
   setParameters(given);
   const fresh = await load(`/step${location.search}`);
   if (one("#step").dataset.step === String(given.step)) swap(fresh, "state");
-  else swap(fresh, "step", "state", "facts");
+  else swap(fresh, "step", "changes", "state");
 });
 
 function goTo(index) {

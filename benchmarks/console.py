@@ -1,0 +1,106 @@
+"""How long the console's views take in Chromium, with 10,000 runs in the store and a run of 1,000 steps open.
+
+python -m benchmarks.console [--runs N] [--steps N] [--keep FILE]
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from urllib.parse import urlencode
+
+from langgraph.graph import START, MessagesState, StateGraph
+
+from langgraph_multiverse import Multiverse, MultiverseSaver, Reader, ToolResultSubstitution
+from tests.support.console import LAPTOP, chromium
+from tests.support.transcripts import Player, conversations, joined
+
+LONG = "long"
+FIRST_PAGE = 30
+KEY_PRESSES = 60
+SERVE = "import sys; from langgraph_multiverse import Reader, console; console.serve(Reader.open(sys.argv[1]), port=0)"
+PAINTED = "() => new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+PRESS = """key => new Promise(done => {
+  const start = performance.now();
+  const watcher = new MutationObserver(() => {
+    watcher.disconnect();
+    requestAnimationFrame(() => setTimeout(() => done(performance.now() - start)));
+  });
+  watcher.observe(document.querySelector(".debugger"), { childList: true });
+  document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+})"""
+
+
+def fill(path: Path, runs: int, steps: int) -> None:
+    """The list's first page is real conversations and the long run. The runs behind them are short."""
+    with MultiverseSaver(path) as saver:
+        builder = StateGraph(MessagesState).add_node("reply", lambda state: {"messages": [("ai", "Done.")]})
+        short = Multiverse(builder.add_edge(START, "reply").compile(checkpointer=saver)).graph
+        for number in range(runs - FIRST_PAGE - 1):
+            short.invoke({"messages": f"Task {number}"}, {"configurable": {"thread_id": f"task-{number}"}})
+        for conversation in conversations()[:FIRST_PAGE]:
+            player = Player(conversation, saver)
+            player.play(graph=Multiverse(player.graph).graph)
+        player = Player(joined(steps + 10), saver)
+        mv = Multiverse(player.graph)
+        player.play(LONG, graph=mv.graph)
+        calls = [call for call in mv.run(LONG).calls if call.kind == "tool"]
+        mv.replay(mv.fork(LONG, ToolResultSubstitution(call=calls[len(calls) // 2].id, value="Error: try again")))
+
+
+def measure(path: Path) -> None:
+    reader = Reader.open(path)
+    steps, total = len(reader.run(LONG).steps), reader.saver.store.count_threads(roots_only=True)
+    print(f"{total:,} runs, and one of {steps:,} steps. Milliseconds until painted, each view in a new server.")
+    print(f"{'view':34}{'first':>8}{'again':>8}")
+    late = {"id": LONG, "step": steps - KEY_PRESSES - 1}
+    views = {
+        "list of runs": ("", {}),
+        "list, last page": ("", {"page": total // 25}),
+        "list, searched": ("", {"q": "task-99"}),
+        "timeline, late step": ("run", late),
+        "timeline, state searched": ("run", {**late, "q": "economy"}),
+        "branches": ("branches", {"id": LONG}),
+        "comparison": ("compare", {"a": LONG}),
+        "analysis": ("analysis", {"id": LONG}),
+        "audit trail": ("audit", {"id": LONG}),
+    }
+    with chromium() as browser:
+        page = browser.new_page(viewport=LAPTOP)
+        for name, (view, query) in views.items():
+            with subprocess.Popen([sys.executable, "-c", SERVE, path], stdout=subprocess.PIPE, text=True) as server:
+                try:
+                    origin, _, token = server.stdout.readline().split()[-1].partition("/?")
+                    page.goto(f"{origin}/static/icon.svg?{token}")
+                    times = []
+                    for _ in range(2):
+                        assert page.goto(f"{origin}/{view}?{urlencode(query)}").ok
+                        times.append(page.evaluate(PAINTED))
+                    print(f"{name:34}{times[0]:8.0f}{times[1]:8.0f}")
+                    if query is late:
+                        presses = sorted(page.evaluate(PRESS, "ArrowDown") for _ in range(KEY_PRESSES))
+                finally:
+                    server.terminate()
+    median, high = statistics.median(presses), presses[int(0.95 * KEY_PRESSES) - 1]
+    print(
+        f"Stepping through the last {KEY_PRESSES}: median {median:.0f}, 95% within {high:.0f}, most {presses[-1]:.0f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=1_000)
+    parser.add_argument("--keep", type=Path, help="a database to fill once, and measure again")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = options.keep or Path(folder) / "runs.db"
+        if not path.exists():
+            fill(path, options.runs, options.steps)
+        measure(path)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""A console on a free loopback port, and a real Chromium to look at it."""
+
+import shutil
+import threading
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from playwright.sync_api import sync_playwright
+
+from langgraph_multiverse.console.server import Console
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+LAPTOP = {"width": 1280, "height": 800}
+MARKUP = (
+    "<script>window.obeyed=1</script><img src=/none onerror='window.obeyed=1'>"
+    '"><b id=obeyed>{{ 7*7 }}</b></textarea></title></style>\x1b[31m\u202e'
+)
+
+
+@contextmanager
+def running(reader, **options):
+    """The console's `client` carries its token."""
+    console = Console(reader, port=0, **options)
+    thread = threading.Thread(target=console.run, daemon=True)
+    thread.start()
+    headers = {"Authorization": f"Bearer {console.token}"}
+    try:
+        with httpx.Client(base_url=console.origin, headers=headers, timeout=60, trust_env=False) as console.client:
+            yield console
+    finally:
+        console.stop()
+        thread.join(20)
+
+
+@contextmanager
+def chromium():
+    if (path := shutil.which("chromium")) is None:
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+        yield browser
+        browser.close()
