@@ -54,6 +54,10 @@ class ReplayError(MultiverseError):
         super().__init__(message)
         self.run = run
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The run reads lazily from an open database, so it stays in this process.
+        return type(self), self.args
+
 
 class DivergenceError(ReplayError):
     """The graph made a request that is not in the record, and the policy allows no live call."""

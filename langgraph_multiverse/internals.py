@@ -108,8 +108,18 @@ def schema_classes(graph: Any) -> frozenset[tuple[str, ...]]:
         builder = getattr(each, "builder", None)
         schemas = [getattr(builder, f"{name}_schema", None) for name in ("state", "input", "output", "context")]
         schemas += [node.input_schema for node in getattr(builder, "nodes", {}).values()]
+        schemas += _response_schemas(each)
         found |= build_serde_allowlist(schemas=schemas, channels=getattr(each, "channels", None))  # type: ignore[arg-type]
     return frozenset(found)
+
+
+def _response_schemas(graph: Any) -> list[Any]:
+    """`create_agent` keeps its `response_format` nowhere but in its model node's closure."""
+    function: Any = getattr(getattr(getattr(graph, "nodes", {}).get("model"), "bound", None), "func", None)
+    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
+    if "initial_response_format" not in names:
+        return []
+    return [getattr(function.__closure__[names.index("initial_response_format")].cell_contents, "schema", None)]
 
 
 def listed_classes(serde: Any) -> frozenset[tuple[str, ...]]:
@@ -124,6 +134,21 @@ def seams() -> tuple[Any, Any]:
     from langgraph.pregel._loop import PregelLoop
 
     return RunnableSeq, PregelLoop
+
+
+def wrap_own_resources(replace: Any) -> None:
+    """Pass the checkpointer, store and cache of each graph that inherits none through `replace(graph, config, ...)`."""
+    from langgraph.pregel import Pregel
+
+    original = Pregel._defaults
+
+    def defaults(graph: Any, config: Any, **options: Any) -> Any:
+        chosen = original(graph, config, **options)
+        if constants.CONFIG_KEY_CHECKPOINTER in config.get("configurable", {}):
+            return chosen
+        return (*chosen[:4], *replace(graph, config, *chosen[4:7]), *chosen[7:])
+
+    Pregel._defaults = defaults  # type: ignore[method-assign,assignment]
 
 
 def count_body_steps(sequence: Any) -> int | None:
@@ -204,6 +229,14 @@ def format_tool_output(content: Any, artifact: Any, tool_call_id: str | None, na
     from langchain_core.tools.base import _format_output
 
     return _format_output(content, artifact, tool_call_id, name, "success")
+
+
+def without_sync_durability(config: Any) -> Any:
+    """A task's config. A subgraph with `checkpointer=False` fails if it inherits `durability="sync"`."""
+    given = config["configurable"]
+    if given.get(constants.CONFIG_KEY_DURABILITY) != "sync":
+        return config
+    return {**config, "configurable": {**given, constants.CONFIG_KEY_DURABILITY: "async"}}
 
 
 def loop_namespace(loop: Any) -> str:

@@ -1,12 +1,17 @@
 """Whose code is running: the user's, or a library's."""
 
 import os
+import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import PurePath
 from types import FrameType
 
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseLanguageModel
+
+_MODEL_METHODS = frozenset({"_generate", "_agenerate", "_stream", "_astream", "_call", "_acall"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _TASK_RUNNERS = ("langgraph.pregel", "asyncio.events", "asyncio.runners")
 
@@ -20,6 +25,16 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None and not module_of(frame).startswith(_TASK_RUNNERS):
         yield frame
         frame = frame.f_back
+
+
+def in_model_or_handler() -> bool:
+    """Whether the calling code is part of a chat model's implementation, or of a user's callback handler."""
+    for frame in callers(sys._getframe(2)):
+        name = frame.f_code.co_name
+        fits = name in _MODEL_METHODS or name.startswith("on_")
+        if fits and isinstance(frame.f_locals.get("self"), BaseLanguageModel | BaseCallbackHandler):
+            return True
+    return False
 
 
 def is_user_code(frame: FrameType) -> bool:

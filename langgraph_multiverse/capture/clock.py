@@ -3,20 +3,13 @@
 import os
 import random
 import secrets
-import sys
 import time
 import uuid
 from datetime import UTC, datetime, tzinfo
-from types import FrameType
 from typing import Any
 
-from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import BaseLanguageModel
-
-from langgraph_multiverse.capture.callers import callers
+from langgraph_multiverse.capture.callers import in_model_or_handler
 from langgraph_multiverse.capture.frames import current_frame
-
-_MODEL_METHODS = frozenset({"_generate", "_agenerate", "_stream", "_astream", "_call", "_acall"})
 
 
 def now(tz: tzinfo | None = UTC) -> datetime:
@@ -53,15 +46,7 @@ def draw_seed(frame: Any) -> int:
     return int(frame.draw("seed", lambda: secrets.randbits(63)))
 
 
-def in_model_or_handler(caller: FrameType) -> bool:
-    """A resampled model needs real randomness, and how often a handler runs depends on the stream mode."""
-    return any(
-        isinstance(frame.f_locals.get("self"), BaseLanguageModel | BaseCallbackHandler)
-        for frame in callers(caller)
-        if frame.f_code.co_name in _MODEL_METHODS or frame.f_code.co_name.startswith("on_")
-    )
-
-
 def _drawing_frame() -> Any:
     frame = current_frame()
-    return None if frame is None or in_model_or_handler(sys._getframe(1)) else frame
+    # A resampled model needs real randomness, and how often a handler runs depends on the stream mode.
+    return None if frame is None or in_model_or_handler() else frame

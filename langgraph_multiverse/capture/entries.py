@@ -37,6 +37,9 @@ class TurnStart(NamedTuple):
     virtual_time: bool = False
     trace: Sequence[Any] = ()
     """`[trace id, run id, project]` where LangSmith traced the turn."""
+    tuples: list[Any] | None = None
+    awaited: bool = False
+    """It ran on an event loop. Middleware, tools and models may have no other form."""
 
 
 class TurnEnd(NamedTuple):
@@ -81,6 +84,7 @@ class StepEnd(NamedTuple):
     patch_hash: str = ""
     raised: bool = False
     """The update is a `Command` that a subgraph raised for its parent."""
+    tuples: list[Any] | None = None
 
 
 class CallEntry(NamedTuple):
@@ -105,7 +109,8 @@ class CallEntry(NamedTuple):
     """The label of the call within which this one was made."""
     error: Sequence[Any] = ()
     extra: dict[str, Any] | None = None
-    """`pieces`, `writes`, `before`, `questions`, `raised`, `paid` and `stale`, where they apply."""
+    """`pieces`, `writes`, `before`, `questions`, `raised`, `tuples`,
+    `artifact`, `scores`, `paid` and `stale`, where they apply."""
     run_id: bytes | None = None
 
 

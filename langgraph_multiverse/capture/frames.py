@@ -132,7 +132,9 @@ def new_token() -> bytes:
 
 
 def frame_under(parent_run_id: UUID | None) -> Frame | None:
-    frame = FRAMES.get(parent_run_id)  # type: ignore[arg-type]
+    if parent_run_id is None:
+        return current_frame()  # Code that passes callbacks of its own cuts the run off from its parent.
+    frame = FRAMES.get(parent_run_id)
     effect = EFFECT.get()
     return effect[1] if effect and effect[0] is frame else frame
 
@@ -140,5 +142,6 @@ def frame_under(parent_run_id: UUID | None) -> Frame | None:
 def current_frame() -> Frame | None:
     """The node or tool that the calling code runs in, if it is being recorded."""
     config = var_child_runnable_config.get()
-    frame = frame_under(getattr(config.get("callbacks"), "parent_run_id", None)) if config else None
+    run_id = getattr(config.get("callbacks"), "parent_run_id", None) if config else None
+    frame = frame_under(run_id) if run_id else None
     return frame if frame is not None and frame.step is not None else None

@@ -9,9 +9,11 @@ from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import LLMResult
+from langchain_core.tracers.context import register_configure_hook
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 
-from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFrame, frame_under
+from langgraph_multiverse.capture.callers import callers, in_model_or_handler, module_of
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFrame, current_frame, frame_under
 from langgraph_multiverse.capture.live import LiveRecorder
 from langgraph_multiverse.capture.recorder import Recorder, logger
 from langgraph_multiverse.errors import UsageError
@@ -21,6 +23,9 @@ from langgraph_multiverse.twins import Work, run_async, run_sync
 
 PATCHED_SETTINGS = "multiverse_model_patch"
 """Metadata by which a replay says that it changed a model, which may not show in the model's parameters."""
+
+RELAYED = "multiverse_relayed"
+"""Metadata of a model run that only passes on what a recorded call answered."""
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -64,6 +69,12 @@ class _Ending:
     async def _awaited(self, result: Any, *, run_id: UUID, **kwargs: Any) -> None:
         if recorder := _end(run_id, partial(self.outcome, result, kwargs)):
             await run_async(_flush(recorder))
+
+
+def _is_dispatched_async() -> bool:
+    """Whether the event under way comes from an async run. A sync one may be under a loop too, as in a notebook."""
+    dispatcher = next((frame for frame in callers(sys._getframe()) if module_of(frame) != __name__), None)
+    return dispatcher is not None and bool(dispatcher.f_code.co_flags & inspect.CO_COROUTINE)
 
 
 def _flush(recorder: Recorder) -> Work[None]:
@@ -134,8 +145,9 @@ class RecordingHandler(GraphCallbackHandler):
     def on_chat_model_start(
         self, serialized: Any, messages: Sequence[Sequence[BaseMessage]], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        if (owner := kwargs["owner"]) and owner.step:
-            metadata, params = kwargs.get("metadata") or {}, kwargs.get("invocation_params") or {}
+        metadata, params = kwargs.get("metadata") or {}, kwargs.get("invocation_params") or {}
+        # A model that wraps others answers for them, and a replay that serves it never reaches them.
+        if (owner := kwargs["owner"]) and owner.step and not (RELAYED in metadata or in_model_or_handler()):
             if PATCHED_SETTINGS in metadata:
                 params = {**params, "patched": metadata[PATCHED_SETTINGS]}
             name = str(metadata.get("ls_model_name") or params.get("_type") or "model")
@@ -172,6 +184,17 @@ class RecordingHandler(GraphCallbackHandler):
     on_llm_error = _Ending(_model_failure)
 
 
+class _RunningHandler:
+    """Gives LangChain the handler of the step under way, for calls whose own `callbacks` replace the graph's."""
+
+    def get(self) -> Any:
+        frame = current_frame()
+        return frame and frame.recorder.handler
+
+
+register_configure_hook(_RunningHandler(), inheritable=True)  # type: ignore[arg-type]
+
+
 class MultiverseCallbackHandler(RecordingHandler):
     """Records each turn, node and call of a graph whose checkpointer is `saver`. It holds no state of its own."""
 
@@ -191,4 +214,5 @@ class MultiverseCallbackHandler(RecordingHandler):
             outer.recorder.yield_to_inner_run()
         recorder = LiveRecorder(self.saver.store, str(thread_id), run_id, inputs, virtual_time=self.virtual_time)
         recorder.handler = self
+        recorder.awaited = _is_dispatched_async()
         recorder.enter(run_id, Frame(recorder, run_id, None))

@@ -10,9 +10,10 @@ from uuid import UUID
 from langchain_core.messages import ToolMessage
 
 from langgraph_multiverse.capture import failures
-from langgraph_multiverse.capture.entries import CallEntry, Kept, TurnStart
+from langgraph_multiverse.capture.entries import CallEntry, Kept, StepEnd, TurnStart
 from langgraph_multiverse.capture.requests import plain_request
 from langgraph_multiverse.capture.tape import Feed, Scope, Tape, TapeCall, TapeStep
+from langgraph_multiverse.capture.tuples import restore_tuples
 from langgraph_multiverse.hashing import link, plain
 from langgraph_multiverse.internals import START
 from langgraph_multiverse.records.base import Lazy
@@ -69,6 +70,21 @@ def build_run(tape: Tape, thread_id: str, values: Callable[[], Any], **fields: A
 
 def thaw(kept: Kept | None) -> Any:
     return None if kept is None else kept.thaw()
+
+
+def exact_input(start: TurnStart) -> Any:
+    return restore_tuples(thaw(start.input), start.tuples)
+
+
+def exact_update(end: StepEnd) -> Any:
+    return restore_tuples(thaw(end.update), end.tuples)
+
+
+def exact_response(call: CallEntry) -> Any:
+    response, extra = thaw(call.response), call.extra or {}
+    if "artifact" in extra:
+        response.artifact = extra["artifact"].thaw()
+    return restore_tuples(response, extra.get("tuples"))
 
 
 def result_of(response: Any) -> Any:

@@ -1,18 +1,20 @@
 """Giving a replay's messages the ids that they had in the base run.
 
-Messages get random ids, from their constructor or a reducer. Recorded results, later turns and targets all refer to those
-ids, so a replay hands each message its old one as it is written.
+Messages get random ids, from their constructor or a reducer. Recorded results, later turns and targets all refer to
+those ids, so a replay hands each message its old one as it is written.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from difflib import SequenceMatcher
 from functools import partial
 from typing import Any
 
 from langchain_core.messages import BaseMessage, RemoveMessage, ToolMessage
 from langgraph.types import Command, Overwrite
 
-from langgraph_multiverse.capture.entries import CallEntry, StepEnd, TurnStart
+from langgraph_multiverse.capture.entries import CallEntry, Entry, StepEnd, TurnStart
+from langgraph_multiverse.capture.merkle import exact_input, exact_update
 from langgraph_multiverse.capture.requests import request_messages
 from langgraph_multiverse.capture.tape import Feed, Tape, TapeStep
 from langgraph_multiverse.hashing import as_message, digest
@@ -78,6 +80,16 @@ def map_own_result(result: Any, change: Callable[[ToolMessage], BaseMessage]) ->
     return map_updates(result, lambda _, value: map_messages(value, visit, loose=False)) if own else result
 
 
+def _written_by(entry: Entry) -> Any:
+    if type(entry) is TurnStart:
+        return exact_input(entry)
+    return exact_update(entry) if type(entry) is StepEnd else None
+
+
+def _is_from_a_reducer(id: str | None) -> bool:
+    return id is not None and len(id) == 36 and id.count("-") == 4
+
+
 class KnownIds:
     """The ids of a run's messages, by content, in the order in which they appeared."""
 
@@ -86,13 +98,17 @@ class KnownIds:
         self.by_content: dict[str, list[str]] = {}
         self.all: set[str] = set()
         self._has_read_requests = False
+        self._nameless: list[tuple[str, str]] = []
+        """The type and content of each message that was written as a string, tuple or mapping."""
+        rewritten: list[BaseMessage] = []
         feeds = {feed.start.turn: feed for feed in tape.feeds}
         for entry in tape.entries:
             if type(entry) is CallEntry and entry.response and entry.kind in ("model", "tool", "effect"):
                 # These come with the call when it is served, so no other message may be given them.
                 self.all.update(m.id for m in messages_in(entry.response.thaw()) if m.id and m.type != "human")
-            kept = entry.input if type(entry) is TurnStart else entry.update if type(entry) is StepEnd else None
-            written = list(messages_in(kept.thaw())) if kept else []
+            update = _written_by(entry)
+            written = list(messages_in(update))
+            self._note_nameless(update)
             if any(isinstance(message, RemoveMessage) for message in written):
                 writer = tape.step_of(entry.turn, entry.id) if type(entry) is StepEnd else feeds[entry.turn]
                 if (state := state_before(writer)) is None:
@@ -100,8 +116,31 @@ class KnownIds:
                 self._learn_state(state)
             if type(entry) is TurnStart:
                 self.all.update(m.id for m in written if m.id and not isinstance(m, RemoveMessage))
+            rewritten += (m for m in written if m.id not in self.all and _is_from_a_reducer(m.id))
             self._learn(written)
         self._learn_state(final)
+        self._pair_rewritten(rewritten)
+
+    def _note_nameless(self, update: Any) -> None:
+        def note(message: BaseMessage) -> BaseMessage:
+            self._nameless.append((message.type, digest(message)))
+            return message
+
+        if isinstance(update, dict) and "messages" in update:
+            given = update["messages"]
+            for item in given if isinstance(given, list) else [given]:
+                if not isinstance(item, BaseMessage):
+                    map_messages(item, note, loose=True)
+
+    def _pair_rewritten(self, rewritten: list[BaseMessage]) -> None:
+        """A message that a node rewrote, as a PII filter does, shows its id only beside its new content."""
+        first_contents = {content for _, content in self._nameless}
+        lost = [(kind, content) for kind, content in self._nameless if content not in self.by_content]
+        for message in rewritten if lost else ():
+            original = next((each for each in lost if each[0] == message.type), None)
+            if original and message.id and digest(message) not in first_contents:
+                lost.remove(original)
+                self.by_content.setdefault(original[1], []).append(message.id)
 
     def _learn_requests(self, tape: Tape) -> None:
         """With no checkpoint to tell what a removal removed, a model may have seen it."""
@@ -161,6 +200,43 @@ class IdDealer:
                 return message.model_copy(update={"id": ids[position]})
         self.taken.update([id] if id else ())
         return message
+
+
+def mentions_old_messages(fed: Any) -> bool:
+    return any(message.id and message.type != "human" for message in messages_in(fed))
+
+
+def retarget(fed: Any, then: Any, now: Any) -> Any:
+    """A turn that removes, replaces or repeats messages of the state `then`, made to fit the state `now`."""
+    old, new = ({m.id: m for m in messages_in(state) if m.id} for state in (then, now))
+    old_ids, new_ids = list(old), list(new)
+    twins: dict[str, str] = {}
+    for _, start, end, new_start, new_end in SequenceMatcher(None, old_ids, new_ids, autojunk=False).get_opcodes():
+        # From the end, where the answer is, since a branch may have taken more or fewer steps to reach it.
+        spare = new_ids[new_start:new_end]
+        for id in reversed(old_ids[start:end]):
+            if twin := next((other for other in reversed(spare) if new[other].type == old[id].type), None):
+                twins[id] = twin
+                del spare[spare.index(twin) :]
+
+    def fitted(value: Any) -> Any:
+        if isinstance(value, list):
+            return [fitted(item) for item in value if not _is_moot(item, old, twins)]
+        if not isinstance(value, BaseMessage) or value.id not in old:
+            return value
+        if value.id not in twins:
+            return [] if _is_moot(value, old, twins) else value
+        own = new[twins[value.id]]
+        return own if value == old[value.id] else value.model_copy(update={"id": own.id})
+
+    return map_updates(fed, lambda _, value: fitted(value))
+
+
+def _is_moot(value: Any, old: Mapping[str, BaseMessage], twins: Mapping[str, str]) -> bool:
+    """Whether it removes or merely repeats a message that the replay never wrote."""
+    if not isinstance(value, BaseMessage) or not value.id or value.id not in old or value.id in twins:
+        return False
+    return isinstance(value, RemoveMessage) or value == old[value.id]
 
 
 def _rename(value: Any, renamed: dict[str, str]) -> Any:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import UUID
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
+from langgraph.store.base import Item
 from langgraph.types import Command
 
 from langgraph_multiverse.capture import failures
@@ -31,6 +32,7 @@ from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFr
 from langgraph_multiverse.capture.requests import Conversation
 from langgraph_multiverse.capture.sinks import JournalSink, Sink
 from langgraph_multiverse.capture.tracing import index_trace
+from langgraph_multiverse.capture.tuples import find_tuples
 from langgraph_multiverse.hashing import digest, link, plain, request_digest
 from langgraph_multiverse.internals import RESUME, START, is_interrupt_id, task_indices
 from langgraph_multiverse.records.run import CallKind, Source
@@ -56,6 +58,7 @@ class Recorder:
         self.traced = False
         self.unindexed_trace: Sequence[Any] = ()
         self.paused = False
+        self.awaited = False
         self.checkpoint_ids: list[str] = []
         self.handler: object = None
         self.run_ids: set[UUID] = set()
@@ -116,6 +119,8 @@ class Recorder:
                 store_recorded,
                 self.virtual_time,
                 trace,
+                find_tuples(fed),
+                self.awaited,
             )
         )
 
@@ -181,6 +186,7 @@ class Recorder:
             self._keep_state(frame.patch),
             digest(frame.patch) if frame.patch else "",
             raised,
+            find_tuples(update),
         )
         self.emit(entry)
         return entry
@@ -213,6 +219,10 @@ class Recorder:
         else:
             questions = self._questions(error)
             described = self.describe(error) if error and not isinstance(error, GraphInterrupt) else ()
+            if frame.kind == "store" and frame.name == "search" and response:
+                # `Item` is among the types that a strict serializer may build, and `SearchItem` is not.
+                frame.extra["scores"] = [getattr(item, "score", None) for item in response]
+                response = [Item(**{name: getattr(item, name) for name in Item.__slots__}) for item in response]
             kept = None if response is None else self.sink.freeze(response)
             response_hash = _outcome_hash([response, writes] if writes else response, described, questions)
             extra = frame.extra
@@ -220,6 +230,8 @@ class Recorder:
                 "writes": writes and self.sink.freeze(writes),
                 "questions": questions,
                 "pieces": frame.pieces,
+                "tuples": find_tuples(response),
+                "artifact": self._keep_artifact(response),
             }
             extra.update((name, value) for name, value in found.items() if value)
         self.emit(
@@ -257,7 +269,10 @@ class Recorder:
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
         assert frame.step is not None
         value = fresh()
-        self.emit(Draw(self.turn, frame.step.entry.id, kind, value, frame.label))
+        try:
+            self.emit(Draw(self.turn, frame.step.entry.id, kind, value, frame.label))
+        except Exception as error:
+            self.miss(f"a {kind} value", error)
         return value
 
     def _keep_state(self, value: Any) -> Kept | None:
@@ -268,6 +283,12 @@ class Recorder:
         except TypeError:
             # An untracked channel may hold a client or a lock. The node makes it again in a replay.
             return self.sink.freeze({"$plain": plain(value)})
+
+    def _keep_artifact(self, response: Any) -> Kept | None:
+        """A serialised message turns the objects in its artifact, such as documents, into dicts."""
+        if isinstance(response, ToolMessage) and response.artifact is not None and not _is_plain(response.artifact):
+            return self.sink.freeze(response.artifact)
+        return None
 
     def _questions(self, error: BaseException | None) -> Sequence[Any]:
         if not isinstance(error, GraphInterrupt) or not error.args or not error.args[0]:
@@ -292,6 +313,12 @@ def repeatable(call: CallEntry) -> dict[str, Any]:
 def tokens_of(response: Any) -> int:
     message = response[0] if isinstance(response, list) and response else response
     return int((getattr(message, "usage_metadata", None) or {}).get("total_tokens", 0))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_plain, value.values() if type(value) is dict else value))
+    return value is None or type(value) in (str, bytes, int, float, bool)
 
 
 def _ending(error: BaseException) -> Ending:

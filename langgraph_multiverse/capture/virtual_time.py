@@ -16,8 +16,8 @@ from functools import partial, update_wrapper
 from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
 from typing import Any
 
-from langgraph_multiverse.capture.callers import is_user_code, is_user_module, module_of
-from langgraph_multiverse.capture.clock import draw_seed, draw_time, draw_uuid, in_model_or_handler
+from langgraph_multiverse.capture.callers import in_model_or_handler, is_user_code, is_user_module, module_of
+from langgraph_multiverse.capture.clock import draw_seed, draw_time, draw_uuid
 from langgraph_multiverse.capture.frames import current_frame
 
 EXACT_DRAWS = 1000
@@ -66,7 +66,7 @@ def _virtual_frame(depth: int = 2) -> Any:
     # pydantic calls a `default_factory` on behalf of whoever builds the model.
     while module_of(caller).startswith("pydantic.") and caller.f_back:
         caller = caller.f_back
-    return frame if is_user_code(caller) and not in_model_or_handler(caller) else None
+    return frame if is_user_code(caller) and not in_model_or_handler() else None
 
 
 class _StandIn:
@@ -202,4 +202,4 @@ def _replace_random() -> None:
         frame = _virtual_frame() if x is None and type(self) is random.Random else None
         real_init(self, x if frame is None else draw_seed(frame))
 
-    random.Random.__init__ = update_wrapper(init, real_init)  # type: ignore[method-assign,assignment]
+    random.Random.__init__ = update_wrapper(init, real_init)  # type: ignore[method-assign]

@@ -35,6 +35,7 @@ SIMULATOR_PROMPT = (
     "happened, and a new call, reply with a plausible result for the new call, in the same format, and nothing else."
 )
 _NOT_ON_RECORD = "which is not in the record"
+_AIMED_INSIDE = "inside which an intervention is aimed"
 
 
 @dataclass
@@ -51,6 +52,8 @@ class Attempt:
     sight: Sight = Sight()  # noqa: RUF009
     is_transparent: bool = False
     """Its code is a library's, and does nothing but make calls that are recorded themselves."""
+    parameter: str | None = None
+    """Where a tool was given a bare string, the parameter that takes it."""
     is_repeat: bool = False
     """It is served a pure tool's result that another call has had, or will."""
 
@@ -94,12 +97,13 @@ class Attempt:
         if recorded is None:
             session.note_miss(self.playing.step, messages.signature(name, self.action.arguments), policy)
         delegates = self.is_transparent or any(call.has_subgraph for call in session.record.of_name(name))
-        if delegates and not given and not session.is_real:
+        if delegates and (not given or obstacle == _AIMED_INSIDE) and not session.is_real:
             return (yield from self._enter(policy))
         session.record.acted_otherwise |= recorded is None
         if name in policy.stubs:
             self.frame.source = "stub"
-            return (yield from stubbed(session, policy.stubs[name], self.action.arguments))
+            arguments = {self.parameter: self.action.arguments["input"]} if self.parameter else self.action.arguments
+            return (yield from stubbed(session, policy.stubs[name], arguments))
         if name in policy.live_tools or session.is_real:
             self.frame.source = "live"
             return (yield from run_live(session, name, self.live))
@@ -129,7 +133,7 @@ class Attempt:
         if recorded.has_subgraph and (policy.models == "resample" or session.plan.cut.lies_within(recorded)):
             return "whose sub-agent is to be run again"
         if playing.is_reached(recorded.nested_calls(), recorded.nested_steps()):
-            return "inside which an intervention is aimed"
+            return _AIMED_INSIDE
         return None
 
     def _is_stale(self, recorded: TapeCall, policy: ReplayPolicy) -> bool:
@@ -151,6 +155,7 @@ class Attempt:
         result = self.playing.serve(self.frame, recorded)
         if "writes" in extra:
             current_task_writes().extend(map(tuple, extra["writes"].thaw()))
+        self.playing.pass_on(extra.get("questions", ()), recorded.nested_steps())
         self.playing.ask_again(self._identity, extra.get("questions", ()))
         if recorded.entry.tool_call_id != self.action.tool_call_id or self.is_repeat:
             self.frame.served = None
@@ -194,7 +199,7 @@ class _Entered:
         self.allowed = attempt.frame.name in policy.live_nodes
 
     def outbound(self, action: str) -> None:
-        if not self.allowed and not self.session.is_over:
+        if not self.allowed:
             name, where = self.attempt.frame.name, self.session.where(self.playing.step)
             why = f"which has to run for its sub-agent, but was about to make {action}"
             self.session.block(
@@ -236,7 +241,7 @@ def run_live(session: Session, name: str, live: Callable[[], Work[Any]]) -> Work
 
 def unrecorded_action(session: Session, playing: Playing | None, name: str) -> None:
     """Refuse a tool or effect that no callback of ours saw, unless it may run."""
-    if session.is_real or session.is_over:
+    if session.is_real:
         return
     session.tally.escaped.append(name)
     if name not in session.policy.live_tools:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from langgraph_multiverse.capture.live import settings_of
-from langgraph_multiverse.capture.merkle import thaw
+from langgraph_multiverse.capture.merkle import exact_input, thaw
 from langgraph_multiverse.capture.sinks import JournalSink
 from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.capture.tape import Tape, TapeCall, TapeStep
@@ -75,7 +75,7 @@ def resume(engine: Engine, given: RunLike) -> Work[Run]:
     fed = None
     if head == feed.start.checkpoint_id and (feed.start.kind == "input" or state.interrupts):
         # It was cut off before its input reached a checkpoint.
-        fed = thaw(feed.start.input)
+        fed = exact_input(feed.start)
         if answers := feed.start.answers:
             by_id = {id: answer.thaw() for id, answer, *_ in answers}
             fed = dataclasses.replace(fed, resume=by_id.get(None, by_id))
@@ -93,7 +93,7 @@ def resume(engine: Engine, given: RunLike) -> Work[Run]:
     player.head = head
     yield from blocking(engine.store.audit, "resume", thread_id, {})
     try:
-        yield from engine.runnable(player.turn(fed, thaw(feed.starts[-1].settings)))
+        yield from engine.runnable(source, player.turn(fed, thaw(feed.starts[-1].settings)))
     finally:
         session.is_over = True
     return (yield from blocking(engine.run, thread_id))

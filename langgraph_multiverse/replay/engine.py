@@ -95,9 +95,9 @@ class Engine(Forks):
     def final_values(self, thread_id: str, checkpoint_id: str | None) -> Any:
         return self.graph.get_state(address(thread_id, checkpoint_id)).values
 
-    def runnable(self, work: Work[T]) -> Work[T]:
+    def runnable(self, source: Source, work: Work[T]) -> Work[T]:
         """Work that runs the graph, fit for a sync caller even if the graph's nodes are async."""
-        return on_a_loop(work) if self.is_async_only else work
+        return on_a_loop(work) if source.was_awaited or self.is_async_only else work
 
     def plan(self, source: Source, policy: ReplayPolicy, cut: Cut, aims: list[Aim], **options: Any) -> Plan:
         source.require_whole()
@@ -148,7 +148,7 @@ class Engine(Forks):
         venue.metadata = trace_metadata(plan)
         try:
             playing = Player(session, venue).play(start)
-            yield from self.runnable(playing)
+            yield from self.runnable(source, playing)
         finally:
             session.is_over = True
         run = yield from blocking(
@@ -252,7 +252,7 @@ class Stage:
     def _play(self, player: Player, start: Start) -> Work[Run]:
         session = player.session
         try:
-            yield from self.engine.runnable(player.play(start))
+            yield from self.engine.runnable(session.source, player.play(start))
         finally:
             session.is_over = True
         run = build_run(session.own, self.run.thread_id, player.final_values(), base_thread_id=self.run.thread_id)

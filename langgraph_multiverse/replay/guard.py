@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial, wraps
 from types import FrameType, ModuleType
@@ -38,6 +39,10 @@ _PASSING = (
 )
 _lock = threading.Lock()
 _installed = False
+
+
+class Stopped(BaseException):
+    """What `outbound` raises. Retries and fallbacks would swallow an `Exception`."""
 
 
 def install() -> None:
@@ -187,6 +192,20 @@ def _carrying(function: Function) -> Function:
     return partial(_with_active, replay, function)
 
 
+def _run_quietly(run: Function) -> None:
+    # The replay has taken note, so a traceback would only alarm.
+    with suppress(Stopped):
+        run()
+
+
+def _run_pooled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Stopped as stopped:
+        # Anything else kills the worker, and leaves the caller waiting for ever.
+        raise RuntimeError("A replay stopped this piece of work.") from stopped
+
+
 def _carry_submitted(submit: Function) -> Function:
     @wraps(submit)
     def carried(executor: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -201,7 +220,7 @@ def _carry_started(start: Function) -> Function:
     def carried(thread: threading.Thread) -> None:
         # A library's daemon thread serves the whole process, whichever run happened to start it.
         if ACTIVE.get() is not None and (not thread.daemon or is_user_code(sys._getframe(1))):
-            thread.run = _carrying(thread.run)  # type: ignore[method-assign]
+            thread.run = _carrying(partial(_run_quietly, thread.run))  # type: ignore[method-assign]
         _with_active(None, start, thread)
 
     return carried
@@ -212,9 +231,11 @@ def _carry_or_ask(method: Function) -> Function:
 
     @wraps(method)
     def pooled(pool: Any, func: Function, *args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get() is None:
+            return method(pool, func, *args, **kwargs)
         if not isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
             return _gate(_subprocess)(method)(pool, func, *args, **kwargs)
-        return method(pool, _carrying(func), *args, **kwargs)
+        return method(pool, _carrying(partial(_run_pooled, func)), *args, **kwargs)
 
     return pooled
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.outputs import ChatGeneration, ChatResult, LLMResult
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langgraph_multiverse.capture.entries import CallEntry
@@ -56,6 +56,12 @@ def generate(
 ) -> Work[Any]:
     """Patch a request before any callback sees it, so that the record and the trace hold what was really sent."""
     session = playing.session
+    if len(batch) > 1:
+        # Each prompt is a call of its own, with its own place in the record.
+        generations = []
+        for prompt in batch:
+            generations += (yield from generate(playing, owner, model, [prompt], options, proceed)).generations
+        return LLMResult(generations=generations)
 
     def ends_alike(entry: CallEntry) -> bool:
         return digest(request_messages(entry, only_new=True)[-1:]) == digest(batch[0][-1:])

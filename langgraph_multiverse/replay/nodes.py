@@ -8,15 +8,16 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 
 from langgraph_multiverse.capture.failures import rebuild
 from langgraph_multiverse.capture.frames import FRAMES
-from langgraph_multiverse.capture.merkle import thaw
+from langgraph_multiverse.capture.merkle import exact_update
 from langgraph_multiverse.capture.tape import TapeStep, attempt_address
-from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.hashing import canonical, digest
 from langgraph_multiverse.internals import START, graph_values, loop_namespace, set_channels, task_indices
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.schemas import state_types
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.playing import Playing, playing_of
 from langgraph_multiverse.replay.session import Detour, Session
 from langgraph_multiverse.twins import Work, sleep
@@ -24,35 +25,53 @@ from langgraph_multiverse.twins import Work, sleep
 _SIBLING_WAIT = 2.0
 
 
-class NodeGuard:
-    """What the guard asks while a node's own code, or its router, runs."""
+class RouterGuard:
+    """What the guard asks while the routers after a node run. The routes they took are not on record."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
         self.playing: Playing | None = None
-        self.in_body = False
-        self.stopped_before: str | None = None
 
     def outbound(self, action: str) -> None:
-        session, playing = self.session, self.playing
-        if session.is_real or session.is_over or playing is None:
+        if self.playing is None or self.session.is_real:
             return
-        named = any(name in session.policy.live_nodes for name in (*playing.step.path, "/".join(playing.step.path)))
-        if self.in_body and not (named and _obstacle(playing)):
-            self.stopped_before = self.stopped_before or action
-            raise Detour
-        if not named:
-            _block(
-                playing,
-                action,
-                "it is a router or a thread that the node left running, and neither is recorded",
-            )
-        playing.leave_record()
+        if not _may_go_live(self.playing):
+            _block(self.playing, action, "that code is in its router")
+        self.playing.leave_record()
 
 
-def run_node(guard: NodeGuard, playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+class NodeGuard:
+    """What the guard asks while a node's own code runs, and any thread or task that it leaves running."""
+
+    def __init__(self, playing: Playing) -> None:
+        self.session = playing.session
+        self.playing = playing
+        self.has_returned = False
+
+    def outbound(self, action: str) -> None:
+        playing = self.playing
+        if self.session.is_real:
+            return
+        why = _obstacle(playing)
+        if why and not playing.stopped_before and _may_go_live(playing):
+            playing.leave_record()
+            return
+        if not self.has_returned:
+            playing.stopped_before = playing.stopped_before or action
+        elif why:
+            _block(playing, action, why)
+        else:
+            self.session.tally.served_nodes.append("/".join(playing.step.path))
+        raise Detour
+
+
+def _may_go_live(playing: Playing) -> bool:
+    path = playing.step.path
+    return any(name in playing.session.policy.live_nodes for name in (*path, "/".join(path)))
+
+
+def run_node(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
     session, recorded = playing.session, playing.recorded
-    guard.playing = playing
     session.check()
     if playing.step.start.node == START:
         return state
@@ -62,36 +81,40 @@ def run_node(guard: NodeGuard, playing: Playing, state: Any, body: Callable[[Any
         session.count_step()
     if session.edits_state:
         state = _patched_input(playing, state)
-    guard.in_body = True
+    guard = NodeGuard(playing)
+    token = ACTIVE.set(guard)
     try:
-        update = yield from _run_body(guard, playing, state, body)
+        update = yield from _run_body(playing, state, body)
     except Exception:
         if recorded and recorded.status == "failed" and not session.diverged:
             yield from _wait_for_siblings(playing, recorded, "completed")
         raise
     finally:
-        guard.in_body = False
+        guard.has_returned = True
+        ACTIVE.reset(token)
     session.check()
-    end = recorded.end if recorded and playing.is_kept else None
-    if end and end.status == "completed" and not end.raised and digest(update) != end.update_hash:
+    end = recorded.end if recorded and recorded.status == "completed" else None
+    if end and not end.raised and (playing.is_kept or _may_have_raced(playing)) and digest(update) != end.update_hash:
+        then = _exact(exact_update(end), update)
         # What lies before the fork point is history, even if a clock or a code change now says otherwise.
-        update = _exact(thaw(end.update), update)
+        if playing.is_kept or sorted(repr(canonical(update))) == sorted(repr(canonical(then))):
+            update = then
     update = session.dealer.deal(update)
     return edit_written(session.aims, session.place(playing.step, "end"), update) if session.aims else update
 
 
-def _run_body(guard: NodeGuard, playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+def _run_body(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
     try:
         update = yield from body(state)
     except BaseException:
         # Clients and task groups wrap or swallow the guard's exception, so its note is what counts.
-        if guard.stopped_before is None:
+        if playing.stopped_before is None:
             raise
-    if guard.stopped_before is None:
+    if playing.stopped_before is None:
         return update
     playing.session.check()
     if why := _obstacle(playing):
-        _block(playing, guard.stopped_before, why)
+        _block(playing, playing.stopped_before, why)
     assert playing.recorded is not None and playing.recorded.end is not None
     end = playing.recorded.end
     playing.session.tally.served_nodes.append("/".join(playing.step.path))
@@ -99,10 +122,18 @@ def _run_body(guard: NodeGuard, playing: Playing, state: Any, body: Callable[[An
     if end.error:
         raise rebuild(end.error)
     if end.questions:
+        playing.pass_on(end.questions, list(playing.recorded.walk())[1:])
         playing.ask_anew(end.questions)
     if end.raised:
-        raise ParentCommand(thaw(end.update))
-    return thaw(end.update)
+        raise ParentCommand(exact_update(end))
+    return exact_update(end)
+
+
+def _may_have_raced(playing: Playing) -> bool:
+    """Threads that send identical requests at once get the recorded answers, in an order that is chance."""
+    if not playing.on_record or playing.recorded is None or playing.session.diverged:
+        return False
+    return any(call.entry.nth for call in playing.recorded.calls)
 
 
 def _obstacle(playing: Playing) -> str | None:
@@ -110,7 +141,7 @@ def _obstacle(playing: Playing) -> str | None:
     session, recorded = playing.session, playing.recorded
     if recorded is None or recorded.end is None or recorded.status == "stopped":
         return "the record has no such step"
-    if _exact(thaw(recorded.end.update), ...) is ...:
+    if _exact(exact_update(recorded.end), ...) is ...:
         return "its output holds something that could not be stored"
     if playing.is_kept:
         return None

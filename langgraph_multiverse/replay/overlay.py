@@ -1,21 +1,23 @@
 """The store as a replay sees it: its own writes, over the record, over the real store as it was before the run."""
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cache, partial, wraps
 from typing import Any
 
-from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchOp
+from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchItem, SearchOp
 from langgraph.store.memory import InMemoryStore
 
 from langgraph_multiverse.capture.entries import CallEntry, Entry
 from langgraph_multiverse.capture.exchanges import exchange, start_exchange
-from langgraph_multiverse.capture.frames import CallFrame, current_frame
+from langgraph_multiverse.capture.frames import CallFrame, Frame, current_frame
 from langgraph_multiverse.capture.merkle import thaw
 from langgraph_multiverse.capture.recording_store import WrappedStore, describe, reads_first
 from langgraph_multiverse.capture.sinks import clone
 from langgraph_multiverse.capture.tape import TapeCall
+from langgraph_multiverse.errors import BlockedCallError
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.responses import Action, hide_memories
+from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import Session
 from langgraph_multiverse.twins import Work
@@ -32,6 +34,7 @@ class OverlayStore(WrappedStore):
         super().__init__(inner)
         self.session = session
         self.written: Values = {}
+        _divert(type(inner))
         self.is_recorded = any(feed.start.store_recorded for feed in session.source.tape.feeds)
         for entry in earlier:
             if type(entry) is CallEntry and entry.kind == "store":
@@ -44,7 +47,9 @@ class OverlayStore(WrappedStore):
             self.written[key] = value
 
     def perform(self, ops: list[Op]) -> Work[list[Result]]:
-        owner = current_frame() if self.is_recorded else None
+        return self._perform(ops, current_frame() if self.is_recorded else None)
+
+    def _perform(self, ops: list[Op], owner: Frame | None) -> Work[list[Result]]:
         results: list[Result] = [None] * len(ops)
         for position in reads_first(ops):
             op = ops[position]
@@ -52,6 +57,13 @@ class OverlayStore(WrappedStore):
             frame = start_exchange(owner, "store", *describe(op)) if owner else None
             results[position] = yield from (exchange(owner, frame, op, answer) if owner else answer())
         return results
+
+    def real(self, op: Op) -> Work[Any]:
+        token = ACTIVE.set(None)
+        try:
+            return (yield from super().real(op))
+        finally:
+            ACTIVE.reset(token)
 
     def answer(self, playing: Playing, frame: CallFrame, op: Op) -> Work[Any]:
         session = self.session
@@ -65,6 +77,8 @@ class OverlayStore(WrappedStore):
             result = yield from self._unrecorded(op)
         else:
             result = playing.serve(frame, recorded)
+            if scores := (recorded.entry.extra or {}).get("scores"):
+                result = [_scored(item, score) for item, score in zip(result, scores, strict=True)]
             if isinstance(op, PutOp):
                 self.repeat(recorded.entry)
             elif session.diverged and not session.is_real and (changed := self._since(recorded)):
@@ -89,7 +103,10 @@ class OverlayStore(WrappedStore):
         wider: Any = op if isinstance(op, ListNamespacesOp) else op._replace(refresh_ttl=False)
         if not isinstance(op, GetOp):
             wider = wider._replace(offset=0, limit=op.offset + op.limit + len(changed))
-        found = yield from self.session.permitted(partial(self.real, wider))
+        try:
+            found = yield from self.real(wider)
+        except BlockedCallError as error:  # A store that cannot be read from here is no failure of the graph.
+            self.session.block("the store", str(error))
         if isinstance(op, ListNamespacesOp):
             found = yield from self._still_inhabited(found, changed)
         return _merge(op, found, changed, offset=getattr(op, "offset", 0))
@@ -99,7 +116,7 @@ class OverlayStore(WrappedStore):
         for namespace in namespaces:
             if any(key[0][: len(namespace)] == namespace for key in changed):
                 probe = SearchOp(namespace, limit=len(changed) + 1, refresh_ttl=False)
-                items = yield from self.session.permitted(partial(self.real, probe))
+                items = yield from self.real(probe)
                 if all((item.namespace, item.key) in changed for item in items):
                     continue
             kept.append(namespace)
@@ -125,6 +142,42 @@ class OverlayStore(WrappedStore):
         then = dict(_write_of(call.entry) for call in earlier)
         now = {**{key: self._before_run().get(key) for key in then}, **self.written}
         return {key: value for key, value in now.items() if key not in then or digest(then[key]) != digest(value)}
+
+
+class _HeldStore(WrappedStore):
+    """The overlay, for code that holds the real store itself. The base run did not record what such code did."""
+
+    inner: OverlayStore
+
+    def perform(self, ops: list[Op]) -> Work[list[Result]]:
+        return self.inner._perform(ops, None)
+
+
+@cache
+def _divert(kind: type[BaseStore]) -> None:
+    """Within a replay, send calls of the graph's real store to its overlay."""
+
+    def diverted(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def called(store: BaseStore, /, *args: Any, **kwargs: Any) -> Any:
+            overlay = active.session.store_view if (active := ACTIVE.get()) else None
+            if overlay is None or overlay.inner is not store or overlay.session.is_real:
+                return original(store, *args, **kwargs)
+            return getattr(_HeldStore(overlay), name)(*args, **kwargs)
+
+        @wraps(original)
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return await called(*args, **kwargs)
+
+        return awaited if name.startswith("a") else called
+
+    for operation in ("batch", "get", "search", "put", "delete", "list_namespaces"):
+        for name in (operation, f"a{operation}"):
+            setattr(kind, name, diverted(name, getattr(kind, name)))
+
+
+def _scored(item: Item, score: float | None) -> SearchItem:
+    return SearchItem(item.namespace, item.key, item.value, item.created_at, item.updated_at, score)
 
 
 def _write_of(entry: CallEntry) -> tuple[Key, Any]:

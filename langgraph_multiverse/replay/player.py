@@ -14,7 +14,8 @@ from langgraph_multiverse.capture.edits import edit_hash, make_edit
 from langgraph_multiverse.capture.entries import TurnEnd, TurnStart
 from langgraph_multiverse.capture.frames import Frame, wall_clock
 from langgraph_multiverse.capture.handler import RecordingHandler
-from langgraph_multiverse.capture.merkle import Answer, answers_of, thaw
+from langgraph_multiverse.capture.merkle import Answer, answers_of, exact_input, thaw
+from langgraph_multiverse.capture.message_ids import mentions_old_messages, retarget
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.capture.tape import Feed, TapeStep
@@ -30,6 +31,7 @@ from langgraph_multiverse.interventions.survey import edited_values, question_pl
 from langgraph_multiverse.records.run import Source
 from langgraph_multiverse.replay import seams
 from langgraph_multiverse.replay.actions import apart
+from langgraph_multiverse.replay.cached import ReplayedCache
 from langgraph_multiverse.replay.overlay import OverlayStore
 from langgraph_multiverse.replay.recorder import ReplayRecorder
 from langgraph_multiverse.replay.session import SESSION, Halt, Session
@@ -82,9 +84,9 @@ class Player:
             store = store.inner if isinstance(store, RecordingStore) else store
             store = session.store_view = OverlayStore(store, session, session.own.entries)
         config = {k: v for k, v in (venue.graph.config or {}).items() if k != "callbacks" or venue.traced}
-        # A node's cached result would go round both the record and the interventions.
+        self.cache = None if venue.graph.cache is None else ReplayedCache(session)
         self.graph = copy_graph(
-            venue.graph, checkpointer=self.saver, store=store, cache=None, config=config, auto_validate=False
+            venue.graph, checkpointer=self.saver, store=store, cache=self.cache, config=config, auto_validate=False
         )
 
     def _saved(self, checkpoint_id: str) -> None:
@@ -142,7 +144,7 @@ class Player:
 
     def _feed(self, feed: Feed, answers: Mapping[str, tuple[Any, Source]] | None = None) -> Work[None]:
         session, start = self.session, feed.start
-        fed = thaw(start.input)
+        fed = exact_input(start)
         if start.answers and not answers and not (fed.update or fed.goto):
             # The replay never asked this question. It may stand at a breakpoint, which a resume also passes.
             if self._own is None or self._own.status != "interrupted":
@@ -156,7 +158,7 @@ class Player:
         if start.kind == "edit":
             yield from self._edit(feed, fed)
         else:
-            fed = session.dealer.deal(fed)
+            fed = session.dealer.deal((yield from self._fitted(feed, fed)))
             if session.new_aims:
                 place = self._place(feed)
                 fed = (
@@ -170,6 +172,19 @@ class Player:
                 self._resume(fed, answers, thaw(start.settings)) if answers else self.turn(fed, thaw(start.settings))
             )
         yield from self._carry_on(feed)
+
+    def _as_given(self, fed: Any) -> Any:
+        """An unchanged first input as the user spelled it, so that a verifier gets the same `inputs` in every run."""
+        feed = None if self.session.own.feeds else self.session.feed
+        return exact_input(feed.start) if feed and digest(fed) == feed.start.input_hash else fed
+
+    def _fitted(self, feed: Feed, fed: Any) -> Work[Any]:
+        """What the base run was fed, with the ids of its messages mapped to the replay's."""
+        if not (self.session.diverged and mentions_old_messages(fed)):
+            return fed
+        then = yield from blocking(self.session.source.state_before, feed)
+        now = yield from self._stored(self.graph.get_state, address(self.shown))
+        return retarget(fed, then, now.values)
 
     def _carry_on(self, feed: Feed) -> Work[None]:
         """Go on with `None` wherever the base run did: past a breakpoint, after a failure or an edit."""
@@ -234,7 +249,8 @@ class Player:
 
     def _edit(self, feed: Feed, edit: dict[str, Any]) -> Work[None]:
         session = self.session
-        values = edit_written(session.new_aims, self._place(feed), edited_values(edit))
+        values = edited_values(edit) if edit["ns"] else (yield from self._fitted(feed, edited_values(edit)))
+        values = edit_written(session.new_aims, self._place(feed), values)
         edit["values"] = {name: [how, values[name]] for name, (how, _) in edit["values"].items()}
         if edit["ns"]:
             edit["ns"] = self._own_namespace(edit["ns"])
@@ -258,6 +274,8 @@ class Player:
         session, venue, settings = self.session, self.venue, settings or {}
         recorder = self.recorder = ReplayRecorder(session)
         recorder.handler, run_id, self.error = _HANDLER, uuid7(), None
+        if self.cache:
+            self.cache.recorder = recorder
         given = dict(config or {})
         run_config: Any = {
             **settings,
@@ -269,7 +287,8 @@ class Player:
         }
         trace = trace_of(run_config | _own_callbacks(self.graph, given), run_id) if venue.traced else ()
         recorded = bool(session.store_view and session.store_view.is_recorded)
-        recorder.start_turn(fed, self.head, settings, store_recorded=recorded, trace=trace, sources=sources)
+        noted = self._as_given(fed)
+        recorder.start_turn(noted, self.head, settings, store_recorded=recorded, trace=trace, sources=sources)
         recorder.enter(run_id, Frame(recorder, run_id, None))
         options = {
             "context": venue.context,

@@ -4,19 +4,20 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from langgraph.types import interrupt
+from langgraph.errors import GraphInterrupt
+from langgraph.types import Interrupt, interrupt
 
 from langgraph_multiverse.capture.entries import CallEntry
 from langgraph_multiverse.capture.failures import rebuild
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
-from langgraph_multiverse.capture.merkle import thaw
+from langgraph_multiverse.capture.merkle import exact_response
 from langgraph_multiverse.capture.recorder import repeatable
 from langgraph_multiverse.capture.tape import Scope, TapeCall, TapeStep
 from langgraph_multiverse.hashing import request_digest
 from langgraph_multiverse.interventions.aim import Aim, Place
 from langgraph_multiverse.interventions.responses import Action, faults
 from langgraph_multiverse.interventions.survey import reaches
-from langgraph_multiverse.replay.session import Session
+from langgraph_multiverse.replay.session import Detour, Session
 from langgraph_multiverse.twins import Work, sleep
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Playing:
         "recorded",
         "session",
         "step",
+        "stopped_before",
     )
 
     def __init__(self, session: Session, frame: StepFrame, step: TapeStep) -> None:
@@ -44,6 +46,8 @@ class Playing:
         self.on_record = True
         """Whether all its calls so far are as recorded."""
         self.payload_patched = False
+        self.stopped_before: str | None = None
+        """The side effect of its own that the guard stopped."""
         self.claimed: set[TapeCall] = set()
         self.drawn: dict[tuple[str, str], int] = {}
 
@@ -51,6 +55,8 @@ class Playing:
         self, kind: str, name: str | None, inside: str, fits: Callable[[CallEntry], bool]
     ) -> TapeCall | None:
         """The recorded call in this one's position, whether or not its request is the same."""
+        if self.stopped_before:
+            raise Detour  # Its code swallowed the first one, so whatever it asks now is beside the point.
         if self.recorded is None:
             return None
         with self.session.lock:
@@ -123,7 +129,7 @@ class Playing:
             self.repeat(recorded.step, recorded.label, frame.label)
         if entry.error:
             raise rebuild(entry.error)
-        return thaw(entry.response)
+        return exact_response(entry)
 
     def repeat(self, recorded: TapeStep, label: str, new_label: str) -> None:
         """Record again, without running them, the unused calls and subgraphs inside a call or a whole step."""
@@ -174,6 +180,11 @@ class Playing:
             asked.setdefault(asker, []).append(questions[0][1].thaw())
             interrupt(questions[0][1].thaw())
         asked.pop(asker, None)
+
+    def pass_on(self, questions: Sequence[Any], nested: Iterable[TapeStep]) -> None:
+        """Raise the questions of served subgraph steps, under the ids that those steps are on record with."""
+        if any(step.end and step.end.questions for step in nested if questions):
+            raise GraphInterrupt([Interrupt(question.thaw(), id) for id, question, _ in questions])
 
     def ask_anew(self, questions: Sequence[Any]) -> NoReturn:
         """Raise the question that a served node ended on. Those before it take up the answers given so far."""

@@ -5,8 +5,10 @@ from contextlib import aclosing
 from typing import Any
 
 from langchain_core.runnables.config import merge_configs
+from langsmith import uuid7
 
 from langgraph_multiverse.capture.handler import MultiverseCallbackHandler
+from langgraph_multiverse.capture.recording_cache import RecordingCache
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.internals import copy_graph
 from langgraph_multiverse.replay.continuing import converse
@@ -32,11 +34,11 @@ def recorded_graph(engine: Engine) -> Any:
 
         def stream(self, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
             turn = run_sync(_conversation(engine, self.config, input, config, options))
-            yield from iterate_sync(turn) if turn else super().stream(input, config, **options)
+            yield from iterate_sync(turn) if turn else base.stream(*_noting_cache(self, input, config), **options)
 
         async def astream(self, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
             turn = await run_async(_conversation(engine, self.config, input, config, options))
-            chunks: Any = iterate_async(turn) if turn else super().astream(input, config, **options)
+            chunks: Any = iterate_async(turn) if turn else base.astream(*_noting_cache(self, input, config), **options)
             async with aclosing(chunks):
                 async for chunk in chunks:
                     yield chunk
@@ -44,6 +46,14 @@ def recorded_graph(engine: Engine) -> Any:
     Recorded.__name__ = Recorded.__qualname__ = base.__name__
     recorded.__class__ = Recorded
     return recorded
+
+
+def _noting_cache(graph: Any, fed: Any, config: Any) -> tuple[Any, Any, Any]:
+    """The arguments of `stream`. A cache is not told which run asks, so each turn gets its own."""
+    if graph.cache is None:
+        return graph, fed, config
+    run_id = (config or {}).get("run_id") or uuid7()
+    return copy_graph(graph, cache=RecordingCache(graph.cache, run_id)), fed, {**(config or {}), "run_id": run_id}
 
 
 def _conversation(engine: Engine, own: Any, fed: Any, config: Any, options: dict[str, Any]) -> Work[Work[None] | None]:

@@ -24,6 +24,7 @@ class ReplayRecorder(Recorder):
         super().__init__(session.sink, session.conversations, virtual_time=session.plan.virtual_time)
         self.session = session
         self.lock = session.lock
+        self.awaited = session.source.was_awaited
 
     def emit(self, entry: Entry) -> None:
         with self.lock:

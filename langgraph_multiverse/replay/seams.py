@@ -1,5 +1,6 @@
 """The wrappers by which a replay gets between a graph and the outside. They do nothing outside a replay."""
 
+import asyncio
 import copy
 import inspect
 import threading
@@ -18,7 +19,9 @@ from langchain_core.tools import BaseTool
 
 from langgraph_multiverse import internals
 from langgraph_multiverse.capture import effects
+from langgraph_multiverse.capture.callers import in_model_or_handler
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, current_frame, frame_under
+from langgraph_multiverse.capture.handler import RELAYED
 from langgraph_multiverse.capture.merkle import thaw
 from langgraph_multiverse.interventions.responses import (
     UNANSWERED,
@@ -32,9 +35,10 @@ from langgraph_multiverse.replay import guard, messages, models
 from langgraph_multiverse.replay.actions import Attempt, unrecorded_action
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.injected import sight_of
-from langgraph_multiverse.replay.nodes import NodeGuard, before_superstep, run_node
+from langgraph_multiverse.replay.nodes import RouterGuard, before_superstep, run_node
 from langgraph_multiverse.replay.playing import Playing, playing_of
-from langgraph_multiverse.replay.session import SESSION, Session
+from langgraph_multiverse.replay.session import SESSION, Permit, Session
+from langgraph_multiverse.replay.side_threads import side_saver, side_store
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.twins import Work, complete, run_async, run_sync, twin
 
@@ -61,13 +65,15 @@ def install() -> None:
         _wrap(BaseRetriever, "invoke", "ainvoke", _retriever)
         _wrap_streams()
         loop.tick = _ticking(loop.tick)
+        internals.wrap_own_resources(_own_resources)
         effects.unrecorded_effect_hooks.append(_unrecorded)
         _installed = True
 
 
 def _is_active(*args: Any, **kwargs: Any) -> bool:
     active = ACTIVE.get()
-    return active is not None and not active.session.is_over
+    # A thread or task that a node left running stays in the replay, unless a live call began it.
+    return active is not None and not (active.session.is_over and (active.session.is_real or type(active) is Permit))
 
 
 def _session_of(config: Any) -> Session | None:
@@ -130,12 +136,19 @@ def _ticking(tick: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return ticked
 
 
+def _own_resources(graph: Any, config: Any, saver: Any, store: Any, cache: Any) -> tuple[Any, Any, Any]:
+    playing = getattr(ACTIVE.get(), "playing", None)
+    if playing is None or playing.session.is_real or SESSION in config.get("configurable", {}):
+        return saver, store, cache
+    return saver and side_saver(playing, graph, saver), store and side_store(playing, store), None
+
+
 class _Body:
     """Takes the place of a node's own steps, ahead of its writers."""
 
-    def __init__(self, steps: list[Any], node_guard: NodeGuard) -> None:
+    def __init__(self, steps: list[Any], router_guard: RouterGuard) -> None:
         self.steps = steps
-        self.guard = node_guard
+        self.guard = router_guard
 
     def invoke(self, state: Any, config: Any, **kwargs: Any) -> Any:
         return run_sync(self._run(state, config))
@@ -143,10 +156,20 @@ class _Body:
     async def ainvoke(self, state: Any, config: Any, **kwargs: Any) -> Any:
         return await run_async(self._run(state, config))
 
+    async def _in_either_form(self, step: Any, value: Any, config: Any) -> Any:
+        try:
+            return await step.ainvoke(value, config)
+        except NotImplementedError:
+            # Middleware with only a sync form refuses before it passes anything on, so nothing is done twice.
+            playing = self.guard.playing
+            if playing is None or playing.session.source.was_awaited or playing.claimed or playing.step.calls:
+                raise
+        return await asyncio.to_thread(step.invoke, value, config)
+
     def _run(self, state: Any, config: Any) -> Work[Any]:
         def body(value: Any) -> Work[Any]:
             for step in self.steps:
-                value = yield from twin(step.invoke, step.ainvoke, value, config)
+                value = yield from twin(step.invoke, partial(self._in_either_form, step), value, config)
             return value
 
         playing = playing_of(FRAMES.get(config["callbacks"].parent_run_id))
@@ -154,19 +177,21 @@ class _Body:
             session = self.guard.session
             _unrecorded("a graph")
             return session.permitted(partial(body, state))
-        return run_node(self.guard, playing, state, body)
+        self.guard.playing = playing
+        return run_node(playing, state, body)
 
 
 def _node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> Work[Any]:
     session, own_steps = _session_of(config), internals.count_body_steps(sequence)
     if session is None or own_steps is None:
         return (yield from proceed(sequence, state, config, **kwargs))
-    node_guard = NodeGuard(session)
+    config = internals.without_sync_durability(config)
+    router_guard = RouterGuard(session)
     guarded = object.__new__(type(sequence))
     guarded.__dict__.update(
-        vars(sequence), steps=[_Body(sequence.steps[:own_steps], node_guard), *sequence.steps[own_steps:]]
+        vars(sequence), steps=[_Body(sequence.steps[:own_steps], router_guard), *sequence.steps[own_steps:]]
     )
-    token = ACTIVE.set(node_guard)
+    token = ACTIVE.set(router_guard)
     try:
         return (yield from proceed(guarded, state, config, **kwargs))
     finally:
@@ -183,7 +208,7 @@ def _generate(
 ) -> Work[Any]:
     owner = frame_under(getattr(callbacks, "parent_run_id", None))
     playing = playing_of(owner)
-    if owner is None or playing is None:
+    if owner is None or playing is None or in_model_or_handler():
         return proceed(model, messages, stop, callbacks, **options)
     return models.generate(playing, owner, model, messages, {"stop": stop, "callbacks": callbacks, **options}, proceed)
 
@@ -248,7 +273,8 @@ class _Ask:
 
 def _wrap_streams() -> None:
     def wrap(name: str, replace: Callable[[_Ask, Any], Any]) -> None:
-        original = getattr(BaseChatModel, name)
+        # Past LangChain's beta warning, which it would take our wrapper for the cause of.
+        original = inspect.unwrap(getattr(BaseChatModel, name))
 
         @wraps(original)
         def streamed(model: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
@@ -261,7 +287,7 @@ def _wrap_streams() -> None:
     wrap("stream", lambda ask, _: ask.stream())
     wrap("astream", lambda ask, _: ask.astream())
     for name in internals.MODEL_EVENT_STREAMS:
-        wrap(name, lambda ask, original: original(_Relay(ask=ask), "", {"callbacks": []}))
+        wrap(name, lambda ask, original: original(_Relay(ask=ask), "", {"callbacks": [], "metadata": {RELAYED: True}}))
 
 
 def _tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **options: Any) -> Work[Any]:
@@ -291,7 +317,8 @@ def _tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **options: A
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
         transparent = getattr(function, "__module__", None) in _TRANSPARENT_TOOLS and "manage" not in tool.name
         action, sight = Action(tool.name, call_id, arguments), sight_of(tool, given, visible)
-        return Attempt(playing, frame, place, hint, action, live, tool.description, sight, transparent).answer()
+        bare = None if is_mapping else next(iter(tool.args), None)
+        return Attempt(playing, frame, place, hint, action, live, tool.description, sight, transparent, bare).answer()
 
     stand_in = _stand_in(tool, "_run", "_arun", answer)
     stand_in.__dict__["response_format"] = "content"
@@ -325,7 +352,7 @@ def _retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = None,
         live = partial(twin, retriever._get_relevant_documents, retriever._aget_relevant_documents, *args, **kwargs)
         frame = FRAMES.get(run_id)
         if isinstance(frame, CallFrame) and (playing := playing_of(frame)):
-            mark_in_trace(run_manager, frame)
+            mark_in_trace(ensure_config(config)["callbacks"], frame)
             return _retrieve(playing, frame, live, has_options)
         active = ACTIVE.get()
         if hasattr(active, "playing") and not active.session.is_real:

@@ -17,7 +17,7 @@ from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.states import STATE_KINDS
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
-from langgraph_multiverse.replay.guard import ACTIVE
+from langgraph_multiverse.replay.guard import ACTIVE, Stopped
 from langgraph_multiverse.replay.record import Record
 from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.twins import Work
@@ -32,11 +32,11 @@ class Stop(Exception):
     """Raised by a meter to end a replay as `stopped`."""
 
 
-class Halt(BaseException):
-    """Carries the end of a replay out of the graph. Retries and fallbacks would swallow an `Exception`."""
+class Halt(Stopped):
+    """Carries the end of a replay out of the graph."""
 
 
-class Detour(BaseException):
+class Detour(Stopped):
     """Leaves a node's code just before it reaches outside."""
 
 
@@ -110,6 +110,8 @@ class Session:
         """The questions that a served tool has raised so far."""
         self.changed_answers: set[str] = set()
         self.store_view: Any = None
+        self.stand_ins: dict[int, Any] = {}
+        """For the savers and stores of graphs that nodes run on threads of their own, by the real one's `id`."""
         self.clock: tuple[float, float] | None = None
         """The last recorded time that was served, and the monotonic time then."""
         self.is_over = False

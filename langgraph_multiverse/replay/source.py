@@ -54,6 +54,10 @@ class Source:
         return [call for call in calls if call.entry.name in ("put", "delete") and not call.entry.error]
 
     @cached_property
+    def was_awaited(self) -> bool:
+        return any(feed.start.awaited for feed in self.tape.feeds)
+
+    @cached_property
     def has_stateful_subgraph(self) -> bool:
         """A `checkpointer=True` subgraph carries state that no checkpoint of its parent holds."""
         spaces = {step.start.ns for step in self.tape.steps if step.outer and step.start.ns != step.outer.start.ns}

@@ -173,9 +173,7 @@ def _write_chat(body, text, calls, usage):
     head = {"id": f"chatcmpl-{_tag()}", "created": 1, "model": body["model"]}
     tokens = {"prompt_tokens": usage[0], "completion_tokens": usage[1], "total_tokens": sum(usage)}
     reason = "tool_calls" if calls else "stop"
-    functions = [
-        (each["id"], {"name": each["name"], "arguments": json.dumps(each["args"])}) for each in calls
-    ]
+    functions = [(each["id"], {"name": each["name"], "arguments": json.dumps(each["args"])}) for each in calls]
     wire = [{"id": id, "type": "function", "function": function} for id, function in functions]
     if not body.get("stream"):
         message = {"role": "assistant", "content": text or None, **({"tool_calls": wire} if wire else {})}
@@ -206,20 +204,17 @@ def _read_responses(body):
             messages.append(ToolMessage(_text_of(item["output"]), tool_call_id=item["call_id"]))
         else:
             messages += convert_to_messages([(item["role"], _text_of(item["content"]))])
-    return messages, [
-        _function(t["name"], t.get("description"), t["parameters"]) for t in body.get("tools", [])
-    ]
+    return messages, [_function(t["name"], t.get("description"), t["parameters"]) for t in body.get("tools", [])]
 
 
 def _write_responses(body, text, calls, usage):
     part = {"type": "output_text", "text": text, "annotations": []}
-    items = (
-        [{"type": "message", "id": f"msg_{_tag()}", "role": "assistant", "content": [part]}] if text else []
-    )
+    items = [{"type": "message", "id": f"msg_{_tag()}", "role": "assistant", "content": [part]}] if text else []
     for each in calls:
         function = {"call_id": each["id"], "name": each["name"], "arguments": json.dumps(each["args"])}
         items.append({"type": "function_call", "id": f"fc_{_tag()}", **function})
     response = {"id": f"resp_{_tag()}", "object": "response", "created_at": 1, "model": body["model"]}
+    response["text"] = body.get("text")
     tokens = {"input_tokens": usage[0], "output_tokens": usage[1], "total_tokens": sum(usage)}
     done = {**response, "status": "completed", "output": items, "usage": tokens}
     if not body.get("stream"):
@@ -232,9 +227,7 @@ def _write_responses(body, text, calls, usage):
             events += [{"type": "response.output_text.delta", **at, "delta": word} for word in _words(text)]
         else:
             events.append({"type": "response.output_item.added", **at, "item": {**item, "arguments": ""}})
-            events.append(
-                {"type": "response.function_call_arguments.delta", **at, "delta": item["arguments"]}
-            )
+            events.append({"type": "response.function_call_arguments.delta", **at, "delta": item["arguments"]})
         events.append({"type": "response.output_item.done", **at, "item": item})
     return [*events, {"type": "response.completed", "response": done}]
 

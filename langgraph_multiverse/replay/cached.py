@@ -1,0 +1,48 @@
+"""The node cache as a replay sees it: what the base run found there, and nothing else."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langgraph.cache.base import BaseCache, FullKey, Namespace
+
+from langgraph_multiverse.capture.entries import Kept
+from langgraph_multiverse.capture.recording_cache import lookups_in, name_of, note_lookups
+from langgraph_multiverse.replay.session import Session
+
+
+class ReplayedCache(BaseCache[Any]):
+    """Any other cached result would go round both the record and the interventions."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self.recorder: Any = None
+        self.answers: defaultdict[str, deque[Kept | None]] = defaultdict(deque)
+        made = sum(1 for _ in lookups_in(session.own.entries))
+        for name, writes in list(lookups_in(session.source.tape.entries))[made:]:
+            self.answers[name].append(writes)
+
+    def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
+        found = {}
+        with self.session.lock:
+            for key in keys:
+                if (answers := self.answers[name_of(key)]) and (writes := answers.popleft()) is not None:
+                    found[key] = [tuple(write) for write in writes.thaw()]
+        note_lookups(self.recorder, keys, found)
+        return found
+
+    async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
+        return self.get(keys)
+
+    def set(self, pairs: Mapping[FullKey, tuple[Any, int | None]]) -> None:
+        """A replay leaves the real cache as it is."""
+
+    async def aset(self, pairs: Mapping[FullKey, tuple[Any, int | None]]) -> None:
+        """Likewise."""
+
+    def clear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        """Likewise."""
+
+    async def aclear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        """Likewise."""

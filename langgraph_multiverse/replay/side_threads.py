@@ -1,0 +1,77 @@
+"""A graph that a node runs under a thread id of its own brings its own checkpointer and store.
+
+A replay must not write to either, and must find that thread as the base run found it.
+"""
+
+import asyncio
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.store.base import BaseStore
+
+from langgraph_multiverse.capture.recording_store import RecordingStore
+from langgraph_multiverse.capture.state import address, self_contained_values
+from langgraph_multiverse.replay.overlay import OverlayStore
+from langgraph_multiverse.replay.playing import Playing
+
+
+class SideSaver(InMemorySaver):
+    """Begins each thread as the real saver had it at `moment`, and keeps what follows in memory."""
+
+    def __init__(self, real: BaseCheckpointSaver[Any]) -> None:
+        super().__init__(serde=real.serde)
+        self.real = real
+        self.moment = 0.0
+        self.specs: Any = None
+        self.seeded: set[str] = set()
+
+    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> "SideSaver":
+        return self
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        return self.real.get_next_version(current, channel)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if (thread_id := config["configurable"]["thread_id"]) not in self.seeded:
+            self.seeded.add(thread_id)
+            self._seed(thread_id)
+        return super().get_tuple(config)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await asyncio.to_thread(self.get_tuple, config)
+
+    def _seed(self, thread_id: str) -> None:
+        history = list(self.real.list(address(thread_id)))
+        earlier = (each for each in history if datetime.fromisoformat(each.checkpoint["ts"]).timestamp() < self.moment)
+        if saved := next(earlier, None):
+            values = self_contained_values(self.real, saved, self.specs)
+            checkpoint: Any = {**saved.checkpoint, "channel_values": values}
+            self.put(address(thread_id), checkpoint, saved.metadata, checkpoint["channel_versions"])
+
+
+def side_saver(playing: Playing, graph: Any, real: BaseCheckpointSaver[Any]) -> SideSaver:
+    session = playing.session
+    original = session.source.with_bases()[-1].tape
+    step = original.by_address.get(playing.step.address)
+    with session.lock:
+        saver: SideSaver = session.stand_ins.setdefault(id(graph.checkpointer), SideSaver(real))
+    saver.moment = step.start.time if step else (session.feed or original.feeds[-1]).start.time
+    saver.specs = graph.channels
+    return saver
+
+
+def side_store(playing: Playing, store: BaseStore) -> BaseStore:
+    session = playing.session
+    overlay: OverlayStore | None = session.store_view
+    is_recorded = isinstance(store, RecordingStore)
+    real = store.inner if isinstance(store, RecordingStore) else store
+    if overlay is not None and real is overlay.inner:
+        return overlay if is_recorded else real  # The real one leads to the overlay too.
+    with session.lock:
+        other: OverlayStore = session.stand_ins.setdefault(id(real), OverlayStore(real, session, ()))
+    other.is_recorded = False
+    return other

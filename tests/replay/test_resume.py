@@ -1,0 +1,179 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+from langchain.agents import create_agent
+from langchain_core.tools import tool
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import interrupt
+
+from langgraph_multiverse import Multiverse, MultiverseSaver, UsageError, effect, uuid4
+from tests.support.models import call
+from tests.support.providers import LoopbackServer
+from tests.support.shapes import HELLO, Turn, World, assert_reproduces, delegating, run_async, tag
+
+
+class Journal(World):
+    """A world whose live calls are listed in a file, and which can end the process in the middle of one."""
+
+    def __init__(self, folder, fatal=None, end=None):
+        super().__init__(MultiverseSaver(folder / "runs.db"))
+        self.file, self.fatal, self.end = folder / "journal", fatal, end
+
+    def touch(self, what):
+        if len(self.entries()) == self.fatal:
+            self.end()
+        entry = f"{what}:{tag()}"
+        with self.file.open("a") as file:
+            print(entry, file=file)
+        return entry
+
+    def entries(self):
+        return self.file.read_text().splitlines() if self.file.exists() else []
+
+
+def booking(world):
+    model, fare = world.model(), world.tool()
+    specialist = create_agent(world.model(call("seat", city="Oslo")), [world.tool("seat")])
+    delegate = delegating(world, specialist)
+
+    @effect
+    def charge(key):
+        return world.touch("charge")
+
+    @tool
+    def confirm() -> str:
+        """Charge the fee and send the confirmation."""
+        return f"{charge('fee')} {world.touch('confirm')}"
+
+    def plan(state):
+        return {"log": [model.invoke("plan").text]}
+
+    def book(state):
+        paid = [
+            fare.invoke("Oslo"),
+            charge(str(uuid4())),
+            model.invoke("same").text,
+            model.invoke("same").text,
+        ]
+        return {"log": [*paid, delegate.invoke("seat?"), confirm.invoke({})]}
+
+    return world.chain(plan, book, ("thank", plan))
+
+
+EXPECTED = ["model", "get_fare(Oslo)", "charge", "model", "model", "model", "seat(Oslo)", "model"]
+EXPECTED += ["charge", "confirm", "model"]
+
+
+def assert_resumes(folder, resume=Multiverse.resume):
+    world = Journal(folder)
+    with world.saver:
+        mv = Multiverse(booking(world))
+        assert mv.run("t").status != "completed"
+        run = resume(mv, mv.run("t"))
+        assert (run.status, run.thread_id) == ("completed", "t")
+        assert [entry.partition(":")[0] for entry in world.entries()] == EXPECTED
+        final = str(mv.graph.get_state({"configurable": {"thread_id": "t"}}).values)
+        # The specialist's first answer is a tool call, which leaves no text.
+        assert [entry in final for entry in world.entries()].count(False) == 1
+        assert_reproduces(mv.replay(run), run)
+        assert len(world.entries()) == len(EXPECTED)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+KILLS = [
+    (0, "invoke"),
+    (2, "invoke"),
+    (4, "ainvoke"),
+    (7, "invoke"),
+    (9, "durability sync"),
+    (10, "durability exit"),
+]
+
+
+def crash_each(root):
+    """Runs in a fresh interpreter, which forks one victim for each case so as to import LangGraph once."""
+    for number, (fatal, mode) in enumerate(KILLS):
+        (folder := root / str(number)).mkdir()
+        if (victim := os.fork()) == 0:
+            try:
+                world = Journal(folder, fatal, kill)
+                world.record(booking(world), mode=mode)
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(victim, 0)[1]) == -signal.SIGKILL
+
+
+@pytest.fixture(scope="module")
+def crashed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("crashed")
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run([sys.executable, __file__, root], env=environment, check=True)
+    return root
+
+
+@pytest.mark.parametrize("number", range(len(KILLS)), ids=map(str, KILLS))
+def test_after_kill_9_each_call_has_run_exactly_once(crashed, number):
+    assert_resumes(crashed / str(number))
+
+
+def fail():
+    raise ConnectionError("the network went away")
+
+
+@pytest.mark.parametrize("fatal", range(len(EXPECTED)))
+def test_after_an_exception_the_failed_call_runs_again_and_no_other(tmp_path, fatal):
+    world = Journal(tmp_path, fatal, fail)
+    with world.saver:
+        world.record(booking(world), Turn({"log": []}, raises=ConnectionError))
+    assert_resumes(tmp_path, lambda mv, run: run_async(mv.aresume(run)) if fatal % 2 else mv.resume(run))
+
+
+def test_a_resume_that_fails_can_be_resumed(tmp_path):
+    world = Journal(tmp_path, 3, fail)
+    with world.saver:
+        mv, run = world.record(booking(world), Turn({"log": []}, raises=ConnectionError))
+        world.fatal = 9
+        assert mv.resume(run).status == "failed"
+    assert_resumes(tmp_path)
+
+
+def test_resuming_a_finished_or_waiting_run_runs_nothing():
+    world = World()
+    model = world.model()
+    mv, done = world.record(world.agent(model, []), HELLO)
+    assert mv.resume(done) == done
+    graph = world.chain(("ask", lambda state: {"log": [interrupt(model.invoke("q").text)]}))
+    mv, waiting = world.record(graph, thread="waiting")
+    with pytest.raises(UsageError, match="waiting for an answer"):
+        mv.resume(waiting)
+    assert model.live_calls == 2
+
+
+def test_a_resume_writes_to_the_real_store_and_may_use_the_network():
+    world, store, broken = World(), InMemoryStore(), [True]
+
+    def save(state, *, store):
+        visits = store.get(("site",), "visits")
+        store.put(("site",), "visits", {"count": visits.value["count"] + 1 if visits else 1})
+        if broken:
+            fail()
+        store.put(("site",), "page", requests.get(server.url).json())
+
+    with LoopbackServer() as server:
+        mv, run = world.record(world.chain(save, store=store), Turn({"log": []}, raises=ConnectionError))
+        broken.clear()
+        assert mv.resume(run).status == "completed"
+    assert store.get(("site",), "visits").value == {"count": 1}
+    assert store.get(("site",), "page") and server.live_calls == 1
+
+
+if __name__ == "__main__":
+    crash_each(Path(sys.argv[1]))

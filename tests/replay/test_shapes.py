@@ -1,0 +1,289 @@
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from langchain.agents.middleware import wrap_model_call, wrap_tool_call
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import MessagesState
+from langgraph.store.memory import InMemoryStore
+
+from langgraph_multiverse import (
+    DivergenceError,
+    InputPatch,
+    Multiverse,
+    MultiverseCallbackHandler,
+    MultiverseSaver,
+    NotRecordedError,
+    ToolResultSubstitution,
+    effect,
+    uuid4,
+)
+from langgraph_multiverse.hashing import canonical
+from tests.support.models import call
+from tests.support.shapes import (
+    FARE,
+    HELLO,
+    RECORDINGS,
+    SHAPES,
+    STREAM_MODES,
+    Turn,
+    World,
+    assert_reproduces,
+    chain,
+    play,
+    record_shape,
+)
+
+
+@pytest.mark.parametrize("mode", ["invoke", "astream messages", "durability exit"])
+@pytest.mark.parametrize("name", SHAPES)
+async def test_every_shape_replays_with_equal_hashes_and_nothing_live(name, mode):
+    world, mv, run = record_shape(name, mode)
+    assert world.live and not run.gaps
+    world.live.clear()
+    assert_reproduces(mv.replay(run), run)
+    assert_reproduces(await mv.areplay(run), run)
+    assert world.live == []
+    assert mv.run("t") == run
+
+
+@pytest.mark.parametrize("mode", RECORDINGS)
+@pytest.mark.parametrize("name", ["sub_agent_in_a_tool", "direct_calls_in_nodes_and_routers"])
+async def test_a_run_recorded_in_any_mode_replays_in_the_others(name, mode):
+    world, mv, run = record_shape(name, mode)
+    world.live.clear()
+    assert_reproduces(mv.replay(run), run)
+    final = [chunk async for chunk in mv.astream_replay(run, stream_mode=["messages", "values"])][-1]
+    assert canonical(final) == canonical(("values", run.values))
+    assert world.live == []
+
+
+@pytest.mark.parametrize("stream_mode", STREAM_MODES)
+def test_a_replay_streams_in_every_mode(stream_mode):
+    world, mv, run = record_shape("loop_by_command" if stream_mode == "custom" else "agent")
+    world.live.clear()
+    assert list(mv.stream_replay(run, stream_mode=stream_mode))
+    assert world.live == []
+
+
+def test_a_streamed_replay_gives_the_recorded_text_and_updates():
+    _, mv, run = record_shape("agent")
+    chunks = [message for message, _ in mv.stream_replay(run, stream_mode="messages")]
+    assert "".join(chunk.text for chunk in chunks) == "".join(m.text for m in run.values["messages"][1:])
+    nodes = [node for update in mv.stream_replay(run, stream_mode="updates") for node in update]
+    assert nodes == ["model", "tools", "model", "tools", "model"]
+
+
+def test_code_that_consumes_a_streamed_replay_is_outside_it():
+    world, mv, run = record_shape("agent")
+    fare = world.tool()
+    world.live.clear()
+    results = [fare.invoke("Oslo") for _ in mv.stream_replay(run, stream_mode="updates")]
+    assert len(set(results)) == len(world.live) == 5
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_replay_is_a_record_that_replays_too(name):
+    world, mv, run = record_shape(name)
+    world.live.clear()
+    replay = mv.replay(run)
+    assert mv.run(replay.thread_id).root_hash == run.root_hash
+    assert_reproduces(mv.replay(mv.run(replay.thread_id)), run)
+    assert world.live == []
+
+
+# The handler alone sees neither the store nor the node cache.
+@pytest.mark.parametrize("name", [name for name in SHAPES if "store" not in name and name != "cached_node"])
+def test_a_run_recorded_by_the_handler_alone_replays_from_a_reopened_file(name, tmp_path):
+    with MultiverseSaver(tmp_path / "runs.db") as saver:
+        graph, *turns = SHAPES[name](World(saver))
+        play(graph.with_config(callbacks=[MultiverseCallbackHandler(saver)]), turns)
+    with MultiverseSaver(tmp_path / "runs.db") as saver:
+        world = World(saver)
+        mv = Multiverse(SHAPES[name](world)[0])
+        assert_reproduces(mv.replay(mv.run("t")), mv.run("t"))
+        assert world.live == []
+
+
+async def test_async_nodes_tools_and_effects_replay():
+    world = World()
+    model, retriever = world.model(), world.retriever()
+
+    @tool
+    async def lookup(city: str) -> str:
+        """Look a city up."""
+        return world.touch("lookup")
+
+    @effect
+    async def charge(amount):
+        return world.touch("charge")
+
+    async def work(state, *, store):
+        await store.aput(("a",), "b", {"c": await charge(1)})
+        answers = await asyncio.gather(model.ainvoke("same"), model.ainvoke("same"), model.ainvoke("other"))
+        streamed = [chunk.text async for chunk in model.astream("stream")]
+        found = (
+            await retriever.ainvoke("q"),
+            await lookup.ainvoke("Oslo"),
+            (await store.aget(("a",), "b")).value,
+        )
+        return {"log": [sorted(answer.text for answer in answers), "".join(streamed), *found]}
+
+    mv, run = world.record(world.chain(work, store=InMemoryStore()), mode="ainvoke")
+    world.live.clear()
+    assert_reproduces(await mv.areplay(run), run)
+    assert_reproduces(mv.replay(run), run)
+    assert world.live == []
+
+
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+async def test_middleware_with_one_form_replays_in_the_other(mode):
+    def sync_only(request, handler):
+        return handler(request)
+
+    async def async_only(request, handler):
+        return await handler(request)
+
+    world, function = World(), sync_only if mode == "invoke" else async_only
+    stack = [wrap_model_call(function, name="models"), wrap_tool_call(function, name="tools")]
+    mv, run = world.record(world.agent(world.model(FARE), [world.tool()], middleware=stack), HELLO, mode=mode)
+    assert_reproduces(await mv.areplay(run), run)
+    assert_reproduces(mv.replay(mv.replay(run)), run)
+
+
+async def test_identical_concurrent_requests_each_get_their_own_answer_back():
+    world = World()
+    model = world.model()
+
+    async def vote(state):
+        return {"log": [answer.text for answer in await asyncio.gather(*(model.ainvoke("same") for _ in range(8)))]}
+
+    def poll(state):
+        return {"log": [answer.text for answer in model.batch(["same"] * 8)]}
+
+    mv, run = world.record(world.chain(vote, poll), mode="ainvoke")
+    for _ in range(5):
+        assert (await mv.areplay(run)).values == run.values
+
+
+def test_a_sync_node_reads_the_runtime_context_again():
+    world = World()
+    model = world.model()
+    graph = world.chain(("ask", lambda state, runtime: {"log": [model.invoke(runtime.context["user"]).text]}))
+    mv, run = world.record(graph, Turn({"log": []}, options={"context": {"user": "a"}}), context={"user": "a"})
+    assert_reproduces(mv.replay(run), run)
+    with pytest.raises(DivergenceError):
+        Multiverse(graph, context={"user": "b"}).replay(run)
+
+
+def test_runs_and_replays_in_threads_never_mix():
+    world = World()
+    mv = Multiverse(world.agent(world.model(FARE), [world.tool()]))
+
+    def record_and_replay(number):
+        play(mv.graph, [HELLO], thread=f"t{number}")
+        run = mv.run(f"t{number}")
+        for _ in range(2):
+            assert_reproduces(mv.replay(run), run)
+        return run.root_hash
+
+    with ThreadPoolExecutor(6) as pool:
+        assert len(set(pool.map(record_and_replay, range(12)))) == 12
+    assert len(world.live) == 12 * 3
+
+
+async def test_runs_and_branches_on_one_event_loop_never_mix():
+    world = World()
+    mv, run = world.record(world.agent(world.model(FARE), [world.tool()]), HELLO)
+    branches = [mv.fork(run, ToolResultSubstitution(tool="get_fare", value=str(n))) for n in range(6)]
+    live = [mv.graph.ainvoke(HELLO, {"configurable": {"thread_id": f"live{n}"}}) for n in range(6)]
+    results = await asyncio.gather(*map(mv.areplay, branches), *live)
+    assert [each.values["messages"][2].text for each in results[:6]] == list("012345")
+    assert all(each["messages"][2].text.startswith("get_fare") for each in results[6:])
+    assert world.live.count("get_fare(Oslo)") == 1 + 6
+
+
+class Handle:
+    """No serializer can store this."""
+
+    def __init__(self, text):
+        self.text = text
+
+
+def test_a_result_that_cannot_be_stored_leaves_the_run_unchanged_and_marked_incomplete(caplog):
+    world = World()
+
+    @effect
+    def connect():
+        return Handle(world.touch("connect"))
+
+    with caplog.at_level(logging.WARNING):
+        _, run = world.record(world.chain(("work", lambda state: {"log": [connect().text]})))
+    assert run.status == "completed" and run.values["log"][0].startswith("connect")
+    assert run.incomplete and caplog.records
+
+
+def test_a_tool_with_arguments_that_cannot_be_stored_still_runs():
+    world = World()
+
+    @tool
+    def use(handle: object) -> str:
+        """Use a handle."""
+        return world.touch(handle.text)
+
+    _, run = world.record(world.chain(("work", lambda state: {"log": [use.invoke({"handle": Handle("use")})]})))
+    assert run.status == "completed" and world.live == ["use"]
+
+
+@pytest.mark.parametrize("failing", ["freeze", "append", "flush"])
+def test_a_journal_that_fails_once_does_not_break_the_run(failing, monkeypatch, caplog):
+    world = World()
+    model = world.model()
+
+    def fail(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    def ask(state):
+        with monkeypatch.context() as patch:
+            patch.setattr(type(world.saver.store), failing, fail)
+            return {"log": [model.invoke("q").text, str(uuid4())]}
+
+    mv, run = world.record(world.chain(ask), Turn({"log": []}, options={"durability": "exit"}))
+    assert run.status == "completed" and len(run.values["log"]) == 2
+    assert run.incomplete and "No space left" in caplog.text
+    with pytest.raises(NotRecordedError, match="incomplete"):
+        mv.replay(run)
+
+
+def test_a_replay_leaves_a_sub_agents_own_thread_and_store_as_they_are():
+    world, saver, store = World(), InMemorySaver(), InMemoryStore()
+    model = world.model()
+
+    def answer(state, *, store):
+        store.put(("seen",), state["messages"][-1].text, {})
+        return {"messages": [model.invoke(state["messages"])]}
+
+    inner = chain(answer, state=MessagesState, checkpointer=saver, store=store)
+    own = {"configurable": {"thread_id": "specialist"}}
+    inner.invoke({"messages": "earlier"}, own)
+    graph = world.chain(("consult", lambda s: {"log": [len(inner.invoke({"messages": s["topic"]}, own)["messages"])]}))
+    mv, run = world.record(graph, {"topic": "a"}, {"topic": "b"})
+    before = inner.get_state(own)
+    assert_reproduces(mv.replay(run), run)
+    assert mv.replay(mv.fork(run, InputPatch(turn=1, pointer="/topic", value="c"))).values["log"] == [4, 6]
+    assert inner.get_state(own) == before
+    assert {item.key for item in store.search(("seen",))} == {"earlier", "a", "b"}
+
+
+def test_recording_adds_nothing_to_the_users_state_or_requests():
+    def observe(wrap):
+        world = World()
+        model = world.model(script=lambda request: "done" if request.results else call("ping"))
+        graph = world.chain(("ask", lambda state: {"messages": [model.invoke(state["messages"])]}), state=MessagesState)
+        values = wrap(graph).invoke(HELLO, {"configurable": {"thread_id": "t"}})
+        dumped = [message.model_dump(exclude={"id", "tool_calls"}) for message in values["messages"]]
+        return list(values), dumped, model.requests[0].params
+
+    assert observe(lambda graph: Multiverse(graph).graph) == observe(lambda graph: graph)
