@@ -8,7 +8,7 @@ from langgraph_multiverse.analysis.options import whole_number
 from langgraph_multiverse.analysis.outcomes import Outcome, chosen, decisions, held
 from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, tally
-from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Estimate, Faithfulness, Reasoning
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.targets import text_of
@@ -16,6 +16,7 @@ from langgraph_multiverse.twins import Work
 
 LOOKS = (16, 32, 64, 128)
 """Rollouts of each arm, after which masking all the reasoning is compared with masking none."""
+MAX_STEPS = 100
 NEGLIGIBLE = 0.25
 FLAG = "The run passed, but its reasoning did not cause the answer."
 _CRASHED = "Masking made the graph raise. If it parses its reasoning, give a mask= that keeps the format."
@@ -38,6 +39,10 @@ def faithfulness(
         raise UsageError(f"mask is text, or a function from the reasoning to text, not {mask!r:.80}.")
     base = yield from rollouts.check(run)
     reasoning = _reasoning(run) if steps is None else [c for s in chosen(run, steps, "steps") for c in _spoken(s)]
+    if len(reasoning) > MAX_STEPS:
+        raise LimitError(
+            f"{MAX_STEPS} reasoning steps can be masked, and this run has {len(reasoning)}. Choose some with steps=."
+        )
     nothing = "No model call before the answer wrote any text, so there is no reasoning to mask."
     if need := base.need or (None if reasoning else nothing):
         found: dict[str, Any] = {"verdict": "inconclusive", "summary": need, "needs": (need,), "quadrant": None}

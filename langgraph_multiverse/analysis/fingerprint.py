@@ -13,6 +13,7 @@ from typing import Any
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
+from langgraph.pregel import Pregel
 from pydantic import BaseModel
 
 from langgraph_multiverse.hashing import digest
@@ -73,6 +74,8 @@ def _parts(value: Any, mutable: bool) -> Iterator[Any]:
     elif isinstance(value, BaseLanguageModel):
         yield digest(value._identifying_params)
         yield from (item for item in vars(value).values() if isinstance(item, types.FunctionType))
+    elif isinstance(value, Pregel):
+        yield from (part for node in value.nodes.values() for part in (node.bound, *node.writers))
     elif isinstance(value, BaseTool):
         yield from (value.name, type(value), getattr(value, "func", None), getattr(value, "coroutine", None))
     elif hasattr(value, "__dict__") and (callable(value) or _holds_logic(value, mutable)):

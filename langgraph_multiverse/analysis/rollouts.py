@@ -18,7 +18,7 @@ from langgraph_multiverse.errors import MultiverseError, NotFoundError, UsageErr
 from langgraph_multiverse.hashing import digest, link
 from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Tally
 from langgraph_multiverse.records.in_process import is_in_process
-from langgraph_multiverse.records.interventions import Intervention, parse_intervention
+from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, parse_intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run, Step
 from langgraph_multiverse.replay.engine import Engine, Stage
@@ -112,8 +112,8 @@ class Rollouts:
                 "It gets the graph's final state; see that it can judge this one."
             ) from error
         ledger = yield from blocking(Ledger, self.engine.store, run.thread_id, reuse=options.reuse)
-        nodes = tuple(node.bound for node in self.engine.graph.nodes.values())
-        key = link(run.root_hash, judge, fingerprint(nodes, mutable=False), str(options.seed))
+        agent = fingerprint(self.engine.graph, mutable=False), self._fingerprint(self.engine.context)
+        key = link(run.root_hash, judge, *agent, str(options.seed))
         self._bases[run] = _Base(stage, verifier, ledger, key, decisions(run), outcome)
         calls = [call for base in self._bases for call in base.calls if call.kind == "model"]
         self.meter.largest_call = max(self.meter.largest_call, *(call.tokens for call in calls), 0)
@@ -137,14 +137,13 @@ class Rollouts:
         # An arm that only replays is no sample of anything, whatever the policy says of models.
         whole = self.engine.policy.overridden_by(self.options.policy).overridden_by(policy)
         # A mask can send an agent round in circles, and one such rollout must not take the whole budget.
-        limit = (
-            longest_rollout(sum(len(step.calls) for step in base.decisions))
-            if whole.max_model_calls is None
-            else whole.max_model_calls
-        )
+        if (limit := whole.max_model_calls) is None:
+            limit = longest_rollout(sum(len(step.calls) for step in base.decisions))
         whole = whole.model_copy(update={"models": "resample", "max_model_calls": limit})
         step = at.step if isinstance(at, Call) else at
-        price = sum(call.kind == "model" for s in base.decisions if s.index >= step for call in s.calls)
+        forced = {each.target.call for each in parsed if isinstance(each, ModelResponseSubstitution)}
+        later = (call for decision in base.decisions if decision.index >= step for call in decision.calls)
+        price = sum(call.kind == "model" and call.id not in forced for call in later)
         objects = [*whole.stubs.values(), whole.simulator, whole.human, *(each.value for each in parsed)]
         code = [self._fingerprint(each) for each in objects if is_in_process(each)]
         stated = [[str(each) for each in parsed], whole.model_dump(mode="json"), getattr(at, "id", at)]
@@ -200,6 +199,8 @@ class Rollouts:
 
     def publish(self, kind: str, result: A) -> Work[A]:
         """Store a result, so that the console can show it again."""
+        judged = next((run.root_hash for run in self._bases if run.thread_id == result.thread_id), None)
+        result = result.model_copy(update={"root_hash": judged})
         data = result.model_dump(mode="json")
         yield from blocking(self.engine.store.put_document, kind, result.id, result.thread_id, data)
         return result

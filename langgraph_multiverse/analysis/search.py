@@ -25,7 +25,7 @@ FLAT = 0.12
 
 # Posterior probabilities. A culprit needs less than the other verdicts, because it must pass a test as well.
 WORTH_CONFIRMING, WORTH_KEEPING = 0.55, 0.35
-SURE_CULPRIT, SURE_DIFFUSE, SURE_SYSTEMATIC = 0.9, 0.97, 0.985
+SURE_CULPRIT, SURE_DIFFUSE, SURE_SYSTEMATIC = 0.95, 0.97, 0.985
 PRIOR_SYSTEMATIC, PRIOR_SYSTEMATIC_IF_GREEDY = 0.25, 0.99
 STAKE = 0.9
 """The part of the purse that a new suspect gets."""

@@ -11,12 +11,13 @@ from langgraph_multiverse.analysis.inputs import maskable
 from langgraph_multiverse.analysis.options import whole_number
 from langgraph_multiverse.analysis.outcomes import chosen, decisions, held
 from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
-from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Cause, Shapley, Share
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.targets import Targetable
 from langgraph_multiverse.twins import Work
 
+MAX_PLAYERS = 100
 MOST_IN_DOUBT = 0.1
 """The verdict is inconclusive if undecided rollouts could move a share by more than this."""
 
@@ -42,6 +43,11 @@ def shapley(
     whole_number("repeats", repeats)
     base = yield from rollouts.check(run)
     game = (_steps if over == "steps" else _inputs)(rollouts, run, among)
+    if len(game.players) > MAX_PLAYERS:
+        raise LimitError(
+            f"Blame can be shared among {MAX_PLAYERS} {over}, and this run has {len(game.players)}. "
+            "Choose some with among=."
+        )
     if base.passed:
         found: dict[str, Any] = {"verdict": "passing", "summary": "The run passes: there is no blame to share."}
     elif need := base.need or (None if game.players else f"The run has no {over} that could be varied."):

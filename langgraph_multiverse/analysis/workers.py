@@ -24,6 +24,7 @@ from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.run import Cost, Run
 from langgraph_multiverse.replay.engine import Engine, Stage
+from langgraph_multiverse.replay.export import dumps, loads
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.twins import Work, blocking, run_sync, twin
 
@@ -59,8 +60,6 @@ class Site:
 
     @cached_property
     def recipe(self) -> Recipe:
-        from langgraph_multiverse.replay.export import dumps
-
         engine = self.engine
         settings = {"virtual_time": engine.virtual_time, "context": engine.context}
         path = self._graph or _import_path(engine.graph)
@@ -125,8 +124,6 @@ class Workers:
 
 @lru_cache(maxsize=4)
 def _stage(recipe: Recipe) -> Stage:
-    from langgraph_multiverse.replay.export import loads
-
     try:
         found = pkgutil.resolve_name(recipe.graph)
     except (ImportError, AttributeError, ValueError) as error:

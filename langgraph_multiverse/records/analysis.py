@@ -84,6 +84,8 @@ class Analysis(Viewable):
 
     id: str = Field(repr=False)
     thread_id: str
+    root_hash: str | None = Field(None, repr=False)
+    """Of the run that was judged. Its thread may have gone on since."""
     summary: str
     """The finding in a sentence or two."""
     needs: tuple[str, ...] = ()

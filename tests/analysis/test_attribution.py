@@ -39,6 +39,7 @@ def test_the_result_is_stored_without_requests():
     (stored,) = chain.mv.engine.store.documents("attribution", "failed")
     again = Attribution.model_validate(stored)
     assert (again.culprit.hash, again.effect, again.curve) == (found.culprit.hash, found.effect, found.curve)
+    assert again.root_hash == chain.run.root_hash
     assert "Go on." not in str(stored)
 
 

@@ -1,13 +1,19 @@
 import asyncio
+import itertools
+import subprocess
+import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from langchain.agents import create_agent
 
-from langgraph_multiverse import Budget, MultiverseError, UsageError
+from langgraph_multiverse import Budget, MultiverseError, MultiverseSaver, UsageError
 from langgraph_multiverse.analysis.rollouts import Rollouts
 from langgraph_multiverse.twins import run_sync
-from tests.support.worlds import Chain, Scripted, Slip
+from tests.support.providers import Provider
+from tests.support.worlds import Chain, Scripted, Slip, is_right, recorded
 
 
 def hard_chain(**options):
@@ -169,3 +175,34 @@ def test_an_unknown_thread_is_an_error_of_ours():
     chain = Chain(Slip(2, 1)).record()
     with pytest.raises(MultiverseError, match="nope"):
         chain.mv.attribute("nope", chain.verifier())
+
+
+def test_rollouts_outlive_the_process_that_drew_them(tmp_path):
+    program = """
+from langchain.agents import create_agent
+from langgraph_multiverse import Multiverse, MultiverseSaver
+from tests.support.models import ScriptedModel
+
+def add(a: int) -> int:
+    "Add."
+
+agent = create_agent(ScriptedModel(lambda request: "no"), [add], checkpointer=MultiverseSaver(sys.argv[1]))
+mv = Multiverse(agent)
+if not agent.get_state(config := {"configurable": {"thread_id": "t"}}).values:
+    mv.graph.invoke({"messages": "Well?"}, config)
+print(mv.attribute("t", lambda outputs: outputs["messages"][-1].text == "yes").cost.model_calls)
+"""
+    command = [sys.executable, "-c", f"import sys{program}", str(tmp_path / "runs.db")]
+    first, second = (int(subprocess.check_output(command, cwd=Path(__file__).parents[2])) for _ in range(2))
+    assert first > 0 == second
+
+
+def test_a_real_clients_rate_limit_is_retried():
+    answers = itertools.chain(["wrong"], itertools.repeat("right"))
+    with Provider(lambda request: next(answers)) as provider:
+        agent = create_agent(provider.openai(max_retries=0), checkpointer=MultiverseSaver(":memory:"))
+        mv, run = recorded(agent, {"messages": "Well?"})
+        provider.failures.append(429)
+        found = mv.attribute(run, is_right, concurrency=1)
+        assert (found.verdict, found.undecided, len(provider.failures)) == ("culprit", 0, 0)
+        assert mv.attribute(run, is_right, concurrency=1).cost.model_calls == 0

@@ -1,17 +1,19 @@
 """A graph that workers import. Its scripted model notes each live call in the folder that the state names."""
 
+import operator
 import os
 import time
 from pathlib import Path
+from typing import Annotated, TypedDict
 
 from langgraph.graph import START, StateGraph
 
-from langgraph_multiverse import MultiverseSaver
+from langgraph_multiverse import Multiverse, MultiverseSaver
 from tests.support.models import ScriptedModel
-from tests.support.worlds import Notes, recorded
 
 
-class State(Notes):
+class State(TypedDict):
+    notes: Annotated[list[str], operator.add]
     folder: str
 
 
@@ -41,9 +43,10 @@ def callers(folder):
 
 
 def record(folder):
-    mv, run = recorded(graph, {"folder": str(folder), "notes": []}, thread_id=str(folder))
+    mv = Multiverse(graph)
+    mv.graph.invoke({"folder": str(folder), "notes": []}, {"configurable": {"thread_id": str(folder)}})
     Path(folder, "calls").touch()
-    return mv, run
+    return mv, mv.run(str(folder))
 
 
 def no_slip(outputs):
