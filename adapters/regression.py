@@ -3,10 +3,12 @@
 import copy
 import os
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_event_listener
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langsmith import tracing_context
@@ -49,7 +51,7 @@ def check(
     branch's interventions are left out, so the test passes only once today's code sends the patched requests itself.
     """
     stated = dict(policy or {}) if not isinstance(policy, ReplayPolicy) else _stated(policy)
-    with tracing_context(enabled=False):
+    with tracing_context(enabled=False), _telling_of_unbuilt_classes():
         mv = _in_memory(graph, context)
         recorded = _chosen(mv, mv.load(Path(path), trusted=trusted), branch, replay)
         if fixed and (isinstance(recorded, Branch) or recorded.branch_id is None):
@@ -61,8 +63,8 @@ def check(
             replayed = mv.replay(subject, policy={**stated, "models": "recorded"})
         except ReplayError as error:
             raise Regression(f"{path} does not replay with today's code.\n{_cause(error)}") from None
-    if isinstance(recorded, Run):
-        _compare(mv, recorded, replayed, path)
+        if isinstance(recorded, Run):
+            _compare(mv, recorded, replayed, path)
     if verifier is not None and replayed.status != "completed":
         raise Regression(f"The replay of {path} is {replayed.status}, so it cannot pass. {replayed.error or ''}")
     if verifier is not None:
@@ -70,6 +72,23 @@ def check(
         if score < threshold:
             raise Regression(f"{path} replays, but the verifier gives it {score:g}, below {threshold:g}.")
     return replayed
+
+
+@contextmanager
+def _telling_of_unbuilt_classes() -> Iterator[None]:
+    events: list[SerdeEvent] = []
+    unregister = register_serde_event_listener(events.append)
+    try:
+        yield
+    except Regression as error:
+        if names := sorted({f"{e['module']}.{e['name']}" for e in events if e["kind"] == "msgpack_blocked"}):
+            raise Regression(
+                f"{error}\nThe file holds {', '.join(names)}, which no schema of the graph names, so the graph got "
+                "plain fields instead. If you made the file yourself, pass trusted=True."
+            ) from None
+        raise
+    finally:
+        unregister()
 
 
 def _stated(policy: ReplayPolicy) -> dict[str, Any]:

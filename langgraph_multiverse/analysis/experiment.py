@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Unpack
 
+from scipy.stats import fisher_exact
+
 from langgraph_multiverse.analysis import statistics
 from langgraph_multiverse.analysis.experiment_plan import Case, SpecLike, cases, find_verifier, names, read_experiment
 from langgraph_multiverse.analysis.options import Options, checked
 from langgraph_multiverse.analysis.rollouts import Arm, Outcome, OutOfBudget, Rollouts
+from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.experiment import (
     Experiment,
@@ -206,8 +209,13 @@ def _hypothesis(
 def _verdict(patched: Sequence[Outcome], control: Sequence[Outcome], alpha: float) -> Verdict:
     """A rollout that leaned on a stale tool result might have ended either way."""
     first, second = (statistics.tally(None if o.stale_tools else o.passed for o in side) for side in (patched, control))
-    difference = statistics.contrast(first, second, alpha)
-    return "better" if difference.low > 0 else "worse" if difference.high < 0 else "inconclusive"
+    return "better" if _beats(first, second, alpha) else "worse" if _beats(second, first, alpha) else "inconclusive"
+
+
+def _beats(first: Tally, second: Tally, alpha: float) -> bool:
+    """By Fisher's exact test, since Newcombe's interval errs more often than it says on few rollouts."""
+    table = [[first.passes, first.total - first.passes], [second.total - second.fails, second.fails]]
+    return bool(fisher_exact(table, alternative="greater").pvalue <= alpha / 2)
 
 
 def _needs(results: Sequence[HypothesisResult], stale_tools: Sequence[str]) -> Iterator[str]:

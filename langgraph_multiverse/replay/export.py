@@ -46,7 +46,11 @@ class _Content(Record):
 
 
 def write(history: History, run: Run, path: Path) -> Path:
-    data = dumps(history, run)
+    return write_bytes(path, dumps(history, run))
+
+
+def write_bytes(path: Path, data: bytes) -> Path:
+    """The whole file or none of it, and never in the place of a database."""
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +69,7 @@ def _refuse_to_overwrite_a_database(path: Path) -> None:
     if path.is_file():
         with path.open("rb") as file:
             if file.read(15) == b"SQLite format 3":
-                raise UsageError(f"{path} is a database, and an export would replace it. Name another file.")
+                raise UsageError(f"{path} is a database, and this would replace it. Name another file.")
 
 
 def read(history: History, path: Path, *, trusted: bool = False) -> Run:

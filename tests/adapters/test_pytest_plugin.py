@@ -8,7 +8,7 @@ import pytest
 from langgraph_multiverse import Multiverse, PromptClauseMask, ToolResultSubstitution
 from tests.support.fares import STUBS, Fares, refunds_the_fare
 from tests.support.providers import Provider
-from tests.support.shapes import World
+from tests.support.shapes import SHAPES, World, record_shape
 
 Failed = pytest.fail.Exception
 
@@ -68,6 +68,14 @@ def test_a_branch_with_no_replay_needs_a_verifier(replay_export, path):
     with pytest.raises(Failed, match="give a verifier"):
         replay_export(Fares().graph, path, branch="never replayed")
     assert replay_export(Fares().graph, path, branch="never replayed", verifier=lambda outputs: True).branch_id
+
+
+def test_a_failure_names_the_classes_that_were_not_built(replay_export, tmp_path):
+    _, mv, run = record_shape("effects")
+    graph, path = SHAPES["effects"](World())[0], mv.export(run, tmp_path / "a.json")
+    with pytest.raises(Failed, match=r"tests.support.shapes.Fare, which no schema"):
+        replay_export(graph, path)
+    assert replay_export(graph, path, trusted=True).trust.faithful
 
 
 AGENT = """

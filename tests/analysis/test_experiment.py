@@ -19,6 +19,7 @@ from langgraph_multiverse import (
 )
 from langgraph_multiverse.records.experiment_schema import json_schema
 from tests.support.fares import STUBS, Fares, answer, refunds_the_fare
+from tests.support.models import Request, call
 
 SPEC = """\
 name: rounding
@@ -135,6 +136,24 @@ def test_blocked_rollouts_decide_nothing(fares):
     found = fares.mv.experiment(spec(policy=None))
     assert (found.verdict, found.hypotheses[0].patched.tally.undecided, fares.ran) == ("inconclusive", 6, [])
     assert "'refund'" in found.needs[0] and "unknown" in str(found)
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(1, "better"), (2, "inconclusive")])
+def test_more_hypotheses_need_more_evidence_each(fares, count, verdict):
+    assert fares.mv.experiment(spec(*[EXACT, CHEAP][:count], repetitions=4)).verdict == verdict
+
+
+def test_a_stale_tool_result_decides_nothing():
+    def checks_again(request):
+        if len(request.results) == 2:
+            return call("get_fare", city="Paris")
+        return answer(Request(request.messages[:-2])) if len(request.results) == 3 else answer(request)
+
+    fares = Fares(script=checks_again)
+    fares.ask()
+    found = fares.mv.experiment(spec())
+    assert (found.verdict, found.hypotheses[0].rate.value, found.stale_tools) == ("inconclusive", 1, ("get_fare",))
+    assert fares.mv.experiment(spec(policy={"stubs": STUBS.stubs, "pure_tools": "get_fare"})).verdict == "better"
 
 
 def test_a_hypothesis_that_does_harm_is_worse():

@@ -35,9 +35,11 @@ def family(mv, run):
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_run_of_any_shape_replays_in_another_store(name, path):
     _, mv, run = record_shape(name)
+    # These two keep a class in a field that no schema describes.
+    untyped = name in ("effects", "direct_calls_in_nodes_and_routers")
     world = World()
     other = Multiverse(SHAPES[name](world)[0])
-    loaded = other.load(mv.export(run, path))
+    loaded = other.load(mv.export(run, path), trusted=untyped)
     assert (loaded, plain(loaded.values)) == (run, plain(run.values))
     world.live.clear()
     assert_reproduces(other.replay(loaded), run)
@@ -67,6 +69,12 @@ def test_branches_snapshots_and_replays_travel_between_any_stores(location, keys
     target.saver.delete_thread("t")
     assert target.saver.store.threads() == []
     assert target.mv.load(path) == run
+
+
+def test_an_agents_response_format_is_one_of_its_schemas(path):
+    _, mv, run = record_shape("structured_output")
+    loaded = Multiverse(SHAPES["structured_output"](World())[0]).load(mv.export(run, path))
+    assert loaded.values["structured_response"] == run.values["structured_response"]
 
 
 def test_a_replay_is_exported_with_the_runs_that_it_stands_on(path):
