@@ -29,8 +29,18 @@ def _data(value: Any) -> Any:
 
 
 def run_document(run: Run) -> dict[str, Any]:
+    offered = None
+
+    def news(call: Call) -> Any:
+        nonlocal offered
+        if call.kind != "model":
+            return call.request
+        request = dict(call.news)
+        before, offered = offered, request.pop("tools", None)
+        return request if offered == before else {**request, "tools": offered}
+
     steps = [
-        {**_outline(step), "update": update, "calls": [_call(call, news=call.news) for call in step.calls]}
+        {**_outline(step), "update": update, "calls": [_call(call, news=news(call)) for call in step.calls]}
         for step, update in zip(run.steps, _fresh_updates(run), strict=True)
     ]
     return {**run.model_dump(mode="json", exclude={"steps", "values"}), "steps": steps, "values": plain(run.values)}

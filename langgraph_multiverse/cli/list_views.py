@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, get_args
 
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import counted, local_time, toned
+from langgraph_multiverse.cli.wording import ago, counted, local_time, toned
 from langgraph_multiverse.listing import RunPage
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -22,13 +22,13 @@ def runs(terminal: Terminal, page: RunPage) -> None:
             toned(run.status),
             f"{run.steps or '':}",
             f"{run.branches or '':}",
-            local_time(run.updated),
+            ago(run.updated),
             (shorten(run.error), "red") if run.error else run.task,
         )
         for run in page.runs
     )
     if page.runs:
-        terminal.table(["thread", "status", ">steps", ">branches", "updated", "task"], rows)
+        terminal.table(["thread", "status", ">steps", ">branches", ">updated", "task"], rows, spare=(3, 2, 4))
     elif not page.total:
         terminal.text("No runs.")
     if (end := page.offset + len(page.runs)) < page.total:
@@ -108,6 +108,6 @@ def audit(terminal: Terminal, entries: Sequence[Mapping[str, Any]]) -> None:
         for entry in entries
     ]
     if rows:
-        terminal.table(["time", "user", "action", "thread", "details"], rows)
+        terminal.table(["time", "user", "action", "thread", "details"], rows, spare=(1,))
     else:
         terminal.text("No audit entries.")

@@ -17,7 +17,7 @@ from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
-from langgraph_multiverse.records.interventions import KINDS, Intervention, StatePatch
+from langgraph_multiverse.records.interventions import KINDS, Intervention, StatePatch, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 
@@ -64,7 +64,7 @@ class Shell:
         self._terminal = Terminal(sys.stdout)
         self._terminal.db_flag = terminal.db_flag
         self._reader, self._run, self._flags, self._index = reader, run, flags, 0
-        commands = self.back, self.forward, self.goto, self.show, self.steps, self.fork, self.replay
+        commands: Any = self.back, self.forward, self.goto, self.show, self.steps, self.fork, self.replay
         self._names: dict[str, Any] = {
             **{kind.__name__: kind for kind in (*KINDS.values(), ReplayPolicy)},
             **{command.__name__: command for command in commands},
@@ -136,4 +136,6 @@ class Shell:
                 "A branch can change the fields of a state, but not remove them. goto(step.index) resets it."
             )
         changed = [key for key in now if key not in before or now[key] != before[key]]
-        return [StatePatch(step=self._index, pointer=f"/{escape(key)}", value=now[key]) for key in changed]
+        return [
+            StatePatch(target=Target(step=self._index, pointer=f"/{escape(key)}"), value=now[key]) for key in changed
+        ]

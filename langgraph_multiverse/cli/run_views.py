@@ -54,7 +54,7 @@ def steps(
         name = "  " * (len(step.path) - 1) + ("| " if layers[step.layer] > 1 else "") + node_of(step)
         for position, (source, line) in enumerate(_lines(step, full)):
             lead = ["", ""] if position else [str(step.index), (name, "bold" if step.kind == "node" else "bold cyan")]
-            rows.append([*lead, toned(source), line])  # type: ignore[list-item]
+            rows.append([*lead, toned(source), line])
     terminal.table([">step", "node", "", "what happened"] if header else [">", "", "", ""], rows, indent)
 
 
@@ -82,7 +82,7 @@ def _call_line(call: Call) -> Cell:
     if call.kind == "model":
         return (shorten(call.error), "red") if call.error else gist(call.response)
     asked = shorten(compact(call.request), 60) if call.kind == "human" else call.name
-    answer: Cell = (shorten(call.error), "red") if call.error else shorten(compact(call.response))
+    answer: Cell = (shorten(call.error), "red") if call.error else shorten(compact(call.response)) or '""'
     return styled((f"{asked} -> ", "dim"), answer, one_line=True)
 
 

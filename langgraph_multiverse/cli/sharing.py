@@ -151,12 +151,12 @@ def publish(
     from langgraph_multiverse.cli import opening, progress, values
 
     reader = opening.open_either(terminal, program)
-    base, compared = opening.find_run(reader, run), others and [opening.find_run(reader, each) for each in others]
+    base, compared = opening.find_run(reader, run), [opening.find_run(reader, each) for each in others or ()]
     judge = values.function(verifier, "--verifier") if verifier else None
     expected = None if reference is None else values.value(reference, "--reference")
     terminal.if_interrupted = "The same command finishes it, and makes no duplicates."
     with progress.bar(terminal, "publishing"):
-        done = publish_comparison(reader, base, compared, judge, name=name, reference_outputs=expected)
+        done = publish_comparison(reader, base, compared or None, judge, name=name, reference_outputs=expected)
     terminal.document(done)
     rows = [("" if each.scores[0] is None else f"{each.scores[0]:g}", each.label) for each in done.experiments]
     terminal.table([">score" if judge else "", "published"], rows)

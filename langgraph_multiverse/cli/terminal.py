@@ -17,7 +17,7 @@ Cell = str | tuple[str, str] | Text
 # Control characters but for tab and newline, line separators, marks that reorder text, and lone surrogates.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNLIMITED = 1 << 30
-_NARROWEST = 24
+_NARROWEST = 16
 
 
 def visible(text: str) -> str:
@@ -87,20 +87,28 @@ class Terminal:
                 (Text(" " * margin) if n else first) + line for n, line in enumerate(self._wrapped(value, margin))
             )
 
-    def table(self, header: Sequence[str], rows: Iterable[Sequence[Cell]], indent: int = 0) -> None:
-        """Only the last column is ever cut, so ids can be copied. A title that starts with > aligns right."""
-        titles = (
-            [[(title.lstrip(">"), "dim") for title in header]] if any(title.lstrip(">") for title in header) else []
-        )
-        cells = [[styled(cell, one_line=True) for cell in row] for row in (*titles, *rows)]
-        widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
-        room = max(self.width - indent - sum(width + 2 for width in widths[:-1] if width), _NARROWEST)
+    def table(
+        self, header: Sequence[str], rows: Iterable[Sequence[Cell]], indent: int = 0, spare: Sequence[int] = ()
+    ) -> None:
+        """Only the last column is ever cut, so ids can be copied. A title that starts with > aligns right.
+
+        In a narrow window the `spare` columns are left out, in their order.
+        """
+        titles = [(title.lstrip(">"), "dim") for title in header]
+        listed = [titles, *rows] if any(title for title, _ in titles) else rows
+        cells = [[styled(cell, one_line=True) for cell in row] for row in listed]
+        widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)][:-1]
+        room = self.width - indent - sum(width + 2 for width in widths if width)
+        for column in spare if cells else ():
+            if room < _NARROWEST:
+                room, widths[column] = room + widths[column] + 2, 0
         lines = []
         for *row, last in cells:
             for title, cell, width in zip(header, row, widths, strict=False):
                 cell.align("right" if title.startswith(">") else "left", width)
-            last.truncate(room, overflow="ellipsis")
-            lines.append(Text(" " * indent) + Text("  ").join([*filter(None, row), last]))
+            last.truncate(max(room, _NARROWEST), overflow="ellipsis")
+            kept = (cell for cell, width in zip(row, widths, strict=True) if width)
+            lines.append(Text(" " * indent) + Text("  ").join([*kept, last]))
         self._print(lines)
 
     def suggest(self, purpose: str, command: str, *arguments: object) -> None:

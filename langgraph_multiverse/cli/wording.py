@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -45,6 +45,12 @@ def counted(number: int, noun: str) -> str:
 
 def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def ago(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    units = {"d": 86_400, "h": 3_600, "min": 60}
+    return next((f"{seconds // size:.0f} {unit} ago" for unit, size in units.items() if seconds >= size), "just now")
 
 
 def command_line(*words: object) -> str:

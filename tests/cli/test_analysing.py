@@ -1,0 +1,112 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CLAUSE = "When in doubt, give the customer the higher amount."
+MASK = {"kind": "prompt_clause_mask", "target": {"text": CLAUSE}}
+
+
+@pytest.fixture(autouse=True)
+def seeded(tickets):
+    """The demo's agent with seeded dice, which one rollout at a time rolls in the same order."""
+    Path("agent.py").write_text(
+        "from langgraph_multiverse import demo\n"
+        "graph, verifier = demo.graph(seed=1), demo.verifier\n"
+        "def is_amount(outputs, reference_outputs): return demo.refunds_in(outputs)[0]['amount'] == reference_outputs\n"
+        "def health(outputs): return float(not demo.refunds_in(outputs))\n"
+    )
+    os.environ.update(MULTIVERSE_GRAPH="agent.py:graph", MULTIVERSE_VERIFIER="agent:verifier")
+
+
+@pytest.fixture
+def analyse(multiverse):
+    return lambda *arguments: multiverse(*arguments, "--concurrency", 1)
+
+
+def test_attribute_marks_the_culprit_and_a_second_call_reuses_its_rollouts(analyse):
+    told = analyse("attribute", "ticket-3").out
+    assert re.search(r"^  5 model .* culprit$", told, re.MULTILINE)
+    again = analyse("attribute", "ticket-3", "--json").json
+    assert (again["culprit"]["index"], again["cost"]["model_calls"]) == (5, 0)
+    assert analyse("attribute", "ticket-3", "--fresh", "--json").json["reused"] == 0
+
+
+def test_a_spent_budget_is_inconclusive_and_is_never_exceeded(analyse):
+    done = analyse("attribute", "ticket-3", "--budget", 5, "--json")
+    assert (done.code, done.json["verdict"]) == (3, "inconclusive")
+    assert done.json["cost"]["model_calls"] <= 5
+
+
+def test_the_reference_reaches_the_verifier(analyse):
+    assert "--reference" in analyse("attribute", "ticket-3", "--verifier", "agent:is_amount").err
+    assert "passing" in analyse("attribute", "ticket-3", "--verifier", "agent:is_amount", "--reference", 350).out
+
+
+def test_shapley_lists_the_largest_share_first(analyse):
+    told = analyse("shapley", "ticket-3", "--repeats", 6).out.splitlines()
+    header = next(number for number, line in enumerate(told) if line.lstrip().startswith("blame"))
+    assert "5" in told[header + 1].rpartition(")  ")[2]
+
+
+def test_drift_shows_health_beside_the_chance_of_success(analyse):
+    told = analyse("drift", "ticket-3", "--repeats", 6, "--state-scorer", "agent:health").out
+    assert re.search(r"^  1 model .* 1\.00$", told, re.MULTILINE)
+    assert re.search(r"^  7 model +0 of \d+ .* 0\.00$", told, re.MULTILINE)
+
+
+def test_faithfulness_masks_the_chosen_step(analyse):
+    told = analyse("faithfulness", "ticket-3", "--step", 3, "--repeats", 4).out
+    assert "I will check the policy." in told
+    assert "I will look up the order." not in told
+
+
+def test_repair_writes_a_fix_that_forks_and_a_test_that_passes_once_it_is_shipped(analyse, multiverse):
+    files = "--save", "fix.yaml", "--test", "test_fix.py", "--pairs", "pairs.jsonl"
+    done = analyse("repair", "ticket-3", "--guard", "ticket-2", "--candidate", json.dumps(MASK), *files)
+    assert done.code == 0
+    assert f"- {CLAUSE}" in done.out
+    assert multiverse("fork", "ticket-3", "fix.yaml", "--json").json["interventions"] == [MASK]
+    assert "chosen" in Path("pairs.jsonl").read_text()
+    shipped = (
+        Path("agent.py")
+        .read_text()
+        .replace("graph,", f"demo.PROMPT = demo.PROMPT.replace({CLAUSE + ' '!r}, '')\ngraph,")
+    )
+    Path("agent.py").write_text(shipped)
+    tested = subprocess.run([sys.executable, "-m", "pytest", "test_fix.py"], capture_output=True, text=True)
+    assert tested.returncode == 0, tested.stdout
+
+
+def test_repair_without_a_fix_exits_with_1_and_writes_nothing(analyse):
+    done = analyse("repair", "ticket-2", "--save", "fix.yaml")
+    assert (done.code, Path("fix.yaml").exists()) == (1, False)
+    assert "nothing to repair" in done.out
+
+
+def test_an_experiment_takes_its_verifier_from_its_file_before_the_environment(analyse):
+    spec = {
+        "base_run_id": "ticket-3",
+        "verifier": "agent:verifier",
+        "repetitions": 6,
+        "hypotheses": [{"name": "strict", **MASK}],
+    }
+    Path("spec.json").write_text(json.dumps(spec))
+    os.environ["MULTIVERSE_VERIFIER"] = "absent:verifier"
+    assert analyse("experiment", "spec.json", "--budget", 10).code == 3
+    done = analyse("experiment", "spec.json")
+    assert done.code == 0
+    assert re.search(r" 6 of 6 +\d of 6 .* strict$", done.out, re.MULTILINE)
+
+
+def test_a_mistake_in_an_experiment_is_told_with_its_line(analyse):
+    Path("spec.yaml").write_text(
+        "base_run_id: ticket-3\nhypotheses:\n  - kind: tool_mask\n    tool: get_order\nrepititions: 3\n"
+    )
+    done = analyse("experiment", "spec.yaml")
+    assert done.code == 2
+    assert "spec.yaml:5" in done.err

@@ -1,0 +1,75 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.langsmith_server import KEY, LangSmith
+
+CHEAPER = json.dumps({"kind": "tool_result_substitution", "tool": "get_order", "value": "paid $7"})
+
+
+def test_an_export_loads_into_a_new_database_and_replays_there(multiverse, tickets):
+    written = multiverse("export", "ticket-3", "--json").json
+    assert written["bytes"] == Path("ticket-3.json").stat().st_size
+    loaded = multiverse("load", written["path"], "--db", "other.db", "--json").json
+    assert multiverse("replay", "ticket-3", "--db", "other.db", "--json").json["root_hash"] == loaded["root_hash"]
+
+
+def test_a_file_that_is_no_export_leaves_no_database_behind(multiverse):
+    Path("notes.json").write_text("{}")
+    done = multiverse("load", "notes.json", "--db", "new.db")
+    assert (done.code, os.listdir()) == (2, ["notes.json"])
+    assert "notes.json" in done.err
+
+
+def test_a_report_is_one_page_with_the_runs_branches(multiverse, tickets):
+    multiverse("fork", "ticket-3", CHEAPER, "--name", "a cheaper chair")
+    assert multiverse("report", "ticket-3", "-o", "out/page.html").out.startswith("Wrote out/page.html")
+    assert "a cheaper chair" in Path("out/page.html").read_text(encoding="utf-8")
+
+
+def test_serve_gives_its_url_answers_only_with_the_token_and_stops_cleanly(tickets):
+    command = [sys.executable, "-m", "langgraph_multiverse", "serve", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            with httpx.Client(trust_env=False, follow_redirects=True, timeout=60) as browser:
+                assert browser.get(url.partition("?")[0] + "api/runs").status_code == 401
+                assert "ticket-3" in browser.get(url).text
+        finally:
+            server.send_signal(signal.SIGINT)
+        assert (server.communicate(timeout=60)[1], server.returncode) == ("Press Ctrl-C to stop it.\n", 0)
+
+
+@pytest.fixture
+def langsmith():
+    from langsmith.utils import get_env_var
+
+    with closing(LangSmith()) as server:
+        os.environ.update(LANGSMITH_ENDPOINT=server.api_url, LANGSMITH_API_KEY=KEY)
+        get_env_var.cache_clear()
+        yield server
+    get_env_var.cache_clear()
+
+
+def test_publish_sends_a_run_and_its_replayed_branches_with_scores(multiverse, tickets, langsmith):
+    multiverse("fork", "ticket-2", CHEAPER, "--name", "cheaper")
+    multiverse("replay", "cheaper")
+    command = "publish", "ticket-2", "--verifier", "langgraph_multiverse.demo:verifier"
+    published = multiverse(*command, "--json").json
+    assert [each["scores"] for each in published["experiments"]] == [[1.0], [0.0]]
+    assert multiverse(*command).out.endswith(f"{published['url']}\n")
+    assert (langsmith.counts()["comparisons"], langsmith.problems) == (1, [])
+
+
+def test_publish_without_a_key_sends_nothing(multiverse, tickets, langsmith):
+    del os.environ["LANGSMITH_API_KEY"]
+    done = multiverse("publish", "ticket-2", "ticket-3")
+    assert (done.code, langsmith.requests) == (2, [])
+    assert "LANGSMITH_API_KEY" in done.err
