@@ -35,6 +35,10 @@ class Session(ABC):
     def faults(self) -> list[str]:
         """What the database's own check of its files finds."""
 
+    def assume(self, sql: str, parameters: Sequence[Any]) -> bool:
+        """Have the transaction fail unless this query finds a row, where that is quicker than asking."""
+        return False
+
     def insert(self, table: str, rows: Sequence[Sequence[Any]]) -> None:
         if len(rows) == 1:
             self.run(_insert(table, len(rows[0]), 1), rows[0])
@@ -68,10 +72,10 @@ class Database(ABC):
             try:
                 return attempt(*arguments)
             except self.driver_errors as error:  # Setting up the retries costs as much as a small write.
-                if not self._transient(error):
+                if not self.is_transient(error):
                     raise
             return Retrying(
-                retry=retry_if_exception(self._transient),
+                retry=retry_if_exception(self.is_transient),
                 wait=wait_random_exponential(0.01, 1),
                 stop=stop_after_delay(PATIENCE_SECONDS),
                 reraise=True,
@@ -97,7 +101,7 @@ class Database(ABC):
     def _write(self, job: Job[T], durable: bool, exclusive: bool) -> T: ...
 
     @abstractmethod
-    def _transient(self, error: BaseException) -> bool: ...
+    def is_transient(self, error: BaseException | None) -> bool: ...
 
     @abstractmethod
     def _explain(self, error: Exception) -> StorageError: ...

@@ -1,8 +1,8 @@
 """Taking a value apart into blobs, so that each message and each large part is stored once.
 
 Nodes edit old messages in place, so identity says nothing about content. Work is skipped only for a value
-whose bytes are the same as those of one already seen. The next node may be editing the value while we work, so a
-result is remembered only if the bytes are still the same afterwards.
+whose bytes are the same as those of one already seen. The next node may be editing the value while we
+work, so a result is remembered only if the bytes are still the same afterwards.
 """
 
 from collections.abc import Sequence
@@ -192,6 +192,8 @@ class Freezer:
 
     def _grown(self, base: Node, length: int, items: Sequence[Any], depth: int) -> Node:
         """As `_tail`, but quicker in the usual case: the last such list, with more at its end."""
+        if not length and len(items) == 1:
+            return self._link(base, 0, _array([self._freeze(items[0], depth)]))
         if len(items) < 3 or not _MARKED.issuperset(map(type, items)):
             return self._tail(base, length, [self._freeze(item, depth) for item in items])
         kinds, content = self._content(items)

@@ -1,6 +1,5 @@
 """The journal: an ordered log of entries for each thread, buffered until a transaction takes it along."""
 
-import threading
 from collections.abc import Iterable
 from functools import reduce
 from itertools import groupby
@@ -16,23 +15,15 @@ from langgraph_multiverse.store.nodes import Node, links_of, pack, unpack
 from langgraph_multiverse.store.sealing import damaged
 from langgraph_multiverse.store.thawing import Frozen
 
-Entry = tuple[bytes | None, Node]  # Its run, and its record.
+Buffered = tuple[bytes | None, Node]  # Its run, and its record.
 
 _ROW_ENTRIES = 256
-
-
-class Buffer:
-    """One thread's unwritten entries. Whoever writes them holds `writing` until they are removed."""
-
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self.writing = threading.Lock()
 
 
 class Batch:
     """Entries on their way into the database."""
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[Buffered]) -> None:
         self.entries = entries
         self._tried: tuple[int, bytes] | None = None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from langgraph_multiverse.store.blobs import Blobs
-from langgraph_multiverse.store.database import Session
+from langgraph_multiverse.store.database import Session, marks
 from langgraph_multiverse.store.freezing import Freezer
 from langgraph_multiverse.store.ids import id_of, pack_name, unpack_name
 from langgraph_multiverse.store.nodes import (
@@ -48,6 +48,7 @@ class Entry(NamedTuple):
 
 
 _FIND = f"SELECT {', '.join(Entry._fields)} FROM multiverse_threads WHERE name = ?"
+_UNCHANGED = f"SELECT 1 FROM multiverse_threads WHERE ({', '.join(Entry._fields[:6])}) = ({marks(6)}) FOR UPDATE"
 
 
 class Tools(NamedTuple):
@@ -92,14 +93,18 @@ class Log:
             self.mask,
             self.head,
             self.horizon,
-        ) = Entry(*entry)
+        ) = Entry._make(entry)
         self.segments = Segments(session, tools.blobs, self.id, name, self.mask, count, total)
         self._empty = not self.segments.count
         self._rows: list[tuple[Any, ...]] = []
         self._below_large_rows: Links = {}
 
     @classmethod
-    def find(cls, session: Session, tools: Tools, name: str, *, lock: bool = False) -> Self | None:
+    def find(
+        cls, session: Session, tools: Tools, name: str, *, lock: bool = False, expected: Entry | None = None
+    ) -> Self | None:
+        if expected and session.assume(_UNCHANGED, expected[:6]):
+            return cls(session, tools, name, expected)
         found = session.query(_FIND + session.dialect["locked"] if lock else _FIND, (pack_name(name),))
         return cls(session, tools, name, found[0]) if found else None
 
@@ -122,6 +127,10 @@ class Log:
             "SELECT horizon FROM multiverse_graves WHERE name = ?", (tools.sealer.digest(pack_name(name)),)
         )
         return found[0][0] if found else None
+
+    def entry(self) -> Entry:
+        sums = (self.state_sum, self.journal_sum, self.segments.count, self.segments.total)
+        return Entry(self.id, self._counter, *sums, self.mask, self.head, self.horizon)
 
     def add(self, kind: int, space: bytes, item: bytes, record: Node) -> tuple[int, bytes]:
         """Add a row, to be written by `save`. Returns its number and its stored bytes."""

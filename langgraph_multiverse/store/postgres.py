@@ -52,6 +52,10 @@ class _Session(Session):
         self._parameters += parameters
         self._size += sum(len(value) if type(value) is bytes else 8 for value in parameters)
 
+    def assume(self, sql: str, parameters: Sequence[Any]) -> bool:
+        self.run(f"SELECT 1 / count(*) FROM ({sql}) AS unchanged_since_we_last_looked", parameters)
+        return True
+
     def send(self) -> None:
         sql, parameters = ";".join(self._statements).replace("?", "%s"), self._parameters
         self._statements, self._parameters, self._size = [], [], 0
@@ -140,7 +144,7 @@ class Postgres(Database):
                 raise
         return result
 
-    def _transient(self, error: BaseException) -> bool:
+    def is_transient(self, error: BaseException | None) -> bool:
         if not isinstance(error, psycopg.Error):
             return False
         return error.sqlstate.startswith(_TRANSIENT) if error.sqlstate else isinstance(error, psycopg.OperationalError)

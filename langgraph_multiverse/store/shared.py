@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.base import CipherProtocol
@@ -15,8 +16,10 @@ from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.cache import Cache
 from langgraph_multiverse.store.database import Database, T, is_postgres
 from langgraph_multiverse.store.freezing import Seen
+from langgraph_multiverse.store.grouping import Line
 from langgraph_multiverse.store.guarded import Schemas
-from langgraph_multiverse.store.journal import Buffer
+from langgraph_multiverse.store.journal import Buffered
+from langgraph_multiverse.store.log import Entry
 from langgraph_multiverse.store.nodes import Node
 from langgraph_multiverse.store.schema import open_schema
 from langgraph_multiverse.store.sqlite import Mode, Sqlite
@@ -50,8 +53,10 @@ class Shared:
         self.schemas = Schemas()
         self.seen = Seen(Cache(CACHE_BYTES), Cache(CACHE_BYTES))
         self.blobs = Blobs(self.sealer, self.seen.blobs)
-        self.lock = threading.Lock()  # Guards the next two.
-        self.buffers: dict[str, Buffer] = {}
+        self.entries: Cache[Entry | None] = Cache(2**20)  # Each thread's own row, as we last saw it.
+        self.lock = threading.Lock()  # Guards the next three.
+        self.buffers: dict[str, list[Buffered]] = {}
+        self.lines: WeakValueDictionary[str, Line[Any]] = WeakValueDictionary()
         self.watchers: dict[str, tuple[Watcher, ...]] = {}
         # The rest tells a new run on a deleted thread's id from the old run's late writes.
         self.unloaded: set[str] = set()
@@ -76,10 +81,11 @@ class Shared:
             watcher.loaded(config, checkpoint_id)
 
     def forget(self, name: str) -> None:
-        """Drop what is waiting to be written to a thread that is about to be deleted."""
+        """Drop what is waiting to be written to a thread that is being deleted."""
         with self.lock:
             self.buffers.pop(name, None)
             self.restarted.discard(name)
+        self.entries.put(name, None, 0)
 
     def close(self) -> None:
         self.database.close()

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from langgraph_multiverse.errors import CorruptionError, NotFoundError, StorageError, UsageError
 from langgraph_multiverse.store.database import Database, Job, Session, T
+from langgraph_multiverse.store.grouping import Line
 
 Mode = Literal["ro", "rw", "rwc"]  # Read only, read and write, or create too.
 
@@ -56,18 +56,6 @@ class _Session(Session):
         return result
 
 
-class _Queued:
-    """A write that waits for the connection. Whoever gets it next commits all that wait, with one fsync."""
-
-    __slots__ = ("done", "durable", "job", "result")
-
-    def __init__(self, job: Job[Any], durable: bool) -> None:
-        self.job = job
-        self.durable = durable
-        self.done = False
-        self.result: Any = None
-
-
 class Sqlite(Database):
     # The driver cannot decode an error message that quotes a damaged schema.
     driver_errors = (sqlite3.Error, UnicodeDecodeError)
@@ -108,8 +96,8 @@ class Sqlite(Database):
     def _start(self) -> None:
         self._writer = self._connect()
         self._readers: deque[_Session] = deque()
-        self._queue: deque[_Queued] = deque()
-        self._lock = threading.Lock()
+        self._line: Line[tuple[Job[Any], bool]] = Line()
+        self._lock = self._line.lock
         self._durable = True
         self._process = os.getpid()
 
@@ -162,29 +150,17 @@ class Sqlite(Database):
 
     def _write(self, job: Job[T], durable: bool, exclusive: bool) -> T:
         self._restart_after_fork()
-        mine = _Queued(job, durable)
-        self._queue.append(mine)
-        with self._lock:
-            if not mine.done:
-                waiting = [self._queue.popleft() for _ in range(len(self._queue))]
-                if len(waiting) > 1:
-                    with suppress(Exception):  # Each then tries alone, and the one at fault gets its error.
-                        self._commit(waiting)
-            if not mine.done:
-                self._commit([mine])
-        result: T = mine.result
+        result: T = self._line.join((job, durable), self._commit)
         return result
 
-    def _commit(self, writes: list[_Queued]) -> None:
-        durable = any(write.durable for write in writes)
+    def _commit(self, writes: list[tuple[Job[Any], bool]]) -> list[Any]:
+        durable = any(durable for _, durable in writes)
         if durable != self._durable:
             self._writer.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
-        results = self._writer.transact("BEGIN IMMEDIATE", lambda session: [w.job(session) for w in writes])
-        for write, result in zip(writes, results, strict=True):
-            write.result, write.done = result, True
+        return self._writer.transact("BEGIN IMMEDIATE", lambda session: [job(session) for job, _ in writes])
 
-    def _transient(self, error: BaseException) -> bool:
+    def is_transient(self, error: BaseException | None) -> bool:
         return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 
     def _explain(self, error: Exception) -> StorageError:
@@ -200,5 +176,5 @@ class Sqlite(Database):
         return StorageError(f"Cannot use {self.location}: {error}. {advice}")
 
 
-def _code(error: BaseException) -> int:
+def _code(error: BaseException | None) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF

@@ -1,6 +1,5 @@
 """The store: what the rest of the package keeps beside a saver's checkpoints."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -12,22 +11,17 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph_multiverse.errors import LimitError, NotFoundError, UsageError
 from langgraph_multiverse.store import audit, checkpoints, documents, journal, removal
 from langgraph_multiverse.store.checkpoints import CheckpointHeader
+from langgraph_multiverse.store.committing import Change, Opening, commit
 from langgraph_multiverse.store.database import Session, T, batches
 from langgraph_multiverse.store.freezing import Freezer
 from langgraph_multiverse.store.guarded import Guarding
 from langgraph_multiverse.store.ids import pack_name, unpack_name
-from langgraph_multiverse.store.journal import Batch, Buffer
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
 from langgraph_multiverse.store.nodes import MAX_VALUE_BYTES, pack, record
 from langgraph_multiverse.store.shared import Shared, Watcher
 from langgraph_multiverse.store.thawing import Frozen
 from langgraph_multiverse.store.threads import Selection, ThreadInfo
 from langgraph_multiverse.store.verification import Verification, verify
-
-logger = logging.getLogger("langgraph_multiverse")
-
-# Opens a thread for writing and adds rows to it. It returns None if the write came too late.
-Change = Callable[[Session], Log | None]
 
 _GRAVE_LIFE = timedelta(days=7)
 _EXPIRE_BATCH = 100
@@ -62,18 +56,14 @@ class Store:
         """Buffer a journal entry: plain data, with `Frozen` values anywhere inside."""
         new, name = (self.run_key(run_id), record(entry)), str(thread_id)
         with self.shared.lock:
-            if (buffer := self.shared.buffers.get(name)) is None:
-                buffer = self.shared.buffers[name] = Buffer()
-            buffer.entries.append(new)
+            self.shared.buffers.setdefault(name, []).append(new)
 
     def flush(self, thread_id: str) -> None:
         """Write the buffered entries. They then survive the process; the next checkpoint syncs the disk."""
         name = str(thread_id)
-        if buffer := self.shared.buffers.get(name):
+        if name in self.shared.buffers:
             revive = name in self.shared.restarted
-            with buffer.writing:
-                if buffer.entries:
-                    self._commit(name, lambda session: self.open(session, name, revive), buffer, durable=False)
+            self.write(name, Change(lambda opening: bool(opening.create(revive=revive)), is_flush=True))
 
     def flush_all(self) -> None:
         for name in list(self.shared.buffers):
@@ -217,50 +207,20 @@ class Store:
 
     def read(self, thread_id: object, reader: Callable[[Log], T]) -> T | None:
         def job(session: Session) -> T | None:
-            log = Log.find(session, self.tools, str(thread_id))
-            return None if log is None else reader(log)
+            if (log := Log.find(session, self.tools, str(thread_id))) is None:
+                return None
+            if log.entry()[:2] > (self.shared.entries.get(log.name) or ())[:2]:  # Our snapshot may be behind.
+                self.shared.entries.put(log.name, log.entry(), 0)
+            return reader(log)
 
         return self._database.read(job)
 
     def open(self, session: Session, name: str, revive: bool) -> Log | None:
         """The thread, locked for writing and created if need be. None if it was deleted and stays so."""
-        if log := Log.find(session, self.tools, name, lock=True):
-            return log
-        horizon = Log.grave(session, self.tools, name)
-        return Log.create(session, self.tools, name, horizon) if horizon is None or revive else None
+        return Opening(session, self.tools, name).create(revive=revive)
 
     def write(self, name: str, change: Change) -> bool:
-        """Commit a change to a thread, and its buffered entries if they can be had without waiting."""
-        buffer = self.shared.buffers.get(name)
-        if buffer and buffer.writing.acquire(blocking=False):
-            try:
-                return self._commit(name, change, buffer, durable=True, keep_if_late=True)
-            except Exception as error:
-                logger.debug("Writing thread %r again without its journal: %s", name, error)
-            finally:
-                buffer.writing.release()
-        return self._commit(name, change, None, durable=True)
-
-    def _commit(
-        self, name: str, change: Change, buffer: Buffer | None, *, durable: bool, keep_if_late: bool = False
-    ) -> bool:
-        batch = Batch(buffer.entries[:]) if buffer else None
-
-        def job(session: Session) -> bool:
-            if (log := change(session)) is None:
-                return False
-            if batch:
-                batch.add_to(log)
-            log.save()
-            return True
-
-        written = self._database.write(job, durable=durable)
-        if buffer and batch and (written or not (keep_if_late and name in self.shared.restarted)):
-            with self.shared.lock:
-                del buffer.entries[: len(batch.entries)]
-                if not buffer.entries and self.shared.buffers.get(name) is buffer:
-                    del self.shared.buffers[name]
-        return written
+        return commit(self.shared, self.tools, name, change)
 
     def _existing(self, session: Session, name: str) -> Log:
         if (log := self.open(session, name, revive=False)) is None:

@@ -6,11 +6,12 @@ thread, or on one that was itself late.
 
 from collections.abc import Callable
 
+from langgraph_multiverse.store.committing import Change, Opening, logger
 from langgraph_multiverse.store.database import Session
 from langgraph_multiverse.store.ids import pack_name, sort_key
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
 from langgraph_multiverse.store.nodes import Node
-from langgraph_multiverse.store.store import Store, logger
+from langgraph_multiverse.store.store import Store
 
 Place = tuple[bytes, bytes]
 
@@ -21,23 +22,24 @@ def put_checkpoint(
     """`basis` is the checkpoint's parent or, for the first of a subgraph, the root graph's checkpoint."""
     shared = store.shared
 
-    def change(session: Session) -> Log | None:
-        log = Log.find(session, store.tools, name, lock=True)
-        horizon = log.horizon if log else Log.grave(session, store.tools, name)
-        if horizon is not None and basis is not None:
-            deleted = basis[1] <= horizon or shared.dropped.get((name, basis))
-            if deleted and not (log and log.has(*basis)):
-                return None
-        log = log or Log.create(session, store.tools, name, horizon)
+    def change(opening: Opening) -> bool:
+        if opening.horizon is not None and basis is not None:
+            deleted = basis[1] <= opening.horizon or shared.dropped.get((name, basis))
+            if deleted and not (opening.log and opening.log.has(*basis)):
+                return False
+        log = opening.create(revive=True)
+        assert log is not None
         also(log)
         log.add(CHECKPOINT, *place, record)
-        return log
+        return True
 
-    if store.write(name, change):
+    if store.write(name, Change(change)):
         for early in shared.early_writes.get((name, place)) or ():
             put_writes(store, name, place, early)
         return True
     shared.dropped.put((name, place), True, 0)
+    if name not in shared.restarted:
+        shared.forget(name)
     logger.warning("Thread %r was deleted while it ran, so its checkpoint was not saved.", name)
     return False
 
@@ -45,21 +47,20 @@ def put_checkpoint(
 def put_writes(store: Store, name: str, place: Place, record: Node) -> None:
     shared = store.shared
 
-    def change(session: Session) -> Log | None:
-        log = store.open(session, name, revive=False)
+    def change(opening: Opening) -> bool:
+        log = opening.create(revive=False)
         if log is None or (log.horizon is not None and not log.has(*place)):
             # Either late, or ahead of its checkpoint, which will then take it along.
             with shared.lock:
                 early = [*(shared.early_writes.get((name, place)) or ()), record]
                 shared.early_writes.put((name, place), early, len(record.data))
             # The checkpoint may have been committed between those two looks.
-            log = Log.find(session, store.tools, name, lock=True)
-            if log is None or not log.has(*place):
-                return None
+            if (log := opening.look_again()) is None or not log.has(*place):
+                return False
         log.add(WRITES, *place, record)
-        return log
+        return True
 
-    store.write(name, change)
+    store.write(name, Change(change))
 
 
 def copy_thread(store: Store, source: str, target: str) -> None:

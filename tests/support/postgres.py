@@ -37,9 +37,7 @@ class Server:
         initdb = _program("initdb")
         self.folder = _folder()
         self.port = _free_port()
-        self._run(
-            initdb, "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"
-        )
+        self._run(initdb, "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync")
         self.control("start")
 
     def url(self, database="postgres", port=None):

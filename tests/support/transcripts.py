@@ -63,9 +63,7 @@ class Player:
         self.model = ScriptedModel(self._answer)
         self.tools = [self._tool(name) for name in self._results]
         prompt = conversation["messages"][0]["content"]
-        self.graph = create_agent(
-            self.model, self.tools, system_prompt=prompt, checkpointer=checkpointer, **options
-        )
+        self.graph = create_agent(self.model, self.tools, system_prompt=prompt, checkpointer=checkpointer, **options)
 
     def config(self, thread_id=None, callbacks=None):
         return {"configurable": {"thread_id": thread_id or self.thread_id}, "callbacks": callbacks or []}
