@@ -27,7 +27,7 @@ _FINDINGS: dict[Result, str] = {
     "fixed": "",
     "weak": " That is too few.",
     "no_better": " That is no better than running it again.",
-    "unsettled": " That is too close to call.",
+    "unsettled": " That is too close to call. Lower min_rate= if that rate will do.",
     "undecided": " The rest could not be judged.",
     "breaks_guard": " It breaks this run.",
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.analysis.attribution import attribute
-from langgraph_multiverse.analysis.outcomes import decisions
+from langgraph_multiverse.analysis.outcomes import Arm, decisions
 from langgraph_multiverse.analysis.rollouts import OutOfBudget
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records.analysis import Attribution
@@ -21,7 +21,9 @@ from langgraph_multiverse.repair.rules import scope_of
 from langgraph_multiverse.replay.engine import Stop
 from langgraph_multiverse.twins import Work
 
-DONORS, DRAWS_FOR_DONORS = 3, 12
+ISOLATING = 0.3
+"""The most of the remaining budget that attribution gets."""
+DONORS, DRAWS_FOR_DONORS, DRAWS_FOR_LUCK = 3, 12, 30
 FALSE_LEADS = 3
 """A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
 QUICK, THOROUGH = (0.15, 16), (0.03, 60)
@@ -79,7 +81,16 @@ class Case:
         yield from self._try_each(self._brief.candidates, "candidate")
 
     def _isolate(self) -> Work[None]:
-        self.attribution = yield from attribute(self._rollouts, self.bench.run, search_inputs=False)
+        """A sure culprit is worth less than a fix, so most of the budget is held back."""
+        meter = self._rollouts.meter
+        whole, used = meter.budget, {"calls": meter.calls, "tokens": meter.tokens, "seconds": meter.seconds}
+        limits = {name: limit for name, limit in whole if limit is not None}
+        part = {name: type(limit)(used[name] + (limit - used[name]) * ISOLATING) for name, limit in limits.items()}
+        meter.budget = whole.model_copy(update=part)
+        try:
+            self.attribution = yield from attribute(self._rollouts, self.bench.run, search_inputs=False)
+        finally:
+            meter.budget = whole
         self.bench.curve = self.attribution.curve
 
     def _try_decisions(self) -> Work[None]:
@@ -93,10 +104,18 @@ class Case:
         for guard in self._guards:
             yield from self._borrow(guard.run, same_task=False)
         # One rollout may have passed in spite of its decision.
-        for _ in range(DRAWS_FOR_DONORS if arms else 0):
-            if self._wants_run_fix and 0 < sum(a.origin == "decision" for a in self.attempts) < 2 * DONORS:
-                [outcome] = yield from rollouts.draw(arms[-1:])
-                yield from self._borrow(outcome.run if outcome.passed else None, same_task=True)
+        if arms and any(attempt.origin == "decision" for attempt in self.attempts):
+            yield from self._redo(arms[-1], DRAWS_FOR_DONORS)
+
+    def _redo(self, arm: Arm, draws: int) -> Work[None]:
+        self._rollouts.phase, donors = "looking for a passing rollout", 0
+        for _ in range(draws):
+            if self._wants_run_fix and donors < DONORS:
+                [outcome] = yield from self._rollouts.draw([arm])
+                if outcome.passed:
+                    donors += 1
+                    donor = outcome.run or (yield from self._rollouts.keep_passing(arm, "redone"))
+                    yield from self._borrow(donor, same_task=True)
 
     def _borrow(self, donor: Run | None, *, same_task: bool) -> Work[None]:
         if donor is not None:
@@ -112,6 +131,11 @@ class Case:
     def _try_harder(self) -> Work[None]:
         sentences = self._new_search(single_sentences(self.bench))
         yield from self._search(sentences, *QUICK)
+        # A pass too rare for attribution to count on still shows the way, if redoing varies at all.
+        for step in decisions(run := self.bench.run)[:1]:
+            seen = self._rollouts.outcomes(arm := self._rollouts.arm(run, at=step.index))
+            if any(each.departed < len(run.steps) for each in seen) and not any(each.passed for each in seen):
+                yield from self._redo(arm, DRAWS_FOR_LUCK)
         for search in self.searches if self.found is None else ():
             yield from self._search(search, *THOROUGH)
 
@@ -188,6 +212,13 @@ class Case:
                 yield from self._try(fix, origin)
 
     def _try(self, fix: Fix, origin: Origin) -> Work[None]:
+        try:
+            yield from self._validate(fix, origin)
+        except OutOfBudget:
+            self._note(fix, origin, "unsettled", "The repair stopped while this was being tried.")
+            raise
+
+    def _validate(self, fix: Fix, origin: Origin) -> Work[None]:
         """Shrink on quick screens, so that only one fix need be confirmed. If it fails, shrink with more care."""
         bench = self.bench
         for careful, whole_text in ((False, False), (True, False), (True, True)):

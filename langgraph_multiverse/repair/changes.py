@@ -11,9 +11,10 @@ from langgraph.store.base import Item
 
 from langgraph_multiverse.analysis.inputs import NO_RESULT
 from langgraph_multiverse.hashing import plain, role_of
-from langgraph_multiverse.interventions.aim import Match
+from langgraph_multiverse.interventions.aim import Aim, Match, Place
 from langgraph_multiverse.interventions.objects import patch_object
 from langgraph_multiverse.interventions.requests import ModelRequest, apply_to_request
+from langgraph_multiverse.interventions.responses import edit_reply
 from langgraph_multiverse.interventions.survey import Survey, cut_before
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention
@@ -62,7 +63,7 @@ class Change(NamedTuple):
 
     @property
     def is_mask(self) -> bool:
-        return self.after in ("", NO_RESULT)
+        return self.after in ("", "[]", NO_RESULT)
 
     @property
     def edit(self) -> Edit:
@@ -121,10 +122,8 @@ def texts(change: Change) -> tuple[str, str] | None:
         was, now = _definition(old) or {}, _definition(new) or {}
         only_words = {**was, "description": ""} == {**now, "description": ""}
         return (was["description"], now.get("description") or "") if only_words and was.get("description") else None
-    if isinstance(intervention, kinds.ModelResponseSubstitution):
-        wordy = not getattr(old, "tool_calls", None) and change.after == _content(new)
-    elif isinstance(intervention, kinds.PromptPatch | kinds.MessagePatch | kinds.ContextMask):
-        wordy = not getattr(old, "tool_calls", None)
+    if isinstance(old, BaseMessage):
+        wordy = not any(getattr(message, "tool_calls", None) for message in (old, new))
     else:
         wordy = isinstance(intervention, kinds.ToolResultSubstitution | kinds.RetrievalSubstitution)
         wordy = wordy and isinstance(old, str | Document)
@@ -158,18 +157,14 @@ def _definition(data: Any) -> dict[str, Any] | None:
     return body if is_tool else None
 
 
-def _content(reply: Any) -> str:
-    data = plain(reply)
-    return text_of(data.get("content") if isinstance(data, dict) else data)
-
-
 def _patched(intervention: Intervention, match: Match) -> Any:
     payload = intervention.payload
     if isinstance(intervention, kinds.ToolSchemaPatch):
         return apply_to_request([intervention], ModelRequest([], [match.value]))[0].tools[0]
-    if isinstance(intervention, kinds.ModelResponseSubstitution) and isinstance(plain(intervention.value), dict):
-        return {"role": "assistant", **plain(intervention.value)}
+    if isinstance(intervention, kinds.ModelResponseSubstitution):
+        unplaced = Aim(kinds.ModelResponseSubstitution(**payload)).for_survey()
+        return edit_reply([unplaced], Place(), match.value)
     if payload and (isinstance(match.value, BaseMessage) or "value" not in payload):
         with suppress(PatchError):
             return patch_object(payload, match.value)
-    return next(iter(intervention.to_mapping()[name] for name in payload), None) or intervention.value
+    return next((intervention.to_mapping()[name] for name in payload), None)

@@ -12,8 +12,7 @@ from langgraph_multiverse.repair.rules import final_answer
 def borrowed(run: Run, donor: Run, *, same_task: bool, with_answer: bool) -> Iterator[Fix]:
     """The donor's first different decision and then, in case later ones go wrong too, all from there on."""
     answer = None if with_answer else final_answer(donor)
-    theirs = {place: call for place, call in _decisions(donor) if call is not answer}
-    pairs = [(call, theirs[place]) for place, call in _decisions(run) if place in theirs]
+    pairs = [(own, other) for own, other in side_by_side(run, donor) if other is not answer]
     pairs = [(own, other) for own, other in pairs if same_task or _transfers(own, other)]
     first = next((i for i, (own, other) in enumerate(pairs) if own.response_hash != other.response_hash), None)
     if first is None:
@@ -23,6 +22,12 @@ def borrowed(run: Run, donor: Run, *, same_task: bool, with_answer: bool) -> Ite
     yield (_response(*pairs[first]),)
     if pairs[first + 1 :]:
         yield tuple(_response(own, other) for own, other in pairs[first:])
+
+
+def side_by_side(run: Run, other: Run) -> list[tuple[Call, Call]]:
+    """The model calls that two runs made in the same place."""
+    theirs = dict(_decisions(other))
+    return [(call, theirs[place]) for place, call in _decisions(run) if place in theirs]
 
 
 def _decisions(run: Run) -> Iterator[tuple[tuple[str, int], Call]]:

@@ -66,7 +66,9 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
     if winner := search.winner:
         fields |= yield from _fixed(winner, failed, search.needs)
     else:
-        fields |= summaries.without_fix(search.cases, [*search.needs, *rollouts.needs], brief)
+        # Attribution may have used up its part of the budget. If the whole ran out, `search.needs` says so.
+        needs = [*search.needs, *(need for need in rollouts.needs if "budget" not in need)]
+        fields |= summaries.without_fix(search.cases, needs, brief)
     mended = winner.mended if winner else ()
     unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]
     result = Repair(**fields | {"mended": mended, "unmended": unmended, "cost": rollouts.cost})

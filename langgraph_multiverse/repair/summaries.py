@@ -31,7 +31,7 @@ def without_fix(cases: Sequence[Case], needs: Sequence[str], brief: Brief) -> di
     attempts = [attempt for case in cases for attempt in case.attempts]
     doubts = [attempt.note for attempt in attempts if attempt.result == "undecided"]
     doubts += [
-        f"{' + '.join(map(str, attempt.interventions)):.300}: {attempt.note} Lower min_rate= if that rate will do."
+        f"{' + '.join(map(str, attempt.interventions)):.300}: {attempt.note}"
         for attempt in attempts
         if attempt.result == "unsettled"
     ]

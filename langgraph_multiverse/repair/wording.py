@@ -29,7 +29,7 @@ def sentences(text: str) -> list[str]:
 
 
 def words(text: str) -> list[str]:
-    return re.findall(r"\s*\S+|\s+", text)
+    return re.findall(r"\S+\s*|\s+", text)
 
 
 def by_sentence(before: str, after: str) -> list[Piece]:
@@ -61,7 +61,9 @@ def differs(piece: Piece) -> bool:
 
 def assemble(pieces: list[Piece], kept: Collection[int]) -> str:
     """The text with only these of the differences."""
-    text = "".join(p.new if i in kept or not differs(p) else p.old for i, p in enumerate(pieces))
+    parts = [piece.new if i in kept or not differs(piece) else piece.old for i, piece in enumerate(pieces)]
+    # What ended a text has no space after it, and something may follow it now.
+    text = "".join(f"{part} " if part[-1:].strip() and part[-1].isascii() else part for part in parts)
     return text if "".join(piece.new for piece in pieces)[-1:].isspace() else text.rstrip()
 
 
@@ -120,4 +122,7 @@ def _anchored(before: str, after: str) -> Piece:
             head, first = head - len(parts[first - 1]), first - 1
         else:
             tail, last = tail - len(parts[last]), last + 1
-    return Piece("".join(parts[first:last]), after[head : len(after) - tail])
+    old, new = "".join(parts[first:last]), after[head : len(after) - tail]
+    rest = old.removeprefix(new)
+    # A last sentence that goes takes the space before it, and need not name the one before that.
+    return Piece(rest, "") if rest != old and rest.strip() and before.count(rest) == 1 else Piece(old, new)

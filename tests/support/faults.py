@@ -58,16 +58,17 @@ class Briefed(MessagesState):
 
 
 class World:
-    def __init__(self, fault, saver=None, middleware=()):
+    def __init__(self, fault, saver=None, middleware=(), *, notes=True):
+        """Some worlds read chunks and memories, in a hand-written graph. With `notes=False` only those that must."""
         self.fault, self.rng = fault, random.Random(f"{fault}")
         self.bookings, self.recording = [], None
         rng, kind = self.rng, fault.kind
         every = [f"{verb} {thing} {when}." for verb in _VERBS for thing in _THINGS for when in _WHENS]
-        self._unused = rng.sample(every, len(every))
+        self._unused, self._taken = rng.sample(every, len(every)), set()
         self.prompt, self.chunks, self.memories = self._take(fault.clauses), self._take(4, 2), self._take(3)
         self.history, self.asides = self._take(2, 2), self._take(2)
         self.descriptions = dict(zip(("get_quote", "get_live_quote", "book", "get_map"), self._take(4, 2), strict=True))
-        self.has_notes = kind in ("chunk", "memory") or (kind != "clause" and not middleware and rng.random() < 0.25)
+        self.has_notes = kind in ("chunk", "memory") or (kind != "clause" and rng.random() < 0.25 and notes)
         self.needs = self.prompt[: fault.needed] + (self.chunks[:1] if self.has_notes and fault.needed else [])
         self.planted = self._plant(kind)
         self.missing = self._take(1)[0] if kind == "missing" else None
@@ -94,7 +95,7 @@ class World:
 
     def _take(self, count, sentences=1):
         taken = [[self._unused.pop() for _ in range(sentences)] for _ in range(count)]
-        self._taken = {*getattr(self, "_taken", ()), *(sentence for each in taken for sentence in each)}
+        self._taken.update(*taken)
         return [" ".join(each) for each in taken]
 
     def _plant(self, kind):
@@ -154,7 +155,9 @@ class World:
             return "A map."
 
         functions = (get_quote, get_live_quote, book, get_map)
-        tools = [StructuredTool.from_function(f, description=self.descriptions[f.__name__]) for f in functions]
+        self.tools = tools = [
+            StructuredTool.from_function(f, description=self.descriptions[f.__name__]) for f in functions
+        ]
         prompt = self.rng.choice([" ", "\n"]).join(self.prompt)
         if not self.has_notes:
             return create_agent(self.model, tools, system_prompt=prompt, checkpointer=saver, middleware=middleware)

@@ -1,0 +1,71 @@
+"""A `create_agent` middleware that applies a saved fix to live traffic."""
+
+import os
+from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any
+
+from langchain.agents.middleware import AgentMiddleware
+from langchain.agents.middleware import ModelRequest as AgentRequest
+from langchain.chat_models import init_chat_model
+from langchain_core.messages import SystemMessage, ToolMessage
+
+from langgraph_multiverse import FixFile, ModelRequest, StaleFixError, ToolMask
+
+
+class FixMiddleware(AgentMiddleware):
+    """Put it last in `middleware=`, where it sees requests as the model did.
+
+    It raises `StaleFixError` once the prompt differs from the one that the fix was made for. With `strict=False`,
+    for a prompt that holds a date or a name, it raises only when a change to the prompt no longer fits.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
+        self.path = os.fspath(path)
+        self.strict = strict
+        self.fix = FixFile.read(path)
+        self.fix.require_live("model")
+        self._masked = {each.target.tool for each in self.fix.interventions if isinstance(each, ToolMask)}
+        self._model = cache(init_chat_model)
+
+    @property
+    def name(self) -> str:
+        # An agent refuses two middlewares of one name.
+        return f"FixMiddleware({self.path})"
+
+    def wrap_model_call(self, request: AgentRequest, handler: Callable[[AgentRequest], Any]) -> Any:
+        return handler(self._patched(request))
+
+    async def awrap_model_call(self, request: AgentRequest, handler: Callable[[AgentRequest], Awaitable[Any]]) -> Any:
+        return await handler(self._patched(request))
+
+    def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
+        return self._refusal(request.tool_call) or handler(request)
+
+    async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        return self._refusal(request.tool_call) or await handler(request)
+
+    def _patched(self, request: AgentRequest) -> AgentRequest:
+        prompt = [request.system_message] if request.system_message else []
+        params = {**getattr(request.model, "_identifying_params", {}), **request.model_settings}
+        given = ModelRequest([*prompt, *request.messages], request.tools, params=params)
+        try:
+            patched = self.fix.apply(given, strict=self.strict)
+        except StaleFixError as error:
+            raise StaleFixError(f"{self.path}: {error}") from None
+        messages: list[Any] = list(patched.messages)
+        has_prompt = bool(prompt and messages) and isinstance(messages[0], SystemMessage)
+        return request.override(
+            system_message=messages.pop(0) if has_prompt else None,
+            messages=messages,
+            tools=patched.tools,
+            model=self._model(patched.model) if patched.model else request.model,
+            model_settings={**request.model_settings, **patched.settings},
+        )
+
+    def _refusal(self, call: Any) -> ToolMessage | None:
+        """A model may call a tool that it was not offered, having seen it earlier in the conversation."""
+        if call["name"] not in self._masked:
+            return None
+        problem = f"Error: {call['name']} is not available."
+        return ToolMessage(problem, name=call["name"], tool_call_id=call["id"], status="error")

@@ -1,0 +1,81 @@
+"""Putting a repair to work: as a fix file, a regression test or preference pairs."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.repair import Repair
+from langgraph_multiverse.repair.fix_file import FixFile, is_request_edit
+from langgraph_multiverse.repair.preferences import pairs
+from langgraph_multiverse.replay import export
+from langgraph_multiverse.replay.history import History
+
+_IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
+_HEADING = "# A regression test, exported from a repair. It makes no live call.\n"
+_UNTIL_SHIPPED = "It fails until the agent has this fix, in its own code or through FixMiddleware:"
+_WITH_THE_FIX = "It holds that the agent still does what it did once this was corrected:"
+
+
+def save_fix(history: History, fix: Repair, path: Path) -> Path:
+    file = FixFile.of(history.base_of(_branch(fix)), fix.interventions, fix.summary)
+    _check_suffix(path, ".yaml", ".yml", ".json")
+    return _write(path, f"{file.model_dump_json(indent=2)}\n" if path.suffix.lower() == ".json" else file.to_yaml())
+
+
+def export_test(history: History, fix: Repair, path: Path, graph: str, verifier: str | None, reference: Any) -> Path:
+    branch, passing = _branch(fix), _passing(fix)
+    _check_suffix(path, ".py")
+    for name, given in {"graph": graph, **({} if verifier is None else {"verifier": verifier})}.items():
+        if not isinstance(given, str) or not _IMPORT_PATH.fullmatch(given):
+            raise UsageError(
+                f"{name}= says where the test imports it from, as 'my_app.agent:{name}'; not {given!r:.80}."
+            )
+    if path.is_file() and not path.read_bytes().startswith(_HEADING.strip().encode()):
+        raise UsageError(f"{path} exists, and is not an exported test. Name another file.")
+    record = export.write(history, history.base_of(branch), path.with_suffix(".run.json"))
+    shippable = all(map(is_request_edit, fix.interventions))
+    arguments = [repr(graph), repr(record.name), f"replay={passing!r}", *(["fixed=True"] if shippable else [])]
+    arguments += ["verifier=verifier"] if verifier else []
+    arguments += [] if reference is None else [f"reference_outputs={plain(reference)!r}"]
+    remarks = [_UNTIL_SHIPPED if shippable else _WITH_THE_FIX, *fix.diff.splitlines()]
+    lines = [f"# {''.join(c if c.isprintable() else ' ' for c in remark)}" for remark in remarks]
+    lines += ["", "from {} import {} as verifier".format(*verifier.split(":"))] if verifier else []
+    lines += ["", "", f"def test_the_repair_{fix.id}_holds(replay_export):", "    replay_export("]
+    lines += [*(f"        {argument}," for argument in arguments), "    )", ""]
+    return _write(path, _HEADING + "\n".join(lines))
+
+
+def export_preferences(history: History, fixes: Iterable[Repair], path: Path) -> int:
+    _check_suffix(path, ".jsonl")
+    runs = [(history.base_of(_branch(fix)), history.run(_passing(fix))) for fix in fixes]
+    rows = [row for failed, passing in runs for row in pairs(failed, passing)]
+    _write(path, "".join(f"{json.dumps(row)}\n" for row in rows))
+    return len(rows)
+
+
+def _branch(fix: Repair) -> Branch:
+    if not isinstance(fix, Repair):
+        raise UsageError(f"Expected what mv.repair returned, and got {type(fix).__name__}.")
+    if fix.branch is None:
+        raise UsageError(f"The repair of {fix.thread_id!r} is {fix.verdict}, so it has no fix to ship. {fix.summary}")
+    return fix.branch
+
+
+def _passing(fix: Repair) -> str:
+    if fix.passing_thread_id is None:
+        raise UsageError("The budget ran out before a passing replay was stored. Run the repair again.")
+    return fix.passing_thread_id
+
+
+def _check_suffix(path: Path, *suffixes: str) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"Name a file that ends in {' or '.join(suffixes)}, not {str(path)!r}.")
+
+
+def _write(path: Path, text: str) -> Path:
+    return export.write_bytes(path, text.encode(errors="backslashreplace"))
