@@ -2,10 +2,12 @@
 
 import asyncio
 import inspect
+import os
+import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -41,6 +43,10 @@ class Emit(Twin):
         return cls(lambda: item, partial(asyncio.sleep, 0, item))
 
 
+class Abandoned(BaseException):
+    """Thrown into work whose reader has stopped. Unlike `GeneratorExit`, it lets the work wait for its cleaning up."""
+
+
 def sleep(seconds: float) -> Work[None]:
     return twin(time.sleep, asyncio.sleep, seconds)
 
@@ -54,13 +60,34 @@ def complete(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Work
     async def awaited() -> Any:
         return await result
 
-    return (yield Twin(lambda: _in_new_loop(awaited()), awaited))
+    return (yield Twin(lambda: _wait_for(awaited(), copy_context()), awaited))
 
 
-def _in_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    # In a thread, because a sync caller may itself be under a running loop, as in a notebook.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(copy_context().run, asyncio.run, coroutine).result()
+_loops: dict[tuple[int, asyncio.AbstractEventLoop | None], asyncio.AbstractEventLoop] = {}
+_loops_lock = threading.Lock()
+
+
+def _lasting_loop() -> asyncio.AbstractEventLoop:
+    """A loop in a thread of its own. It is never closed, because clients keep their connections between calls."""
+    # A caller that is on one of these loops blocks it, and so needs the next.
+    running = asyncio._get_running_loop()
+    with _loops_lock:
+        key = os.getpid(), running if running in _loops.values() else None
+        if key not in _loops:
+            _loops[key] = asyncio.new_event_loop()
+            threading.Thread(target=Context().run, args=[_loops[key].run_forever], daemon=True).start()
+        return _loops[key]
+
+
+def _wait_for(coroutine: Coroutine[Any, Any, T], context: Context) -> T:
+    async def in_context() -> T:
+        return await asyncio.create_task(coroutine, context=context)
+
+    future = asyncio.run_coroutine_threadsafe(in_context(), _lasting_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # On Ctrl-C.
 
 
 def on_a_loop(work: Work[T]) -> Work[T]:
@@ -72,19 +99,20 @@ def on_a_loop(work: Work[T]) -> Work[T]:
     def keeping() -> Work[None]:
         result.append((yield from work))
 
-    items = iterate_async(keeping())
-    done = object()
-    with ThreadPoolExecutor(1) as pool:
-        runner, context = asyncio.Runner(), copy_context()
+    items, done, context = iterate_async(keeping()), object(), copy_context()
 
-        async def advance() -> Any:
-            return await anext(items, done)
+    async def advance() -> Any:
+        return await anext(items, done)
 
-        try:
-            while (item := pool.submit(runner.run, advance(), context=context).result()) is not done:
-                yield Emit.of(item)
-        finally:
-            pool.submit(runner.close).result()
+    async def close() -> None:
+        await items.aclose()
+
+    try:
+        while (item := _wait_for(advance(), context)) is not done:
+            yield Emit.of(item)
+    except Abandoned:
+        _wait_for(close(), context)
+        raise
     return result[0]
 
 
@@ -92,17 +120,18 @@ def iterate_sync(work: Work[Any]) -> Iterator[Any]:
     try:
         while (item := run_sync(_until_emit(work))) is not None:
             yield item.sync()
-    except GeneratorExit as exit:
-        run_sync(_until_emit(work, exit))
+    except GeneratorExit:
+        with suppress(Abandoned):
+            run_sync(_until_emit(work, Abandoned()))
 
 
-async def iterate_async(work: Work[Any]) -> AsyncIterator[Any]:
+async def iterate_async(work: Work[Any]) -> AsyncGenerator[Any, None]:
     try:
         while (item := await run_async(_until_emit(work))) is not None:
             yield item.sync()
-    except GeneratorExit as exit:
-        # Thrown in, not closed, so that the work can await its own cleaning up.
-        await run_async(_until_emit(work, exit))
+    except GeneratorExit:
+        with suppress(Abandoned):
+            await run_async(_until_emit(work, Abandoned()))
 
 
 def _until_emit(work: Work[Any], thrown: BaseException | None = None) -> Work[Emit | None]:

@@ -37,7 +37,7 @@ from langgraph_multiverse.replay.recorder import ReplayRecorder
 from langgraph_multiverse.replay.session import SESSION, Halt, Session
 from langgraph_multiverse.replay.starts import Start
 from langgraph_multiverse.replay.threads import Redirected
-from langgraph_multiverse.twins import Emit, Twin, Work, blocking, complete, twin
+from langgraph_multiverse.twins import Abandoned, Emit, Twin, Work, blocking, complete, twin
 
 _HANDLER = RecordingHandler()
 _END: Any = object()
@@ -193,11 +193,28 @@ class Player:
             just_edited = own.start.kind == "edit" and len(own.starts) == 1
             if own.status == "completed" and not just_edited:
                 return
-            if self.carried_on + 1 < len(feed.starts):
-                self.carried_on += 1
+            if (position := self._next_carrying_on(feed, own)) is not None:
+                self.carried_on = position
             elif not (own.status == "interrupted" and feed.status == "completed" and (yield from self._may_pass())):
                 return
             yield from self.turn(None, thaw(feed.starts[self.carried_on].settings))
+
+    def _next_carrying_on(self, feed: Feed, own: Feed) -> int | None:
+        """Which of the feed's later invocations went on from where the replay now stands.
+
+        One that followed a crash or a caller's breakpoint, which the replay ran through, must not be spent on a
+        failure or a question that comes later.
+        """
+        failed, asking = own.status == "failed", bool(self._questions())
+        for position in range(self.carried_on + 1, len(feed.starts)):
+            turn = feed.starts[position - 1].turn
+            end = feed.ends.get(turn)
+            asked = asking and any(
+                step.start.turn == turn and step.end and step.end.questions for step in feed.root.walk()
+            )
+            if (failed, asking) == (end is not None and end.status == "failed", asked):
+                return position
+        return None
 
     def _may_pass(self) -> Work[bool]:
         """A breakpoint that the base run never met is a question for the policy's `human`."""
@@ -322,7 +339,7 @@ def _relay(graph: Any, fed: Any, config: Any, options: Mapping[str, Any]) -> Wor
     try:
         while (chunk := (yield Twin(lambda: next(chunks, _END), lambda: anext(chunks, _END)))) is not _END:
             yield Emit.of(chunk)
-    except GeneratorExit:
+    except Abandoned:
         yield Twin(lambda: chunks.close(), lambda: chunks.aclose())
         raise
 

@@ -45,8 +45,13 @@ from langgraph_multiverse.twins import Work, complete, run_async, run_sync, twin
 Proceed = Callable[..., Work[Any]]
 """Calls the original method, in whichever form the caller used."""
 
-# Their tools only call the retriever or the store, which are recorded themselves.
-_TRANSPARENT_TOOLS = ("langchain_core.tools.retriever", "langmem.knowledge.tools")
+# Their tools only hand over to another agent, or call the retriever or the store, which are recorded themselves.
+_TRANSPARENT_TOOLS = (
+    "langchain_core.tools.retriever",
+    "langgraph_supervisor.handoff",
+    "langgraph_swarm.handoff",
+    "langmem.knowledge.tools",
+)
 _lock = threading.Lock()
 _installed = False
 

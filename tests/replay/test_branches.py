@@ -167,3 +167,13 @@ def test_a_replay_gives_messages_their_old_ids_so_that_later_turns_find_them(dur
     same = mv.replay(run)
     assert same.root_hash == run.root_hash
     assert [m.id for m in same.values["messages"]] == [m.id for m in run.values["messages"]]
+
+
+async def test_a_replays_stream_can_be_left_early(travel, run):
+    chunks = travel.mv.stream_replay(run, stream_mode="updates")
+    assert list(next(chunks)) == ["model"]
+    chunks.close()
+    chunks = travel.mv.astream_replay(run, stream_mode="updates")
+    assert list(await anext(chunks)) == ["model"]
+    await chunks.aclose()
+    assert [replay.status for replay in travel.mv.replays(run)] == ["stopped", "stopped"]
