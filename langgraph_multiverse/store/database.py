@@ -1,5 +1,6 @@
 """What the store needs of a database: transactions that are retried, and a few words of dialect."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -108,7 +109,7 @@ class Database(ABC):
 
 
 def is_postgres(location: object) -> bool:
-    return str(location).lower().startswith(("postgres://", "postgresql://"))
+    return bool(re.match(r"postgres(ql)?(\+\w+)?://", str(location), re.IGNORECASE))
 
 
 @lru_cache(64)

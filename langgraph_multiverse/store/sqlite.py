@@ -1,6 +1,7 @@
 """SQLite: one connection that writes, and a few that read beside it."""
 
 import os
+import re
 import sqlite3
 from collections import deque
 from collections.abc import Sequence
@@ -62,9 +63,10 @@ class Sqlite(Database):
 
     def __init__(self, location: str | os.PathLike[str], mode: Mode) -> None:
         self.location = os.fspath(location)
-        if not self.location or "://" in self.location:
+        # A connection string is no file name, and may hold a password.
+        if re.search(r"^$|://|(^| )(host|dbname)=", self.location):
             raise UsageError(
-                f"{self.location.partition('://')[0]!r} names no database that we know. "
+                "That is not a location that MultiverseSaver knows. "
                 "Give the path of a SQLite file, ':memory:', or a postgresql:// URL."
             )
         self._uri = MEMORY

@@ -181,8 +181,9 @@ def test_mistakes_get_errors_that_say_what_to_do(tmp_path):
         MultiverseSaver(tmp_path / "notes.txt")
     with pytest.raises(StorageError, match="Check the path"):
         MultiverseSaver(tmp_path)
-    with pytest.raises(UsageError, match="postgresql://"):
-        MultiverseSaver("mysql://user:hunter2@db/runs")
+    for unknown in ("", "mysql://user:hunter2@db/runs", "dbname=runs password=hunter2"):
+        with pytest.raises(UsageError, match="postgresql://"):
+            MultiverseSaver(unknown)
     with pytest.raises(UsageError, match="opens its own connections"):
         MultiverseSaver(object())
     with MultiverseSaver(":memory:") as saver:

@@ -176,6 +176,15 @@ def test_a_commit_whose_answer_is_lost_is_not_written_twice(monkeypatch):
         assert (failures, len(saver.store.audit_trail())) == ([], 1)
 
 
+def test_a_write_to_a_thread_that_another_process_changed_is_not_lost(saver, location):
+    with MultiverseSaver(location) as other:
+        config = thread()
+        for number in range(6):
+            config = put((saver, other)[number % 2], config, {"text": f"{number} " * 50})
+        assert [found.checkpoint["channel_values"]["text"][0] for found in saver.list(None)] == list("543210")
+        assert other.store.verify().ok
+
+
 def test_a_lock_that_times_out_is_waited_for_again():
     url = new_database()
     with MultiverseSaver(f"{url}?options=-clock_timeout%3D10") as saver, ThreadPoolExecutor() as pool:
