@@ -60,7 +60,7 @@ def _start_replay(workspace: Workspace, branch: Branch, stubs: dict[str, Any]) -
     added = ReplayPolicy(stubs={**workspace.policy(branch).stubs, **stubs}) if stubs else ReplayPolicy()
     policy = (workspace.settings.policy or ReplayPolicy()).overridden_by(added)
     earlier = len(mv.history.replays(branch))
-    job = Job(f"Running “{branch.name}”", branch.base_run_id, branch=branch, stubs=stubs, earlier_replays=earlier)
+    job = Job(f"Branch “{branch.name}”", branch.base_run_id, branch=branch, stubs=stubs, earlier_replays=earlier)
 
     def work() -> str:
         for _ in mv.stream_replay(branch, policy=policy, stream_mode="tasks", subgraphs=True):

@@ -79,6 +79,13 @@ class Findings:
             branches.append({**branch.model_dump(mode="json"), "replays": replays, "verdict": verdict})
         return branches
 
+    @cached_property
+    def comparable(self) -> dict[str, str]:
+        """Each branch's name, by the id of its latest replay. Changes that pass come first, and then the newest."""
+        replayed = [branch for branch in reversed(self.branches) if branch["replays"]]
+        replayed.sort(key=lambda branch: (branch["verdict"] != "passes", not branch["interventions"]))
+        return {branch["replays"][-1]["thread_id"]: branch["name"] for branch in replayed}
+
 
 def _verdict_on_base(data: dict[str, Any]) -> str | None:
     if data["verdict"] == "passing" or data.get("passed") is True:

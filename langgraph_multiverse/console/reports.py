@@ -14,11 +14,9 @@ def report(reader: Reader, run: RunLike) -> str:
     """The run's steps, branches, latest results and audit trail. The branches that pass are compared first."""
     run = reader.run(run)
     findings = Findings(reader, run.thread_id, run.root_hash)
-    replayed = [branch for branch in reversed(findings.branches) if branch["replays"]]
-    compared = sorted(replayed, key=lambda branch: (branch["verdict"] != "passes", not branch["interventions"]))
     comparisons = [
-        (branch["name"], diff_view(reader.diff(run, branch["replays"][-1]["thread_id"]), limit=COMPARED_STEPS))
-        for branch in compared[:MOST_COMPARISONS]
+        (name, diff_view(reader.diff(run, thread_id), limit=COMPARED_STEPS))
+        for thread_id, name in list(findings.comparable.items())[:MOST_COMPARISONS]
     ]
     known = {
         "results": [found.model_dump() for found in findings.latest.values()],

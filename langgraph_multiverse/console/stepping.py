@@ -87,7 +87,7 @@ def _shown(workspace: Workspace, run: Run, step: Step, findings: Findings, query
         "mark": findings.marks.get(step.index),
         "can_run": workspace.can_run,
         "fed": fed_messages(step.update) if step.kind == "input" else [],
-        "wrote": step.update if step.kind == "input" else abridged(step.update),
+        "wrote": step.update if step.kind == "input" else abridged(step),
         "changes": changes_view(list(changes(*_with_fields(*states)))) if is_held else None,
         "is_parallel": sum(other.layer == step.layer for other in run.steps) > 1,
         "state": None if isinstance(states[after], NotRecordedError) else Node("", "", states[after]),

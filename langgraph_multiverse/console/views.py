@@ -45,17 +45,16 @@ def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
 
 
 def compare(workspace: Workspace, a: str, b: str = "") -> Response:
-    """Without `b`, the run is compared with its latest replay."""
+    """Without `b`, the run is compared with its most telling branch."""
     run = workspace.run(a)
     findings = workspace.findings(run)
-    names = {branch["replays"][-1]["thread_id"]: branch["name"] for branch in findings.branches if branch["replays"]}
-    b = b.strip() or next(reversed(names), "")
+    b = b.strip() or next(iter(findings.comparable), "")
     diff = branch = None
     if b:
         other = workspace.run(b)
         diff = diff_view(workspace.diff(run, other), limit=COMPARED_STEPS)
         branch = next((branch for branch in findings.branches if branch["id"] == other.branch_id), None)
-    return draw(workspace, "compare.html", run=head(run), findings=findings, diff=diff, branch=branch, names=names)
+    return draw(workspace, "compare.html", run=head(run), findings=findings, diff=diff, branch=branch)
 
 
 def compared_rows(workspace: Workspace, a: str, b: str, start: NonNegativeInt) -> Response:

@@ -42,7 +42,7 @@ def templates() -> Environment:
     return environment(str(__package__), url=url)
 
 
-def page(workspace: Workspace, template: str, status: int = 200, **context: Any) -> Response:
+def page(workspace: Workspace, template: str, status: int = 200, /, **context: Any) -> Response:
     return HTMLResponse(templates().get_template(template).render(workspace=workspace, **context), status)
 
 
@@ -52,7 +52,7 @@ def piece(template: str, macro: str, *arguments: Any, **named: Any) -> Response:
 
 def route(workspace: Workspace, path: str, handler: Callable[..., Any], method: str = "GET") -> Route:
     """The handler's parameters are checked against its annotations: a GET's query, or a POST's JSON object."""
-    checked = validate_call(handler, config={"arbitrary_types_allowed": True})
+    checked = validate_call(config={"arbitrary_types_allowed": True})(handler)
 
     def answer(parameters: dict[str, Any]) -> Response:
         try:

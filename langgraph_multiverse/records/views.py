@@ -17,6 +17,7 @@ Data = dict[str, Any]
 NOTEBOOK_STEPS = 60
 MOST_CHANGES = 30
 _KEPT_AROUND = 3
+_COMMAND = {"update", "goto", "graph", "resume"}
 _FEEDS = {"input": "Input", "resume": "Resume", "edit": "State edit"}
 _OUTLINED = ("index", "path", "kind", "status", "turn", "address", "layer", "enclosing", "duration", "error")
 
@@ -42,7 +43,7 @@ def outline(run: Run, step: Step) -> Data:
         look, line = "graph", "subgraph"
     else:
         look = "input" if step.kind != "node" else "model" if "model" in kinds else "tool" if kinds else "node"
-        line = step.error or _gist(step)
+        line = shorten(step.error or _gist(step))
     return {
         **{name: getattr(step, name) for name in _OUTLINED},
         "title": _FEEDS.get(step.kind, step.node),
@@ -65,9 +66,8 @@ def run_view(run: Run, *, whole: bool) -> Data:
     steps = [detail(run, step) for step in run.steps[0 if whole else -NOTEBOOK_STEPS :]]
     told: set[str] = set()
     for step in steps:
-        original = run.steps[step["index"]]
         # A subgraph's update repeats the whole conversation, and the steps inside it have shown what is new.
-        step["wrote"] = None if step["look"] == "graph" else abridged(original.update)
+        step["wrote"] = None if step["look"] == "graph" else abridged(run.steps[step["index"]])
         for call in step["calls"]:
             for part in ("prompts", "tools") if call["kind"] == "model" else ():
                 if (key := digest(call[part])) in told:
@@ -104,8 +104,18 @@ def _encloses(run: Run, step: Step) -> bool:
     return any(following.enclosing == step.index for following in run.steps[step.index + 1 : step.index + 2])
 
 
-def abridged(update: Any) -> Any:
-    """Nodes without a reducer return the whole of a list each time."""
+def _written(step: Step) -> Any:
+    """The step's update. That of a lone `Command` is unwrapped, and keeps its `goto` and the like as `Command.goto`."""
+    update = step.update
+    command = update[0] if isinstance(update, list) and len(update) == 1 else update
+    if not (isinstance(command, dict) and isinstance(command.get("update"), dict) and command.keys() <= _COMMAND):
+        return update
+    return command["update"] | {f"Command.{name}": value for name, value in command.items() if name != "update"}
+
+
+def abridged(step: Step) -> Any:
+    """What a step wrote. Nodes without a reducer return the whole of a list each time, so only its end is kept."""
+    update = _written(step)
     if not isinstance(update, dict):
         return update
     return {
@@ -120,7 +130,7 @@ def _gist(step: Step) -> str:
     call = next((call for call in reversed(step.calls) if call.kind != "store"), None)
     if call is None:
         asked = step.update.get("__interrupt__") if isinstance(step.update, dict) else None
-        return f"asks: {gist(asked[0])}" if isinstance(asked, list) and asked else gist(step.update)
+        return f"asks: {gist(asked[0])}" if isinstance(asked, list) and asked else gist(_written(step))
     if call.kind in ("model", "human"):
         return call.error or gist(call.response)
     return shorten(f"{call.name} → {call.error or words_of(call.response)}")
@@ -140,7 +150,9 @@ def _folded(steps: Sequence[AlignedStep]) -> Iterator[AlignedStep | int]:
     for same, stretch in groupby(steps, lambda step: step.kind == "same"):
         group = list(stretch)
         if same and len(group) > 2 * _KEPT_AROUND + 1:
-            yield from (*group[:_KEPT_AROUND], len(group) - 2 * _KEPT_AROUND, *group[-_KEPT_AROUND:])
+            yield from group[:_KEPT_AROUND]
+            yield len(group) - 2 * _KEPT_AROUND
+            yield from group[-_KEPT_AROUND:]
         else:
             yield from group
 
@@ -166,7 +178,7 @@ def _text(step: Step) -> str:
         else f"{signature(call.name, call.request)}\n→ {call.error or words_of(call.response)}"
         for call in step.calls
     ]
-    if lines or not isinstance(update := step.update, dict):
+    if lines or not isinstance(update := _written(step), dict):
         return "\n".join(lines) or said(step.update)
     return "\n".join(
         "\n".join(map(said, messages)) if (messages := messages_in(value)) else f"{name}: {compact(value)}"

@@ -1,10 +1,12 @@
+import asyncio
 import json
 import threading
 import time
 
 import pytest
+from langgraph.graph import END, START, MessagesState, StateGraph
 
-from langgraph_multiverse import Multiverse, ToolResultSubstitution, demo
+from langgraph_multiverse import Multiverse, MultiverseSaver, ToolResultSubstitution, demo
 from langgraph_multiverse.console.jobs import Job
 from langgraph_multiverse.console.web import LARGEST_BODY
 from langgraph_multiverse.listing import results
@@ -149,3 +151,31 @@ def test_running_a_loaded_branch_does_not_approve_its_live_tools(serve, tmp_path
     console = serve(Multiverse(ours.graph))
     job = finished(console, console.client.post("/api/replay", json={"branch": branch.id}))
     assert (job.blocked, ours.ran) == ("refund", [])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_stopped_branch_starts_no_further_steps(serve, is_async):
+    is_recorded, is_inside, may_go_on, counted = threading.Event(), threading.Event(), threading.Event(), []
+
+    def count(state):
+        if is_recorded.is_set():
+            counted.append(state)
+            is_inside.set()
+            may_go_on.wait(30)
+        return {"messages": [("ai", "again")]}
+
+    async def acount(state):
+        return count(state)
+
+    builder = StateGraph(MessagesState).add_node("count", acount if is_async else count).add_edge(START, "count")
+    builder.add_conditional_edges("count", lambda state: "count" if len(state["messages"]) < 15 else END)
+    mv = Multiverse(builder.compile(checkpointer=MultiverseSaver(":memory:")))
+    asyncio.run(mv.graph.ainvoke({"messages": "go"}, {"configurable": {"thread_id": "t"}}))
+    is_recorded.set()
+    console = serve(mv)
+    answer = console.client.post("/api/redo", json={"id": "t", "step": 1})
+    assert is_inside.wait(30)
+    console.client.post("/api/stop", json={"job": answer.json()["url"].partition("=")[2]})
+    may_go_on.set()
+    assert (finished(console, answer).destination, len(counted)) == (None, 1)
+    assert finished(console, console.client.post("/api/redo", json={"id": "t", "step": 1})).destination

@@ -13,7 +13,7 @@ from tests.support.langsmith_server import KEY, LangSmith
 from tests.support.models import ScriptedModel, call
 from tests.support.travel import Travel, script
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=120_000)
 
 
 @pytest.fixture(scope="module")

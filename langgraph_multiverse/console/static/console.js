@@ -234,6 +234,7 @@ addEventListener("pageshow", (event) => event.persisted && location.reload());
 addEventListener("DOMContentLoaded", () => {
   step = Number(one("#step")?.dataset.step);
   one(".row[aria-current]")?.scrollIntoView({ block: "center" });
-  one(".pair.first")?.scrollIntoView({ block: "nearest" });
+  const divergence = one(".pair.first");
+  if (divergence?.getBoundingClientRect().top > 0.65 * innerHeight) divergence.scrollIntoView();
   follow();
 });
