@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from langgraph_multiverse.analysis.options import whole_number
-from langgraph_multiverse.analysis.outcomes import Outcome, chosen, decisions, held
+from langgraph_multiverse.analysis.outcomes import Outcome, chosen, decisions, held, own_model_calls
 from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, tally
 from langgraph_multiverse.errors import LimitError, UsageError
@@ -146,12 +146,12 @@ class _Study:
 def _reasoning(run: Run) -> list[Call]:
     """The model calls that wrote text, but for each turn's last, which is its answer."""
     steps = decisions(run)
-    answers = {step.turn: call.id for step in steps for call in step.calls if call.kind == "model"}
+    answers = {step.turn: call.id for step in steps for call in own_model_calls(step)}
     return [call for step in steps for call in _spoken(step) if call.id != answers[step.turn]]
 
 
 def _spoken(step: Step) -> list[Call]:
-    return [call for call in step.calls if call.kind == "model" and not call.error and _text(call).strip()]
+    return [call for call in own_model_calls(step) if not call.error and _text(call).strip()]
 
 
 def _text(call: Call) -> str:

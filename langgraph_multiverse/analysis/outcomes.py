@@ -58,9 +58,14 @@ class Outcome(Record):
     run: Run | None = Field(default=None, repr=False, exclude=True)
 
 
+def own_model_calls(step: Step) -> list[Call]:
+    """Not those made inside a tool: its recorded result is served whole."""
+    return [call for call in step.calls if call.kind == "model" and call.parent is None]
+
+
 def decisions(run: Run) -> list[Step]:
     """The steps that can come out differently when redone."""
-    return [step for step in run.steps if any(call.kind == "model" for call in step.calls)]
+    return [step for step in run.steps if own_model_calls(step)]
 
 
 def chosen(run: Run, steps: Iterable[Step | int], option: str) -> list[Step]:

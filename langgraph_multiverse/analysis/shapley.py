@@ -9,7 +9,7 @@ from langgraph_multiverse.analysis import coalitions
 from langgraph_multiverse.analysis.coalitions import Coalition, Design
 from langgraph_multiverse.analysis.inputs import maskable
 from langgraph_multiverse.analysis.options import whole_number
-from langgraph_multiverse.analysis.outcomes import chosen, decisions, held
+from langgraph_multiverse.analysis.outcomes import chosen, decisions, held, own_model_calls
 from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
 from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Cause, Shapley, Share
@@ -95,9 +95,7 @@ def _play(rollouts: Rollouts, game: Game, permutations: int, repeats: int) -> Wo
 def _steps(rollouts: Rollouts, run: Run, among: Iterable[Any] | None) -> Game:
     every = decisions(run)
     players = chosen(run, among, "among") if among is not None else every
-    holds = {
-        step.index: [held(call) for call in step.calls if call.kind == "model" and not call.error] for step in every
-    }
+    holds = {step.index: [held(call) for call in own_model_calls(step) if not call.error] for step in every}
 
     def arm(kept: Coalition) -> Arm:
         redone = {step.index for player, step in enumerate(players) if player not in kept}

@@ -6,6 +6,7 @@ import pytest
 from langgraph_multiverse import UsageError
 from langgraph_multiverse.analysis import coalitions
 from langgraph_multiverse.analysis.statistics import tally
+from tests.support.shapes import record_shape
 from tests.support.worlds import RULES, Chain, Scripted, is_right, quoting_agent
 
 
@@ -75,3 +76,9 @@ def test_intervals_cover_the_exact_values(pairs):
         blames, _ = coalitions.estimate(n, designs, tallies)
         covered += [blame.low <= true <= blame.high for blame, true in zip(blames, truth, strict=True)]
     assert sum(covered) / len(covered) >= 0.94
+
+
+def test_a_model_call_inside_a_tool_is_no_player():
+    _, mv, run = record_shape("tool_that_calls_a_model_and_a_tool")
+    found = mv.shapley(run, lambda outputs: False, repeats=1)
+    assert ([run.steps[share.step].node for share in found.shares], found.undecided) == (["model", "model"], 0)
