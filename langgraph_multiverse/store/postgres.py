@@ -2,6 +2,7 @@
 
 import os
 import re
+import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -96,6 +97,8 @@ class Postgres(Database):
         except psycopg.Error as error:
             raise self._explain(error) from None
         self._pools: dict[int, ConnectionPool[Any]] = {}
+        # A pool that is left to the interpreter's exit waits there for its threads, with warnings.
+        self._close = weakref.finalize(self, _close, self._pools)
 
     def prepare(self) -> None:
         pass
@@ -106,8 +109,7 @@ class Postgres(Database):
 
     def close(self) -> None:
         self.closed = True
-        if pool := self._pools.pop(os.getpid(), None):
-            pool.close()
+        self._close()
 
     def _pool(self) -> ConnectionPool[Any]:
         process = os.getpid()  # A forked child must not talk on its parent's sockets.
@@ -153,3 +155,8 @@ class Postgres(Database):
         full = isinstance(error, psycopg.errors.DiskFull)
         advice = "Free some disk space and try again" if full else "Check the URL, the server and the role's rights"
         return StorageError(f"Cannot use {self.location}: {str(error).strip()}\n{advice}.")
+
+
+def _close(pools: dict[int, ConnectionPool[Any]]) -> None:
+    if pool := pools.pop(os.getpid(), None):
+        pool.close()

@@ -89,13 +89,14 @@ def _delta_ancestors(
     for stored in checkpoints.values():
         counters = metadata_of(stored, links, serde).get("counters_since_delta_snapshot") or ()
         deltas.setdefault(stored.space, set()).update(counters)
+    written = {write.channel for stored in checkpoints.values() for write in stored.writes}
     needed: set[tuple[Place, str]] = set()
     for start in kept:
         for channel in deltas[start[0]]:
             stored = checkpoints[start]
             while channel not in (shape := shape_of(log, stored, serde))["channel_values"]:
                 place = (stored.space, stored.parent or b"")
-                unwritten = channel not in shape["channel_versions"]
+                unwritten = channel not in written and channel not in shape["channel_versions"]
                 if unwritten or place not in checkpoints or (place, channel) in needed:
                     break
                 needed.add((place, channel))

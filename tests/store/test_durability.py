@@ -3,6 +3,8 @@
 import itertools
 import os
 import resource
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -205,6 +207,11 @@ def test_it_works_behind_a_transaction_pooler():
         saver.delete_thread("b")
         assert [len(texts(graph, name)) for name in "abc"] == [8, 0, 8]
         assert saver.store.verify().ok
+
+
+def test_a_program_that_never_closes_its_saver_exits_quietly():
+    code = f"import langgraph_multiverse as m; s = m.MultiverseSaver({new_database()!r}); s.store.threads()"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
 
 
 def test_a_wrong_url_fails_at_once_and_its_password_is_not_shown():
