@@ -169,7 +169,8 @@ def experiment(
 ) -> int:
     """Try a file's hypotheses, each beside a control.
 
-    Flags override the file, which may name the verifier itself. Exits with 3 if the budget ends it early.
+    Flags override the file and each hypothesis in it. The file may name the verifier. Exits with 3 if the budget ends
+    it early.
 
     \b
     Example:

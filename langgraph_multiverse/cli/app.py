@@ -54,7 +54,6 @@ app = typer.Typer(
     add_completion=False,
     # Rich's help takes longer to import than all the rest, and its boxes get in the way of copying an example.
     rich_markup_mode=None,
-    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for section, functions in SECTIONS.items():
@@ -67,6 +66,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(arguments, prog_name="multiverse")
+        typer.main.get_command(app).main(arguments, prog_name="multiverse")
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -67,9 +67,10 @@ def open_multiverse(terminal: Terminal, program: Program) -> "Multiverse":
         found = found.engine.graph
     if program.context is not None:
         settings["context"] = value_or_object(program.context, "--context")
-    saver = found.checkpointer
-    if program.db or not isinstance(saver, MultiverseSaver) or saver.store.location == ":memory:":
-        saver = MultiverseSaver(required(program.db), serde=keyed(getattr(saver, "serde", None)), create=False)
+    # A project's env file is read only with its graph.
+    saver, db = found.checkpointer, program.db or os.environ.get("MULTIVERSE_DB")
+    if db or not isinstance(saver, MultiverseSaver) or saver.store.location == ":memory:":
+        saver = MultiverseSaver(required(db), serde=keyed(getattr(saver, "serde", None)), create=False)
     held(terminal, saver, program.db)
     if program.server or (is_served and not found.checkpointer):
         from langgraph_multiverse.adapters.server import local

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 from langgraph_multiverse.cli.terminal import Terminal, visible
 from langgraph_multiverse.cli.wording import counted
@@ -16,10 +17,11 @@ LOG_SECONDS = 10
 @contextmanager
 def bar(terminal: Terminal, task: str) -> Iterator[Callable[[str, int, int | None], None]]:
     """Yields `advance(text, done, total)`."""
-    columns = SpinnerColumn(), BarColumn(12), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    text = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True))
+    columns = SpinnerColumn(), BarColumn(12), TimeElapsedColumn(), text
     live = terminal.messages.is_interactive
     logged = time.monotonic()
-    with Progress(*columns, console=terminal.messages, transient=True, disable=not live) as shown:
+    with Progress(*columns, console=terminal.messages, transient=True, expand=True, disable=not live) as shown:
         handle = shown.add_task(task, total=None)
 
         def advance(text: str, done: int, total: int | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from jsonpointer import escape
 
-from langgraph_multiverse.cli import list_views, opening, replaying, run_views, step_views, values
+from langgraph_multiverse.cli import opening, replaying, run_views, step_views, values
 from langgraph_multiverse.cli.options import Judge, Policy
 from langgraph_multiverse.cli.terminal import Terminal, visible
 from langgraph_multiverse.errors import MultiverseError, NotRecordedError, UsageError
@@ -17,6 +17,7 @@ from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.changes import changes
 from langgraph_multiverse.records.interventions import KINDS, Intervention, StatePatch, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
@@ -66,7 +67,8 @@ class Shell:
         self._reader, self._run, self._flags, self._index = reader, run, flags, 0
         commands: Any = self.back, self.forward, self.goto, self.show, self.steps, self.fork, self.replay
         self._names: dict[str, Any] = {
-            **{kind.__name__: kind for kind in (*KINDS.values(), ReplayPolicy)},
+            **{kind.__name__: kind for kind in KINDS.values()},
+            "ReplayPolicy": ReplayPolicy,
             **{command.__name__: command for command in commands},
             "run": run,
         }
@@ -110,7 +112,6 @@ class Shell:
         base = self._reader.run(self._run.model_copy(update={"tape": None}))
         branch = self._reader.fork(base, *self._edits(), *interventions, name=name, at=self._index, policy=stated)
         self.branches.append(branch)
-        list_views.branch(self._terminal, branch)
         return branch
 
     def replay(self, branch: Branch | None = None) -> Run:
@@ -135,7 +136,16 @@ class Shell:
             raise UsageError(
                 "A branch can change the fields of a state, but not remove them. goto(step.index) resets it."
             )
-        changed = [key for key in now if key not in before or now[key] != before[key]]
         return [
-            StatePatch(target=Target(step=self._index, pointer=f"/{escape(key)}"), value=now[key]) for key in changed
+            StatePatch(
+                target=Target(step=self._index, pointer=f"/{escape(key)}"), **_payload(before.get(key), now[key])
+            )
+            for key in now
+            if key not in before or now[key] != before[key]
         ]
+
+
+def _payload(before: Any, now: Any) -> dict[str, Any]:
+    if isinstance(now, dict | list) and type(before) is type(now):
+        return {"ops": [change.as_operation() for change in changes(before, now)]}
+    return {"value": now}

@@ -64,12 +64,12 @@ def node_of(step: Step) -> str:
 
 def _lines(step: Step, full: bool) -> Iterator[tuple[str, Cell]]:
     """What a step did, and where each answer came from unless it was live or as recorded."""
+    if step.patch:
+        yield "patched", f"state: {', '.join(step.patch)}"
     for call in step.calls[: None if full else MOST_CALLS]:
         yield "" if call.source in ("live", "recorded") else call.source, _call_line(call)
     if not full and len(step.calls) > MOST_CALLS:
         yield "", (f"and {counted(len(step.calls) - MOST_CALLS, 'more call')}", "dim")
-    if step.patch:
-        yield "patched", gist(step.patch)
     if step.error:
         yield step.status, (shorten(step.error), "red")
     elif step.status != "completed":

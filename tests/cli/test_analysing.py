@@ -60,7 +60,7 @@ def test_drift_shows_health_beside_the_chance_of_success(analyse):
 
 
 def test_faithfulness_masks_the_chosen_step(analyse):
-    told = analyse("faithfulness", "ticket-3", "--step", 3, "--repeats", 4).out
+    told = analyse("faithfulness", "ticket-3", "--step", 3, "--repeats", 4, "--budget", 40).out
     assert "I will check the policy." in told
     assert "I will look up the order." not in told
 

@@ -15,7 +15,8 @@ CLAUSE = "When in doubt, give the customer the higher amount."
 
 def test_the_demo_tells_its_story_and_leaves_a_database_that_other_commands_work_on(multiverse):
     done = subprocess.run([sys.executable, "-m", "langgraph_multiverse", "demo"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert all(" live calls, " in line for line in done.stderr.splitlines())
     for part in ("ticket-3  failed", "Attribute: culprit", "Repair: fixed", f"- {CLAUSE}", "live model calls", *GRAPH):
         assert part in done.stdout
     fixed = multiverse("replay", "fix", "--db", "multiverse-demo.db", *GRAPH, "--json")

@@ -94,6 +94,11 @@ def test_a_project_file_gives_the_graph_its_paths_and_its_settings(replay):
         assert replay("--graph", given).code == 0
 
 
+def test_a_projects_settings_may_name_the_database(replay, multiverse):
+    write("langgraph.json", {"graphs": {"one": "./app.py:bare"}, "env": {"MULTIVERSE_DB": "runs.db"}})
+    assert multiverse("replay", "t").code == 0
+
+
 def test_the_project_file_of_this_folder_is_the_default_and_several_graphs_need_a_name(replay):
     write("langgraph.json", {"graphs": {"one": "./app.py:bare"}})
     assert replay().code == 0

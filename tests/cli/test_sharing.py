@@ -8,7 +8,9 @@ from pathlib import Path
 
 import httpx
 import pytest
+from langsmith import tracing_context
 
+from langgraph_multiverse import MultiverseSaver, demo
 from tests.support.langsmith_server import KEY, LangSmith
 
 CHEAPER = json.dumps({"kind": "tool_result_substitution", "tool": "get_order", "value": "paid $7"})
@@ -73,3 +75,12 @@ def test_publish_without_a_key_sends_nothing(multiverse, tickets, langsmith):
     done = multiverse("publish", "ticket-2", "ticket-3")
     assert (done.code, langsmith.requests) == (2, [])
     assert "LANGSMITH_API_KEY" in done.err
+
+
+def test_a_trace_id_names_its_run_and_a_step_links_back(multiverse, langsmith):
+    client = langsmith.client()
+    with MultiverseSaver("runs.db") as saver, tracing_context(enabled=True, client=client, project_name="shop"):
+        run = next(demo.handle_tickets(demo.graph(saver)))
+    step = run.steps[5]
+    assert multiverse("show", step.trace_id, "--db", "runs.db", "--json").json["thread_id"] == "ticket-1"
+    assert step.trace_run_id in multiverse("show", "ticket-1", "--db", "runs.db", "--step", 5, "--trace-url").out
