@@ -108,9 +108,6 @@ def _served(base: Any) -> Any:
 
 
 class _Served(Pregel[Any, Any, Any, Any]):
-    always_runs_async = True
-    """The server runs it so, and its middleware and tools need have no sync form. Replays do the same."""
-
     def copy(self, update: dict[str, Any] | None = None) -> Any:
         """This is how the server hands a graph its checkpointer and its store."""
         update = dict(update or {})

@@ -50,9 +50,11 @@ def validate(
     except OutOfBudget:
         is_whole = False
     results = [
-        _result(case, *(_trusted(rollouts.outcomes(arm)) for arm in pair))
+        _result(case, [_trusted(rollouts.outcomes(arm)) for arm in pair])
         for case, pair in zip(cases, pairs, strict=True)
     ]
+    if not any(pairs):
+        raise UsageError("The fix matches nothing in the run of any case. Was it made for another agent or prompt?")
     return (yield from rollouts.publish("validation", _conclude(rollouts, fix, results, is_whole=is_whole)))
 
 
@@ -77,6 +79,7 @@ def _first_turn(engine: Engine, thread_id: str) -> Run:
 
 
 def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any) -> list[Arm]:
+    """With the fix and without it. Neither if the fix matches nothing in the run."""
     fed = [] if case.run else [InputPatch(target=Target(turn=0), value=case.inputs)]
     try:
         control = rollouts.arm(run, fed, at=0)
@@ -84,8 +87,8 @@ def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any)
         raise UsageError(f"The graph cannot take the input of case {case.name!r}: {error}") from None
     try:
         patched = rollouts.arm(run, [*fed, *fix.interventions], at=0)
-    except InterventionError as error:
-        raise UsageError(f"The fix does not fit the run of case {case.name!r}: {error}") from None
+    except InterventionError:
+        return []
     return [
         dataclasses.replace(
             arm, key=link(arm.key, case.name, digest([case.inputs, reference])), reference_outputs=reference
@@ -102,7 +105,10 @@ def _majority(counts: Tally) -> bool | None:
     return True if 2 * counts.passes > counts.total else False if 2 * counts.fails >= counts.total > 0 else None
 
 
-def _result(case: Case, patched: Tally, control: Tally) -> CaseResult:
+def _result(case: Case, tallies: list[Tally]) -> CaseResult:
+    if not tallies:
+        return CaseResult(name=case.name, patched=Tally(), control=Tally(), change="unmatched")
+    patched, control = tallies
     changes: dict[Any, Any] = {(True, False): "mended", (False, True): "broken"}
     outcomes = _majority(patched), _majority(control)
     change: Any = "undecided" if None in outcomes else changes.get(outcomes, "same")
@@ -115,6 +121,7 @@ def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_
     effect = contrast(patched, control)
     verdict: Any = "better" if effect.low > 0 else "worse" if effect.high < 0 else "inconclusive"
     changes = [result.change for result in results]
+    unmatched = changes.count("unmatched")
     findings = rollouts.findings()
     if stale := findings["stale_tools"]:
         need = f"Recorded results of {', '.join(stale)} may be stale. Stub them, or name them in pure_tools."
@@ -126,6 +133,7 @@ def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_
             f"On {len(results)} cases, {patched.passes} of {patched.total} rollouts passed with the fix and "
             f"{control.passes} of {control.total} without. It mended {changes.count('mended')} cases "
             f"and broke {changes.count('broken')}."
+            + (f" It matches nothing in {unmatched}, which were left out." if unmatched else "")
         ),
         rate=rate(patched),
         control_rate=rate(control),

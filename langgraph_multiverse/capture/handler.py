@@ -73,7 +73,8 @@ class _Ending:
 
 def _is_dispatched_async() -> bool:
     """Whether the event under way comes from an async run. A sync one may be under a loop too, as in a notebook."""
-    dispatcher = next((frame for frame in callers(sys._getframe()) if module_of(frame) != __name__), None)
+    outside = (frame for frame in callers(sys._getframe()) if not module_of(frame).startswith("langgraph_multiverse."))
+    dispatcher = next(outside, None)
     return dispatcher is not None and bool(dispatcher.f_code.co_flags & inspect.CO_COROUTINE)
 
 

@@ -22,7 +22,7 @@ class CaseResult(Record):
     name: str
     patched: Tally
     control: Tally
-    change: Literal["mended", "broken", "same", "undecided"]
+    change: Literal["mended", "broken", "same", "undecided", "unmatched"]
     """By the majority of its few rollouts: a pointer to what to look at, not a finding."""
 
 

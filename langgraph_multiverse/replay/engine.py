@@ -81,7 +81,7 @@ class Engine(Forks):
             for node in getattr(graph, "nodes", {}).values()
             for part in (node.bound, *node.writers)
         ]
-        return getattr(self.graph, "always_runs_async", False) or any(map(internals.lacks_sync_form, parts))
+        return any(map(internals.lacks_sync_form, parts))
 
     def specs_at(self, path: tuple[str, ...]) -> Mapping[str, Any] | None:
         graph = self.graph

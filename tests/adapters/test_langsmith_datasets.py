@@ -7,7 +7,7 @@ from langgraph_multiverse.adapters.langsmith import LangSmithError, add_example,
 from langsmith.evaluation import EvaluationResult, RunEvaluator, run_evaluator
 from openevals.llm import create_llm_as_judge
 
-from langgraph_multiverse import Case, NotFoundError, ToolMask, UsageError, demo
+from langgraph_multiverse import Case, ContextMask, NotFoundError, ToolMask, UsageError, demo
 from tests.support.models import ScriptedModel
 
 
@@ -77,6 +77,16 @@ async def test_a_validation_that_runs_out_of_budget_goes_on_where_it_stopped(sho
     whole = await mv.avalidate(fix, demo.verifier, cases, repeats=10, seed=7)
     assert (cut.verdict, cut.cost.model_calls <= 60, whole.rate.value) == ("inconclusive", True, 1)
     assert whole.reused == cut.cost.rollouts > 0
+
+
+def test_a_run_in_which_the_fix_matches_nothing_is_left_out(shop):
+    mv, passing, failed, fix = shop
+    narrow = fix.model_copy(update={"interventions": (ContextMask(text="list price $350"),)})
+    cases = [Case(name="other", run=passing), Case(name="own", run=failed)]
+    found = mv.validate(narrow, demo.verifier, cases, repeats=1)
+    assert [(case.change == "unmatched", case.patched.total) for case in found.cases] == [(True, 0), (False, 1)]
+    with pytest.raises(UsageError, match="matches nothing"):
+        mv.validate(narrow, demo.verifier, cases[:1])
 
 
 def test_a_new_input_replaces_a_whole_conversation(shop):
