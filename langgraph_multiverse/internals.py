@@ -21,6 +21,7 @@ __all__ = ["DeltaSnapshot", "Transcript", "TranscriptEntry", "TranscriptRef", "T
 
 START = "__start__"
 END = "__end__"
+ERROR_HANDLER = "__error_handler__"
 RESUME = constants.RESUME
 RUNTIME = constants.CONFIG_KEY_RUNTIME
 

@@ -30,7 +30,7 @@ class TurnStart(NamedTuple):
     input_hash: str
     input: Kept | None = None
     settings: Kept | None = None
-    """`configurable` less secrets, and `recursion_limit`."""
+    """`configurable` and `metadata` less secrets, and `recursion_limit`."""
     answers: Sequence[Any] = ()
     """For each question that a resume answers: `[interrupt id or None, answer, its hash, source]`."""
     store_recorded: bool = False
@@ -40,6 +40,7 @@ class TurnStart(NamedTuple):
     tuples: list[Any] | None = None
     awaited: bool = False
     """It ran on an event loop. Middleware, tools and models may have no other form."""
+    had_context: bool = False
 
 
 class TurnEnd(NamedTuple):
@@ -85,6 +86,8 @@ class StepEnd(NamedTuple):
     raised: bool = False
     """The update is a `Command` that a subgraph raised for its parent."""
     tuples: list[Any] | None = None
+    is_final: bool = False
+    """The update holds the fields of an `entrypoint.final`, which a serializer cannot build."""
 
 
 class CallEntry(NamedTuple):
@@ -110,7 +113,7 @@ class CallEntry(NamedTuple):
     error: Sequence[Any] = ()
     extra: dict[str, Any] | None = None
     """`pieces`, `writes`, `before`, `questions`, `raised`, `tuples`,
-    `artifact`, `scores`, `paid` and `stale`, where they apply."""
+    `artifact`, `scores`, `unfinished`, `paid` and `stale`, where they apply."""
     run_id: bytes | None = None
 
 

@@ -1,24 +1,69 @@
 """Exceptions as plain data, and back. Retries and fallbacks choose their path by an exception's class."""
 
+import json
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+from langgraph_multiverse.capture.requests import without_secrets
 from langgraph_multiverse.hashing import link
 
 _RANDOM = re.compile(r"0x[0-9a-f]{6,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _CREDENTIAL = re.compile(r"(?i:(?<=bearer )|(?<=api_key=)|(?<=[?&]key=))[\w.~+/-]{8,}|\bsk-[\w-]{16,}")
-_SIMPLE_ATTRIBUTES = ("status_code", "code", "errno", "retry_after")
+_COMPUTED = ("status_code", "code", "errno", "strerror", "filename", "retry_after")
+
+MAX_ATTRIBUTE = 20_000
+"""Characters of JSON. A larger attribute of an exception is not kept."""
 
 
 def describe(error: BaseException) -> list[Any]:
-    """`[class name, message, repr, "module:class" of it and its bases, simple attributes]`."""
+    """`[class name, message, repr, "module:class" of it and its bases, attributes as JSON]`."""
     classes = [f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__[:-1]]
-    attributes = {name: getattr(error, name, None) for name in _SIMPLE_ATTRIBUTES}
-    simple = {name: value for name, value in attributes.items() if type(value) in (int, float, str)}
     message, shown = (_CREDENTIAL.sub("***", text) for text in (str(error), repr(error)))
-    return [type(error).__name__, message, shown, classes, simple]
+    return [type(error).__name__, message, shown, classes, dict(_attributes(error, message))]
+
+
+def _attributes(error: BaseException, message: str) -> Iterator[tuple[str, str]]:
+    """What an `except` clause may look at, as far as that is small, plain and no secret."""
+    found = {name: value for name, value in vars(error).items() if not name.startswith("_")}
+    found |= {name: value for name in _COMPUTED if (value := getattr(error, name, None)) is not None}
+    if len(error.args) != 1 or type(error.args[0]) is not str or error.args[0] != message:
+        found["args"] = error.args
+    if isinstance(status := getattr(found.get("response"), "status_code", None), int):
+        # Not `.text`, which would read a stream to its end.
+        body = getattr(found["response"], "_content", None) or b""
+        found["response"] = {"status_code": status, "text": body[: MAX_ATTRIBUTE // 6].decode(errors="replace")}
+    for name, value in without_secrets(found).items():
+        with suppress(TypeError, ValueError):
+            if len(text := json.dumps(value)) <= MAX_ATTRIBUTE:
+                yield name, _CREDENTIAL.sub("***", text)
+
+
+class _Response(NamedTuple):
+    """What is kept of the HTTP response that an error carried."""
+
+    status_code: int
+    text: str
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {}
+
+    def json(self) -> Any:
+        return json.loads(self.text)
+
+
+def _restore(error: Exception, attributes: Mapping[str, str]) -> None:
+    for name, text in attributes.items():
+        value = json.loads(text)
+        if name == "response" and isinstance(value, dict) and value.keys() == set(_Response._fields):
+            value = _Response(**value)
+        if name in ("args", "errno", "strerror", "filename"):
+            setattr(error, name, value)
+        elif not name.startswith("_"):
+            vars(error)[name] = value
 
 
 def summary(described: Sequence[Any]) -> str | None:
@@ -53,8 +98,7 @@ def rebuild(described: Sequence[Any]) -> Exception:
                 built: Any = type(name, (kind,), {**looks, "__module__": kind.__module__}) if disguised else kind
                 error: Exception = built.__new__(built)
                 error.args = (message,)
-                for attribute in attributes.keys() & _SIMPLE_ATTRIBUTES:
-                    setattr(error, attribute, attributes[attribute])
+                _restore(error, attributes)
                 if (type(error).__name__, str(error), repr(error)) == (name, message, shown):
                     return error
             except Exception:

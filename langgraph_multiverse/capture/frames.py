@@ -53,7 +53,7 @@ class Frame:
 
 
 class StepFrame(Frame):
-    __slots__ = ("claimed", "cut", "entry", "identical", "ns", "patch", "path", "replay")
+    __slots__ = ("claimed", "cut", "entry", "identical", "ns", "open_calls", "patch", "path", "replay")
 
     def __init__(self, recorder: Any, run_id: UUID, entry: StepStart, ns: str, path: tuple[str, ...]) -> None:
         super().__init__(recorder, run_id, self)
@@ -61,6 +61,7 @@ class StepFrame(Frame):
         self.ns = ns
         self.path = path
         self.identical: dict[tuple[str, str], int] = {}
+        self.open_calls: dict[int, CallFrame] = {}
         self.claimed = 0
         """How many of the task's channel writes belong to tool calls that have ended."""
         self.patch: dict[str, Any] | None = None
@@ -103,6 +104,7 @@ class CallFrame(Frame):
             step.identical[name, request_hash] = self.nth + 1
         super().__init__(owner.recorder, run_id, step, call_label(name, request_hash, self.nth))
         self.id: int = next(owner.recorder.ids)
+        step.open_calls[self.id] = self
         self.kind = kind
         self.name = name
         self.request: Any = request
@@ -117,6 +119,10 @@ class CallFrame(Frame):
         self.pieces: list[int] = []
         self.writes: tuple[Any, int] | None = None
         """A tool's task's list of channel writes, and its length when the tool began."""
+
+    def take_request_of(self, recorded: CallEntry) -> None:
+        """Go on record as that call, which this one stands for although its request differs."""
+        self.request, self.request_hash, self.nth = recorded.request, recorded.request_hash, recorded.nth
 
 
 FRAMES: dict[UUID, Frame] = {}

@@ -22,6 +22,8 @@ from langgraph_multiverse.twins import Work, twin
 MAX_REMEMBERED_THREADS = 256
 MAX_REMEMBERED_BYTES = 64 * 2**20
 _NOT_SETTINGS = frozenset({"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id"})
+# The last two would file a replay's trace under the real conversation.
+_OTHERS_METADATA = ("ls_", "lc_", "langgraph_", "multiverse_", "session_id", "conversation_id")
 
 Conversations = dict[tuple[str, ...], Conversation]
 
@@ -80,6 +82,7 @@ class LiveRecorder(Recorder):
             self.journal.run_id = None if run_id is None else str(run_id)
             self.conversations = self._memory.take(self.thread_id)
             trace = trace_of(config, self.run_id)
+            self.had_context = runtime.context is not None
             recorded = isinstance(runtime.store, RecordingStore)
             self.start_turn(self.fed, checkpoint_id, settings_of(config), store_recorded=recorded, trace=trace)
         except Exception as error:
@@ -103,12 +106,16 @@ class LiveRecorder(Recorder):
 
 
 def settings_of(config: RunnableConfig) -> dict[str, Any]:
-    """What a replay must pass again: the plain `configurable` values less secrets, and the recursion limit."""
-    given = config["configurable"]
-    values = without_secrets(
-        {k: v for k, v in given.items() if k not in _NOT_SETTINGS and not k.startswith("__") and _is_plain(v)}
-    )
-    settings: dict[str, Any] = {"configurable": values} if values else {}
+    """What a replay must pass again: plain `configurable` and `metadata` less secrets, and the recursion limit."""
+    given, noted = config["configurable"], config.get("metadata", {})
+    sections = {
+        "configurable": {k: v for k, v in given.items() if not k.startswith("__")},
+        "metadata": {k: v for k, v in noted.items() if k not in given and not str(k).startswith(_OTHERS_METADATA)},
+    }
+    settings: dict[str, Any] = {}
+    for name, section in sections.items():
+        if values := without_secrets({k: v for k, v in section.items() if k not in _NOT_SETTINGS and _is_plain(v)}):
+            settings[name] = values
     if not is_default_recursion_limit(limit := config.get("recursion_limit")):
         settings["recursion_limit"] = limit
     return settings

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.messages import ToolMessage
+from langgraph.func import entrypoint
 
 from langgraph_multiverse.capture import failures
 from langgraph_multiverse.capture.entries import CallEntry, Kept, StepEnd, TurnStart
@@ -19,6 +20,7 @@ from langgraph_multiverse.internals import START
 from langgraph_multiverse.records.base import Lazy
 from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
 
+CUT_OFF = "The run was cut off, or is still running."
 FEED_NODES = {"input": START, "continue": START, "resume": "__resume__", "edit": "__edit__"}
 
 
@@ -49,7 +51,7 @@ def build_run(tape: Tape, thread_id: str, values: Callable[[], Any], **fields: A
     for feed in tape.feeds:
         tips = builder.feed(feed, tips)
     ended = last.status in ("failed", "stopped")
-    error = failures.summary(last.end.error) if last.end else "The run was cut off, or is still running."
+    error = failures.summary(last.end.error) if last.end else CUT_OFF
     first = next((feed.start.input for feed in tape.feeds if feed.start.kind == "input"), None)
     known = {
         "status": last.status,
@@ -77,7 +79,8 @@ def exact_input(start: TurnStart) -> Any:
 
 
 def exact_update(end: StepEnd) -> Any:
-    return restore_tuples(thaw(end.update), end.tuples)
+    update = restore_tuples(thaw(end.update), end.tuples)
+    return entrypoint.final(**update) if end.is_final else update
 
 
 def exact_response(call: CallEntry) -> Any:

@@ -118,6 +118,7 @@ class KnownIds:
                 self.all.update(m.id for m in written if m.id and not isinstance(m, RemoveMessage))
             rewritten += (m for m in written if m.id not in self.all and _is_from_a_reducer(m.id))
             self._learn(written)
+        rewritten += (m for m in messages_in(final) if m.id not in self.all and _is_from_a_reducer(m.id))
         self._learn_state(final)
         self._pair_rewritten(rewritten)
 
@@ -171,6 +172,7 @@ class IdDealer:
         self.taken: set[str] = set()
         self.is_dealing = bool(known.by_content)
         self.next: dict[str, int] = {}
+        self._written: dict[int, tuple[Any, Any]] = {}
 
     def stop(self) -> None:
         """From here on messages are new, whatever their content."""
@@ -184,8 +186,14 @@ class IdDealer:
         dealt = map_updates(
             update, lambda name, value: map_messages(value, with_id, loose=True) if name in self.known.fields else value
         )
+        if dealt is not update and not renamed:
+            self._written[id(dealt)] = dealt, update
         # A node may note its new message's id in another field.
         return map_updates(dealt, lambda _, value: _rename(value, renamed)) if renamed else dealt
+
+    def as_written(self, update: Any) -> Any:
+        """What was dealt, before its strings and tuples became messages."""
+        return self._written.get(id(update), (None, update))[1]
 
     def _with_id(self, renamed: dict[str, str], message: BaseMessage) -> BaseMessage:
         id = message.id

@@ -12,6 +12,7 @@ from uuid import UUID
 
 from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
+from langgraph.func import entrypoint
 from langgraph.store.base import Item
 from langgraph.types import Command
 
@@ -59,6 +60,7 @@ class Recorder:
         self.unindexed_trace: Sequence[Any] = ()
         self.paused = False
         self.awaited = False
+        self.had_context = False
         self.checkpoint_ids: list[str] = []
         self.handler: object = None
         self.run_ids: set[UUID] = set()
@@ -121,6 +123,7 @@ class Recorder:
                 trace,
                 find_tuples(fed),
                 self.awaited,
+                self.had_context,
             )
         )
 
@@ -174,6 +177,12 @@ class Recorder:
         questions = self._questions(error)
         status: Ending = "stopped" if frame.cut else _ending(error) if error else "completed"
         described = self.describe(error) if error and status != "interrupted" else ()
+        if is_final := isinstance(update, entrypoint.final):
+            update = {"value": update.value, "save": update.save}
+        # The step gave up on these, as `asyncio.wait_for` does. A cancelled tool fires no callback.
+        for call in list(frame.open_calls.values()) if status != "stopped" else ():
+            call.extra["unfinished"] = True
+            self.end_call(call, None, TimeoutError(f"{call.name} had not finished when its step ended"))
         entry = StepEnd(
             self.turn,
             frame.entry.id,
@@ -187,6 +196,7 @@ class Recorder:
             digest(frame.patch) if frame.patch else "",
             raised,
             find_tuples(update),
+            is_final,
         )
         self.emit(entry)
         return entry
@@ -210,7 +220,9 @@ class Recorder:
         assert frame.step is not None
         if isinstance(error, ParentCommand):
             response, error, frame.extra["raised"] = error.args[0], None, True
-        if error and _ending(error) == "stopped":
+        if isinstance(error, asyncio.CancelledError):
+            return
+        if frame.step.open_calls.pop(frame.id, None) is None or (error and _ending(error) == "stopped"):
             return
         writes = list(self._claim_writes(frame))
         if served := frame.served:

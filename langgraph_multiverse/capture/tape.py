@@ -20,8 +20,7 @@ from langgraph_multiverse.capture.entries import (
     TurnStart,
     call_label,
 )
-from langgraph_multiverse.internals import START
-
+from langgraph_multiverse.internals import ERROR_HANDLER, START
 
 Checkpoints = dict[Any, tuple[str, str, str]]
 """By id, and by namespace and superstep: a checkpoint's thread, id and namespace."""
@@ -133,7 +132,7 @@ class Scope:
     def ordered_layers(self) -> Iterator[list[list[TapeStep]]]:
         for number in sorted(self.layers):
             layer = self.layers[number]
-            if tasks := [layer[task] for task in sorted(layer) if layer[task]]:
+            if tasks := [layer[task] for task in sorted(layer, key=_handlers_last) if layer[task]]:
                 yield tasks
 
     def walk(self) -> Iterator[TapeStep]:
@@ -278,6 +277,11 @@ class Tape:
 
     def feed_at(self, index: int) -> Feed:
         return self.feeds[bisect_right(self.feeds, index, key=lambda feed: feed.index) - 1]
+
+
+def _handlers_last(task: tuple[tuple[int, ...], str]) -> tuple[object, ...]:
+    """A node's error handler runs in the same superstep as the node."""
+    return task[1].startswith(ERROR_HANDLER), task
 
 
 def attempt_address(first: str, earlier_attempts: int) -> str:

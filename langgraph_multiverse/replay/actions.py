@@ -35,7 +35,6 @@ SIMULATOR_PROMPT = (
     "happened, and a new call, reply with a plausible result for the new call, in the same format, and nothing else."
 )
 _NOT_ON_RECORD = "which is not in the record"
-_AIMED_INSIDE = "inside which an intervention is aimed"
 
 
 @dataclass
@@ -92,12 +91,15 @@ class Attempt:
             stale = not pure and session.diverged and self._is_stale(recorded, policy)
             if not (stale and given):
                 self.frame.extra.update({"stale": True} if stale else {})
+                yield from self.playing.linger(recorded)
                 return self._serve(recorded)
         self.playing.leave_record()
         if recorded is None:
             session.note_miss(self.playing.step, messages.signature(name, self.action.arguments), policy)
         delegates = self.is_transparent or any(call.has_subgraph for call in session.record.of_name(name))
-        if delegates and (not given or obstacle == _AIMED_INSIDE) and not session.is_real:
+        # A stub answers calls that are not on record. It must not hide a change made inside one that is.
+        is_reopened = bool(recorded and obstacle) and name not in policy.live_tools
+        if delegates and (is_reopened or not given) and not session.is_real:
             return (yield from self._enter(policy))
         session.record.acted_otherwise |= recorded is None
         if name in policy.stubs:
@@ -133,7 +135,7 @@ class Attempt:
         if recorded.has_subgraph and (policy.models == "resample" or session.plan.cut.lies_within(recorded)):
             return "whose sub-agent is to be run again"
         if playing.is_reached(recorded.nested_calls(), recorded.nested_steps()):
-            return _AIMED_INSIDE
+            return "inside which an intervention is aimed"
         return None
 
     def _is_stale(self, recorded: TapeCall, policy: ReplayPolicy) -> bool:

@@ -8,14 +8,17 @@ from typing import Any
 
 from langgraph_multiverse.capture.live import settings_of
 from langgraph_multiverse.capture.merkle import exact_input, thaw
+from langgraph_multiverse.capture.requests import plain_request
 from langgraph_multiverse.capture.sinks import JournalSink
 from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.capture.tape import Tape, TapeCall, TapeStep
 from langgraph_multiverse.errors import ReplayError, UsageError
+from langgraph_multiverse.hashing import canonical
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
+from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.history import ReplayOf, RunLike
 from langgraph_multiverse.replay.player import Player, Venue
@@ -26,6 +29,8 @@ from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.twins import Work, blocking
 
 _FEED_AND_ATTEMPTS = re.compile(r"^[^/]*|#\d+(?=/|$)")
+_CHANCE = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\d\d:\d\d:\d\d\.\d{3,}|\b1\d{9}\.\d{3,}")
+"""A uuid, or a time so exact that only a clock gives it."""
 
 
 class _Leftovers(Record):
@@ -43,11 +48,32 @@ class _Leftovers(Record):
         return max(self.tasks.get(_task(step), ()), key=lambda earlier: len(earlier.draws), default=None)
 
     def find(self, frame: Any, step: TapeStep, hint: TapeCall | None) -> TapeCall | None:
-        for earlier in self.tasks.get(_task(step), ()):
-            for call in earlier.calls:
-                if call.label == frame.label and not call.entry.error and "questions" not in (call.entry.extra or {}):
-                    return call
+        calls = [call for earlier in self.tasks.get(_task(step), ()) for call in earlier.calls]
+        if same := [call for call in calls if call.label == frame.label]:
+            return next(filter(_is_finished, same), None)
+        # The node's own code runs again, and may put a new time or id in a request that it has made already.
+        if hint is None or hint in self.used or not _is_finished(hint) or not _has_no_lost_calls(hint):
+            return None
+        then, now = plain_request(hint.entry), plain_request(hint.entry._replace(request=frame.request))
+        if _CHANCE.sub("", str(canonical(then))) == _CHANCE.sub("", str(canonical(now))):
+            frame.take_request_of(hint.entry)
+            return hint
+        if frame.kind in ("tool", "effect"):
+            session = frame.recorder.session
+            session.block(frame.name, messages.resumed_otherwise(session.where(step), frame.name, now, then))
         return None
+
+
+def _is_finished(call: TapeCall) -> bool:
+    return not call.entry.error and "questions" not in (call.entry.extra or {})
+
+
+def _has_no_lost_calls(call: TapeCall) -> bool:
+    """Whether no call that began before it in its step can have been under way at the crash, and so left no entry."""
+    steps = [step for top in call.step.feed.root.walk() for step in (top, *top.leftovers)]
+    entries: list[Any] = [entry for step in steps for entry in (step.start, *(each.entry for each in step.calls))]
+    known = {entry.id for entry in entries if entry.turn == call.entry.turn}
+    return known.issuperset(range(call.step.start.id, call.entry.id))
 
 
 def _task(step: TapeStep) -> str:
@@ -96,7 +122,12 @@ def resume(engine: Engine, given: RunLike) -> Work[Run]:
         yield from engine.runnable(source, player.turn(fed, thaw(feed.starts[-1].settings)))
     finally:
         session.is_over = True
-    return (yield from blocking(engine.run, thread_id))
+    resumed = yield from blocking(engine.run, thread_id)
+    if isinstance(session.ending, ReplayError):
+        session.ending.run = resumed
+    if session.ending is not None:
+        raise session.ending
+    return resumed
 
 
 def converse(

@@ -98,10 +98,26 @@ def blocked_node(where: str, node: str, action: str, why: str) -> str:
     )
 
 
+def lacks_context(error: BaseException) -> str:
+    return (
+        f"The run was given a runtime context, which is not recorded, and without one the graph raised {error!r}.\n"
+        "Give it again: Multiverse(graph, context=...)."
+    )
+
+
+def resumed_otherwise(where: str, name: str, arguments: Any, recorded: Any) -> str:
+    return (
+        f"{where} called {signature(name, arguments)}, but before it was cut off it had finished\n"
+        f"  {signature(name, recorded)}\n"
+        "Running the new call could do the same thing twice. If that is safe, go on with\n"
+        "  mv.graph.invoke(None, config)    which makes all of this step's calls again"
+    )
+
+
 def escaped(where: str, what: str) -> str:
     return (
-        f"{where} called {what} outside the graph's context, from a thread of its own or with its callbacks "
-        "replaced. Such calls are not recorded, so this replay cannot be faithful.\n"
+        f"{where} called {what} outside the graph's context, from a thread of its own. "
+        "Such calls are not recorded, so this replay cannot be faithful.\n"
         "Pass the node's config to the call, or use langchain_core.runnables.config.ContextThreadPoolExecutor, "
         "and record again."
     )

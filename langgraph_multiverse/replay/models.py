@@ -144,6 +144,7 @@ def answer(playing: Playing, frame: CallFrame, live: Callable[[], Work[ChatResul
     if (reply := edit_reply(aims, place, UNANSWERED)) is not UNANSWERED:
         playing.patched(frame)
     elif recorded:
+        yield from playing.linger(recorded)
         reply = playing.serve(frame, recorded)
     else:
         if policy.models == "recorded":

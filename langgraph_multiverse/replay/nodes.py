@@ -11,7 +11,14 @@ from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.capture.merkle import exact_update
 from langgraph_multiverse.capture.tape import TapeStep, attempt_address
 from langgraph_multiverse.hashing import canonical, digest
-from langgraph_multiverse.internals import START, graph_values, loop_namespace, set_channels, task_indices
+from langgraph_multiverse.internals import (
+    ERROR_HANDLER,
+    START,
+    graph_values,
+    loop_namespace,
+    set_channels,
+    task_indices,
+)
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.schemas import state_types
@@ -23,6 +30,13 @@ from langgraph_multiverse.replay.session import Detour, Session
 from langgraph_multiverse.twins import Work, sleep
 
 _SIBLING_WAIT = 2.0
+_TIMEOUT: Any = [
+    "NodeTimeoutError",
+    "The node timed out.",
+    "NodeTimeoutError()",
+    ["langgraph.errors:NodeTimeoutError"],
+    {},
+]
 
 
 class RouterGuard:
@@ -176,7 +190,8 @@ def _ends_as_recorded(playing: Playing) -> bool:
     session, recorded = playing.session, playing.recorded
     if session.is_real or session.diverged or recorded is None:
         return False
-    return session.plan.strict or playing.is_kept or recorded.feed is not session.source.tape.feeds[-1]
+    is_past = playing.is_kept or recorded.feed is not session.source.tape.feeds[-1]
+    return session.plan.strict or is_past or _timed_out(recorded)
 
 
 def _siblings(step: TapeStep) -> list[TapeStep]:
@@ -187,14 +202,40 @@ def _siblings(step: TapeStep) -> list[TapeStep]:
 def _cut_off(playing: Playing, recorded: TapeStep) -> Work[None]:
     """The base run ended while this step was under way, so the replay does too."""
     playing.frame.cut = True
+    playing.repeat(recorded, "", "")
     yield from _wait_for_siblings(playing, recorded, "completed", "failed")
     failed = next((step.end for step in _siblings(recorded) if step.end and step.status == "failed"), None)
-    raise rebuild(failed.error) if failed else GraphInterrupt()
+    if failed:
+        raise rebuild(failed.error)
+    if _timed_out(recorded):
+        end = recorded.feed.ends[recorded.start.turn]
+        raise rebuild(end.error if end.error and end.error[0] == _TIMEOUT[0] else _TIMEOUT)
+    if recorded.feed.status == "stopped":
+        playing.session.cut_off = recorded.feed
+    raise GraphInterrupt
+
+
+def _timed_out(recorded: TapeStep) -> bool:
+    """A node's `timeout` cancels it without telling its callbacks why, and the turn goes on or fails."""
+    end = recorded.feed.ends.get(recorded.start.turn)
+    cancelled = recorded.end is not None and recorded.end.error[:1] == ["CancelledError"]
+    if end is None or not cancelled or any(step.status == "failed" for step in _siblings(recorded)):
+        return False
+    return end.status == "completed" or (end.status == "failed" and end.error[0] == _TIMEOUT[0]) or _went_on(recorded)
+
+
+def _went_on(recorded: TapeStep) -> bool:
+    attempts = recorded.scope.slot(recorded.start.superstep, recorded.start.node, recorded.start.indices)[1]
+    return attempts[-1] is not recorded
 
 
 def _wait_for_siblings(playing: Playing, recorded: TapeStep, *statuses: str) -> Work[None]:
     """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
-    wanted = {step.address for step in _siblings(recorded) if step.status in statuses}
+    wanted = {
+        step.address
+        for step in _siblings(recorded)
+        if step.status in statuses and not step.start.node.startswith(ERROR_HANDLER)
+    }
     deadline = time.monotonic() + _SIBLING_WAIT
     while wanted - {step.address for step in _siblings(playing.step) if step.end} and time.monotonic() < deadline:
         yield from sleep(0.001)
@@ -226,6 +267,8 @@ def before_superstep(session: Session, loop: Any) -> None:
         return
     if frame.step is None:
         if _pauses_here(session, session.own.feeds[-1].root.number_of(loop.step)):
+            if session.feed and session.feed.status == "stopped":
+                session.cut_off = session.feed
             loop.status = "interrupt_before"
             raise GraphInterrupt
         if session.on_superstep:

@@ -18,7 +18,7 @@ from langgraph_multiverse.capture.merkle import Answer, answers_of, exact_input,
 from langgraph_multiverse.capture.message_ids import mentions_old_messages, retarget
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.state import address
-from langgraph_multiverse.capture.tape import Feed, TapeStep
+from langgraph_multiverse.capture.tape import Feed, Tape, TapeStep
 from langgraph_multiverse.capture.tracing import trace_of
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest
@@ -29,7 +29,7 @@ from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
 from langgraph_multiverse.interventions.states import edit_input
 from langgraph_multiverse.interventions.survey import edited_values, question_place
 from langgraph_multiverse.records.run import Source
-from langgraph_multiverse.replay import seams
+from langgraph_multiverse.replay import messages, seams
 from langgraph_multiverse.replay.actions import apart
 from langgraph_multiverse.replay.cached import ReplayedCache
 from langgraph_multiverse.replay.overlay import OverlayStore
@@ -167,16 +167,11 @@ class Player:
                     else fed
                 )
                 fed = edit_written(session.new_aims, place, fed)
-                session.diverged |= digest(fed) != start.input_hash and fed is not None
+                session.diverged |= digest(session.dealer.as_written(fed)) != start.input_hash and fed is not None
             yield from (
                 self._resume(fed, answers, thaw(start.settings)) if answers else self.turn(fed, thaw(start.settings))
             )
         yield from self._carry_on(feed)
-
-    def _as_given(self, fed: Any) -> Any:
-        """An unchanged first input as the user spelled it, so that a verifier gets the same `inputs` in every run."""
-        feed = None if self.session.own.feeds else self.session.feed
-        return exact_input(feed.start) if feed and digest(fed) == feed.start.input_hash else fed
 
     def _fitted(self, feed: Feed, fed: Any) -> Work[Any]:
         """What the base run was fed, with the ids of its messages mapped to the replay's."""
@@ -291,6 +286,7 @@ class Player:
         session, venue, settings = self.session, self.venue, settings or {}
         recorder = self.recorder = ReplayRecorder(session)
         recorder.handler, run_id, self.error = _HANDLER, uuid7(), None
+        recorder.had_context = venue.context is not None
         if self.cache:
             self.cache.recorder = recorder
         given = dict(config or {})
@@ -299,12 +295,18 @@ class Player:
             **given,
             "configurable": {**settings.get("configurable", {}), "thread_id": self.shown, SESSION: session},
             "callbacks": _with_handler(given.get("callbacks")),
-            "metadata": {**given.get("metadata", {}), **venue.metadata, "thread_id": venue.thread_id},
+            "metadata": {
+                **settings.get("metadata", {}),
+                **given.get("metadata", {}),
+                **venue.metadata,
+                "thread_id": venue.thread_id,
+            },
             "run_id": run_id,
         }
         trace = trace_of(run_config | _own_callbacks(self.graph, given), run_id) if venue.traced else ()
         recorded = bool(session.store_view and session.store_view.is_recorded)
-        noted = self._as_given(fed)
+        # As the user spelled it, so that its hash, and a verifier's `inputs`, are the same in every run.
+        noted = session.dealer.as_written(fed)
         recorder.start_turn(noted, self.head, settings, store_recorded=recorded, trace=trace, sources=sources)
         recorder.enter(run_id, Frame(recorder, run_id, None))
         options = {
@@ -326,9 +328,16 @@ class Player:
             self.error = error if isinstance(error, Exception) else None
             if session.ending is None and recorder.turn not in session.own.feeds[-1].ends:
                 raise  # The graph refused to start, which is no outcome of the run.
+            if venue.context is None and "'NoneType'" in str(error) and _needs_context(session.source.tape):
+                session.ending = session.ending or UsageError(messages.lacks_context(error))
         finally:
             if recorder.turn not in session.own.feeds[-1].ends:
                 recorder.end_turn(Halt())
+
+
+def _needs_context(tape: Tape) -> bool:
+    had_one = any(feed.start.had_context for feed in tape.feeds)
+    return had_one and not any(feed.end and "'NoneType'" in str(feed.end.error) for feed in tape.feeds)
 
 
 def _relay(graph: Any, fed: Any, config: Any, options: Mapping[str, Any]) -> Work[None]:

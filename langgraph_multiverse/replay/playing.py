@@ -22,6 +22,8 @@ from langgraph_multiverse.twins import Work, sleep
 
 T = TypeVar("T")
 
+_PATIENCE = 5.0
+
 
 class Playing:
     __slots__ = (
@@ -85,10 +87,8 @@ class Playing:
             found = record.find(frame, self.step, hint)
             if found is None and hint and record.is_kept(hint) and hint not in record.used:
                 # What lies before the fork point is history, even if a clock or a code change has altered the request.
-                found, frame.request, frame.request_hash, frame.nth = (
-                    hint,
-                    *(getattr(hint.entry, name) for name in _IDENTITY),
-                )
+                frame.take_request_of(hint.entry)
+                found = hint
             if found:
                 record.used.add(found)
             return found
@@ -115,6 +115,11 @@ class Playing:
     def patched(self, frame: CallFrame) -> None:
         frame.source, frame.served = "patched", None
         self.leave_record()
+
+    def linger(self, recorded: TapeCall) -> Work[None]:
+        """A call that its step gave up on does not answer before the step gives up again."""
+        if (recorded.entry.extra or {}).get("unfinished"):
+            yield from sleep(recorded.entry.duration + _PATIENCE)
 
     def serve(self, frame: CallFrame, recorded: TapeCall) -> Any:
         """The recorded outcome, as fresh objects. What happened inside the call is put on this run's record too."""
@@ -245,9 +250,6 @@ class Playing:
         if session.clock is None or session.clock[0] + now - session.clock[1] < known:
             session.clock = known, now
         return session.clock[0] + now - session.clock[1]
-
-
-_IDENTITY = ("request", "request_hash", "nth")
 
 
 def playing_of(frame: Frame | None) -> Playing | None:

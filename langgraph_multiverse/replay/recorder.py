@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import UUID
 
-from langgraph_multiverse.capture.entries import Entry, StepEnd
+from langgraph_multiverse.capture.entries import Ending, Entry, StepEnd
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
+from langgraph_multiverse.capture.merkle import CUT_OFF
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.capture.sinks import JournalSink
 from langgraph_multiverse.interventions.responses import Action, edit_arguments
@@ -15,6 +16,10 @@ from langgraph_multiverse.replay.session import Halt, Session
 from langgraph_multiverse.twins import Work, twin
 
 T = TypeVar("T")
+
+
+class _CutOff(BaseException):
+    """Stands for whatever ended the base run's turn from outside. It holds that turn's end, if there is one."""
 
 
 class ReplayRecorder(Recorder):
@@ -39,7 +44,14 @@ class ReplayRecorder(Recorder):
     def describe(self, error: BaseException) -> Sequence[Any]:
         if isinstance(error, Halt) and (ending := self.session.ending):
             return ["", str(ending), repr(ending), [], {}]
+        if isinstance(error, _CutOff):
+            return error.args[0].error if error.args[0] else ["", CUT_OFF, "", [], {}]
         return super().describe(error)
+
+    def end_turn(self, error: BaseException | None) -> Ending:
+        session = self.session
+        cut_off, session.cut_off = session.cut_off, None
+        return super().end_turn(_CutOff(cut_off.end) if cut_off and error is None else error)
 
     def start_step(
         self, owner: Frame, run_id: UUID, graph_run_id: UUID | None, metadata: Mapping[str, Any], state: Any
@@ -49,8 +61,11 @@ class ReplayRecorder(Recorder):
         return frame
 
     def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
-        end = super().end_step(frame, update, error)
-        then = frame.replay.recorded and frame.replay.recorded.end
+        then: StepEnd | None = frame.replay.recorded and frame.replay.recorded.end
+        if frame.cut and then:
+            self.emit(end := then._replace(turn=self.turn, id=frame.entry.id))
+            return end
+        end = super().end_step(frame, self.session.dealer.as_written(update), error)
         if not then or (then.update_hash, then.patch_hash) != (end.update_hash, end.patch_hash):
             self.session.diverged |= end.status != "stopped"
         return end

@@ -391,6 +391,7 @@ def _retrieve(playing: Playing, frame: CallFrame, live: Callable[[], Work[Any]],
     if (documents := edit_documents(aims, place, UNANSWERED)) is not UNANSWERED:
         playing.patched(frame)
     elif recorded:
+        yield from playing.linger(recorded)
         documents = playing.serve(frame, recorded)
     else:
         if policy.models == "recorded":

@@ -96,6 +96,8 @@ class Session:
         self.ending: MultiverseError | Stop | None = None
         self.feed: Feed | None = None
         """The recorded feed that is being played."""
+        self.cut_off: Feed | None = None
+        """That feed, once the replay has come to where a crash or a cancellation ended it."""
         self.loop: Any = None
         self.on_superstep: Callable[[Any], None] | None = None
         self.nodes: dict[str, Any] = {}

@@ -110,3 +110,9 @@ class Scratch(InMemorySaver):
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         return self.real.get_next_version(current, channel)
+
+    def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> RunnableConfig:
+        # Like the real saver, it keeps what nodes edited in place, which has no new version.
+        versions = checkpoint["channel_versions"]
+        held = {name: versions[name] for name in checkpoint["channel_values"] if name in versions}
+        return super().put(config, checkpoint, metadata, held | new_versions)

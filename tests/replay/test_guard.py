@@ -22,7 +22,7 @@ import requests
 import urllib3
 from langchain_core.tools import tool
 from langchain_core.tracers import LangChainTracer
-from langgraph.func import task
+from langgraph.func import entrypoint, task
 from langgraph.graph import StateGraph
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, interrupt
@@ -374,6 +374,18 @@ def test_a_side_effect_in_a_subgraph_or_task_is_served_there(outside):
     replay = mv.replay(run)
     assert_reproduces(replay, run)
     assert set(replay.trust.served_nodes) == {"inner/notify", "outer/fetch"} and outside.count() == 2
+
+
+def test_an_entrypoint_with_a_side_effect_is_served_what_it_returned_and_saved(outside):
+    world = World()
+
+    @entrypoint(checkpointer=world.saver)
+    def notify(topic, *, previous=None):
+        return entrypoint.final(value=[previous, requests.get(outside.url).text], save=topic)
+
+    mv, run = world.record(notify, "first", "second")
+    assert_reproduces(mv.replay(run), run)
+    assert outside.count() == 2
 
 
 def test_a_node_that_failed_after_its_side_effect_fails_again(outside):

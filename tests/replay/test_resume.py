@@ -2,6 +2,9 @@ import os
 import signal
 import subprocess
 import sys
+import time
+import uuid
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -11,10 +14,10 @@ from langchain_core.tools import tool
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
 
-from langgraph_multiverse import Multiverse, MultiverseSaver, UsageError, effect, uuid4
+from langgraph_multiverse import BlockedCallError, Multiverse, MultiverseSaver, UsageError, effect, uuid4
 from tests.support.models import call
 from tests.support.providers import LoopbackServer
-from tests.support.shapes import HELLO, Turn, World, assert_reproduces, delegating, run_async, tag
+from tests.support.shapes import FARE, HELLO, Turn, World, assert_reproduces, delegating, run_async, tag
 
 
 class Journal(World):
@@ -173,6 +176,53 @@ def test_a_resume_writes_to_the_real_store_and_may_use_the_network():
         assert mv.resume(run).status == "completed"
     assert store.get(("site",), "visits").value == {"count": 1}
     assert store.get(("site",), "page") and server.live_calls == 1
+
+
+def resumable(world, work):
+    """A run that fails once, after `work` has been done."""
+    broken = [True]
+
+    def node(state):
+        result = work(state)
+        if broken and broken.pop():
+            fail()
+        return {"log": [result]}
+
+    return world.record(world.chain(node), Turn({"log": []}, raises=ConnectionError))
+
+
+def test_a_finished_call_is_served_although_its_request_holds_a_new_id_or_time():
+    world = World()
+    fare, model = world.tool(), world.model()
+    mv, run = resumable(world, lambda state: [model.invoke(f"{datetime.now()}").text, fare.invoke(str(uuid.uuid4()))])
+    assert mv.resume(run).status == "completed" and len(world.live) == 2
+
+
+def test_a_resume_refuses_to_make_a_finished_tool_call_again_with_other_arguments():
+    world, cities = World(), iter(["Oslo", "Rome"])
+    fare = world.tool()
+    mv, run = resumable(world, lambda state: fare.invoke(next(cities)))
+    with pytest.raises(BlockedCallError, match=r"(?s)Rome.*Oslo"):
+        mv.resume(run)
+    assert world.live == ["get_fare(Oslo)"]
+
+
+def test_of_parallel_tool_calls_only_the_unfinished_one_runs_again():
+    world, broken = World(), [True]
+
+    @tool
+    def shaky() -> str:
+        """Interrupted once its sibling is done."""
+        while broken and len(world.live) < 2:
+            time.sleep(0.01)
+        if broken and broken.pop():
+            raise KeyboardInterrupt
+        return world.touch("shaky")
+
+    graph = world.agent(world.model([FARE, call("shaky")]), [world.tool(), shaky])
+    mv, run = world.record(graph, Turn(HELLO, raises=KeyboardInterrupt))
+    assert mv.resume(run).status == "completed"
+    assert world.live == ["model", "get_fare(Oslo)", "shaky", "model"]
 
 
 if __name__ == "__main__":

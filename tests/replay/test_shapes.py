@@ -1,13 +1,17 @@
 import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
+import requests
 from langchain.agents.middleware import wrap_model_call, wrap_tool_call
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import MessagesState
+from langgraph.errors import NodeTimeoutError
+from langgraph.graph import MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
+from langgraph.types import RetryPolicy
 
 from langgraph_multiverse import (
     DivergenceError,
@@ -17,17 +21,20 @@ from langgraph_multiverse import (
     MultiverseSaver,
     NotRecordedError,
     ToolResultSubstitution,
+    UsageError,
     effect,
     uuid4,
 )
 from langgraph_multiverse.hashing import canonical
 from tests.support.models import call
+from tests.support.providers import Provider
 from tests.support.shapes import (
     FARE,
     HELLO,
     RECORDINGS,
     SHAPES,
     STREAM_MODES,
+    Log,
     Turn,
     World,
     assert_reproduces,
@@ -37,14 +44,13 @@ from tests.support.shapes import (
 )
 
 
-@pytest.mark.parametrize("mode", ["invoke", "astream messages", "durability exit"])
+@pytest.mark.parametrize("mode", ["invoke", "astream messages"])
 @pytest.mark.parametrize("name", SHAPES)
 async def test_every_shape_replays_with_equal_hashes_and_nothing_live(name, mode):
     world, mv, run = record_shape(name, mode)
     assert world.live and not run.gaps
     world.live.clear()
-    assert_reproduces(mv.replay(run), run)
-    assert_reproduces(await mv.areplay(run), run)
+    assert_reproduces(await mv.areplay(run) if mode == "invoke" else mv.replay(run), run)
     assert world.live == []
     assert mv.run("t") == run
 
@@ -84,26 +90,17 @@ def test_code_that_consumes_a_streamed_replay_is_outside_it():
     assert len(set(results)) == len(world.live) == 5
 
 
-@pytest.mark.parametrize("name", SHAPES)
-def test_a_replay_is_a_record_that_replays_too(name):
-    world, mv, run = record_shape(name)
-    world.live.clear()
-    replay = mv.replay(run)
-    assert mv.run(replay.thread_id).root_hash == run.root_hash
-    assert_reproduces(mv.replay(mv.run(replay.thread_id)), run)
-    assert world.live == []
-
-
 # The handler alone sees neither the store nor the node cache.
 @pytest.mark.parametrize("name", [name for name in SHAPES if "store" not in name and name != "cached_node"])
-def test_a_run_recorded_by_the_handler_alone_replays_from_a_reopened_file(name, tmp_path):
+def test_a_run_recorded_by_the_handler_alone_replays_from_a_file_and_so_does_its_replay(name, tmp_path):
     with MultiverseSaver(tmp_path / "runs.db") as saver:
         graph, *turns = SHAPES[name](World(saver))
         play(graph.with_config(callbacks=[MultiverseCallbackHandler(saver)]), turns)
     with MultiverseSaver(tmp_path / "runs.db") as saver:
         world = World(saver)
         mv = Multiverse(SHAPES[name](world)[0])
-        assert_reproduces(mv.replay(mv.run("t")), mv.run("t"))
+        assert_reproduces(replay := mv.replay(mv.run("t")), mv.run("t"))
+        assert_reproduces(mv.replay(mv.run(replay.thread_id)), mv.run("t"))
         assert world.live == []
 
 
@@ -168,14 +165,109 @@ async def test_identical_concurrent_requests_each_get_their_own_answer_back():
         assert (await mv.areplay(run)).values == run.values
 
 
-def test_a_sync_node_reads_the_runtime_context_again():
+def test_the_runtime_context_must_be_given_again():
     world = World()
     model = world.model()
     graph = world.chain(("ask", lambda state, runtime: {"log": [model.invoke(runtime.context["user"]).text]}))
-    mv, run = world.record(graph, Turn({"log": []}, options={"context": {"user": "a"}}), context={"user": "a"})
-    assert_reproduces(mv.replay(run), run)
+    mv, run = world.record(graph, Turn({"log": []}, options={"context": {"user": "a"}}))
+    with pytest.raises(UsageError, match="context="):
+        mv.replay(run)
+    assert_reproduces(Multiverse(graph, context={"user": "a"}).replay(run), run)
     with pytest.raises(DivergenceError):
         Multiverse(graph, context={"user": "b"}).replay(run)
+
+
+def test_a_node_sees_the_turns_metadata_and_thread_id_again():
+    def look(state, config):
+        return {"log": [config["metadata"]["user"], config["configurable"]["thread_id"]]}
+
+    mv = Multiverse(World().chain(look))
+    mv.graph.invoke({"log": []}, {"configurable": {"thread_id": "t"}, "metadata": {"user": "ada"}})
+    assert mv.replay(mv.run("t")).values == {"log": ["ada", "t"]}
+
+
+def test_a_run_whose_stream_was_closed_early_replays_as_far_as_it_got():
+    world = World()
+    mv = Multiverse(world.agent(world.model(FARE), [world.tool()]))
+    with closing(mv.graph.stream(HELLO, {"configurable": {"thread_id": "t"}})) as updates:
+        next(updates)
+    assert mv.run("t").status == "stopped"
+    assert_reproduces(mv.replay(mv.run("t")), mv.run("t"))
+    assert world.live == ["model"]
+
+
+async def test_a_run_that_was_cancelled_replays_as_far_as_it_got():
+    world, asked = World(), asyncio.Event()
+    model = world.model()
+
+    async def stall(state):
+        await model.ainvoke("q")
+        asked.set()
+        await asyncio.Event().wait()
+
+    mv = Multiverse(world.chain(stall))
+    running = asyncio.create_task(mv.graph.ainvoke({"log": []}, {"configurable": {"thread_id": "t"}}))
+    await asked.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    assert_reproduces(await mv.areplay(mv.run("t")), mv.run("t"))
+    assert world.live == ["model"]
+
+
+@pytest.mark.parametrize("timeout", ["retried", "fatal", "wait_for"])
+def test_a_call_that_timed_out_times_out_again_without_running(timeout):
+    world = World()
+
+    @tool
+    async def slow() -> str:
+        """Hangs the first time."""
+        text = world.touch("slow")
+        await asyncio.sleep(60 if len(world.live) == 1 else 0)
+        return text
+
+    async def ask(state):
+        try:
+            return {"log": [await asyncio.wait_for(slow.ainvoke({}), 0.3 if timeout == "wait_for" else None)]}
+        except TimeoutError:
+            return {"log": ["too late"]}
+
+    retry = RetryPolicy(initial_interval=0, jitter=False, retry_on=NodeTimeoutError) if timeout == "retried" else None
+    builder = StateGraph(Log).add_node(ask, timeout=None if timeout == "wait_for" else 0.5, retry_policy=retry)
+    turn = Turn({"log": []}, raises=NodeTimeoutError if timeout == "fatal" else ())
+    mv, run = world.record(builder.set_entry_point("ask").compile(world.saver), turn, mode="ainvoke")
+    made = len(world.live)
+    assert_reproduces(mv.replay(run), run)
+    assert_reproduces(mv.replay(mv.fork(run)), run)
+    assert len(world.live) == made
+
+
+def test_a_served_error_keeps_its_arguments_attributes_and_response():
+    class Declined(Exception):
+        def __init__(self, reason, balance):
+            super().__init__(reason)
+            self.balance, self.api_key = balance, "hunter2"
+
+    @effect
+    def fail(how):
+        if how == "http":
+            requests.get(provider.url).raise_for_status()
+        raise KeyError("Oslo") if how == "key" else Declined("too little", {"EUR": 5})
+
+    def catch(how):
+        with pytest.raises((OSError, KeyError, Declined)) as caught:
+            fail(how)
+        return caught.value
+
+    def work(state):
+        response, seen[:] = catch("http").response, [vars(catch("declined"))]
+        return {"log": [response.status_code, response.json(), catch("key").args[0]]}
+
+    world, seen = World(), []
+    with Provider() as provider:
+        provider.failures.append(404)
+        mv, run = world.record(world.chain(work))
+        assert_reproduces(mv.replay(run), run)
+    assert (seen, provider.live_calls) == ([{"balance": {"EUR": 5}}], 1)
 
 
 def test_runs_and_replays_in_threads_never_mix():

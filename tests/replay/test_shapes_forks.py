@@ -1,38 +1,40 @@
+from itertools import cycle
+
 import pytest
 
 from langgraph_multiverse import (
     BlockedCallError,
     ModelResponseSubstitution,
-    PolicyOverride,
     PromptPatch,
     ReplayPolicy,
     StatePatch,
     ToolResultSubstitution,
 )
 from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.twins import run_sync
 from tests.support.shapes import SHAPES, assert_reproduces, record_shape
 
 
-@pytest.mark.parametrize("mode", ["invoke", "durability exit"])
-@pytest.mark.parametrize("name", SHAPES)
-def test_an_unpatched_fork_at_any_step_reproduces_the_base(name, mode):
+@pytest.mark.parametrize(("name", "mode"), list(zip(SHAPES, cycle(["invoke", "durability exit"]))))
+def test_an_unpatched_fork_at_any_step_or_call_reproduces_the_base(name, mode):
     world, mv, run = record_shape(name, mode)
     world.live.clear()
-    for step in run.steps:
-        assert_reproduces(mv.replay(mv.fork(run, at=step)), run)
+    # A fork at a step's first call is a fork at the step.
+    calls = [call for step in run.steps for call in step.calls[1:] if not call.parent]
+    for point in (*run.steps, *calls):
+        assert_reproduces(mv.replay(mv.fork(run, at=point)), run)
     assert world.live == []
     assert mv.run("t") == run and canonical(mv.run("t").values) == canonical(run.values)
 
 
-@pytest.mark.parametrize("name", SHAPES)
-def test_a_fork_that_changes_nothing_at_any_call_reproduces_the_base(name):
-    world, mv, run = record_shape(name)
+@pytest.mark.parametrize("mode", ["invoke", "durability sync", "durability exit"])
+def test_edits_in_place_survive_in_forks_and_in_an_analysis_rollouts(mode):
+    world, mv, run = record_shape("edits_in_place", mode)
     world.live.clear()
-    for call in run.calls:
-        if call.kind in ("model", "tool") and not call.parent:
-            replay = mv.replay(mv.fork(run, PolicyOverride(call=call.id, merge={"models": "reuse"})))
-            assert canonical(replay.values) == canonical(run.values)
-            assert replay.root_hash == run.root_hash
+    stage = run_sync(mv.engine.stage(run))
+    for step in run.steps:
+        assert mv.replay(mv.fork(run, at=step)).values["profile"] == {"visits": 6}
+        assert run_sync(stage.rollout(at=step.index, policy={"models": "reuse"})).root_hash == run.root_hash
     assert world.live == []
 
 

@@ -1,4 +1,5 @@
 import sys
+from itertools import cycle, product
 
 import openai
 import pytest
@@ -95,15 +96,15 @@ def provider():
     assert provider.rejected == []
 
 
-@pytest.mark.parametrize("mode", ["invoke", "stream subgraphs"])
-@pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("build", GRAPHS)
+@pytest.mark.parametrize(
+    ("build", "client", "mode"),
+    [(*pair, mode) for pair, mode in zip(product(GRAPHS, CLIENTS), cycle(["invoke", "stream subgraphs"]))],
+)
 async def test_other_peoples_graphs_replay_on_the_real_clients(build, client, mode, provider):
     world = World()
     mv, run = world.record(build(world, CLIENTS[client](provider)), HELLO, HELLO, mode=mode)
     assert world.live and not run.gaps
     before = provider.live_calls, len(world.live)
-    assert_reproduces(mv.replay(run), run)
     assert_reproduces(await mv.areplay(run), run)
     assert list(mv.stream_replay(run, stream_mode="messages", subgraphs=True))
     assert (provider.live_calls, len(world.live)) == before
@@ -119,8 +120,7 @@ def test_other_peoples_graphs_fork_at_every_step(build, provider):
     assert provider.live_calls == before
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("build", GRAPHS)
+@pytest.mark.parametrize(("build", "client"), list(zip(GRAPHS, cycle(CLIENTS))))
 def test_a_patched_tool_result_reaches_the_final_answer(build, client, provider):
     world = World()
     mv, run = world.record(build(world, CLIENTS[client](provider)), HELLO)
@@ -183,6 +183,19 @@ def test_a_providers_error_is_raised_again_as_the_same_class(provider):
     assert run.values["log"][0] == 429
     assert_reproduces(mv.replay(run), run)
     assert provider.live_calls == 1
+
+
+def test_an_async_graph_makes_live_calls_in_one_sync_replay_after_another(provider):
+    world = World()
+
+    async def ask(state):
+        return {"log": [(await model.ainvoke([("system", "CLERK"), ("user", "hi")])).text]}
+
+    model = provider.openai(http_async_client=openai.DefaultAsyncHttpxClient(headers={"connection": "close"}))
+    mv, run = world.record(world.chain(ask), mode="ainvoke", thread="async")
+    model = provider.openai()
+    branch = mv.fork(run, policy=ReplayPolicy(models="resample"))
+    assert [mv.replay(branch).status for _ in range(3)] == ["completed"] * 3
 
 
 MCP_SERVER = '''

@@ -25,13 +25,22 @@ from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableParallel
-from langchain_core.tools import InjectedToolCallId, StructuredTool, ToolException, create_retriever_tool, tool
+from langchain_core.tools import (
+    BaseTool,
+    InjectedToolCallId,
+    StructuredTool,
+    Tool,
+    ToolException,
+    create_retriever_tool,
+    tool,
+)
 from langgraph.cache.memory import InMemoryCache as NodeCache
 from langgraph.channels import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.config import get_store, get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.graph.message import add_messages
 from langgraph.prebuilt import InjectedState, ToolNode, tools_condition
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import CachePolicy, Command, Overwrite, RetryPolicy, Send, interrupt
@@ -966,6 +975,42 @@ def one_of_two_parallel_nodes_fails(world):
 
     builder = StateGraph(Log).add_node(steady).add_node(shaky).add_edge(START, "steady").add_edge(START, "shaky")
     return builder.compile(world.saver), Turn({"log": []}, raises=TimeoutError), None
+
+
+@shape
+def messages_in_a_field_of_another_name(world):
+    class State(TypedDict):
+        history: Annotated[list, add_messages]
+
+    model = world.model()
+    graph = world.chain(("chat", lambda state: {"history": [("ai", model.invoke(state["history"]).text)]}), state=State)
+    return graph, {"history": [("user", "hi")]}, {"history": "again"}
+
+
+@shape
+def state_that_is_one_list(world):
+    model = world.model()
+    graph = world.chain(("chat", lambda messages: model.invoke(messages)), state=Annotated[list, add_messages])
+    return graph, [("user", "hi")], ("user", "again")
+
+
+@shape
+def tools_of_every_class(world):
+    class Quote(BaseTool):
+        name: str = "quote"
+        description: str = "A subclass."
+
+        def _run(self, city: str, run_manager=None):
+            return {"fare": Fare(city=city, price=world.touch("quote"))}
+
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tools = [
+        Quote(),
+        Tool("bare", lambda text: world.touch("bare"), "Takes one string."),
+        StructuredTool(name="json", description="JSON.", args_schema=schema, func=lambda **args: world.touch("json")),
+    ]
+    plan = [call("quote", city="Oslo"), call("bare", __arg1="Oslo"), call("json", city="Oslo")]
+    return world.agent(world.model(plan), tools), HELLO
 
 
 def outline(run):
