@@ -40,6 +40,8 @@ class Bench:
         self.min_rate = min_rate
         self.curve: Sequence[Point] = ()
         """What attribution saw of plain redoing. It sets how many passes a screen asks for."""
+        self.stale_passes: set[str] = set()
+        """What would settle the screened rollouts that passed on a result that may be stale."""
         self._rules = Rules(run, allow)
         self._shares = shares()
         self._changes: dict[Intervention, list[Change]] = {}
@@ -85,7 +87,8 @@ class Bench:
         poor = ceiling if care == "strict" else min(max(1.4 * self.background(arm.step), 0.1), ceiling)
         screen = Screen(poor, 1 - (1 - self.min_rate) / 3, 2.0 if care == "hasty" else 3.0)
         while (verdict := screen.verdict(counts := self.tally(fix))) is None:
-            yield from self.rollouts.draw([arm] * min(screen.wanted(counts), self.rollouts.concurrency))
+            drawn = yield from self.rollouts.draw([arm] * min(screen.wanted(counts), self.rollouts.concurrency))
+            self.stale_passes.update(need for each in drawn if each.passed and (need := _need(each)))
         return verdict
 
     def screened(self, fix: Fix) -> Trial:
@@ -152,7 +155,7 @@ def _need(outcome: Outcome) -> str | None:
         return outcome.need
     name = outcome.stale_tools[0]
     return (
-        f"They were served the recorded result of {name!r} after an earlier action had changed, so it may be stale. "
+        f"Rollouts were served the recorded result of {name!r} after an earlier action had changed, so it may be stale. "
         f"Give it a stub, or ReplayPolicy(pure_tools=[{name!r}]) if its result depends on its arguments alone."
     )
 

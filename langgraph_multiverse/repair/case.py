@@ -26,7 +26,7 @@ ISOLATING = 0.3
 DONORS, DRAWS_FOR_DONORS, DRAWS_FOR_LUCK = 3, 12, 30
 FALSE_LEADS = 3
 """A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
-QUICK, THOROUGH = (0.15, 16), (0.03, 60)
+QUICK, THOROUGH = (0.08, 24), (0.03, 100)
 """When a search of masks stops: the chance left that it missed the causes, and the most groups."""
 
 
@@ -129,6 +129,8 @@ class Case:
             yield from self._search(self._new_search(masks), *QUICK)
 
     def _try_harder(self) -> Work[None]:
+        if self._rollouts.undecided > (self._rollouts.cost.rollouts + self._rollouts.reused) / 2:
+            return
         sentences = self._new_search(single_sentences(self.bench))
         yield from self._search(sentences, *QUICK)
         # A pass too rare for attribution to count on still shows the way, if redoing varies at all.

@@ -17,7 +17,7 @@ from langgraph_multiverse.interventions.requests import ModelRequest, apply_to_r
 from langgraph_multiverse.interventions.responses import edit_reply
 from langgraph_multiverse.interventions.survey import Survey, cut_before
 from langgraph_multiverse.records import interventions as kinds
-from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.records.patch import PatchError
 from langgraph_multiverse.records.repair import Edit
 from langgraph_multiverse.records.targets import text_of, tool_name
@@ -138,9 +138,11 @@ def reworded(change: Change, before: str, after: str) -> Intervention:
         payload: dict[str, Any] = {"value": after} if whole else {"ops": operations}
         return type(intervention)(target=intervention.target, **payload)
     if isinstance(intervention, kinds.ContextMask):
-        return kinds.MessagePatch(role=role_of(change.old), text=operations[0]["old"].strip(), ops=operations)
+        return kinds.MessagePatch(
+            target=Target(role=role_of(change.old), text=operations[0]["old"].strip()), ops=operations
+        )
     if isinstance(intervention, kinds.RetrievalSubstitution):
-        return kinds.RetrievalSubstitution(text=operations[0]["old"].strip(), ops=operations)
+        return kinds.RetrievalSubstitution(target=Target(text=operations[0]["old"].strip()), ops=operations)
     return type(intervention)(target=intervention.target, ops=operations)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, ToolArgsPatch
+from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target, ToolArgsPatch
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.repair.changes import Fix, shown
 from langgraph_multiverse.repair.rules import final_answer
@@ -51,7 +51,8 @@ def _tool_calls(call: Call) -> list[dict[str, Any]]:
 def _response(own: Call, other: Call) -> Intervention:
     calls = [{"name": call["name"], "args": call["args"]} for call in _tool_calls(other)]
     content = other.response["content"]
-    return ModelResponseSubstitution(call=own.id, value={"content": content, "tool_calls": calls} if calls else content)
+    value = {"content": content, "tool_calls": calls} if calls else content
+    return ModelResponseSubstitution(target=Target(call=own.id), value=value)
 
 
 def _arguments(run: Run, own: Call, other: Call) -> Iterator[Intervention]:
@@ -65,4 +66,4 @@ def _arguments(run: Run, own: Call, other: Call) -> Iterator[Intervention]:
         if old["args"] != new["args"] and old.get("id") in executions:
             changed = {key: value for key, value in new["args"].items() if (key, value) not in old["args"].items()}
             payload = {"merge": changed} if old["args"].keys() <= new["args"].keys() else {"value": new["args"]}
-            yield ToolArgsPatch(call=executions[old["id"]], **payload)
+            yield ToolArgsPatch(target=Target(call=executions[old["id"]]), **payload)

@@ -49,7 +49,9 @@ class FixFile(Spec):
         named = {each.target.tool for each in fix if isinstance(each, kinds.ToolMask | kinds.ToolSchemaPatch)}
         tools = {target.id: digest(target.text) for target in run.targets("tool") if target.id in named}
         prompts = [target.text for target in run.targets("prompt")] or [""]
-        return cls(summary=summary, interventions=fix, made_for=MadeFor(prompts=[*map(digest, prompts)], tools=tools))
+        return cls(
+            summary=summary, interventions=fix, made_for=MadeFor(prompts=tuple(map(digest, prompts)), tools=tools)
+        )
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "FixFile":

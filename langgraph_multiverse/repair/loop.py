@@ -68,10 +68,11 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
     else:
         # Attribution may have used up its part of the budget. If the whole ran out, `search.needs` says so.
         needs = [*search.needs, *(need for need in rollouts.needs if "budget" not in need)]
+        needs += [need for bench in failed for need in bench.stale_passes]
         fields |= summaries.without_fix(search.cases, needs, brief)
     mended = winner.mended if winner else ()
     unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]
-    result = Repair(**fields | {"mended": mended, "unmended": unmended, "cost": rollouts.cost})
+    result = Repair.model_validate(fields | {"mended": mended, "unmended": unmended, "cost": rollouts.cost})
     yield from rollouts.publish("repair", result)
     details = {"repair_id": result.id, "verdict": result.verdict, "branch_id": result.branch and result.branch.id}
     yield from blocking(engine.store.audit, "repair", result.thread_id, details)

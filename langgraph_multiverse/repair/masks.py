@@ -10,7 +10,7 @@ from langgraph_multiverse.analysis.groups import Guesses
 from langgraph_multiverse.analysis.inputs import Input, maskable
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records import interventions as kinds
-from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.bench import Bench
 from langgraph_multiverse.repair.changes import Fix, leaves, reworded, texts
@@ -87,9 +87,9 @@ def _readable(item: Input, prompts: list[str]) -> Intervention:
     """The same mask, aimed by its words, which say what it is and find it again in other runs."""
     text = item.target.text
     if item.target.kind == "clause" and all(prompt.count(text) <= 1 for prompt in prompts):
-        return kinds.PromptClauseMask(text=text)
+        return kinds.PromptClauseMask(target=Target(text=text))
     if item.target.kind == "message":
-        return kinds.ContextMask(text=text, artifact=item.target.hash)
+        return kinds.ContextMask(target=Target(text=text, artifact=item.target.hash))
     if item.target.kind == "chunk" and len(text) >= 20:
-        return kinds.RetrievalSubstitution(text=text, value=item.mask.value)
+        return kinds.RetrievalSubstitution(target=Target(text=text), value=item.mask.value)
     return item.mask

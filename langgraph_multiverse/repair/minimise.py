@@ -13,6 +13,8 @@ from langgraph_multiverse.twins import Work
 
 MAX_WORDS = 40
 """An edit of more words than this is left at whole sentences."""
+MAX_TRIES = 150
+"""Smaller texts that are tried for one fix."""
 RESERVE = 35
 """Rollouts' worth of the budget that shrinking text leaves for the confirmation."""
 
@@ -29,6 +31,7 @@ class Shrinker:
         self.finished = True
         self._bench = bench
         self._works = works
+        self._tried: set[Fix] = set()
 
     def drop_interventions(self) -> Work[None]:
         yield from self._reduce(len(fix := self.fix), lambda kept: tuple(fix[i] for i in kept))
@@ -73,9 +76,11 @@ class Shrinker:
         bench = self._bench
         if bench.fitting(fix) != fix or bench.objection(fix) or bench.order(fix) >= bench.order(self.fix):
             return False
-        if optional and bench.rollouts.meter.lacking(RESERVE * bench.arm(fix).price):
-            self.finished = False
-            return False
+        if optional and fix not in self._tried:
+            if len(self._tried) >= MAX_TRIES or bench.rollouts.meter.lacking(RESERVE * bench.arm(fix).price):
+                self.finished = False
+                return False
+            self._tried.add(fix)
         return (yield from self._works(fix, care))
 
 

@@ -12,7 +12,7 @@ from langgraph_multiverse.analysis.meter import Meter
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.in_process import is_in_process
-from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.records.repair import Evidence
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import wording
@@ -113,24 +113,26 @@ def checked(answer: Any, run: Run) -> Fix:
 
 def _translated(proposal: Proposal, run: Run) -> Intervention:
     where, text = proposal.where.strip(), proposal.text.strip()
-    place = {"call": where} if where[:1].isdigit() else {"tool": where}
+    if not where and proposal.kind != "add_clause":
+        raise InterventionError(f"A {proposal.kind} proposal must say where.")
+    place = Target(call=where) if where[:1].isdigit() else Target(tool=where)
     match proposal.kind:
         case "add_clause":
             if not (prompts := run.targets("prompt")):
                 raise InterventionError("The run has no system prompt to add a clause to.")
             return kinds.PromptPatch(ops=wording.replacements(prompts[0].text, f"{prompts[0].text}\n{text}"))
         case "replace_clause" if not text:
-            return kinds.PromptClauseMask(text=where)
+            return kinds.PromptClauseMask(target=Target(text=where))
         case "replace_clause":
-            return kinds.PromptPatch(ops=[{"op": "replace_text", "old": where, "new": text}])
+            return kinds.PromptPatch(ops=({"op": "replace_text", "old": where, "new": text},))
         case "tool_description":
-            return kinds.ToolSchemaPatch(tool=where, merge={"description": text})
+            return kinds.ToolSchemaPatch(target=Target(tool=where), merge={"description": text})
         case "tool_result":
-            return kinds.ToolResultSubstitution(**place, value=text)
+            return kinds.ToolResultSubstitution(target=place, value=text)
         case "response":
-            return kinds.ModelResponseSubstitution(call=where, value=text)
+            return kinds.ModelResponseSubstitution(target=Target(call=where), value=text)
     try:
-        return kinds.ToolArgsPatch(**place, merge=json.loads(text))
+        return kinds.ToolArgsPatch(target=place, merge=json.loads(text))
     except (json.JSONDecodeError, RecursionError):
         raise InterventionError("The text of tool_arguments must be a JSON object.") from None
 

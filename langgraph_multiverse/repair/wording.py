@@ -72,7 +72,7 @@ def distance(before: str, after: str) -> int:
     return sum(len(piece.old.strip()) + len(piece.new.strip()) for piece in by_word(before, after) if differs(piece))
 
 
-def replacements(before: str, after: str) -> list[dict[str, str]]:
+def replacements(before: str, after: str) -> tuple[dict[str, str], ...]:
     """`replace_text` operations that make one text the other, each on as few sentences as say where."""
     pieces, operations, text = by_sentence(before, after), [], before
     changed = [i for i, piece in enumerate(pieces) if differs(piece)]
@@ -80,7 +80,7 @@ def replacements(before: str, after: str) -> list[dict[str, str]]:
         goal = "".join(piece.new if i <= last else piece.old for i, piece in enumerate(pieces))
         old, new = _anchored(text, text := after if last == changed[-1] else goal)
         operations.append({"op": "replace_text", "old": old, "new": new})
-    return operations
+    return tuple(operations)
 
 
 def diff_lines(before: str, after: str) -> Iterator[str]:

@@ -129,12 +129,13 @@ def test_a_fix_for_the_agent_is_preferred_to_a_given_one_for_the_run():
 
 def test_scope_agent_refuses_a_fix_for_one_run():
     world, run = failed("tool_result", clauses=2)
-    assert world.mv.repair(run, booked_right, candidates=[RIGHT_AMOUNT], scope="agent").verdict == "no_fix"
+    fix = world.mv.repair(run, booked_right, candidates=[RIGHT_AMOUNT], scope="agent", budget=60)
+    assert (fix.interventions, fix.attempts[0].result) == ((), "refused")
 
 
 def test_a_candidate_that_passes_six_times_in_ten_is_not_a_fix():
     world, run = failed("missing", clauses=2, noise=0.4)
-    fix = world.mv.repair(run, booked_right, candidates=[add(world, world.missing)], concurrency=1, budget=300)
+    fix = world.mv.repair(run, booked_right, candidates=[add(world, world.missing)], concurrency=1, budget=120)
     assert fix.verdict != "fixed"
     assert fix.attempts[0].result == "weak"
 
@@ -185,7 +186,8 @@ def test_a_corrected_call_that_is_blocked_is_inconclusive_and_books_nothing():
     assert len(world.bookings) == 1
 
 
-def test_a_fix_that_relied_on_a_stale_result_is_inconclusive_unless_the_tool_is_pure():
+@pytest.mark.parametrize("candidates", [[], [ToolArgsPatch(tool="refund", merge={"amount": 5})]])
+def test_a_fix_that_relied_on_a_stale_result_is_inconclusive_unless_the_tool_is_pure(candidates):
     @tool
     def refund(amount: int):
         """Refund."""
@@ -197,13 +199,15 @@ def test_a_fix_that_relied_on_a_stale_result_is_inconclusive_unless_the_tool_is_
         return "100"
 
     def script(request):
-        return [call("refund", amount=9), call("balance"), "ok"][len(request.results)]
+        amount = 9 if "Be generous." in request.system else 5
+        return [call("refund", amount=amount), call("balance"), "ok", "ok"][len(request.results)]
 
     def refunded_five(calls):
-        return {"amount": 5} in [each.request for each in calls]
+        results = [each.response for each in calls if each.name == "balance"]
+        return {"amount": 5} in [each.request for each in calls] and results == ["100"]
 
-    mv = talker(script, "Help.", [refund, balance], t="Refund me")
-    options = {"candidates": [ToolArgsPatch(tool="refund", merge={"amount": 5})], "scope": "run", "budget": 200}
+    mv = talker(script, "Help. Be generous.", [refund, balance], t="Refund me")
+    options = {"candidates": candidates, "scope": "run"}
     fix = mv.repair("t", refunded_five, policy=ReplayPolicy(stubs={"refund": "done"}), **options)
     assert fix.verdict == "inconclusive"
     assert any("'balance'" in need and "pure_tools" in need for need in fix.needs)

@@ -29,10 +29,10 @@ def test_replacements_make_one_text_the_other(before, after):
 
 def test_a_replacement_names_only_the_sentence_that_changes():
     before = "Be kind. Round fees up to ten. Be brief."
-    assert wording.replacements(before, "Be kind. Round fees down to ten. Be brief.") == [
+    assert [*wording.replacements(before, "Be kind. Round fees down to ten. Be brief.")] == [
         {"op": "replace_text", "old": "Round fees up to ten. ", "new": "Round fees down to ten. "}
     ]
-    assert wording.replacements(before, before.removesuffix(" Be brief.")) == [
+    assert [*wording.replacements(before, before.removesuffix(" Be brief."))] == [
         {"op": "replace_text", "old": " Be brief.", "new": ""}
     ]
 
