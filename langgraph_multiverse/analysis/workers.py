@@ -105,9 +105,9 @@ class Workers:
                 job = Job(site, rollout, loan, self._meter.largest_call, uuid.uuid4().hex)
                 future = yield from blocking(self._executor.submit, job)
                 spent = None
-                rolled: Run
-                rolled, spent = yield from twin(future.result, partial(asyncio.wrap_future, future))
-                return rolled
+                result: tuple[Run, Cost] = yield from twin(future.result, partial(asyncio.wrap_future, future))
+                spent = result[1]
+                return result[0]
             except BrokenExecutor as error:
                 lost = error
             except (PicklingError, AttributeError, TypeError) as error:
