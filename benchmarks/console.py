@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from urllib.parse import urlencode
 
+import psutil
 from langgraph.graph import START, MessagesState, StateGraph
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, Reader, ToolResultSubstitution
@@ -50,11 +51,17 @@ def fill(path: Path, runs: int, steps: int) -> None:
         mv.replay(mv.fork(LONG, ToolResultSubstitution(call=calls[len(calls) // 2].id, value="Error: try again")))
 
 
+def cpu(server: subprocess.Popen) -> float:
+    """Milliseconds spent so far by the server and the browser's processes. A busy machine changes this little."""
+    browser = [each for each in psutil.Process().children(recursive=True) if "chromium" in each.name()]
+    return 1000 * sum(sum(each.cpu_times()[:2]) for each in (psutil.Process(server.pid), *browser))
+
+
 def measure(path: Path) -> None:
     reader = Reader.open(path)
     steps, total = len(reader.run(LONG).steps), reader.saver.store.count_threads(roots_only=True)
     print(f"{total:,} runs, and one of {steps:,} steps. Milliseconds until painted, each view in a new server.")
-    print(f"{'view':34}{'first':>8}{'again':>8}")
+    print(f"{'view':34}{'first':>8}{'again':>8}{'first, CPU':>12}")
     late = {"id": LONG, "step": steps - KEY_PRESSES - 1}
     views = {
         "list of runs": ("", {}),
@@ -74,19 +81,22 @@ def measure(path: Path) -> None:
                 try:
                     origin, _, token = server.stdout.readline().split()[-1].partition("/?")
                     page.goto(f"{origin}/static/icon.svg?{token}")
-                    times = []
+                    times, spent = [], [cpu(server)]
                     for _ in range(2):
                         assert page.goto(f"{origin}/{view}?{urlencode(query)}").ok
                         times.append(page.evaluate(PAINTED))
-                    print(f"{name:34}{times[0]:8.0f}{times[1]:8.0f}")
+                        spent.append(cpu(server))
+                    print(f"{name:34}{times[0]:8.0f}{times[1]:8.0f}{spent[1] - spent[0]:12.0f}")
                     if query is late:
                         presses = sorted(page.evaluate(PRESS, "ArrowDown") for _ in range(KEY_PRESSES))
+                        each = (cpu(server) - spent[-1]) / KEY_PRESSES
                 finally:
                     server.terminate()
     median, high = statistics.median(presses), presses[int(0.95 * KEY_PRESSES) - 1]
     print(
         f"Stepping through the last {KEY_PRESSES}: median {median:.0f}, 95% within {high:.0f}, most {presses[-1]:.0f}"
     )
+    print(f"CPU for a step: {each:.0f}. Load average: {psutil.getloadavg()[0]:.1f}")
 
 
 def main() -> None:

@@ -25,7 +25,8 @@ class Findings:
     @cached_property
     def results(self) -> list[Result]:
         """The newest of each kind comes first in its kind."""
-        return sorted(results(self.reader, self.thread_id)[::-1], key=lambda found: _SHOWN_FIRST.index(found.kind))
+        newest_first = results(self.reader, self.thread_id)[::-1]
+        return [found for kind in _SHOWN_FIRST for found in newest_first if found.kind == kind]
 
     @cached_property
     def latest(self) -> dict[str, Result]:

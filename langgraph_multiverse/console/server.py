@@ -1,11 +1,12 @@
 """The console's web server."""
 
 import contextlib
+import gc
 import os
 import secrets
 import socket
 import webbrowser
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 import uvicorn
@@ -74,6 +75,8 @@ class Console:
         self.workspace = Workspace(reader, verifier, proposer, options)
         self.token = secrets.token_urlsafe(24)
         self._socket = _listen(port)
+        for name in templates().list_templates():
+            templates().get_template(name)  # Compiled now, so that the first page need not wait.
         self.origin = f"http://{HOST}:{self._socket.getsockname()[1]}"
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
         config = uvicorn.Config(self._application(), lifespan="off", ws="none", proxy_headers=False, **quiet)
@@ -83,8 +86,6 @@ class Console:
         return f"{self.origin}{path}{'&' if '?' in path else '?'}token={self.token}"
 
     def run(self) -> None:
-        for name in templates().list_templates():
-            templates().get_template(name)  # Compiled now, the first page need not wait.
         try:
             self._server.run([self._socket])
         finally:
@@ -120,11 +121,22 @@ def serve(
 ) -> None:
     """Print the console's URL, and serve it until Ctrl-C. A `Multiverse` can also fork, analyse and repair."""
     console = Console(reader, port=port, verifier=verifier, proposer=proposer, **options)
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt), _seldom_collecting():
         print(f"The Multiverse Console is at {console.url(path)}\nPress Ctrl-C to stop it.", flush=True)
         if open_browser:
             webbrowser.open(console.url(path))
         console.run()
+
+
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """A long state is many new objects and no cycles. By default, every few steps would wait for a full collection."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _listen(port: int) -> socket.socket:

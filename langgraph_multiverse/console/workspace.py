@@ -44,7 +44,7 @@ class Workspace:
         self._judged: dict[str, tuple[str, str]] = {}
         self._summaries: dict[ThreadInfo, RunSummary] = {}
         self._run = lru_cache(OPEN_RUNS)(self._read_run)
-        self.state = lru_cache(OPEN_STATES)(self._read_state)
+        self._state = lru_cache(OPEN_STATES)(self._read_state)
         self.diff: Callable[[Run, Run], Diff] = lru_cache(2)(reader.diff)
 
     @property
@@ -69,10 +69,19 @@ class Workspace:
             raise NotFoundError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {index}.")
         return run.steps[index]
 
-    def _read_state(self, run: Run, index: int, after: bool) -> Any:
+    def state(self, run: Run, index: int, after: bool) -> Any:
         """As plain data; or, where no checkpoint holds it, the error that says so."""
+        step = self.step(run, index)
+        # Mostly the state after a step is that before the next, and stepping need read only one.
+        for following in run.steps[index + 1 : index + 2] if after and step.status == "completed" else ():
+            is_top_level = step.enclosing is None and following.enclosing is None
+            if is_top_level and following.kind == "node" and following.layer != step.layer:
+                return self._state(run, index + 1, False)
+        return self._state(run, index, after)
+
+    def _read_state(self, run: Run, index: int, after: bool) -> Any:
         try:
-            return plain(self.reader.state(run, self.step(run, index), after=after))
+            return plain(self.reader.state(run, index, after=after))
         except NotRecordedError as error:
             return error.with_traceback(None)
 

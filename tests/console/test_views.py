@@ -1,10 +1,11 @@
+import contextlib
 import html
 import re
 
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 
-from langgraph_multiverse import Multiverse, MultiverseSaver, Reader, demo
+from langgraph_multiverse import Multiverse, MultiverseSaver, NotRecordedError, Reader, demo, plain
 from langgraph_multiverse.console import report, workspace
 from langgraph_multiverse.listing import list_runs, results
 from tests.support.shapes import record_shape
@@ -107,12 +108,15 @@ def test_a_wrong_url_gets_a_page_that_says_what_is_wrong(serve, shop):
 )
 def test_every_step_of_each_shape_of_graph_is_drawn(serve, name):
     _, mv, run = record_shape(name)
-    client = serve(mv).client
+    console = serve(mv)
+    client = console.client
     page = client.get("/run", params={"id": run.thread_id})
     assert re.findall(r'class="row" data-step="(\d+)"', page.text) == [str(step.index) for step in run.steps]
     for step in run.steps:
         shown = text_of(client.get("/step", params={"id": run.thread_id, "step": step.index}))
         assert all(digest in shown for digest in (step.hash, *(call.response_hash for call in step.calls)))
+        with contextlib.suppress(NotRecordedError):
+            assert plain(mv.state(run, step, after=True)) == console.workspace.state(run, step.index, True)
     assert report(mv, run).count('<details class="step"') == len(run.steps)
 
 
@@ -156,3 +160,12 @@ def test_looking_runs_no_verifier_and_writes_nothing(serve, shop):
         assert client.get(f"/{view}?id=ticket-3").status_code == 200
     assert "first differ at step 0" in text_of(client.get("/compare?a=ticket-3&b=ticket-1"))
     assert (judged, shop.audit(), shop.saver.store.threads()) == ([], [], before)
+
+
+def test_a_verdict_lapses_when_the_thread_goes_on(serve, shop):
+    client = serve(shop).client
+    shop.attribute("ticket-3", demo.verifier)
+    assert "fails the verifier" in text_of(client.get("/analysis?id=ticket-3"))
+    shop.graph.invoke({"messages": "Thank you."}, {"configurable": {"thread_id": "ticket-3"}})
+    shown = text_of(client.get("/analysis?id=ticket-3"))
+    assert "fails the verifier" not in shown and "has gone on since this attribution" in shown
