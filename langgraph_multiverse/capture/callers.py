@@ -29,12 +29,20 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 def in_model_or_handler() -> bool:
     """Whether the calling code is part of a chat model's implementation, or of a user's callback handler."""
-    for frame in callers(sys._getframe(2)):
+    return _implementer(sys._getframe(2)) is not None
+
+
+def in_handler(frame: FrameType) -> bool:
+    return isinstance(_implementer(frame), BaseCallbackHandler)
+
+
+def _implementer(start: FrameType) -> object:
+    for frame in callers(start):
         name = frame.f_code.co_name
         fits = name in _MODEL_METHODS or name.startswith("on_")
-        if fits and isinstance(frame.f_locals.get("self"), BaseLanguageModel | BaseCallbackHandler):
-            return True
-    return False
+        if fits and isinstance(owner := frame.f_locals.get("self"), BaseLanguageModel | BaseCallbackHandler):
+            return owner
+    return None
 
 
 def is_user_code(frame: FrameType) -> bool:

@@ -86,7 +86,7 @@ def _written_by(entry: Entry) -> Any:
     return exact_update(entry) if type(entry) is StepEnd else None
 
 
-def _is_from_a_reducer(id: str | None) -> bool:
+def _is_uuid(id: str | None) -> bool:
     return id is not None and len(id) == 36 and id.count("-") == 4
 
 
@@ -116,9 +116,9 @@ class KnownIds:
                 self._learn_state(state)
             if type(entry) is TurnStart:
                 self.all.update(m.id for m in written if m.id and not isinstance(m, RemoveMessage))
-            rewritten += (m for m in written if m.id not in self.all and _is_from_a_reducer(m.id))
+            rewritten += (m for m in written if m.id not in self.all and _is_uuid(m.id))
             self._learn(written)
-        rewritten += (m for m in messages_in(final) if m.id not in self.all and _is_from_a_reducer(m.id))
+        rewritten += (m for m in messages_in(final) if m.id not in self.all and _is_uuid(m.id))
         self._learn_state(final)
         self._pair_rewritten(rewritten)
 
@@ -197,7 +197,7 @@ class IdDealer:
 
     def _with_id(self, renamed: dict[str, str], message: BaseMessage) -> BaseMessage:
         id = message.id
-        is_new = not id or (is_automatic_id(id) and id not in self.taken and id not in self.known.all)
+        is_new = not id or ((is_automatic_id(id) or _is_uuid(id)) and id not in self.taken and id not in self.known.all)
         content = digest(message) if is_new else ""
         ids = self.known.by_content.get(content, ())
         for position in range(self.next.get(content, 0), len(ids)):

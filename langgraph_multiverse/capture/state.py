@@ -8,6 +8,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.graph.message import add_messages
 from langgraph.types import Overwrite
 
+from langgraph_multiverse.errors import MultiverseError
 from langgraph_multiverse.hashing import as_message
 from langgraph_multiverse.internals import (
     END,
@@ -49,6 +50,19 @@ def state_of(saver: BaseCheckpointSaver[Any], saved: CheckpointTuple, specs: Map
     values = self_contained_values(saver, saved, specs)
     fields = {name: bare(value) for name, value in values.items() if is_field(name)}
     return fields.get("__root__", fields.get(END, fields))
+
+
+def snapshot_of(graph: Any, thread_id: str, checkpoint_id: str | None = None) -> Any:
+    """`get_state`, which would fail as the run did if a reducer refused the last writes."""
+    try:
+        return graph.get_state(address(thread_id, checkpoint_id))
+    except MultiverseError:
+        raise
+    except Exception:
+        # Given a checkpoint's id, LangGraph leaves its pending writes unapplied.
+        if checkpoint_id or (saved := graph.checkpointer.get_tuple(address(thread_id))) is None:
+            raise
+        return graph.get_state(saved.config)
 
 
 def bare(value: Any) -> Any:

@@ -10,7 +10,7 @@ from langgraph_multiverse.capture.live import settings_of
 from langgraph_multiverse.capture.merkle import exact_input, thaw
 from langgraph_multiverse.capture.requests import plain_request
 from langgraph_multiverse.capture.sinks import JournalSink
-from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.capture.state import snapshot_of
 from langgraph_multiverse.capture.tape import Tape, TapeCall, TapeStep
 from langgraph_multiverse.errors import ReplayError, UsageError
 from langgraph_multiverse.hashing import canonical
@@ -89,7 +89,7 @@ def resume(engine: Engine, given: RunLike) -> Work[Run]:
     run = yield from blocking(engine.run, thread_id)
     if run.base_thread_id is not None:
         raise UsageError(f"{thread_id!r} is a replay. Go on in it with mv.graph, or replay its branch again.")
-    state = yield from blocking(engine.graph.get_state, address(thread_id))
+    state = yield from blocking(snapshot_of, engine.graph, thread_id)
     feed, head = run.tape.feeds[-1], state.config["configurable"].get("checkpoint_id")
     if run.status == "completed":
         return run

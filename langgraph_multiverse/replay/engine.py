@@ -12,7 +12,7 @@ from langgraph_multiverse import internals
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.capture.merkle import build_run
 from langgraph_multiverse.capture.sinks import AdoptingSink, JournalSink, MemorySink
-from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.capture.state import snapshot_of
 from langgraph_multiverse.errors import DivergenceError, ReplayError, UsageError
 from langgraph_multiverse.interventions.aim import Aim
 from langgraph_multiverse.interventions.cut import Cut
@@ -93,7 +93,7 @@ class Engine(Forks):
         return channels
 
     def final_values(self, thread_id: str, checkpoint_id: str | None) -> Any:
-        return self.graph.get_state(address(thread_id, checkpoint_id)).values
+        return snapshot_of(self.graph, thread_id, checkpoint_id).values
 
     def runnable(self, source: Source, work: Work[T]) -> Work[T]:
         """Work that runs the graph, fit for a sync caller even if the graph's nodes are async."""
@@ -171,7 +171,7 @@ class Engine(Forks):
         """Write out what a replay has recorded, and how far it can be trusted."""
         thread_id = origin.thread_id
         self.store.flush(thread_id)
-        state = self.graph.get_state(address(thread_id))
+        state = snapshot_of(self.graph, thread_id)
         lineage = {"base_thread_id": origin.base_thread_id, "branch_id": origin.branch_id}
         head = state.config["configurable"].get("checkpoint_id")
         run = build_run(session.own, thread_id, lambda: state.values, checkpoint_id=head, **lineage)

@@ -20,7 +20,8 @@ from urllib.parse import urlsplit
 
 from wrapt import register_post_import_hook
 
-from langgraph_multiverse.capture.callers import callers, is_user_code, module_of
+from langgraph_multiverse.capture.callers import callers, in_handler, is_user_code, module_of
+from langgraph_multiverse.errors import BlockedCallError
 
 ACTIVE: ContextVar[Any] = ContextVar("multiverse_replay", default=None)
 
@@ -76,6 +77,9 @@ def _passes(frame: FrameType) -> bool:
 def _ask(describe: Describe, *args: Any, **kwargs: Any) -> None:
     replay = ACTIVE.get()
     if replay is not None and not _passes(sys._getframe(1)) and (action := describe(*args, **kwargs)):
+        if in_handler(sys._getframe(1)) and not replay.session.is_real:
+            # An ordinary error, which LangChain logs: a handler only watches, so the replay goes on without it.
+            raise BlockedCallError(f"A replay does not let a callback handler make {action} again.")
         replay.outbound(action)
 
 

@@ -92,7 +92,9 @@ class History:
         tape = Tape(entries)
         tape.gaps.extend(timeline.gaps)
         tape.checkpoints = checkpoints
-        values = self.final_values(thread_id, checkpoint_id)
+        # Only without an id does LangGraph apply the writes of a superstep that did not finish.
+        latest = next((header.id for header in reversed(timeline.headers) if not header.ns), None)
+        values = self.final_values(thread_id, None if turn and checkpoint_id == latest else checkpoint_id)
         lineage = origin.model_dump(include={"base_thread_id", "branch_id", "trust"}) if origin else {}
         return build_run(tape, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
 

@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from langgraph.channels import UntrackedValue
 from langgraph.types import Command
 from langsmith import tracing_context, uuid7
 
@@ -17,7 +18,7 @@ from langgraph_multiverse.capture.handler import RecordingHandler
 from langgraph_multiverse.capture.merkle import Answer, answers_of, exact_input, thaw
 from langgraph_multiverse.capture.message_ids import mentions_old_messages, retarget
 from langgraph_multiverse.capture.recording_store import RecordingStore
-from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.capture.state import address, snapshot_of
 from langgraph_multiverse.capture.tape import Feed, Tape, TapeStep
 from langgraph_multiverse.capture.tracing import trace_of
 from langgraph_multiverse.errors import UsageError
@@ -38,6 +39,8 @@ from langgraph_multiverse.replay.session import SESSION, Halt, Session
 from langgraph_multiverse.replay.starts import Start
 from langgraph_multiverse.replay.threads import Redirected
 from langgraph_multiverse.twins import Abandoned, Emit, Twin, Work, blocking, complete, twin
+
+T = TypeVar("T")
 
 _HANDLER = RecordingHandler()
 _END: Any = object()
@@ -124,9 +127,12 @@ class Player:
 
     def final_values(self) -> Callable[[], Any]:
         """Reads the state from the graph's own channels where it can, which spares a round trip to the saver."""
-        if (loop := self.session.loop) is not None:
+        loop, own = self.session.loop, self._own
+        # A checkpoint also holds the writes of a superstep that did not finish, and no untracked values.
+        is_whole = loop is not None and own is not None and own.status == "completed"
+        if is_whole and not any(isinstance(c, UntrackedValue) and c.is_available() for c in loop.channels.values()):
             return partial(graph_values, loop.channels, self.graph.stream_channels_asis)
-        return lambda: self.graph.get_state(address(self.shown)).values
+        return lambda: snapshot_of(self.graph, self.shown).values
 
     def _questions(self) -> list[Question]:
         own = self._own
@@ -178,7 +184,7 @@ class Player:
         if not (self.session.diverged and mentions_old_messages(fed)):
             return fed
         then = yield from blocking(self.session.source.state_before, feed)
-        now = yield from self._stored(self.graph.get_state, address(self.shown))
+        now = yield from self._stored(snapshot_of, self.graph, self.shown)
         return retarget(fed, then, now.values)
 
     def _carry_on(self, feed: Feed) -> Work[None]:
@@ -317,9 +323,10 @@ class Player:
         try:
             with nullcontext() if venue.traced else tracing_context(enabled=False):
                 if venue.stream is None:
-                    yield from twin(self.graph.invoke, self.graph.ainvoke, fed, run_config, stream_mode=[], **options)
+                    invoke = twin(self.graph.invoke, self.graph.ainvoke, fed, run_config, stream_mode=[], **options)
+                    yield from self._watching_handlers(invoke)
                 else:
-                    yield from _relay(self.graph, fed, run_config, options)
+                    yield from _relay(self.graph, fed, run_config, options, self._watching_handlers)
         except Halt:
             pass
         except BaseException as error:
@@ -334,19 +341,25 @@ class Player:
             if recorder.turn not in session.own.feeds[-1].ends:
                 recorder.end_turn(Halt())
 
+    def _watching_handlers(self, work: Work[T]) -> Work[T]:
+        """The graph's own callback handlers also run outside its nodes, where the guard is otherwise off."""
+        return self.session.in_permit(lambda: work) if (self.graph.config or {}).get("callbacks") else work
+
 
 def _needs_context(tape: Tape) -> bool:
     had_one = any(feed.start.had_context for feed in tape.feeds)
     return had_one and not any(feed.end and "'NoneType'" in str(feed.end.error) for feed in tape.feeds)
 
 
-def _relay(graph: Any, fed: Any, config: Any, options: Mapping[str, Any]) -> Work[None]:
+def _relay(
+    graph: Any, fed: Any, config: Any, options: Mapping[str, Any], watching: Callable[[Work[Any]], Work[Any]]
+) -> Work[None]:
     async def open_async() -> Any:
         return graph.astream(fed, config, **options)
 
     chunks = yield Twin(partial(graph.stream, fed, config, **options), open_async)
     try:
-        while (chunk := (yield Twin(lambda: next(chunks, _END), lambda: anext(chunks, _END)))) is not _END:
+        while (chunk := (yield from watching(twin(next, anext, chunks, _END)))) is not _END:
             yield Emit.of(chunk)
     except Abandoned:
         yield Twin(lambda: chunks.close(), lambda: chunks.aclose())

@@ -170,6 +170,9 @@ class Session:
     def permitted(self, work: Callable[[], Work[T]]) -> Work[T]:
         """Run a live call past the guard."""
         self.check()
+        return (yield from self.in_permit(work))
+
+    def in_permit(self, work: Callable[[], Work[T]]) -> Work[T]:
         token = ACTIVE.set(Permit(self))
         try:
             return (yield from work())

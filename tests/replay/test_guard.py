@@ -20,6 +20,7 @@ import langsmith
 import pytest
 import requests
 import urllib3
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tools import tool
 from langchain_core.tracers import LangChainTracer
 from langgraph.func import entrypoint, task
@@ -469,6 +470,26 @@ def test_a_first_import_and_a_new_event_loop_pass(tmp_path, monkeypatch, outside
     world = World()
     mv, run = world.record(world.chain(work))
     assert mv.replay(run).trust.served_nodes == () and outside.count() == 2
+
+
+@pytest.mark.parametrize("way", ["replay", "areplay", "stream"])
+async def test_a_callback_handlers_requests_are_dropped_and_the_replay_goes_on(way, outside):
+    class Billing(BaseCallbackHandler):
+        def on_llm_end(self, *args, **kwargs):
+            requests.post(outside.url)
+
+        on_chain_start = on_chain_end = on_llm_end
+
+    world = World()
+    model = world.model()
+    graph = world.chain(("ask", lambda state: {"log": [model.invoke(state["topic"]).text]}))
+    mv, run = world.record(graph.with_config(callbacks=[Billing()]), START)
+    sent, branch = outside.count(), mv.fork(run, OTHER_TOPIC)
+    if way == "stream":
+        assert [requests.get(outside.url).ok for _ in mv.stream_replay(branch, stream_mode="updates")] == [True]
+    else:
+        assert (mv.replay(branch) if way == "replay" else await mv.areplay(branch)).status == "completed"
+    assert outside.count() == sent + (way == "stream")
 
 
 def test_the_tracer_passes(outside):

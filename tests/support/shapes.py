@@ -10,6 +10,7 @@ import os
 import random
 import threading
 import time
+import uuid
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, TypedDict
@@ -38,6 +39,7 @@ from langgraph.cache.memory import InMemoryCache as NodeCache
 from langgraph.channels import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.config import get_store, get_stream_writer
+from langgraph.errors import InvalidUpdateError
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.graph.message import add_messages
@@ -844,6 +846,22 @@ def ended_by_the_recursion_limit(world):
 
 
 @shape
+def ended_by_conflicting_writes(world):
+    model, builder = world.model(), StateGraph(Log)
+    for name in "ab":
+        builder.add_node(name, lambda state: {"topic": model.invoke("q").text}).add_edge(START, name)
+    return builder.compile(world.saver), Turn({"log": ["start"]}, raises=InvalidUpdateError)
+
+
+@shape
+def ended_by_a_router_error(world):
+    model = world.model()
+    builder = StateGraph(Log).add_node("ask", lambda state: {"topic": model.invoke("q").text}).add_edge(START, "ask")
+    builder.add_conditional_edges("ask", lambda state: state["topic"], {"done": END})
+    return builder.compile(world.saver), Turn({"log": []}, raises=KeyError)
+
+
+@shape
 def failed_and_then_continued(world):
     steady, model = world.model(), _failing_first(world)
     graph = world.chain(
@@ -1011,6 +1029,19 @@ def tools_of_every_class(world):
     ]
     plan = [call("quote", city="Oslo"), call("bare", __arg1="Oslo"), call("json", city="Oslo")]
     return world.agent(world.model(plan), tools), HELLO
+
+
+@shape
+def message_with_a_random_id_that_a_later_turn_removes(world):
+    model = world.model()
+
+    def chat(state):
+        return {"messages": [AIMessage(model.invoke(state["messages"]).text, id=str(uuid.uuid4()))]}
+
+    def take_back(state):
+        return {"messages": [RemoveMessage(id=state.values["messages"][1].id), ("user", "again")]}
+
+    return world.chain(chat, state=MessagesState), HELLO, take_back
 
 
 def outline(run):
