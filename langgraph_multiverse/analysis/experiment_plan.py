@@ -99,7 +99,7 @@ def _base(
     forks: Forks, base: BaseRun, file: SpecFile, place: Sequence[str | int]
 ) -> tuple[Source, Branch | None, Cut | None]:
     with _at(file, *place, "base_run_id"):
-        run = forks.run(base.base_run_id) if base.base_run_id else None
+        run = forks.run(base.given_run or base.base_run_id) if base.base_run_id else None
     with _at(file, *place, "parent_branch_id"):
         parent = forks.branch(base.parent_branch_id, base.base_run_id) if base.parent_branch_id else None
         if parent and run and parent.base_run_id != run.thread_id:

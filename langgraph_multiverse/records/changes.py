@@ -14,11 +14,12 @@ from langgraph_multiverse.records.base import Record
 T = TypeVar("T")
 Piece = tuple[Literal["same", "removed", "added"], str]
 
-_WORD = re.compile(r"\w+|\s+|[^\w\s]")
+_WORD = re.compile(r"\w+(?:['\u2019]\w+)?|\s+|[^\w\s]")
 _LARGEST_TABLE = 20_000**2
 """A longest common subsequence takes a bit for each pair of items. Edit distance needs no such table."""
 _MOST_WORDS = 200_000
 _CONTEXT = 30
+_LINE = 80
 
 
 class Change(Record):
@@ -43,11 +44,17 @@ class Change(Record):
         return {"op": self.op, "path": self.path, **({} if self.op == "remove" else {"value": self.after})}
 
     def __str__(self) -> str:
+        """Changed words in the marks of `git diff --word-diff`. What is long and mostly new takes a line a side."""
         place = printable(f"{self.subject} {self.path}").strip() or "value"
-        if words := self.words:
+        words, before, after = self.words, self.before, self.after
+        if words and not _is_rewritten(words):
             return f"{place}: {_marked(words)}"
-        removed = "" if self.op == "add" else f"[-{brief(self.before)}-]"
-        added = "" if self.op == "remove" else f"{{+{brief(self.after)}+}}"
+        if words and words[0][0] == "same" and (skipped := len(words[0][1]) - _CONTEXT) > 0:
+            before, after = f"...{before[skipped:]}", f"...{after[skipped:]}"
+        removed = "" if self.op == "add" else f"[-{brief(before)}-]"
+        added = "" if self.op == "remove" else f"{{+{brief(after)}+}}"
+        if removed and added and len(removed + added) > _LINE:
+            return f"{place}:\n  {removed}\n  {added}"
         return f"{place}: {removed}{added}"
 
 
@@ -138,7 +145,7 @@ def _shape(item: Any) -> Hashable:
 
 
 def brief(value: Any, width: int = 160) -> str:
-    """Plain data on one line that is safe for a terminal. A message is what it says and calls."""
+    """Plain data on one line that is safe for a terminal. A message is what it calls and says."""
     if isinstance(value, dict) and "role" in value and "content" in value:
         calls = [
             f"{call.get('name')}({brief(call.get('args'), width)})"
@@ -146,7 +153,7 @@ def brief(value: Any, width: int = 160) -> str:
             if isinstance(call, dict)
         ]
         said = [brief(value["content"], width)] if value["content"] or not calls else []
-        value = f"{value['role']}: {' '.join([*said, *calls])}"
+        value = f"{value['role']}: {' '.join([*calls, *said])}"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return printable(text if len(text) <= width else f"{text[: width - 3]}...")
 
@@ -155,18 +162,20 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _marked(words: Sequence[Piece], most: int = 6) -> str:
-    """Changed words in the marks of `git diff --word-diff`, with a little of what stands around them."""
-    shared = sum(len(text) for kind, text in words if kind == "same")
-    if len(words) > most and shared < sum(len(text) for kind, text in words if kind != "same"):
-        before, after = ("".join(text for kind, text in words if kind != left) for left in ("added", "removed"))
-        return f"[-{brief(before)}-]{{+{brief(after)}+}}"
+def _is_rewritten(words: Sequence[Piece]) -> bool:
+    same, removed, added = (
+        sum(len(text) for kind, text in words if kind == each) for each in ("same", "removed", "added")
+    )
+    return same < removed + added and min(removed, added) > _CONTEXT
+
+
+def _marked(words: Sequence[Piece], most: int = 18) -> str:
     parts = []
-    for position, (kind, text) in enumerate(words[: 3 * most]):
+    for position, (kind, text) in enumerate(words[:most]):
         if kind != "same":
             parts.append(f"[-{brief(text)}-]" if kind == "removed" else f"{{+{brief(text)}+}}")
             continue
         head = text[:_CONTEXT] if position else ""
         tail = text[-_CONTEXT:] if position + 1 < len(words) else ""
         parts.append(printable(text if len(text) <= len(head + tail) + 3 else f"{head}...{tail}"))
-    return "".join(parts) + (" ... and more" if len(words) > 3 * most else "")
+    return "".join(parts) + (" ... and more" if len(words) > most else "")

@@ -136,6 +136,9 @@ class Diff(Viewable):
         ]
         if self.a.status != self.b.status:
             lines.append(f"Status: {self.a.status}, then {self.b.status}.")
+        for run, other, which in ((self.a, self.b, "first"), (self.b, self.a, "second")):
+            if own := _own_actions(run, other):
+                lines.append(f"Only the {which} called: {own}")
         return "\n".join([*lines, "", *self._step_lines(limit), "", *self._state_lines()])
 
     def _step_lines(self, limit: int | None) -> Iterator[str]:
@@ -179,6 +182,21 @@ class UnstableAction(Record):
     calls: tuple[str, ...]
     """The names of what the steps called."""
     sightings: tuple[Sighting, ...]
+
+
+def _own_actions(run: Run, other: Run) -> str:
+    """Where all the wording differs, what one run did and the other did not is the gist."""
+    spare = Counter((call.name, call.request_hash) for call in other.calls)
+    by_name: dict[str, list[Call]] = {}
+    for call in run.calls:
+        spare[call.name, call.request_hash] -= 1
+        if call.kind in ("tool", "effect") and spare[call.name, call.request_hash] < 0:
+            by_name.setdefault(call.name, []).append(call)
+    told = [
+        f"{printable(name)} {len(calls)} times" if calls[1:] else f"{printable(name)}({brief(calls[0].request, 60)})"
+        for name, calls in by_name.items()
+    ]
+    return ", ".join(told[:10] + ["..."] * (len(told) > 10))
 
 
 def _call_changes(a: Call | None, b: Call | None) -> Iterator[Change]:
@@ -241,6 +259,6 @@ def _update_gist(step: Step) -> str:
 
 
 def _at_most(limit: int, found: Sequence[Change]) -> Iterator[str]:
-    yield from (f"           {change}" for change in found[:limit])
+    yield from (f"           {line}" for change in found[:limit] for line in str(change).splitlines())
     if len(found) > limit:
         yield f"           ... and {len(found) - limit} more"

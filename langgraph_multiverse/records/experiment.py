@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, ConfigDict, Field, InstanceOf, ValidationError, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from langgraph_multiverse.errors import SpecError
 from langgraph_multiverse.records.analysis import Analysis, Budget, Estimate, Tally
@@ -38,11 +39,13 @@ class BaseRun(_Written):
     """The run's root hash, or its beginning. A run that has since changed is refused."""
     reference_outputs: Any = None
     """For the verifier."""
+    given_run: SkipJsonSchema[InstanceOf[Run] | None] = Field(None, exclude=True, repr=False)
+    """A `Run` that stood for `base_run_id`. It may end before its thread does."""
 
     @classmethod
     def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
         if isinstance(run := data.get("base_run_id"), Run):
-            data["base_run_id"] = run.thread_id
+            data.update(base_run_id=run.thread_id, given_run=run)
         return data
 
 
@@ -72,7 +75,7 @@ class ExperimentSpec(BaseRun):
     base_runs: tuple[BaseRun, ...] = Field((), max_length=MAX_BASE_RUNS)
     """Several base runs, in the place of `base_run_id`."""
     hypotheses: tuple[Hypothesis, ...] = Field(min_length=1, max_length=MAX_HYPOTHESES)
-    repetitions: int = Field(10, ge=1, le=MAX_REPETITIONS, strict=True)
+    repetitions: int = Field(10, ge=1, le=MAX_REPETITIONS)
     """Rollouts of each hypothesis, and of each control, on each base run."""
     replay_policy: ReplayPolicy | None = Field(None, validation_alias=_POLICY)
     verifier: Any = None

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from langgraph_multiverse.capture.entries import TurnStart, decode
 from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
+from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.base import Record, explain
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.run import Run
@@ -21,6 +22,7 @@ from langgraph_multiverse.replay.history import History, ReplayOf, last_turn
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
 from langgraph_multiverse.store.log import JOURNAL
+from langgraph_multiverse.store.thawing import collector_paused
 from langgraph_multiverse.store.transfer import Document, PackedRow, Row, Thread
 
 
@@ -131,11 +133,17 @@ def _related(history: History, thread_id: str, replays: bool) -> list[dict[str, 
 
 def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "the export") -> Run:
     """The file is checked whole in a store of its own. Only then is it written, in one transaction."""
-    with _naming(f"Cannot load {name}"), MultiverseSaver(":memory:", serde=InertSerializer()) as scratch:
+    with (
+        _naming(f"Cannot load {name}"),
+        MultiverseSaver(":memory:", serde=InertSerializer()) as scratch,
+        collector_paused(),
+    ):
         content, threads = _checked(History(scratch), data, trusted)
     store = history.store
     threads = [
-        thread._replace(documents=list(_new_documents(store, given, trusted)))
+        thread._replace(
+            documents=list(_new_documents(store, given, trusted)), mark=_merged(store, thread.mark, trusted)
+        )
         for thread, given in zip(transfer.readdressed(store, threads), content.threads, strict=True)
     ]
     transfer.add(store, threads)
@@ -155,15 +163,16 @@ def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, li
                 given.replay_of.base_thread_id if given.replay_of else None,
                 rows,
                 list(_new_documents(store, given, trusted)),
-                _mark(store, given.name, rows, trusted),
+                _mark(store, given.name, rows),
             )
             for given, rows in zip(content.threads, all_rows, strict=True)
         ]
         transfer.add(store, threads)
         for thread in threads:
-            if thread.name != content.thread_id:
-                store.lineage(thread.name)
-        if content.run_in(scratch).root_hash != content.root_hash:
+            transfer.read_checkpoints(store, thread.name)
+        run = content.run_in(scratch)
+        plain(run.values)  # It raises if the final state cannot be read.
+        if run.root_hash != content.root_hash:
             raise ValueError("its steps do not add up to its root hash")
     except RecursionError:
         raise LimitError("its steps, branches or replays are nested too deeply") from None
@@ -185,16 +194,24 @@ def _check_references(content: _Content) -> None:
         homes = {*(b.base_run_id for b in thread.branches), *(s.thread_id for s in thread.snapshots)}
         if thread.name in names or not homes <= {thread.name}:
             raise ValueError(f"thread {thread.name!r} is given twice, or with another's branches")
+        for point in (*filter(None, [origin]), *thread.branches, *thread.snapshots):
+            bytes.fromhex(point.base_turn or "")
         if origin and (origin.thread_id != thread.name or origin.base_thread_id not in names):
             raise ValueError(f"replay {thread.name!r} comes without its base run")
         names.add(thread.name)
 
 
-def _mark(store: Store, name: str, rows: list[Row], trusted: bool) -> Document:
+def _mark(store: Store, name: str, rows: list[Row]) -> Document:
     entries = [decode(entry) for row in rows if row.kind == JOURNAL for entry in transfer.entries_of(store, row)]
     configs = {e.settings.node.data: e.settings for e in entries if type(e) is TurnStart and e.settings}  # type: ignore[attr-defined]
     found = (pair for kept in configs.values() for pair in destinations(kept.thaw().get("configurable", {})))
-    return Document(LOADED, name, [] if trusted else list(found))
+    return Document(LOADED, name, [list(pair) for pair in found])
+
+
+def _merged(store: Store, mark: Document, trusted: bool) -> Document:
+    """Only the user's trust takes a destination off the list; another file cannot."""
+    earlier = store.document(mark.kind, mark.id) or []
+    return mark._replace(data=[] if trusted else [*earlier, *(pair for pair in mark.data if pair not in earlier)])
 
 
 def _new_documents(store: Store, thread: _Thread, trusted: bool) -> Iterator[Document]:

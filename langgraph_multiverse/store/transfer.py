@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.errors import NotFoundError, UsageError
-from langgraph_multiverse.store import documents
+from langgraph_multiverse.store import checkpoints, documents
 from langgraph_multiverse.store.database import Session
 from langgraph_multiverse.store.ids import pack_name
 from langgraph_multiverse.store.inspection import Inspector
-from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, Log
+from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
 from langgraph_multiverse.store.nodes import ADDRESS_BYTES, NO_LINKS, Node, fields_of, join, pack, record, split, unpack
 from langgraph_multiverse.store.store import Store
 from langgraph_multiverse.store.thawing import Frozen
@@ -37,7 +37,7 @@ class Thread(NamedTuple):
     rows: list[Row]
     documents: Sequence[Document]
     mark: Document
-    """Left on a thread that was written from outside. One with no data replaces an earlier mark."""
+    """Left on a thread that was written from outside, and on no other."""
 
 
 def rows_of(store: Store, name: str) -> list[Row]:
@@ -93,6 +93,19 @@ def entries_of(store: Store, row: Row) -> list[Any]:
     return entries
 
 
+def read_checkpoints(store: Store, name: str) -> None:
+    """Raise if a checkpoint cannot be put together. Building their values too would be quadratic."""
+
+    def read(log: Log) -> None:
+        rows = log.rows(f"AND kind IN ({CHECKPOINT}, {WRITES}) ORDER BY space, item, seq")
+        for stored in checkpoints.gather(log, rows):
+            fields = stored.fields._replace(values=[pack(None)] * len(stored.fields.values))
+            hollow = stored._replace(fields=fields, writes=[])
+            checkpoints.tuple_of(name, hollow, log.load([fields.shape, fields.metadata]), store.serde)
+
+    store.read(name, read)
+
+
 def readdressed(store: Store, threads: Sequence[Thread]) -> list[Thread]:
     """Threads that are addressed for another store, addressed for this one."""
     moved: dict[bytes, Node] = {}
@@ -134,12 +147,12 @@ def add(store: Store, threads: Sequence[Thread]) -> None:
             missing = _missing(store, log, thread, may_grow=is_marked)
             for row in missing:
                 log.add(*row)
-            marks = [thread.mark] if missing or (is_marked and not thread.mark.data) else []
+            marks = [thread.mark] if missing or is_marked else []
             for document in (*thread.documents, *marks):
                 documents.put(log, document.kind, document.id, pack(document.data))
             if thread.owner is not None:
                 session.run("UPDATE multiverse_threads SET owner = ? WHERE id = ?", (pack_name(thread.owner), log.id))
-            if missing or thread.documents:
+            if missing or marks or thread.documents:
                 log.save()
 
     for thread in threads:
@@ -152,7 +165,9 @@ def _missing(store: Store, log: Log, thread: Thread, *, may_grow: bool) -> list[
     present = _rows(log)
     same = all(_identity(ours) == _identity(theirs) for ours, theirs in zip(present, thread.rows, strict=False))
     missing = thread.rows[len(present) :]
-    if not same or (present and missing and not may_grow):
+    [(owner,)] = log.session.query("SELECT owner FROM multiverse_threads WHERE id = ?", (log.id,))
+    is_kin = thread.rows and owner == (thread.owner and pack_name(thread.owner))
+    if present and not (same and is_kin and (may_grow or not missing)):
         raise UsageError(
             f"{store.location} already has a different thread {thread.name!r}, which is left as it is. "
             f"Load the file into another database, or first remove that thread: saver.delete_thread({thread.name!r})."

@@ -175,6 +175,12 @@ def test_several_base_runs_are_pooled_each_with_its_own_reference(fares):
     assert len(fares.saver.store.documents("experiment", "u")) == 1
 
 
+def test_a_run_that_ends_before_its_thread_does_is_taken_as_it_is(fares):
+    first, _ = fares.mv.run("t"), fares.ask()
+    [result] = fares.mv.experiment(spec(base_run_id=first, repetitions=1)).hypotheses
+    assert result.control.cost.model_calls == 3
+
+
 def test_a_parent_branch_shapes_both_sides(fares):
     parent = fares.mv.fork("t", EXACT, name="exact", policy=STUBS)
     given = spec([CHEAP], base_run_id=None, parentBranchId="exact", policy=None)

@@ -34,6 +34,12 @@ def test_a_changed_word_is_marked_whole():
     assert str(change) == "value: The fare is [-480-]{+120+} USD."
 
 
+def test_a_rewritten_text_takes_a_line_a_side():
+    before, after = "I cannot find that reservation without its number.", "Here is the list of flights that you booked."
+    [change] = changes(before, after)
+    assert str(change).splitlines() == ["value:", f"  [-{before}-]", f"  {{+{after}+}}"]
+
+
 def test_an_item_inserted_at_the_head_of_a_list_is_one_change():
     [change] = changes(list(range(1000)), [-1, *range(1000)])
     assert change.as_operation() == {"op": "add", "path": "/0", "value": -1}

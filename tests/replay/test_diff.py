@@ -47,6 +47,7 @@ def test_an_inserted_step_does_not_mark_those_after_it():
     diff = first.mv.diff(a, b)
     assert kinds(diff) == ["same"] * 3 + ["added"] * 2 + ["same"] * 3
     assert diff.first_divergence == a.steps[3]
+    assert 'Only the second called: get_fare({"city": "Rome"})' in str(diff) and "Only the first" not in str(diff)
     assert [change["op"] for change in diff.state_patch] == ["add", "add"]
     assert diff.tokens == sum(c.tokens for c in b.calls) - sum(c.tokens for c in a.calls) > 0
     assert kinds(first.mv.diff(b, a)).count("removed") == 2

@@ -149,7 +149,9 @@ def test_a_simulator_from_a_file_must_be_given_again(path):
 
 def test_an_address_in_a_turns_config_allows_no_live_call_until_it_is_given_again(path):
     source, target = Fares(), Fares()
+    earlier = source.mv.export(source.ask(), path.with_name("earlier.json"))
     run = target.mv.load(source.mv.export(source.ask(base_url="http://127.0.0.1:9"), path))
+    target.mv.load(earlier)
     branch = target.mv.fork(run, EXACT, policy=STUBS)
     assert target.mv.replay(run).trust.faithful
     for go_live in (lambda: target.mv.replay(branch), lambda: target.mv.attribute(run, refunds_the_fare)):
@@ -230,6 +232,22 @@ def test_content_that_is_too_large_or_makes_no_sense_is_refused_before_anything_
     with pytest.raises(error, match=says):
         reader.load(path)
     assert reader.saver.store.threads() == reader.audit() == []
+
+
+@pytest.mark.parametrize("knows_its_rows", [False, True])
+def test_a_file_cannot_claim_a_thread_of_the_store_as_its_replay(knows_its_rows, path):
+    target = Fares()
+    own = target.ask("a~b")
+    content = export_file.decode(export.dumps(target.mv.history, own))
+    theirs = export_file.decode(sample()[1])
+    origin = {**theirs["threads"][1]["replay_of"], "thread_id": "a~b", "base_thread_id": "x", "inherited": 0}
+    mine = content["threads"][0]
+    claimed = {**mine, "replay_of": origin, "rows": mine["rows"] if knows_its_rows else []}
+    content.update(thread_id="x", threads=[{**mine, "name": "x"}, claimed])
+    path.write_bytes(export_file.encode(content, {}))
+    with pytest.raises(UsageError, match="different thread 'a~b'"):
+        target.mv.load(path)
+    assert [(thread.thread_id, thread.owner) for thread in target.saver.store.threads()] == [("a~b", None)]
 
 
 def test_a_file_past_the_size_limits_is_refused_unread(path):
