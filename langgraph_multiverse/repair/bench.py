@@ -9,7 +9,7 @@ from langgraph_multiverse.analysis.rollouts import Rollouts
 from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, evidence_better, running_rate, tally
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.records.analysis import Point, Tally
-from langgraph_multiverse.records.interventions import Intervention
+from langgraph_multiverse.records.interventions import Intervention, ToolMask
 from langgraph_multiverse.records.repair import Result, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair.changes import Change, Fix, changes
@@ -91,6 +91,14 @@ class Bench:
             self.stale_passes.update(need for each in drawn if each.passed and (need := _need(each)))
         return verdict
 
+    def missing_stub(self, fix: Fix) -> str | None:
+        """A masked tool answers with an error. If the rest of the fix is blocked there, that may be all it is for."""
+        for mask in (each for each in fix if isinstance(each, ToolMask) and len(fix) > 1):
+            for outcome in self.rollouts.outcomes(self.arm(tuple(each for each in fix if each != mask))):
+                if outcome.blocked and outcome.blocked == mask.target.tool:
+                    return outcome.need
+        return None
+
     def screened(self, fix: Fix) -> Trial:
         """The trial of a fix that a screen turned down."""
         counts = self.tally(fix)
@@ -155,7 +163,7 @@ def _need(outcome: Outcome) -> str | None:
         return outcome.need
     name = outcome.stale_tools[0]
     return (
-        f"Rollouts were served the recorded result of {name!r} after an earlier action had changed, so it may be stale. "
+        f"Rollouts got the recorded result of {name!r} after an earlier action had changed, so it may be stale. "
         f"Give it a stub, or ReplayPolicy(pure_tools=[{name!r}]) if its result depends on its arguments alone."
     )
 

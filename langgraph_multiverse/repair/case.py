@@ -21,8 +21,8 @@ from langgraph_multiverse.repair.rules import scope_of
 from langgraph_multiverse.replay.engine import Stop
 from langgraph_multiverse.twins import Work
 
-ISOLATING = 0.3
-"""The most of the remaining budget that attribution gets."""
+PART = 0.3
+"""The most of the remaining budget that attribution gets, and that masks get before the proposer's turn."""
 DONORS, DRAWS_FOR_DONORS, DRAWS_FOR_LUCK = 3, 12, 30
 FALSE_LEADS = 3
 """A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
@@ -85,7 +85,7 @@ class Case:
         meter = self._rollouts.meter
         whole, used = meter.budget, {"calls": meter.calls, "tokens": meter.tokens, "seconds": meter.seconds}
         limits = {name: limit for name, limit in whole if limit is not None}
-        part = {name: type(limit)(used[name] + (limit - used[name]) * ISOLATING) for name, limit in limits.items()}
+        part = {name: type(limit)(used[name] + (limit - used[name]) * PART) for name, limit in limits.items()}
         meter.budget = whole.model_copy(update=part)
         try:
             self.attribution = yield from attribute(self._rollouts, self.bench.run, search_inputs=False)
@@ -124,7 +124,12 @@ class Case:
 
     def _try_masks(self) -> Work[None]:
         held, masks = self.found, whole_inputs(self.bench)
-        yield from self._search(self._new_search(masks), *QUICK)
+        doubt, most = QUICK
+        if self._brief.proposer:
+            # On a long run, these few groups could take the whole budget before the proposer is asked.
+            price = self._rollouts.arm(self.bench.run).price
+            most = min(most, int(self._rollouts.meter.calls_left * PART) // max(price, 1))
+        yield from self._search(self._new_search(masks), doubt, most)
         if self.found is not held and not self._is_solved:
             yield from self._search(self._new_search(masks), *QUICK)
 
@@ -252,6 +257,9 @@ class Case:
 
     def _judge(self, shrinker: Shrinker, origin: Origin, whole_text: bool) -> Work[bool]:
         self._judged.add(fix := shrinker.fix)
+        if need := self.bench.missing_stub(fix):
+            self._note(fix, origin, "undecided", need)
+            return False
         self._rollouts.phase = "checking the guards"
         guards = yield from self._guard(fix)
         if guards and (last := guards[-1]).result != "fixed":

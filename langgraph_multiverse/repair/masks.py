@@ -92,4 +92,8 @@ def _readable(item: Input, prompts: list[str]) -> Intervention:
         return kinds.ContextMask(target=Target(text=text, artifact=item.target.hash))
     if item.target.kind == "chunk" and len(text) >= 20:
         return kinds.RetrievalSubstitution(target=Target(text=text), value=item.mask.value)
+    if item.target.kind == "tool_result":
+        # Aimed at the call alone, it would also answer a changed call, and pass for the stub that is lacking.
+        target = item.mask.target.model_copy(update={"artifact": item.target.hash})
+        return item.mask.model_copy(update={"target": target})
     return item.mask

@@ -178,6 +178,21 @@ def test_the_budget_holds_and_a_second_call_goes_on_from_the_first(budget):
     assert again.reused >= budget // 6
 
 
+def test_a_mask_of_a_result_does_not_stand_in_for_a_stub():
+    @tool
+    def refund(amount: int):
+        """Refund."""
+        return "done"
+
+    def script(request):
+        return "ok" if request.results else call("refund", amount=9 if "Be generous." in request.system else 5)
+
+    mv = talker(script, "Help. Be generous.", [refund], t="Refund me")
+    fix = mv.repair("t", lambda calls: {"amount": 5} in [each.request for each in calls])
+    assert fix.verdict == "inconclusive"
+    assert "'refund'" in fix.needs[0]
+
+
 def test_a_corrected_call_that_is_blocked_is_inconclusive_and_books_nothing():
     world, run = failed("clause", clauses=2)
     fix = world.mv.repair(run, booked_right, candidates=[RIGHT_AMOUNT], policy=ReplayPolicy(stubs={}), budget=200)
