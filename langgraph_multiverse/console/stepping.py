@@ -16,7 +16,7 @@ from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.views import abridged, changes_view, detail, head, outline
 from langgraph_multiverse.render.tree import Node
 
-TIMELINE_STEPS = 400
+TIMELINE_STEPS = 300
 """The timeline holds this many steps around the open one, and moves along with it."""
 LATEST_MESSAGES = 2
 MOST_MESSAGES = 12

@@ -133,7 +133,7 @@ def _gist(step: Step) -> str:
         return f"asks: {gist(asked[0])}" if isinstance(asked, list) and asked else gist(_written(step))
     if call.kind in ("model", "human"):
         return call.error or gist(call.response)
-    return shorten(f"{call.name} → {call.error or words_of(call.response)}")
+    return shorten(f"{call.name} → {call.error or words_of(call.response) or '(empty)'}")
 
 
 def _call(call: Call) -> Data:

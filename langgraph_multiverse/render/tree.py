@@ -11,6 +11,7 @@ from langgraph_multiverse.render.digests import compact, gist, is_message, short
 from langgraph_multiverse.render.formats import count
 
 PAGE = 40
+LATEST = 12
 MOST_MATCHES = 100
 SHORT = 90
 _CONTEXT = 50
@@ -55,10 +56,12 @@ class Match(NamedTuple):
     after: str
 
 
-def level(node: Node, skip: int = 0) -> Level:
+def level(node: Node, skip: int = 0, *, is_paged: bool = False) -> Level:
+    """Where more can be loaded, a list begins with so few items that its last is in sight."""
     size = len(node.value)
-    left = max(size - skip - PAGE, 0)
-    start, end = (left, max(size - skip, 0)) if isinstance(node.value, list) else (skip, skip + PAGE)
+    page = LATEST if is_paged and not skip and isinstance(node.value, list) else PAGE
+    left = max(size - skip - page, 0)
+    start, end = (left, max(size - skip, 0)) if isinstance(node.value, list) else (skip, skip + page)
     return Level(list(_children(node, start, end)), left)
 
 

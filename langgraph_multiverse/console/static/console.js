@@ -88,8 +88,10 @@ const showStep = coalesced(async () => {
   const given = { step, q: one("#search").value, after: one("[name=after]:checked").value };
   setParameters(given);
   const fresh = await load(`/step${location.search}`);
-  if (one("#step").dataset.step === String(given.step)) swap(fresh, "state");
-  else swap(fresh, "step", "changes", "state");
+  if (one("#step").dataset.step === String(given.step)) return swap(fresh, "state");
+  const { scrollTop } = one("#state");
+  swap(fresh, "step", "changes", "state");
+  if (scrollTop) one("#state").scrollTop = scrollTop;
 });
 
 function goTo(index) {
