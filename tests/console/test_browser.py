@@ -4,6 +4,8 @@ import threading
 import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool
+from langsmith import tracing_context
+from langsmith.utils import get_env_var
 from playwright.sync_api import expect
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, ReplayPolicy, demo
@@ -193,21 +195,36 @@ def test_a_console_that_has_gone_away_says_so(serve, shop, page):
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
 
 
-def test_a_comparison_is_published_only_once_it_is_confirmed(serve, shop, page, monkeypatch):
-    from langsmith.utils import get_env_var
-
-    langsmith = LangSmith()
-    monkeypatch.setenv("LANGSMITH_ENDPOINT", langsmith.api_url)
+@pytest.fixture
+def smith(monkeypatch):
+    """LangSmith on loopback, where a default client finds it."""
+    server = LangSmith()
+    monkeypatch.setenv("LANGSMITH_ENDPOINT", server.api_url)
     monkeypatch.setenv("LANGSMITH_API_KEY", KEY)
     get_env_var.cache_clear()
-    try:
-        other = shop.replay(shop.fork("ticket-3", at=5, policy={"models": "resample"}))
-        page.goto(serve(shop, verifier=demo.verifier).url(f"/compare?a=ticket-3&b={other.thread_id}"))
-        page.get_by_role("button", name="Publish to LangSmith").click()
-        assert langsmith.requests == []
-        page.get_by_role("button", name="Publish", exact=True).click()
-        expect(page.get_by_role("link", name="Open the comparison in LangSmith")).to_be_visible()
-        assert (len(langsmith.comparisons), langsmith.problems) == (1, [])
-    finally:
-        get_env_var.cache_clear()
-        langsmith.close()
+    yield server
+    get_env_var.cache_clear()
+    server.close()
+    assert server.problems == []
+
+
+def test_a_comparison_is_published_only_once_it_is_confirmed(smith, serve, shop, page):
+    other = shop.replay(shop.fork("ticket-3", at=5, policy={"models": "resample"}))
+    page.goto(serve(shop, verifier=demo.verifier).url(f"/compare?a=ticket-3&b={other.thread_id}"))
+    page.get_by_role("button", name="Publish to LangSmith").click()
+    assert smith.requests == []
+    page.get_by_role("button", name="Publish", exact=True).click()
+    expect(page.get_by_role("link", name="Open the comparison in LangSmith")).to_be_visible()
+    assert len(smith.comparisons) == 1
+
+
+def test_a_traced_step_s_link_is_looked_up_on_a_click(smith, serve, page):
+    travel = Travel()
+    with tracing_context(enabled=True, client=smith.client(), project_name="refunds"):
+        run = travel.say("Refund my trip to Paris")
+    smith.requests.clear()
+    page.goto(serve(travel.mv).url("/run?id=trip&step=1"))
+    assert smith.requests == []
+    page.get_by_role("button", name="LangSmith").click()
+    link = page.get_by_role("link", name="Open the trace")
+    expect(link).to_have_attribute("href", re.compile(run.steps[1].trace_run_id))
