@@ -194,7 +194,8 @@ def _check_references(content: _Content) -> None:
         homes = {*(b.base_run_id for b in thread.branches), *(s.thread_id for s in thread.snapshots)}
         if thread.name in names or not homes <= {thread.name}:
             raise ValueError(f"thread {thread.name!r} is given twice, or with another's branches")
-        for point in (*filter(None, [origin]), *thread.branches, *thread.snapshots):
+        points: list[ReplayOf | Branch | Snapshot] = [*thread.branches, *thread.snapshots, *filter(None, [origin])]
+        for point in points:
             bytes.fromhex(point.base_turn or "")
         if origin and (origin.thread_id != thread.name or origin.base_thread_id not in names):
             raise ValueError(f"replay {thread.name!r} comes without its base run")

@@ -69,6 +69,7 @@ def test_any_text_is_read_or_refused_with_one_of_our_errors(pieces):
         ('{"a": 1,\n "a": 2}', "f:2: 'a' is given twice"),
         ("a:\n  - 1\n b: 2", "f:3:2: "),
         ("a: 1\nb: !!python/name:os.getcwd ''", "f:2: a spec holds plain data only"),
+        ("a:\n\tb: 1", r"f:2:1: .*\n  \\tb: 1"),
         ("a: &a [*a]", "f:1: the alias"),
         ("a: 1\n---\nb: 2", "f:2:1: expected a single document"),
         pytest.param("[" * 1_000_000, "f:1.*nest", id="brackets"),
