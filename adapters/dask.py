@@ -7,7 +7,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import partial
 from typing import Any, TypeVar
 
-from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse import UsageError
 
 try:
     import distributed

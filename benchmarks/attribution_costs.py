@@ -26,7 +26,7 @@ def overhead(name, mv, run, verifier, inputs, count):
     arms = [rollouts.arm(run, at=1)] * count
     times = [
         (cpu(lambda: run_sync(rollouts.draw(arms))), cpu(lambda: [verifier(bare.invoke(inputs)) for _ in arms]))
-        for _ in range(9)
+        for _ in range(5)
     ]
     rolled, plain = (statistics.median(column) / count * 1000 for column in zip(*times, strict=True))
     print(f"{name}: a rollout {rolled:.1f} ms, the bare graph {plain:.1f} ms, {rolled / plain:.2f}x", flush=True)
@@ -64,8 +64,8 @@ def main():
     for lookups, count in ((2, 20), (19, 3)):
         mv, run, _ = quoting_agent(lookups=lookups)
         overhead(f"create_agent, {lookups + 1} model calls", mv, run, is_right, run.inputs, count)
-    inputs("3 model calls, 1 bad clause", 30, bad=1, needed=3, lookups=2)
-    inputs("3 model calls, 2 bad clauses", 30, bad=2, needed=3, lookups=2)
+    inputs("3 model calls, 1 bad clause", 20, bad=1, needed=3, lookups=2)
+    inputs("3 model calls, 2 bad clauses", 10, bad=2, needed=3, lookups=2)
     inputs("20 model calls, 1 bad clause", 10, bad=1, needed=3, lookups=19)
     waiting()
 

@@ -87,8 +87,8 @@ def _by_masking(rollouts: Rollouts, run: Run, summary: str) -> Work[Fields]:
     except OutOfBudget:
         return {"summary": f"{summary} The search of its {len(inputs)} inputs was not finished."}
     if found is None:
-        undecided = f" {rollouts.needs[0]}" if rollouts.needs else " Something may be missing rather than wrong."
-        return {"summary": f"{summary} No mask of its {len(inputs)} inputs was seen to help.{undecided}"}
+        why = rollouts.needs[0] if rollouts.needs else "Something may be missing rather than wrong."
+        return {"summary": f"{summary} No mask of its {len(inputs)} inputs was shown to help. {why}"}
     effect, labels = found.causes[0].effect, " and ".join(item.label for item in found.inputs)
     summary += f" Masking {labels} raises the pass rate by {effect}."
     fields = {"causes": found.causes, "effect": effect, "p_value": found.p_value, "summary": summary}

@@ -26,7 +26,7 @@ class Found(NamedTuple):
 
 
 def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input]) -> Work[Found | None]:
-    """A set of inputs whose masking mends the run, and from which none can be left out."""
+    """A set of inputs whose masking mends the run, and from which none can be left out. None if unproven."""
 
     def masking(group: Group) -> Arm:
         return rollouts.arm(run, [inputs[member].mask for member in sorted(group)])
@@ -55,6 +55,11 @@ def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input]) -> Work[Found
                 rest = tuple(other for other in group if other != member)
                 if rest and (yield from passes(rest, tries=3)):
                     group = rest
+            for member in group:
+                # A masked tool answers with an error, so its mask may do no more than stand in for a stub.
+                rest = tuple(other for other in group if other != member)
+                if rest and any(outcome.blocked for outcome in rollouts.outcomes(masking(rest))):
+                    return None
             rollouts.phase = "confirming the causes"
             arm = masking(group)
             control = rollouts.arm(run, at=arm.at)

@@ -38,7 +38,9 @@ def antithetic(order: Sequence[int]) -> Design:
     return design
 
 
-def estimate(n: int, designs: Sequence[Design], tallies: Mapping[Coalition, Tally]) -> tuple[list[Estimate], float]:
+def estimate(
+    n: int, designs: Sequence[Design], tallies: Mapping[Coalition, Tally], alpha: float = ALPHA
+) -> tuple[list[Estimate], float]:
     """Each player's value, and the most that the undecided rollouts could move one.
 
     An interval has two sources of error: which permutations were drawn, and the rollouts of each coalition,
@@ -55,9 +57,9 @@ def estimate(n: int, designs: Sequence[Design], tallies: Mapping[Coalition, Tall
                 weights[rows[kept], player] += weight / len(designs)
     # A coalition that always came out one way is not thereby certain.
     smoothed = (worth * total + 0.5) / (total + 1)
-    spread = ndtri(ALPHA / 2) ** 2 * (smoothed * (1 - smoothed) / total) @ weights**2
+    spread = ndtri(alpha / 2) ** 2 * (smoothed * (1 - smoothed) / total) @ weights**2
     if len(designs) > 1:
-        spread += stdtrit(len(designs) - 1, ALPHA / 2) ** 2 * values.var(axis=0, ddof=1) / len(designs)
+        spread += stdtrit(len(designs) - 1, alpha / 2) ** 2 * values.var(axis=0, ddof=1) / len(designs)
     doubt = (undecided / total / 2) @ abs(weights)
     bounds = zip(values.mean(axis=0).round(12).tolist(), (np.sqrt(spread) + doubt).tolist(), strict=True)
     blames = [Estimate(value=v + 0.0, low=max(-1.0, v - half), high=min(1.0, v + half)) for v, half in bounds]

@@ -67,7 +67,8 @@ def _mask(target: Targetable) -> Iterator[Intervention]:
             yield ToolMask(**target.target)
         case "tool_result":
             # Hiding the message would hide its call too, and the model would ask again without end.
-            yield ToolResultSubstitution(**target.target, value=NO_RESULT)
+            # Aimed at the call alone, the mask would also answer a changed call, in place of a missing stub.
+            yield ToolResultSubstitution(target=Target(**target.target, artifact=target.hash), value=NO_RESULT)
         case "chunk":
             yield RetrievalSubstitution(**target.target, value="")
         case "memory":

@@ -11,6 +11,7 @@ from langgraph_multiverse.analysis.inputs import maskable
 from langgraph_multiverse.analysis.options import whole_number
 from langgraph_multiverse.analysis.outcomes import chosen, decisions, held, own_model_calls
 from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.statistics import ALPHA
 from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Cause, Shapley, Share
 from langgraph_multiverse.records.run import Run
@@ -79,7 +80,10 @@ def _play(rollouts: Rollouts, game: Game, permutations: int, repeats: int) -> Wo
     tallies = {kept: rollouts.tally(arm(kept)) for design in designs for kept in design}
     blames, doubt = coalitions.estimate(n, designs, tallies)
     shares = [Share(blame=blame, **player) for blame, player in zip(blames, game.players, strict=True)]
-    guilty = sorted((share for share in shares if share.blame.low > 0), key=lambda share: -share.blame.value)
+    # Of many innocent players, one would often clear its own 95% interval by chance.
+    strict, _ = coalitions.estimate(n, designs, tallies, ALPHA / n)
+    clear = (share for share, blame in zip(shares, strict, strict=True) if blame.low > 0)
+    guilty = sorted(clear, key=lambda share: -share.blame.value)
     summary = "; ".join(f"{share.label} {share.blame}" for share in guilty[:3])
     summary = f"The most blame goes to {summary}." if guilty else "No share is clearly above zero."
     return {

@@ -6,7 +6,7 @@ from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
 
-from langgraph_multiverse import MultiverseSaver
+from langgraph_multiverse import MultiverseSaver, ReplayPolicy
 from tests.support.models import ScriptedModel, call
 from tests.support.worlds import RULES, is_right, quoting_agent, recorded
 
@@ -94,3 +94,25 @@ def test_the_task_is_never_a_cause():
     mv, run = recorded(agent, {"messages": "What is the fare?"})
     found = mv.attribute(run, is_right)
     assert (found.verdict, found.causes) == ("systematic", ()) and "No mask" in found.summary
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mask_that_only_stands_in_for_a_stub_is_no_cause(seed):
+    @tool
+    def refund(amount: int) -> str:
+        """Refund the order."""
+        return "done"
+
+    def script(request):
+        return "ok" if request.results else call("refund", amount=9 if "Be generous." in request.system else 5)
+
+    def refunds_5(outputs):
+        return outputs["messages"][1].tool_calls[0]["args"] == {"amount": 5}
+
+    prompt, saver = "Help. Be generous.", MultiverseSaver(":memory:")
+    agent = create_agent(ScriptedModel(script), [refund], system_prompt=prompt, checkpointer=saver)
+    mv, run = recorded(agent, {"messages": "Refund me."})
+    blocked = mv.attribute(run, refunds_5, seed=seed)
+    assert blocked.causes == () and "'refund'" in blocked.summary
+    found = mv.attribute(run, refunds_5, seed=seed, policy=ReplayPolicy(stubs={"refund": "done"}))
+    assert [cause.text for cause in found.causes] == ["Be generous."]
