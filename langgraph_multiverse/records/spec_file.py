@@ -153,9 +153,9 @@ def parse_spec(text: str | bytes, name: str = "spec") -> SpecFile:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         where = f"{name}:{mark.line + 1}:{mark.column + 1}" if mark else name
-        line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
+        written = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
         # Spelled out, a tab or a no-break space is plain to see.
-        shown = f"\n  {printable(line[:200])}" if line.strip() else ""
+        shown = f"\n  {printable(written[:200])}" if written.strip() else ""
         raise SpecError(f"{where}: {', '.join(filter(None, (error.context, error.problem)))}.{shown}") from None
     except SpecError:
         raise
