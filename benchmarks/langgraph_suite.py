@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import uuid
 from contextlib import asynccontextmanager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -31,7 +30,7 @@ def ours():
         location = f"{folder}/runs.db"
         if url := os.environ.get("SUITE_POSTGRES"):
             with psycopg.connect(url) as connection:
-                connection.execute(f"CREATE SCHEMA {(schema := f'test_{uuid.uuid4().hex}')}")
+                connection.execute(f"CREATE SCHEMA {(schema := f'test_{os.urandom(8).hex()}')}")
             location = f"{url}?options=-csearch_path%3D{schema}"
         with MultiverseSaver(location) as saver:
             yield saver
