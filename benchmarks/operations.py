@@ -43,7 +43,7 @@ class Conversation:
 
 
 class LongHistory:
-    """Ten turns on top of a history that arrives whole. A step for each of its messages would take LangGraph an hour."""
+    """Ten turns on top of a history that arrives whole. A step a message would take LangGraph very long."""
 
     patch = StatePatch(node="reply", turn=TURNS - 1, pointer="/messages/0/content", value="Hello")
 
@@ -126,7 +126,7 @@ def time_case(name, location, folder):
     timed.command(location, "show", "t")
     timed.command(location, "diff", "t", other.thread_id)
     timed.command(location, "replay", branch.id, "--graph", "benchmarks.operations:graph")
-    timed.command(location, "export", "t", export)
+    timed.command(location, "export", "t", "--out", export)
     timed.command(location, "verify")
     return timed.finished()
 

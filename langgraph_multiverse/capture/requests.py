@@ -17,11 +17,12 @@ _SECRET = re.compile(
     r"|(^|[_-])(token|auth|jwt|dsn)$|(?-i:[a-z]Token$)|^langgraph_auth_",
     re.IGNORECASE,
 )
+_CURSOR = re.compile(r"(page|next|continuation|pagination|cursor|sync|idempotency|eos|bos|pad).?token$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _scrub(value) for key, value in settings.items() if not _SECRET.search(str(key))}
+    return {key: _scrub(value) for key, value in settings.items() if not _SECRET.search(_CURSOR.sub("", str(key)))}
 
 
 def _scrub(value: Any) -> Any:

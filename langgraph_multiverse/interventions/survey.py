@@ -1,6 +1,5 @@
 """Finding an intervention's matches in the base run, by trying it on what was recorded."""
 
-import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -11,18 +10,14 @@ from langgraph_multiverse.capture.merkle import answers_of, thaw
 from langgraph_multiverse.capture.message_ids import IdDealer, KnownIds
 from langgraph_multiverse.capture.requests import request_messages
 from langgraph_multiverse.capture.tape import Feed, Tape, TapeCall, TapeStep
-from langgraph_multiverse.errors import InterventionError
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.internals import START
 from langgraph_multiverse.interventions import responses
 from langgraph_multiverse.interventions.aim import Aim, Match, Place, Subject
-from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.requests import REQUEST_KINDS, ModelRequest, edit_request
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action
 from langgraph_multiverse.interventions.states import STATE_KINDS, edit_input, edit_state
 from langgraph_multiverse.records import interventions as kinds
-from langgraph_multiverse.records.base import nearest
 from langgraph_multiverse.records.patch import check_pointer
 from langgraph_multiverse.records.run import Run
 
@@ -53,46 +48,6 @@ def feed_place(feed: Feed) -> Place:
 
 def question_place(address: str, turn: int, asker: TapeStep, position: int | None) -> Place:
     return Place("call", address, asker.path, turn, "human", None if position is None else f"human-{position}")
-
-
-def take_aim(base: Base, intervention: kinds.Intervention, position: int, cut: Cut | None, *, whole: bool) -> Aim:
-    """Resolve a target against the base run, or refuse it. Without `whole`, stop at the first match."""
-    aim = Aim(intervention, position)
-    aim.cut = cut
-    _resolve_place(base, aim)
-    occurrence = intervention.target.occurrence
-    whole = occurrence is not None or (whole and isinstance(intervention, kinds.MessagePatch | kinds.ToolArgsPatch))
-    matches: list[Match] = []
-    for match in Survey(base, aim).of_run():
-        matches.append(match)
-        if not whole and not match.misfit and not aim.is_before_cut(match.place):
-            break
-    if occurrence is not None and matches:
-        matches = _pick(aim, matches)
-    if not matches:
-        raise InterventionError(f"{intervention} matches nothing in run {base.run.thread_id!r}. {_offer(base, aim)}")
-    later = [match for match in matches if not aim.is_before_cut(match.place)]
-    if not later:
-        raise InterventionError(f"{intervention} matches only before the fork point. Fork earlier, or leave out at=.")
-    fitting = [match for match in later if not match.misfit]
-    if not fitting:
-        raise InterventionError(f"{intervention} does not fit what it matches: {later[0].misfit}")
-    aim.first = fitting[0]
-    if isinstance(intervention, kinds.ToolArgsPatch):
-        aim.proposals = {match.key for match in matches if match.place.call_kind == "model"}
-    if isinstance(intervention, kinds.MessagePatch):
-        aim.in_requests = any(match.place.moment == "call" for match in fitting)
-    _check_hash(base, aim, aim.first)
-    return aim
-
-
-def cut_before(tape: Tape, place: Place) -> Cut:
-    if feed := tape.feed_by_address.get(place.address):
-        return Cut(tape, feed.index)
-    if (step := tape.by_address.get(place.address)) is None:
-        return Cut(tape, tape.length)  # A question that is still open.
-    call = next((call for call in step.calls[1:] if call.label == place.call), None)
-    return Cut(tape, step.index, call)
 
 
 def reaches(base: Base, aim: Aim, calls: Iterable[TapeCall], steps: Iterable[TapeStep] = ()) -> bool:
@@ -252,104 +207,3 @@ def edited_values(edit: Mapping[str, Any]) -> dict[str, Any]:
 
 def stored_items(operation: str, response: Any) -> Any:
     return response if isinstance(response, Item) or operation == "search" else None
-
-
-def step_index(run: Run, step: int | str) -> int:
-    if isinstance(step, int):
-        if not -len(run.steps) <= step < len(run.steps):
-            raise InterventionError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {step}.")
-        return step % len(run.steps)
-    found = [candidate.index for candidate in run.steps if len(step) >= 6 and candidate.hash.startswith(step.lower())]
-    if not found and step.removeprefix("-").isdecimal():
-        return step_index(run, int(step))
-    if not found:
-        raise InterventionError(f"No step of run {run.thread_id!r} has the hash {step!r}. Give an index or a hash.")
-    return found[0]
-
-
-def find_call(run: Run, id: str) -> TapeCall | None:
-    """The recorded call with this id; None for a human's answer, which is part of a feed."""
-    index = id.partition(".")[0]
-    calls = run.steps[int(index)].calls if index.isdecimal() and int(index) < len(run.steps) else ()
-    call = next((call for call in calls if call.id == id), None)
-    if call is None:
-        raise InterventionError(
-            f"Run {run.thread_id!r} has no call {id!r}. {nearest(id, [c.id for c in calls or run.calls[:20]])}"
-        )
-    if call.kind == "human":
-        return None
-    tape: Tape = run.tape
-    step = tape.by_index.get(call.step) or tape.by_address[f"{run.steps[call.step].address}/0:{START}"]
-    return step.calls[int(id.partition(".")[2])]
-
-
-def _resolve_place(base: Base, aim: Aim) -> None:
-    target, run = aim.target, base.run
-    indices = [step_index(run, target.step)] if target.step is not None else []
-    if target.snapshot is not None:
-        indices.append(base.snapshot_step(target.snapshot))
-    if target.call is not None:
-        call = find_call(run, target.call)
-        index, _, position = target.call.partition(".")
-        indices.append(int(index))
-        aim.label = call.label if call else f"human-{position}"
-        aim.address = call.step.address if call else None
-    if len(set(indices)) > 1:
-        raise InterventionError(f"{aim.intervention} matches nothing: its keys name different steps.")
-    if indices and aim.address is None:
-        aim.address = run.steps[indices[0]].address
-
-
-def _pick(aim: Aim, matches: list[Match]) -> list[Match]:
-    distinct: dict[Any, Match] = {}
-    for match in matches:
-        distinct.setdefault(match.key, match)
-    occurrence, ordered = aim.target.occurrence or 0, list(distinct.values())
-    if not -len(ordered) <= occurrence < len(ordered):
-        raise InterventionError(f"{aim.intervention} has only {len(ordered)} matches; occurrence counts from 0.")
-    aim.ordinal = occurrence % len(ordered)
-    aim.pinned, aim.earlier = ordered[aim.ordinal], ordered[: aim.ordinal]
-    return [match for match in matches if match.key == aim.pinned.key]
-
-
-def _check_hash(base: Base, aim: Aim, match: Match) -> None:
-    if (expected := aim.intervention.expected_base_hash) is None:
-        return
-    step = base.run.steps[min(cut_before(base.tape, match.place).index, len(base.run.steps) - 1)]
-    current = [digest(match.value), step.hash, step.action_hash, step.output_hash, base.run.root_hash]
-    current += [found for call in step.calls for found in (call.request_hash, call.response_hash)]
-    if len(expected) < 8 or not any(found.startswith(expected.lower()) for found in current):
-        raise InterventionError(
-            f"{aim.intervention} is stale: it expects hash {expected}, but what it matches in step {step.index} now "
-            f"has {current[0]}. Check that the change still makes sense, then update expected_base_hash."
-        )
-
-
-def _offer(base: Base, aim: Aim) -> str:
-    """Name the nearest things that do exist."""
-    target, run = aim.target, base.run
-    if isinstance(aim.intervention, kinds.MemoryMask) and not any(f.start.store_recorded for f in base.tape.feeds):
-        return "Its store was not recorded: run the graph through mv.graph."
-    listed = run.targets()
-    known: dict[str, list[str]] = {
-        "node": [node for step in run.steps for node in (step.node, "/".join(step.path))],
-        "tool": [
-            *(c.name for c in run.calls if c.kind in ("tool", "effect")),
-            *(t.id for t in listed if t.kind == "tool"),
-        ],
-        "tool_call_id": [call.tool_call_id for call in run.calls if call.tool_call_id],
-        "message": [item.id for item in listed if item.kind == "message"],
-        "role": [item.role or "system" for item in listed if item.kind in ("message", "prompt")],
-        "key": [item.target["key"] for item in listed if item.kind == "memory"],
-        "artifact": [item.hash for item in listed],
-    }
-    for key, values in known.items():
-        if (given := getattr(target, key)) is not None and given not in values:
-            return f"There is no {key} {given!r}. {nearest(given, list(dict.fromkeys(values))[-500:])}"
-    if target.pointer is not None:
-        return nearest(target.pointer, [item.id for item in listed if item.kind == "state"])
-    if target.text is not None and not any(target.text in item.text for item in listed):
-        texts = [item.text[:200] for item in listed if item.kind != "prompt"][-500:]
-        close = difflib.get_close_matches(target.text[:200], texts, n=3, cutoff=0.0)
-        return f"The nearest text: {'; '.join(map(repr, close))}."
-    return "Nothing of this kind meets all its keys together. run.targets() lists what can be aimed at."

@@ -21,7 +21,8 @@ from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.history import ReplayOf, RunLike
-from langgraph_multiverse.replay.player import Player, Venue
+from langgraph_multiverse.replay.invoker import Venue
+from langgraph_multiverse.replay.player import Player
 from langgraph_multiverse.replay.record import Record
 from langgraph_multiverse.replay.session import Plan, Session, Stop
 from langgraph_multiverse.replay.source import Source

@@ -32,7 +32,8 @@ from langgraph_multiverse.replay.forks import (
     require_in_process,
 )
 from langgraph_multiverse.replay.history import REPLAY_MARK, ReplayOf, RunLike, last_turn
-from langgraph_multiverse.replay.player import Player, Venue
+from langgraph_multiverse.replay.invoker import Venue
+from langgraph_multiverse.replay.player import Player
 from langgraph_multiverse.replay.session import Meter, Plan, Session, Stop
 from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.replay.starts import Start, first_feed, start_before, start_within

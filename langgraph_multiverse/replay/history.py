@@ -14,7 +14,7 @@ from langgraph_multiverse.capture.state import address, state_of
 from langgraph_multiverse.capture.tape import Checkpoints, Feed, Tape, TapeStep
 from langgraph_multiverse.capture.timeline import Timeline
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
-from langgraph_multiverse.interventions.survey import step_index
+from langgraph_multiverse.interventions.aiming import step_index
 from langgraph_multiverse.records.base import Record, nearest
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.run import Run, Step, Trust

@@ -1,0 +1,182 @@
+"""Invoking a copy of the user's graph, on a replay's own checkpointer, store and cache."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+from langgraph.channels import UntrackedValue
+from langsmith import tracing_context, uuid7
+
+from langgraph_multiverse.capture.frames import Frame
+from langgraph_multiverse.capture.handler import RecordingHandler
+from langgraph_multiverse.capture.recording_store import RecordingStore
+from langgraph_multiverse.capture.state import snapshot_of
+from langgraph_multiverse.capture.tape import Feed, Tape
+from langgraph_multiverse.capture.tracing import trace_of
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.internals import copy_graph, graph_values
+from langgraph_multiverse.replay import messages, seams
+from langgraph_multiverse.replay.cached import ReplayedCache
+from langgraph_multiverse.replay.overlay import OverlayStore
+from langgraph_multiverse.replay.recorder import ReplayRecorder
+from langgraph_multiverse.replay.session import SESSION, Halt, Session
+from langgraph_multiverse.replay.threads import Redirected
+from langgraph_multiverse.twins import Abandoned, Emit, Twin, Work, blocking, twin
+
+T = TypeVar("T")
+
+_HANDLER = RecordingHandler()
+_END: Any = object()
+
+
+@dataclasses.dataclass
+class Venue:
+    """Where and how a replay's graph runs."""
+
+    graph: Any
+    saver: Any
+    thread_id: str
+    context: Any = None
+    in_memory: bool = False
+    traced: bool = True
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    stream: Mapping[str, Any] | None = None
+    """Options for `graph.stream`, if the caller wants its chunks."""
+
+
+class Invoker:
+    def __init__(self, session: Session, venue: Venue) -> None:
+        seams.install()
+        self.session = session
+        self.venue = venue
+        self.head: str | None = None
+        self.recorder = ReplayRecorder(session)
+        self.error: Exception | None = None
+        """What the graph raised in the last turn."""
+        self.shown = venue.thread_id if session.is_real else session.source.visible_thread_id
+        self.saver = (
+            venue.saver if venue.in_memory else Redirected(venue.saver, self.shown, venue.thread_id, self._saved)
+        )
+        store = venue.graph.store
+        if store is not None:
+            store = store.inner if isinstance(store, RecordingStore) else store
+            store = session.store_view = OverlayStore(store, session, session.own.entries)
+        config = {k: v for k, v in (venue.graph.config or {}).items() if k != "callbacks" or venue.traced}
+        self.cache = None if venue.graph.cache is None else ReplayedCache(session)
+        self.graph = copy_graph(
+            venue.graph, checkpointer=self.saver, store=store, cache=self.cache, config=config, auto_validate=False
+        )
+
+    def _saved(self, checkpoint_id: str) -> None:
+        self.head = checkpoint_id
+        self.recorder.saved(checkpoint_id)
+
+    def _stored(self, function: Any, *args: Any, **kwargs: Any) -> Work[Any]:
+        if self.venue.in_memory:
+            return function(*args, **kwargs)
+        return (yield from blocking(function, *args, **kwargs))
+
+    @property
+    def _own(self) -> Feed | None:
+        return self.session.own.feeds[-1] if self.session.own.feeds else None
+
+    def final_values(self) -> Callable[[], Any]:
+        """Reads the state from the graph's own channels where it can, which spares a round trip to the saver."""
+        loop, own = self.session.loop, self._own
+        # A checkpoint also holds the writes of a superstep that did not finish, and no untracked values.
+        is_whole = loop is not None and own is not None and own.status == "completed"
+        if is_whole and not any(isinstance(c, UntrackedValue) and c.is_available() for c in loop.channels.values()):
+            return partial(graph_values, loop.channels, self.graph.stream_channels_asis)
+        return lambda: snapshot_of(self.graph, self.shown).values
+
+    def turn(self, fed: Any, settings: Any, sources: Any = None, config: Mapping[str, Any] | None = None) -> Work[None]:
+        """Invoke the graph once. What it raises is an outcome, which the tape then holds."""
+        session, venue, settings = self.session, self.venue, settings or {}
+        recorder = self.recorder = ReplayRecorder(session)
+        recorder.handler, run_id, self.error = _HANDLER, uuid7(), None
+        recorder.had_context = venue.context is not None
+        if self.cache:
+            self.cache.recorder = recorder
+        given = dict(config or {})
+        run_config: Any = {
+            **settings,
+            **given,
+            "configurable": {**settings.get("configurable", {}), "thread_id": self.shown, SESSION: session},
+            "callbacks": _with_handler(given.get("callbacks")),
+            "metadata": {
+                **settings.get("metadata", {}),
+                **given.get("metadata", {}),
+                **venue.metadata,
+                "thread_id": venue.thread_id,
+            },
+            "run_id": run_id,
+        }
+        trace = trace_of(run_config | _own_callbacks(self.graph, given), run_id) if venue.traced else ()
+        recorded = bool(session.store_view and session.store_view.is_recorded)
+        # As the user spelled it, so that its hash, and a verifier's `inputs`, are the same in every run.
+        noted = session.dealer.as_written(fed)
+        recorder.start_turn(noted, self.head, settings, store_recorded=recorded, trace=trace, sources=sources)
+        recorder.enter(run_id, Frame(recorder, run_id, None))
+        options = {
+            "context": venue.context,
+            "durability": "exit" if venue.in_memory else "sync",
+            **(venue.stream or {}),
+        }
+        try:
+            with nullcontext() if venue.traced else tracing_context(enabled=False):
+                if venue.stream is None:
+                    invoke = twin(self.graph.invoke, self.graph.ainvoke, fed, run_config, stream_mode=[], **options)
+                    yield from self._watching_handlers(invoke)
+                else:
+                    yield from _relay(self.graph, fed, run_config, options, self._watching_handlers)
+        except Halt:
+            pass
+        except BaseException as error:
+            if session.ending is None and not isinstance(error, Exception):
+                raise
+            self.error = error if isinstance(error, Exception) else None
+            if session.ending is None and recorder.turn not in session.own.feeds[-1].ends:
+                raise  # The graph refused to start, which is no outcome of the run.
+            if venue.context is None and "'NoneType'" in str(error) and _needs_context(session.source.tape):
+                session.ending = session.ending or UsageError(messages.lacks_context(error))
+        finally:
+            if recorder.turn not in session.own.feeds[-1].ends:
+                recorder.end_turn(Halt())
+
+    def _watching_handlers(self, work: Work[T]) -> Work[T]:
+        """The graph's own callback handlers also run outside its nodes, where the guard is otherwise off."""
+        return self.session.in_permit(lambda: work) if (self.graph.config or {}).get("callbacks") else work
+
+
+def _needs_context(tape: Tape) -> bool:
+    had_one = any(feed.start.had_context for feed in tape.feeds)
+    return had_one and not any(feed.end and "'NoneType'" in str(feed.end.error) for feed in tape.feeds)
+
+
+def _relay(
+    graph: Any, fed: Any, config: Any, options: Mapping[str, Any], watching: Callable[[Work[Any]], Work[Any]]
+) -> Work[None]:
+    async def open_async() -> Any:
+        return graph.astream(fed, config, **options)
+
+    chunks = yield Twin(partial(graph.stream, fed, config, **options), open_async)
+    try:
+        while (chunk := (yield from watching(twin(next, anext, chunks, _END)))) is not _END:
+            yield Emit.of(chunk)
+    except Abandoned:
+        yield Twin(lambda: chunks.close(), lambda: chunks.aclose())
+        raise
+
+
+def _with_handler(callbacks: Any) -> Any:
+    if callbacks is None or isinstance(callbacks, list):
+        return [_HANDLER, *(callbacks or ())]
+    manager = callbacks.copy()
+    manager.add_handler(_HANDLER)
+    return manager
+
+
+def _own_callbacks(graph: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {"callbacks": given.get("callbacks") or (graph.config or {}).get("callbacks")}

@@ -1,0 +1,83 @@
+"""A LangChain tool's call in a replay: its validation and callbacks run, and `Attempt` answers it."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+from langchain_core.tools import BaseTool
+
+from langgraph_multiverse import internals
+from langgraph_multiverse.capture.frames import CallFrame, current_frame, frame_under
+from langgraph_multiverse.interventions.responses import (
+    Action,
+    edit_arguments,
+)
+from langgraph_multiverse.replay.actions import Attempt
+from langgraph_multiverse.replay.guard import ACTIVE
+from langgraph_multiverse.replay.injected import sight_of
+from langgraph_multiverse.replay.playing import playing_of
+from langgraph_multiverse.replay.tracing import mark_in_trace
+from langgraph_multiverse.replay.wrapping import Proceed, refuse_unrecorded, stand_in
+from langgraph_multiverse.twins import Work, complete, run_sync, twin
+
+# Their tools only hand over to another agent, or call the retriever or the store, which are recorded themselves.
+_TRANSPARENT_TOOLS = (
+    "langchain_core.tools.retriever",
+    "langgraph_supervisor.handoff",
+    "langgraph_swarm.handoff",
+    "langmem.knowledge.tools",
+)
+
+
+def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **options: Any) -> Work[Any]:
+    owner = frame_under(getattr(options.get("callbacks"), "parent_run_id", None))
+    playing = playing_of(owner)
+    if owner is None or playing is None:
+        if hasattr(ACTIVE.get(), "playing"):
+            refuse_unrecorded(tool.name)
+        return ACTIVE.get().session.permitted(partial(proceed, tool, tool_input, *args, **options))  # type: ignore[no-any-return]
+    is_mapping, call_id = isinstance(tool_input, dict), options.get("tool_call_id")
+    given = tool_input if is_mapping else {"input": tool_input}
+    visible = internals.visible_arguments(tool, given)
+    hint = playing.stands_for_action("tool", tool.name, owner.label, visible)
+    place = playing.session.place(playing.step, "call", "tool", hint)
+    arguments = edit_arguments(playing.session.aims, place, Action(tool.name, call_id, visible))
+    if arguments is not visible:
+        tool_input = (
+            {**{k: v for k, v in given.items() if k not in visible}, **arguments} if is_mapping else arguments["input"]
+        )
+
+    def answer(run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
+        frame = current_frame()
+        if not isinstance(frame, CallFrame):
+            playing.session.block(tool.name, f"The call of {tool.name} could not be recorded, so it was not run.")
+        mark_in_trace(run_manager, frame)
+        live = partial(_run_tool, tool, args, kwargs, run_manager, options.get("config"), call_id)
+        function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
+        transparent = getattr(function, "__module__", None) in _TRANSPARENT_TOOLS and "manage" not in tool.name
+        action, sight = Action(tool.name, call_id, arguments), sight_of(tool, given, visible)
+        bare = None if is_mapping else next(iter(tool.args), None)
+        return Attempt(playing, frame, place, hint, action, live, tool.description, sight, transparent, bare).answer()
+
+    duplicate = stand_in(tool, "_run", "_arun", answer)
+    duplicate.__dict__["response_format"] = "content"
+    return proceed(duplicate, tool_input, *args, **options)
+
+
+def _run_tool(tool: Any, args: Any, kwargs: Any, run_manager: Any, config: Any, call_id: str | None) -> Work[Any]:
+    def with_extras(method: Any, declared_by: Any) -> Any:
+        extras = {"run_manager": run_manager} if "run_manager" in inspect.signature(declared_by).parameters else {}
+        parameter = internals.config_parameter(declared_by)
+        return partial(method, *args, **kwargs, **extras, **({parameter: config} if parameter else {}))
+
+    def synchronously() -> Any:
+        if getattr(tool, "func", ...) is None:  # MCP's tools, for one, have only an async form.
+            return run_sync(complete(asynchronously))
+        return with_extras(tool._run, tool._run)()
+
+    async def asynchronously() -> Any:
+        return await with_extras(tool._arun, tool._run if type(tool)._arun is BaseTool._arun else tool._arun)()
+
+    result = yield from twin(synchronously, asynchronously)
+    content, artifact = result if tool.response_format == "content_and_artifact" else (result, None)
+    return internals.format_tool_output(content, artifact, call_id, tool.name)

@@ -1,0 +1,59 @@
+"""Putting one body in the place of a sync method and its async twin, within a replay only."""
+
+import copy
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from langgraph_multiverse.replay.actions import unrecorded_action
+from langgraph_multiverse.replay.guard import ACTIVE
+from langgraph_multiverse.replay.session import Permit
+from langgraph_multiverse.twins import Work, run_async, run_sync, twin
+
+Proceed = Callable[..., Work[Any]]
+"""Calls the original method, in whichever form the caller used."""
+
+
+def is_active(*args: Any, **kwargs: Any) -> bool:
+    active = ACTIVE.get()
+    # A thread or task that a node left running stays in the replay, unless a live call began it.
+    return active is not None and not (active.session.is_over and (active.session.is_real or type(active) is Permit))
+
+
+def wrap_pair(owner: Any, name: str, async_name: str, body: Callable[..., Work[Any]], applies: Any = is_active) -> None:
+    original, async_original = getattr(owner, name), getattr(owner, async_name)
+    proceed = partial(twin, original, async_original)
+
+    @wraps(original)
+    def called(*args: Any, **kwargs: Any) -> Any:
+        return run_sync(body(proceed, *args, **kwargs)) if applies(*args, **kwargs) else original(*args, **kwargs)
+
+    @wraps(async_original)
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        if applies(*args, **kwargs):
+            return await run_async(body(proceed, *args, **kwargs))
+        return await async_original(*args, **kwargs)
+
+    setattr(owner, name, called)
+    setattr(owner, async_name, awaited)
+
+
+def stand_in(target: Any, name: str, async_name: str, work: Callable[..., Work[Any]]) -> Any:
+    """A shallow copy with one pair of methods replaced, so that its callbacks and validation stay real."""
+    duplicate = copy.copy(target)
+
+    def called(*args: Any, run_manager: Any = None, **kwargs: Any) -> Any:
+        return run_sync(work(run_manager, args, kwargs))
+
+    async def awaited(*args: Any, run_manager: Any = None, **kwargs: Any) -> Any:
+        return await run_async(work(run_manager, args, kwargs))
+
+    # Resolving annotations is the dearest part of a tool call, and LangChain does it for each new function.
+    called.__annotations__ = awaited.__annotations__ = {}
+    duplicate.__dict__.update({name: called, async_name: awaited})
+    return duplicate
+
+
+def refuse_unrecorded(name: str) -> None:
+    if is_active():
+        unrecorded_action(ACTIVE.get().session, getattr(ACTIVE.get(), "playing", None), name)
