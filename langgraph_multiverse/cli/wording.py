@@ -21,14 +21,15 @@ _FLAGS = [
     (r"mv\.replay\(run, policy=ReplayPolicy\(models=\"(\w+)\"\)\)", r"--models \1"),
     (r"mv\.replay\(branch, policy=ReplayPolicy\(\.\.\.\)\)", "--stub, --simulator or --human"),
     (r"ReplayPolicy\(human=\.\.\.\)", "--human"),
+    (r"Multiverse\(graph, context=\.\.\.\)", "--context"),
     (r"\bin live_tools or live_nodes\b", "with --live-tool or --live-node"),
     (r"\bin pure_tools\b", "with --pure-tool"),
     (r"\breference_outputs=(?=[ .,])", "--reference"),
     (r"\ballow=\"(\w+)\"", r"--allow \1"),
     (r"\bmin_rate=(?=[ .,])", "--min-rate"),
     (r"\b(candidate|step)s=(?=[ .,])", r"--\1"),
-    (r"\b(allow|at|budget|guard|proposer|repeats|rounds|scope)=(?=[ .,])", r"--\1"),
-    (r"\bmv\.(attribute|shapley|faithfulness|drift|repair|resume)\b(?!\()", r"`multiverse \1`"),
+    (r"\b(allow|at|budget|guard|mask|proposer|repeats|rounds|scope|verifier)=(?=[ ,]|\.(?!\.))", r"--\1"),
+    (r"\bmv\.(attribute|shapley|faithfulness|drift|repair|resume|export)\b(?!\()", r"`multiverse \1`"),
 ]
 
 
