@@ -222,7 +222,7 @@ def test_a_traced_step_s_link_is_looked_up_on_a_click(smith, serve, page):
     travel = Travel()
     with tracing_context(enabled=True, client=smith.client(), project_name="refunds"):
         run = travel.say("Refund my trip to Paris")
-    smith.requests.clear()
+    smith.requests, smith.problems = [], []  # So far only LangChain's own tracer has sent anything.
     page.goto(serve(travel.mv).url("/run?id=trip&step=1"))
     assert smith.requests == []
     page.get_by_role("button", name="LangSmith").click()
