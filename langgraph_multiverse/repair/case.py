@@ -141,7 +141,8 @@ class Case:
         # A pass too rare for attribution to count on still shows the way, if redoing varies at all.
         for step in decisions(run := self.bench.run)[:1]:
             seen = self._rollouts.outcomes(arm := self._rollouts.arm(run, at=step.index))
-            if any(each.departed < len(run.steps) for each in seen) and not any(each.passed for each in seen):
+            borrowed_any = any(attempt.origin == "decision" for attempt in self.attempts)
+            if any(each.departed < len(run.steps) for each in seen) and not borrowed_any:
                 yield from self._redo(arm, DRAWS_FOR_LUCK)
         for search in self.searches if self.found is None else ():
             yield from self._search(search, *THOROUGH)

@@ -65,6 +65,9 @@ def single_sentences(bench: Bench) -> Masks:
 def _by_sentence(bench: Bench, mask: Intervention) -> Iterator[tuple[str, Intervention]]:
     if is_tool := isinstance(mask, kinds.ToolMask):
         mask = kinds.ToolSchemaPatch(target=mask.target, value="")
+    elif isinstance(mask, kinds.ToolResultSubstitution):
+        # Once one sentence has gone, the result's hash would no longer match for the next.
+        mask = mask.model_copy(update={"target": Target(call=mask.target.call)})
     change = bench.changes(mask)[0]
     before = both[0] if (both := texts(change)) else ""
     parts = wording.sentences(before)
@@ -92,8 +95,4 @@ def _readable(item: Input, prompts: list[str]) -> Intervention:
         return kinds.ContextMask(target=Target(text=text, artifact=item.target.hash))
     if item.target.kind == "chunk" and len(text) >= 20:
         return kinds.RetrievalSubstitution(target=Target(text=text), value=item.mask.value)
-    if item.target.kind == "tool_result":
-        # Aimed at the call alone, it would also answer a changed call, and pass for the stub that is lacking.
-        target = item.mask.target.model_copy(update={"artifact": item.target.hash})
-        return item.mask.model_copy(update={"target": target})
     return item.mask
