@@ -42,7 +42,10 @@ def trail(session: Session, sealer: Sealer, thread_id: str | None) -> list[dict[
     entries: list[dict[str, Any]] = []
     previous = None
     for seq, thread, stored in session.query(f"SELECT * FROM multiverse_audit WHERE {where} ORDER BY seq", parameters):
-        what, digest = f"Audit entry {seq}", stored[-_HASH_BYTES:]
+        what = f"Audit entry {seq}"
+        if not isinstance(stored, bytes):
+            raise damaged(what)
+        digest = stored[-_HASH_BYTES:]
         data = sealer.unseal(stored[:-_HASH_BYTES], what)
         if sealer.digest(data, _HASH_BYTES) != digest or _tag(sealer, unpack(data)["thread_id"]) != thread:
             raise damaged(what)

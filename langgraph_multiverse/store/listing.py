@@ -14,6 +14,7 @@ from langgraph_multiverse.store.database import Session, marks
 from langgraph_multiverse.store.ids import pack_name, sort_key, unpack_name
 from langgraph_multiverse.store.log import CHECKPOINT, Log
 from langgraph_multiverse.store.nodes import Links
+from langgraph_multiverse.store.sealing import damaged
 from langgraph_multiverse.store.store import Store
 from langgraph_multiverse.store.thawing import collector_paused
 
@@ -59,12 +60,15 @@ def _keys(session: Session, place: Mapping[str, Any], before: str | None, limit:
         tests["item = ?"] = sort_key(place["checkpoint_id"])
     if before:
         tests["item < ?"] = sort_key(before)
-    return session.query(
+    keys = session.query(
         "SELECT (SELECT name FROM multiverse_threads WHERE id = thread), space, item FROM multiverse_rows"
         f" WHERE {' AND '.join([f'kind = {CHECKPOINT}', *tests])}"
         " GROUP BY item, thread, space ORDER BY item DESC LIMIT ?",
         (*tests.values(), 2**61 if limit is None else max(limit, 0)),
     )
+    if any(type(part) is not bytes for key in keys for part in key):
+        raise damaged("The key of a checkpoint", "is malformed")
+    return keys
 
 
 def _load(

@@ -12,6 +12,8 @@ from langgraph_multiverse.errors import CorruptionError, FormatVersionError, Mul
 from langgraph_multiverse.saver import MultiverseSaver
 from tests.support.savers import chat, encrypted, everything_in, noise, put, say, sql, stored_bytes, thread
 
+RELEASED = Path(__file__).parents[1] / "released" / "storage-1.db"  # Written by `fill`.
+
 
 def fill(saver):
     store = saver.store
@@ -80,10 +82,9 @@ def test_a_damaged_thread_is_named_harms_no_other_and_can_be_deleted(saver, loca
 
 
 def test_fuzzing_the_file_never_gives_wrong_data_unnoticed_or_a_strange_error(tmp_path):
-    with MultiverseSaver(sound := tmp_path / "sound.db") as saver:
-        fill(saver)
+    with MultiverseSaver(shutil.copy(RELEASED, tmp_path)) as saver:
         expected = read_all(saver)
-    original, rng, noticed = sound.read_bytes(), random.Random(0), 0
+    original, rng, noticed = RELEASED.read_bytes(), random.Random(0), 0
     places = [place for place, byte in enumerate(original) if byte]
     for trial in range(400):
         data = bytearray(original)
@@ -107,7 +108,7 @@ def test_a_newer_format_is_refused(saver, location):
 
 
 def test_a_database_written_by_the_first_release_opens_whole(tmp_path):
-    file = shutil.copy(Path(__file__).parents[1] / "released" / "storage-1.db", tmp_path)
+    file = shutil.copy(RELEASED, tmp_path)
     with MultiverseSaver(file, create=False) as saver:
         latest, history, journal, branches, trail = read_all(saver)
         assert saver.store.verify().ok

@@ -52,12 +52,12 @@ class Server:
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(sql)
 
-    def control(self, action):
+    def control(self, action, mode="fast"):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
-        self._run(_program("pg_ctl"), action, "-D", "data", "-l", "log", "-w", "-m", "fast", "-o", options)
+        self._run(_program("pg_ctl"), action, "-D", "data", "-l", "log", "-w", "-m", mode, "-o", options)
 
     def remove(self):
-        self.control("stop")
+        self.control("stop", "immediate")
         shutil.rmtree(self.folder)
 
     @contextmanager
