@@ -6,7 +6,9 @@ python -m benchmarks.attribution_costs
 import random
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+from langgraph_multiverse import Cost
 from langgraph_multiverse.analysis.rollouts import Rollouts
 from langgraph_multiverse.twins import run_sync
 from tests.support.worlds import RULES, Chain, Slip, is_right, quoting_agent
@@ -32,18 +34,21 @@ def overhead(name, mv, run, verifier, inputs, count):
     print(f"{name}: a rollout {rolled:.1f} ms, the bare graph {plain:.1f} ms, {rolled / plain:.2f}x", flush=True)
 
 
-def waiting(trials=4):
-    totals = {}
-    for concurrency in (1, 8):
-        costs = []
-        for seed in range(trials):
-            world = Slip.drawn(10, random.Random(f"waiting {seed}"))
-            chain = Chain(world, seed=seed, latency=0.2).record()
-            costs.append(chain.mv.attribute(chain.run, chain.verifier(), concurrency=concurrency).cost)
-        totals[concurrency] = sum(cost.seconds for cost in costs)
-        calls = sum(cost.model_calls for cost in costs)
-        print(f"{trials} attributions, {concurrency} at a time: {totals[concurrency]:.0f} s, {calls} calls", flush=True)
-    print(f"8 at a time finish {totals[1] / totals[8]:.1f}x sooner")
+def waiting(repeats, trials=8):
+    def cost(seed, concurrency):
+        world = Slip.drawn(10, random.Random(f"waiting {seed}"))
+        chain = Chain(world, repeats=repeats, seed=seed, latency=0.2).record()
+        return chain.mv.attribute(chain.run, chain.verifier(), concurrency=concurrency).cost
+
+    # The slow ones mostly sleep, so they are timed side by side.
+    with ThreadPoolExecutor(trials) as pool:
+        slow = sum(pool.map(cost, range(trials), [1] * trials), Cost())
+    fast = sum((cost(seed, 8) for seed in range(trials)), Cost())
+    print(
+        f"{trials} attributions{'' if repeats else ', reworded'}: one rollout at a time {slow.seconds:.0f} s and "
+        f"{slow.model_calls} calls, eight {fast.seconds:.0f} s and {fast.model_calls} calls, "
+        f"{slow.seconds / fast.seconds:.1f}x sooner"
+    )
 
 
 def inputs(name, trials, *, bad, needed, lookups):
@@ -67,7 +72,8 @@ def main():
     inputs("3 model calls, 1 bad clause", 20, bad=1, needed=3, lookups=2)
     inputs("3 model calls, 2 bad clauses", 10, bad=2, needed=3, lookups=2)
     inputs("20 model calls, 1 bad clause", 10, bad=1, needed=3, lookups=19)
-    waiting()
+    waiting(repeats=True)
+    waiting(repeats=False)
 
 
 if __name__ == "__main__":
