@@ -240,5 +240,19 @@ def without_sync_durability(config: Any) -> Any:
     return {**config, "configurable": {**given, constants.CONFIG_KEY_DURABILITY: "async"}}
 
 
+def holds_whole_state(loop: Any) -> bool:
+    """Whether a loop's channels are what its last checkpoint would be: it is done, and has no untracked value."""
+    from langgraph.channels import UntrackedValue
+
+    untracked = any(
+        isinstance(channel, UntrackedValue) and channel.is_available() for channel in loop.channels.values()
+    )
+    return loop.status == "done" and not untracked
+
+
+def skip_exit_checkpoint(loop: Any) -> None:
+    loop.durability = "async"
+
+
 def loop_namespace(loop: Any) -> str:
     return "|".join(loop.checkpoint_ns)

@@ -13,6 +13,7 @@ from langchain_core.language_models import BaseLanguageModel
 
 _MODEL_METHODS = frozenset({"_generate", "_agenerate", "_stream", "_astream", "_call", "_acall"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_TASK_STARTS = frozenset({"run_with_retry", "arun_with_retry", "stream", "astream", "_run", "run"})
 _TASK_RUNNERS = ("langgraph.pregel", "asyncio.events", "asyncio.runners")
 
 
@@ -37,11 +38,16 @@ def in_handler(frame: FrameType) -> bool:
 
 
 def _implementer(start: FrameType) -> object:
-    for frame in callers(start):
+    # This runs for every model call, so it looks at a frame's module only where a task can begin.
+    frame: FrameType | None = start
+    while frame is not None:
         name = frame.f_code.co_name
+        if name in _TASK_STARTS and module_of(frame).startswith(_TASK_RUNNERS):
+            break
         fits = name in _MODEL_METHODS or name.startswith("on_")
         if fits and isinstance(owner := frame.f_locals.get("self"), BaseLanguageModel | BaseCallbackHandler):
             return owner
+        frame = frame.f_back
     return None
 
 

@@ -11,6 +11,7 @@ from langgraph_multiverse.capture.entries import CallEntry, Kept
 from langgraph_multiverse.capture.sinks import Sink
 from langgraph_multiverse.hashing import digest, link, plain
 from langgraph_multiverse.internals import is_automatic_id
+from langgraph_multiverse.store.cache import Cache
 
 _SECRET = re.compile(
     r"api.?key|secret|passw|credential|authorization|cookie|headers$|private.?key|access.?key|bearer"
@@ -31,6 +32,9 @@ def _scrub(value: Any) -> Any:
     if isinstance(value, list):
         return [_scrub(item) for item in value]
     return _URL_PASSWORD.sub("", value) if type(value) is str and "@" in value else value
+
+
+_known_settings: Cache[tuple[dict[str, Any], str]] = Cache(4 * 2**20)
 
 
 class _Part(NamedTuple):
@@ -80,11 +84,18 @@ def _settings(sink: Sink, params: Mapping[str, Any], last: _Part | None) -> _Par
     packed = _pack(params)
     if last and last.packed == packed:
         return last
+    if (known := _known_settings.get(packed)) is None:
+        known = _read_settings(params)
+        _known_settings.put(packed, known, 2 * len(packed))
+    return _Part(packed, 0, known[1], sink.freeze(known[0]))
+
+
+def _read_settings(params: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     given = {k: v for k, v in params.items() if v is not None and not k.startswith(("stream", "ls_"))}
     schemas: dict[str, Any] = {key: plain(given.pop(key)) for key in ("response_format", "functions") if key in given}
     tools = plain(given.pop("tools", []))
     settings: dict[str, Any] = {"tools": tools, "params": {**without_secrets(plain(given)), **schemas}}
-    return _Part(packed, 0, digest(settings), sink.freeze(settings))
+    return settings, digest(settings)
 
 
 def _messages(sink: Sink, messages: Sequence[BaseMessage], last: _Part | None) -> tuple[_Part, int]:

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-from langgraph.channels import UntrackedValue
 from langsmith import tracing_context, uuid7
 
 from langgraph_multiverse.capture.frames import Frame
@@ -16,7 +15,7 @@ from langgraph_multiverse.capture.state import snapshot_of
 from langgraph_multiverse.capture.tape import Feed, Tape
 from langgraph_multiverse.capture.tracing import trace_of
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.internals import copy_graph, graph_values
+from langgraph_multiverse.internals import copy_graph, graph_values, holds_whole_state
 from langgraph_multiverse.replay import messages, seams
 from langgraph_multiverse.replay.cached import ReplayedCache
 from langgraph_multiverse.replay.overlay import OverlayStore
@@ -84,10 +83,7 @@ class Invoker:
 
     def final_values(self) -> Callable[[], Any]:
         """Reads the state from the graph's own channels where it can, which spares a round trip to the saver."""
-        loop, own = self.session.loop, self._own
-        # A checkpoint also holds the writes of a superstep that did not finish, and no untracked values.
-        is_whole = loop is not None and own is not None and own.status == "completed"
-        if is_whole and not any(isinstance(c, UntrackedValue) and c.is_available() for c in loop.channels.values()):
+        if (loop := self.session.loop) is not None and holds_whole_state(loop):
             return partial(graph_values, loop.channels, self.graph.stream_channels_asis)
         return lambda: snapshot_of(self.graph, self.shown).values
 
@@ -96,6 +92,7 @@ class Invoker:
         session, venue, settings = self.session, self.venue, settings or {}
         recorder = self.recorder = ReplayRecorder(session)
         recorder.handler, run_id, self.error = _HANDLER, uuid7(), None
+        session.ends_in_memory = venue.in_memory and session.feed is session.source.tape.feeds[-1]
         recorder.had_context = venue.context is not None
         if self.cache:
             self.cache.recorder = recorder

@@ -74,6 +74,8 @@ def _ticking(tick: Callable[[Any], bool]) -> Callable[[Any], bool]:
             loop.stop, session.stop_at = session.stop_at or loop.stop, None
         if more := tick(loop):
             before_superstep(session, loop)
+        elif loop is session.loop and session.ends_in_memory and internals.holds_whole_state(loop):
+            internals.skip_exit_checkpoint(loop)
         return more
 
     return ticked

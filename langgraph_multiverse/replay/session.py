@@ -99,6 +99,8 @@ class Session:
         self.cut_off: Feed | None = None
         """That feed, once the replay has come to where a crash or a cancellation ended it."""
         self.loop: Any = None
+        self.ends_in_memory = False
+        """Whether the turn under way is a rollout's last, whose final checkpoint nothing would read."""
         self.on_superstep: Callable[[Any], None] | None = None
         self.nodes: dict[str, Any] = {}
         """By checkpoint namespace, the nodes of the graph that runs there."""
