@@ -73,7 +73,7 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
     mended = winner.mended if winner else ()
     unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]
     result = Repair.model_validate(fields | {"mended": mended, "unmended": unmended, "cost": rollouts.cost})
-    yield from rollouts.publish("repair", result)
+    result = yield from rollouts.publish("repair", result)
     details = {"repair_id": result.id, "verdict": result.verdict, "branch_id": result.branch and result.branch.id}
     yield from blocking(engine.store.audit, "repair", result.thread_id, details)
     return result
