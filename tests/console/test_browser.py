@@ -52,6 +52,7 @@ def test_a_failed_run_is_opened_stepped_edited_forked_compared_and_repaired(serv
     page.get_by_role("link", name="ticket-3").click()
 
     expect(page.locator("#step h2")).to_have_text("Step 0 Input")
+    page.wait_for_load_state()
     for key in ("End", "ArrowUp", "k", "ArrowLeft", "ArrowDown"):
         page.keyboard.press(key)
     expect(page.locator("#step h2")).to_have_text("Step 5 model")

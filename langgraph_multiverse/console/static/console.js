@@ -95,6 +95,7 @@ const showStep = coalesced(async () => {
 });
 
 function goTo(index) {
+  if (step === undefined) return; // The page is still arriving.
   index = Math.min(Math.max(index, 0), one("#step").dataset.length - 1);
   if (index === step) return;
   step = index;
