@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, SkipValidation, computed_field, model_serializer
+from pydantic import Field, WrapValidator, computed_field, model_serializer, model_validator
 
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.base import Lazy, LazyRecord, Record
@@ -17,6 +17,11 @@ Status = Literal["completed", "interrupted", "failed", "stopped"]
 StepKind = Literal["input", "resume", "edit", "node"]
 
 _NOTHING = Lazy.of(None)
+
+
+def _shared(hashes: Any, validate: Any) -> Any:
+    """All the steps of a wide superstep have the same parents, and a copy for each would be quadratic."""
+    return hashes if type(hashes) is tuple else validate(hashes)
 
 
 class Cost(Record):
@@ -96,7 +101,7 @@ class Step(LazyRecord):
     """Steps with the same layer ran in parallel."""
     enclosing: int | None = None
     """The index of the step whose subgraph or task this one belongs to."""
-    parent_hashes: SkipValidation[tuple[str, ...]] = Field(repr=False)
+    parent_hashes: Annotated[tuple[str, ...], WrapValidator(_shared)] = Field(repr=False)
     action_hash: str = Field(repr=False)
     output_hash: str = Field(repr=False)
     hash: str
@@ -205,6 +210,16 @@ class Run(LazyRecord, Viewable):
         from langgraph_multiverse.records.views import run_view
 
         return "run", run_view(self, whole=whole)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_values(cls, data: Any) -> Any:
+        return {**data, "lazy_values": Lazy.of(data["values"])} if isinstance(data, dict) and "values" in data else data
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """The tape belongs to an open store. Without it, a replay reads the run again."""
+        state = super().__getstate__()
+        return {**state, "__dict__": {**state["__dict__"], "tape": None}}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and self._identity == other._identity

@@ -3,6 +3,7 @@
 import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.capture.merkle import build_run
 from langgraph_multiverse.capture.sinks import AdoptingSink, JournalSink, MemorySink
 from langgraph_multiverse.capture.state import snapshot_of
-from langgraph_multiverse.errors import DivergenceError, ReplayError, UsageError
+from langgraph_multiverse.errors import DivergenceError, NotFoundError, ReplayError, UsageError
 from langgraph_multiverse.interventions.aim import Aim
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.records.branch import Branch
@@ -113,6 +114,9 @@ class Engine(Forks):
         return plan
 
     def plan_replay(self, of: RunLike | Branch, policy: PolicyLike) -> Plan:
+        if isinstance(of, str) and not self.store.thread(of):
+            with suppress(NotFoundError):
+                of = self.branch(of)
         if isinstance(of, Branch):
             source = self.source(self.base_of(of))
             aims, cut = self.aims_of(of, source)

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.checkpoint.memory import InMemorySaver
@@ -177,3 +179,15 @@ async def test_a_replays_stream_can_be_left_early(travel, run):
     assert list(await anext(chunks)) == ["model"]
     await chunks.aclose()
     assert [replay.status for replay in travel.mv.replays(run)] == ["stopped", "stopped"]
+
+
+def test_a_branch_can_be_replayed_by_its_id_or_name(travel, run):
+    branch = travel.mv.fork(run, CHEAP, name="cheap")
+    assert travel.mv.replay("cheap").branch_id == travel.mv.replay(branch.id).branch_id == branch.id
+
+
+def test_a_run_survives_pickling_and_json_and_still_replays(travel, run):
+    pickled, parsed = pickle.loads(pickle.dumps(run)), lm.Run.model_validate_json(run.model_dump_json())
+    assert (pickled.values, pickled.steps) == (run.values, run.steps)
+    assert parsed.model_dump() == run.model_dump()
+    assert travel.mv.replay(pickled).root_hash == travel.mv.replay(parsed).root_hash == run.root_hash
