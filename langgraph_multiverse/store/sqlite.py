@@ -34,6 +34,10 @@ class _Session(Session):
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
 
+    def __del__(self) -> None:
+        # A saver usually lives as long as its process. Python 3.13 would warn that it was never closed.
+        self.connection.close()
+
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return self.connection.execute(sql, parameters).fetchall()
 
