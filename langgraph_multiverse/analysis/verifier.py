@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
-import langsmith
+from langsmith import tracing_context
 
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.run import Run
@@ -49,7 +49,7 @@ class Verifier:
             else:
                 kwargs[parameter.name] = value
         # Evaluators trace themselves, and an analysis would be billed for one trace a rollout.
-        with langsmith.tracing_context(enabled=False):
+        with tracing_context(enabled=False):
             result = yield from blocking(self.function, *args, **kwargs)
             if inspect.isawaitable(result):
                 result = yield from on_a_loop(twin(lambda: result, lambda: result))

@@ -9,8 +9,9 @@ from langchain_core.messages import BaseMessage, RemoveMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, copy_checkpoint, empty_checkpoint
 from langgraph.checkpoint.base.id import uuid6
+from langgraph.graph.message import add_messages
 
-from langgraph_multiverse.capture.state import add_messages, bare, is_field, self_contained_values
+from langgraph_multiverse.capture.state import bare, is_field, self_contained_values
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.internals import DeltaSnapshot
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.graph.message import add_messages
 from langgraph.types import Overwrite
 
 from langgraph_multiverse.errors import MultiverseError
@@ -62,13 +63,6 @@ def snapshot_of(graph: Any, thread_id: str, checkpoint_id: str | None = None) ->
         if checkpoint_id or (saved := graph.checkpointer.get_tuple(address(thread_id))) is None:
             raise
         return graph.get_state(saved.config)
-
-
-def add_messages(old: Any, new: Any) -> Any:
-    # Imported late: it brings the whole graph runtime, which reading a run seldom needs.
-    from langgraph.graph import message
-
-    return message.add_messages(old, new)
 
 
 def bare(value: Any) -> Any:

@@ -7,6 +7,10 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
+from langchain_core.tracers.langchain import LangChainTracer
+from langsmith import get_current_run_tree
+from langsmith.run_helpers import get_tracing_context
+from langsmith.utils import get_tracer_project, tracing_is_enabled
 
 from langgraph_multiverse.capture.entries import TurnEnd, TurnStart, decode
 from langgraph_multiverse.errors import UsageError
@@ -24,12 +28,6 @@ _sharing = threading.Lock()
 
 def trace_of(config: RunnableConfig, run_id: UUID) -> Sequence[Any]:
     """`[trace id, run id, project]` if LangSmith traces this run."""
-    # Imported late: LangSmith's client doubles the start-up of a command that only reads.
-    from langchain_core.tracers.langchain import LangChainTracer
-    from langsmith import get_current_run_tree
-    from langsmith.run_helpers import get_tracing_context
-    from langsmith.utils import get_tracer_project, tracing_is_enabled
-
     callbacks = config.get("callbacks") or []
     handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
     tracer = next((handler for handler in handlers if isinstance(handler, LangChainTracer)), None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from langchain_core import language_models
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
@@ -114,7 +114,7 @@ def _patch_schema(payload: Mapping[str, Any], tool: Any) -> dict[str, Any]:
 
 def _reconfigure(payload: Mapping[str, Any], request: ModelRequest) -> ModelRequest:
     value = payload.get("value")
-    if isinstance(value, str | language_models.BaseChatModel | InProcess):
+    if isinstance(value, str | BaseChatModel | InProcess):
         return replace(request, model=value)
     if "ops" in payload:
         before = plain(dict(request.params))
