@@ -73,7 +73,8 @@ def test_a_tool_argument_is_part_of_the_hash_whatever_its_name():
 
 def test_hashes_are_the_same_in_another_process():
     value = "[{'b', 'a', 'c'}, datetime(2020, 1, 1, tzinfo=UTC), Decimal('1.5'), object()]"
-    code = f"from datetime import *; from decimal import *; from langgraph_multiverse.hashing import *; print(digest({value}))"
+    imports = "from datetime import *; from decimal import *; from langgraph_multiverse.hashing import *"
+    code = f"{imports}; print(digest({value}))"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.strip() == digest([{"a", "b", "c"}, datetime(2020, 1, 1, tzinfo=UTC), Decimal("1.5"), object()])
 

@@ -100,10 +100,12 @@ from langchain_core.tools import BaseTool
 from langgraph._internal._runnable import RunnableSeq
 from langgraph.pregel._loop import PregelLoop
 
-owners = [BaseChatModel, BaseRetriever, BaseTool, RunnableSeq, PregelLoop, threading.Thread, datetime.datetime, time, random, uuid]
+owners = [BaseChatModel, BaseRetriever, BaseTool, RunnableSeq, PregelLoop, threading.Thread]
+owners += [datetime.datetime, time, random, uuid]
 before = [dict(vars(owner)) for owner in owners]
 def changed():
-    return sum(vars(owner)[name] is not value for owner, old in zip(owners, before) for name, value in old.items() if callable(value))
+    members = [(owner, name, value) for owner, old in zip(owners, before) for name, value in old.items()]
+    return sum(vars(owner)[name] is not value for owner, name, value in members if callable(value))
 
 from tests.support.travel import Travel
 travel = Travel()

@@ -5,6 +5,8 @@ import sys
 import langgraph_multiverse as lm
 from tests.support.transcripts import Player, conversations
 
+MODULE = "tests.replay.test_real_conversations"
+
 
 def check(location):
     """Runs in a new process: replay each conversation, and fork it at its last tool result."""
@@ -33,7 +35,7 @@ def test_every_real_conversation_replays_in_a_new_process_and_forks_at_its_last_
             player.play(callbacks=[lm.MultiverseCallbackHandler(saver)])
             facts = {"hash": lm.Multiverse(player.graph).run(player.thread_id).root_hash, "live": 0, "same_state": True}
             expected[player.thread_id] = facts | ({"diverges_there": True, "tools_run": 0} if player.tool_calls else {})
-    code = "import json, sys; from tests.replay.test_real_conversations import check; print(json.dumps(check(sys.argv[1])))"
+    code = f"import json, sys; from {MODULE} import check; print(json.dumps(check(sys.argv[1])))"
     command = [sys.executable, "-c", code, tmp_path / "runs.db"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE, check=True)
     assert len(expected) == 100
