@@ -52,9 +52,13 @@ def read_edit(saver: Saver, before: CheckpointTuple, after: CheckpointTuple) -> 
     }
 
 
+def edited_values(edit: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: change[1] for name, change in edit["values"].items()}
+
+
 def edit_hash(edit: Mapping[str, Any]) -> str:
     scheduled = {name: value for name, value in edit["control"].items() if value}
-    return digest([{name: change[1] for name, change in edit["values"].items()}, scheduled])
+    return digest([edited_values(edit), scheduled])
 
 
 def make_edit(saver: Saver, config: RunnableConfig, edit: Mapping[str, Any], specs: Mapping[str, Any] | None) -> None:

@@ -11,6 +11,7 @@ from langchain_core.messages import ToolMessage
 from langgraph.func import entrypoint
 
 from langgraph_multiverse.capture import failures
+from langgraph_multiverse.capture.edits import edited_values
 from langgraph_multiverse.capture.entries import CallEntry, Kept, StepEnd, TurnStart
 from langgraph_multiverse.capture.requests import plain_request
 from langgraph_multiverse.capture.tape import Feed, Scope, Tape, TapeCall, TapeStep
@@ -223,7 +224,7 @@ class _Builder:
 
 def _fed(start: TurnStart) -> Any:
     fed = thaw(start.input)
-    return plain({name: change[1] for name, change in fed["values"].items()} if start.kind == "edit" else fed)
+    return plain(edited_values(fed) if start.kind == "edit" else fed)
 
 
 def _update(taped: TapeStep) -> Any:

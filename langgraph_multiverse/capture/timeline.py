@@ -48,7 +48,7 @@ class Timeline:
     def entries(self, last_turn: str | None = None) -> list[Entry]:
         """`last_turn` leaves out later turns, which a checkpoint cannot do for those that wrote none."""
         turns: dict[bytes, list[Entry]] = {}
-        for entry in map(decode, self.saver.store.journal(self.thread_id, preload=True)):
+        for entry in map(decode, self.saver.store.journal(self.thread_id)):
             if type(entry) is TurnStart or entry.turn in turns:
                 turns.setdefault(entry.turn, []).append(entry)
         ordered = list(turns.values())

@@ -23,6 +23,10 @@ class Cut:
     def order(self) -> tuple[int, int]:
         return self.index, self.call.entry.id if self.call else -1
 
+    @property
+    def call_id(self) -> str | None:
+        return f"{self.index}.{self.call.step.calls.index(self.call)}" if self.call else None
+
     def keeps_start(self, address: str) -> bool:
         return address in self.open or self.keeps(address)
 

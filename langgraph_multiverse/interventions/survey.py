@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from langchain_core.messages import AIMessage
 from langgraph.store.base import Item
 
+from langgraph_multiverse.capture.edits import edited_values
 from langgraph_multiverse.capture.merkle import answers_of, thaw
 from langgraph_multiverse.capture.message_ids import IdDealer, KnownIds
 from langgraph_multiverse.capture.requests import request_messages
@@ -199,10 +200,6 @@ class Survey:
                 for position, proposed in enumerate(reply.tool_calls if isinstance(reply, AIMessage) else ()):
                     if proposed["id"] == call.entry.tool_call_id:
                         yield other, position
-
-
-def edited_values(edit: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: change[1] for name, change in edit["values"].items()}
 
 
 def stored_items(operation: str, response: Any) -> Any:

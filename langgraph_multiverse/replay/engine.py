@@ -299,7 +299,7 @@ class Stage:
         engine = self.engine
         own, cut, policy = rolled.tape.notes["rollout"]
         if branch is None:
-            at = f"{cut.index}.{cut.call.step.calls.index(cut.call)}" if cut.call else cut.index
+            at = cut.call_id or cut.index
             branch = yield from blocking(engine.fork, self.run, own, at=at, name=name or "rollout", policy=policy)
         aims = [
             aim.for_replay(inherited=True)

@@ -83,15 +83,14 @@ class Forks(History):
             raise InterventionError(f"Checkpoint {checkpoint_id!r} is not part of run {run.thread_id!r}.")
         saved = self.saver.get_tuple(address(*found))
         superstep = saved.metadata["step"] if saved else -1
-        if not found[2]:
-            feeds = [feed.index for feed in run.tape.feeds if feed.start.checkpoint_id == checkpoint_id]
-        later = [s for s in run.tape.steps if s.is_shown and s.start.ns == found[2] and s.start.superstep > superstep]
-        if found[2]:
-            earlier = [s for s in run.tape.steps if s.start.ns == found[2]]
-            return int(later[0].index if later else earlier[-1].index + 1)
-        first = later[0] if later else None
+        ns = found[2]
+        steps = [step for step in run.tape.steps if step.start.ns == ns]
+        first = next((step for step in steps if step.is_shown and step.start.superstep > superstep), None)
+        if ns:
+            return int(first.index if first else steps[-1].index + 1)
         if first and saved and saved.metadata.get("source") == "input":
             return int(first.feed.index)
+        feeds = [feed.index for feed in run.tape.feeds if feed.start.checkpoint_id == checkpoint_id]
         return int(min([*feeds, first.index if first else len(run.steps)]))
 
     def aim(
@@ -142,7 +141,7 @@ class Forks(History):
             base_turn=parent.base_turn if parent else last_turn(run),
             checkpoint_id=self._checkpoint_before(source, cut.index),
             step=cut.index,
-            call=f"{cut.index}.{cut.call.step.calls.index(cut.call)}" if cut.call else None,
+            call=cut.call_id,
             parent_branch_id=parent.id if parent else run.branch_id,
             policy=parent.policy.overridden_by(stated) if parent else stated,
             interventions=everything,

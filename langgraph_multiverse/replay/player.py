@@ -8,7 +8,7 @@ from typing import Any
 
 from langgraph.types import Command
 
-from langgraph_multiverse.capture.edits import edit_hash, make_edit
+from langgraph_multiverse.capture.edits import edit_hash, edited_values, make_edit
 from langgraph_multiverse.capture.entries import TurnEnd, TurnStart
 from langgraph_multiverse.capture.frames import wall_clock
 from langgraph_multiverse.capture.merkle import answers_of, exact_input, thaw
@@ -22,7 +22,7 @@ from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
 from langgraph_multiverse.interventions.states import edit_input
-from langgraph_multiverse.interventions.survey import edited_values, question_place
+from langgraph_multiverse.interventions.survey import question_place
 from langgraph_multiverse.records.run import Source
 from langgraph_multiverse.replay.actions import apart
 from langgraph_multiverse.replay.invoker import (

@@ -73,7 +73,7 @@ class Store:
         if str(thread_id) in self.shared.buffers:
             await self.shared.offload(self.flush, thread_id)
 
-    def journal(self, thread_id: str, *, preload: bool = False) -> list[Any]:
+    def journal(self, thread_id: str) -> list[Any]:
         """All entries, buffered ones included. Their values are always loaded with them."""
         self.flush(thread_id)
         return self.read(thread_id, lambda log: journal.read(log, self.serde)) or []

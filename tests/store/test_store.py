@@ -47,7 +47,7 @@ def test_a_value_read_from_a_thread_can_be_written_after_that_thread_is_gone(sav
     saver.store.append("t", [{"deep": [saver.store.freeze(messages)]}])
     saver.close()
     with MultiverseSaver(location) as second:
-        frozen = second.store.journal("t", preload=True)[0][0]["deep"][0]
+        frozen = second.store.journal("t")[0][0]["deep"][0]
         second.delete_thread("t")
         second.store.append("other", [second.store.extend(frozen, [AIMessage("more")])])
     with MultiverseSaver(location) as third:
