@@ -1,11 +1,14 @@
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import requests
@@ -14,7 +17,7 @@ from langchain_core.tools import tool
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
 
-from langgraph_multiverse import BlockedCallError, Multiverse, MultiverseSaver, UsageError, effect, uuid4
+from langgraph_multiverse import BlockedCallError, Multiverse, MultiverseSaver, NotFoundError, UsageError, effect, uuid4
 from tests.support.models import call
 from tests.support.providers import LoopbackServer
 from tests.support.shapes import FARE, HELLO, Turn, World, assert_reproduces, delegating, run_async, tag
@@ -87,28 +90,64 @@ def assert_resumes(folder, resume=Multiverse.resume):
         assert len(world.entries()) == len(EXPECTED)
 
 
-def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
+class Kill(NamedTuple):
+    """LangGraph saves in the background, so a crash can find any number of checkpoints and writes still unsaved."""
+
+    call: int
+    mode: str = "invoke"
+    checkpoints: int | None = None
+    writes: int | None = None
 
 
 KILLS = [
-    (0, "invoke"),
-    (2, "invoke"),
-    (4, "ainvoke"),
-    (7, "invoke"),
-    (9, "durability sync"),
-    (10, "durability exit"),
+    Kill(0, "durability sync"),
+    Kill(2),
+    Kill(4, "ainvoke"),
+    Kill(7),
+    Kill(9, "durability sync"),
+    Kill(10, "durability exit"),
+    Kill(0, checkpoints=1, writes=0),
+    *(Kill(4, checkpoints=checkpoints, writes=writes) for checkpoints in range(4) for writes in range(3)),
 ]
+TOO_SOON = Kill(0, checkpoints=0, writes=0)
+
+
+def lagging(method, count, landed):
+    """The saver's method, of which only the first calls get through."""
+    numbers = itertools.count()
+
+    def limited(config, *args, **kwargs):
+        if next(numbers) >= count:
+            return config
+        result = method(config, *args, **kwargs)
+        landed.release()
+        return result
+
+    return limited
+
+
+def crash(folder, case):
+    landed = threading.Semaphore(0)
+
+    def end():
+        for _ in range((case.checkpoints or 0) + (case.writes or 0)):
+            landed.acquire()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    world = Journal(folder, case.call, end)
+    if case.checkpoints is not None:
+        world.saver.put = lagging(world.saver.put, case.checkpoints, landed)
+        world.saver.put_writes = lagging(world.saver.put_writes, case.writes, landed)
+    world.record(booking(world), mode=case.mode)
 
 
 def crash_each(root):
     """Runs in a fresh interpreter, which forks one victim for each case so as to import LangGraph once."""
-    for number, (fatal, mode) in enumerate(KILLS):
+    for number, case in enumerate([*KILLS, TOO_SOON]):
         (folder := root / str(number)).mkdir()
         if (victim := os.fork()) == 0:
             try:
-                world = Journal(folder, fatal, kill)
-                world.record(booking(world), mode=mode)
+                crash(folder, case)
             finally:
                 os._exit(1)
         assert os.waitstatus_to_exitcode(os.waitpid(victim, 0)[1]) == -signal.SIGKILL
@@ -122,9 +161,18 @@ def crashed(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("number", range(len(KILLS)), ids=map(str, KILLS))
+@pytest.mark.parametrize("number", range(len(KILLS)), ids=[str(tuple(case)) for case in KILLS])
 def test_after_kill_9_each_call_has_run_exactly_once(crashed, number):
     assert_resumes(crashed / str(number))
+
+
+def test_a_run_killed_before_any_call_or_write_had_finished_leaves_nothing_and_is_started_again(crashed):
+    world = Journal(crashed / str(len(KILLS)))
+    with world.saver:
+        with pytest.raises(NotFoundError):
+            Multiverse(booking(world)).resume("t")
+        world.record(booking(world))
+    assert [entry.partition(":")[0] for entry in world.entries()] == EXPECTED
 
 
 def fail():
