@@ -1,6 +1,5 @@
 """Commands that take a run elsewhere: to a browser, a file, another database or LangSmith."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,26 +39,24 @@ def serve(
     Example:
       multiverse serve --db runs.db --graph agent:graph --verifier checks:passed
     """
-    import webbrowser
-
+    from langgraph_multiverse import console
     from langgraph_multiverse.cli import opening, replaying, values
-    from langgraph_multiverse.console.server import Console
+
+    def announce(url: str) -> None:
+        terminal.document({"url": url})
+        terminal.line("The Multiverse Console is at ", (url, "cyan"))
+        terminal.note("Press Ctrl-C to stop it.")
 
     reader = opening.open_either(terminal, study.program)
-    console = Console(
+    console.serve(
         reader,
         port=port,
         verifier=values.verifier(study.judge) if study.judge.verifier else None,
         proposer=values.model(proposer, "--proposer") if proposer else None,
+        open_browser=open_browser,
+        announce=announce,
         **values.study(study, replaying.standing_policy(reader)),
     )
-    with suppress(KeyboardInterrupt):
-        terminal.document({"url": console.url()})
-        terminal.line("The Multiverse Console is at ", (console.url(), "cyan"))
-        terminal.note("Press Ctrl-C to stop it.")
-        if open_browser:
-            webbrowser.open(console.url())
-        console.run()
 
 
 def report(terminal: "Terminal", run: RunName, db: Db = None, output: Output = None) -> None:

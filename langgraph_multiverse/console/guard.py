@@ -1,16 +1,38 @@
-"""Who may use the console: this machine's browser, given the token, from the console's own pages."""
+"""Who may use the console: whoever has the token, from this machine and from the console's own pages.
 
+A browser sends a host's cookies to all of its ports, and so to every other local server. It therefore gets no cookie.
+It keeps the token in `localStorage`, which is the port's own, and the console's script adds it to each request.
+"""
+
+import base64
+import hashlib
 import secrets
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+# A reload or a new tab asks without the token. Its 401 page asks again, if this browser has one that it has not tried.
+_ASK_AGAIN = """
+const url = new URL(location);
+if (localStorage.token && url.searchParams.get("token") !== localStorage.token) {
+  url.searchParams.set("token", localStorage.token);
+  document.documentElement.hidden = true;
+  location.replace(url);
+}
+"""
+_ASK_AGAIN_HASH = base64.b64encode(hashlib.sha256(_ASK_AGAIN.encode()).digest()).decode()
+_NO_TOKEN = "Open the URL that `multiverse serve` printed. Its token is new each time."
+_NO_TOKEN_PAGE = (
+    '<!doctype html><html lang="en"><meta name="color-scheme" content="light dark"><title>Multiverse</title>'
+    f"<script>{_ASK_AGAIN}</script><p>{_NO_TOKEN}</p></html>"
+)
 
 HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        f"default-src 'none'; script-src 'self' 'sha256-{_ASK_AGAIN_HASH}'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -28,34 +50,33 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        # Cookies are shared among a host's ports, and several consoles may be open at once.
-        cookie = f"multiverse-{scope['server'][1]}"
         is_invited = request.method == "GET" and self._is_token(request.query_params.get("token"))
-        refusal = self._refusal(request, cookie, is_invited)
+        refusal = self._refusal(request, is_invited)
 
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(HEADERS)
-                if is_invited and refusal is None:
-                    headers.append("Set-Cookie", f"{cookie}={self.token}; Path=/; HttpOnly; SameSite=Strict")
+                if is_invited and refusal is None and not _is_browser(request.headers):
+                    # Python's cookie jars keep to `Port`.
+                    attributes = f"Path=/; HttpOnly; SameSite=Strict; Port={_address(request)[1]}"
+                    headers.append("Set-Cookie", f"{_cookie_name(request)}={self.token}; {attributes}")
             await send(message)
 
         await (refusal or self.app)(scope, receive, send_guarded)
 
-    def _refusal(self, request: Request, cookie: str, is_invited: bool) -> Response | None:
+    def _refusal(self, request: Request, is_invited: bool) -> Response | None:
         headers = request.headers
-        host = headers.get("host", "").lower()
-        name, _, port = host.rpartition(":")
         # Any port will do, since an SSH tunnel may end on another.
-        if (name if port.isdecimal() else host) not in _LOOPBACK:
+        if _address(request)[0] not in _LOOPBACK:
             return _refuse(request, 403, "The console answers only as 127.0.0.1 or localhost.")
-        given = request.query_params.get("token"), request.cookies.get(cookie), headers.get("authorization")
-        if not any(map(self._is_token, given)):
-            return _refuse(request, 401, "Open the URL that `multiverse serve` printed. Its token is new each time.")
-        is_followed_link = is_invited and headers.get("sec-fetch-dest") == "document"
-        is_foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not is_followed_link
-        if is_foreign or headers.get("origin") not in (None, f"http://{host}"):
+        is_page = request.method == "GET" and headers.get("sec-fetch-dest") == "document"
+        is_foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        cookie = request.cookies.get(_cookie_name(request))
+        if not any(map(self._is_token, (request.query_params.get("token"), cookie, headers.get("authorization")))):
+            return _refuse(request, 401, _NO_TOKEN, _NO_TOKEN_PAGE if is_page and not is_foreign else None)
+        is_other_origin = headers.get("origin") not in (None, f"http://{headers['host'].lower()}")
+        if is_other_origin or (is_foreign and not (is_invited and is_page)):
             return _refuse(request, 403, "The console takes no requests from other sites.")
         return None
 
@@ -63,8 +84,26 @@ class Guard:
         return secrets.compare_digest((given or "").removeprefix("Bearer ").encode(), self.token.encode())
 
 
-def _refuse(request: Request, status: int, reason: str) -> Response:
+def _address(request: Request) -> tuple[str, str]:
+    """The host and the port that the client asked for."""
+    host = request.headers.get("host", "").lower()
+    name, _, port = host.rpartition(":")
+    return (name, port) if port.isdecimal() else (host, "80")
+
+
+def _cookie_name(request: Request) -> str:
+    """One jar may serve several consoles."""
+    return f"multiverse-{request.scope['server'][1]}"
+
+
+def _is_browser(headers: Headers) -> bool:
+    return "sec-fetch-site" in headers or headers.get("user-agent", "").startswith("Mozilla/")
+
+
+def _refuse(request: Request, status: int, reason: str, page: str | None = None) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    if page:
+        return HTMLResponse(page, status, headers)
     if request.scope["path"].startswith("/api/"):
         return JSONResponse({"error": reason}, status, headers)
     return PlainTextResponse(reason, status, headers)

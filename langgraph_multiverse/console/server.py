@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import secrets
 import socket
 import webbrowser
 from collections.abc import Callable, Iterator
@@ -27,6 +26,8 @@ from langgraph_multiverse.reader import Reader
 HOST = "127.0.0.1"
 PORT = 8765
 _PARTING_SECONDS = 5
+# Longer than clients keep a connection. Closed by this end, it may be closed just as a request sets out on it.
+_IDLE_SECONDS = 600
 _STYLED = ("langgraph_multiverse.console", "langgraph_multiverse.render")
 
 VIEWS: dict[str, Callable[..., Any]] = {
@@ -73,13 +74,14 @@ class Console:
         if not isinstance(reader, Reader):
             raise UsageError(f"The console takes a Multiverse or Reader.open(db), not {type(reader).__name__}.")
         self.workspace = Workspace(reader, verifier, proposer, options)
-        self.token = secrets.token_urlsafe(24)
+        self.token = self.workspace.token
         self._socket = _listen(port)
         for name in templates().list_templates():
             templates().get_template(name)  # Compiled now, so that the first page need not wait.
         self.origin = f"http://{HOST}:{self._socket.getsockname()[1]}"
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
-        config = uvicorn.Config(self._application(), lifespan="off", ws="none", proxy_headers=False, **quiet)
+        plain: dict[str, Any] = {"lifespan": "off", "ws": "none", "proxy_headers": False}
+        config = uvicorn.Config(self._application(), timeout_keep_alive=_IDLE_SECONDS, **quiet, **plain)
         self._server = uvicorn.Server(config)
 
     def url(self, path: str = "/") -> str:
@@ -109,6 +111,10 @@ class Console:
         return Guard(Starlette(routes=routes, exception_handlers={404: unknown}), self.token)
 
 
+def _print_url(url: str) -> None:
+    print(f"The Multiverse Console is at {url}\nPress Ctrl-C to stop it.", flush=True)
+
+
 def serve(
     reader: Reader,
     *,
@@ -116,15 +122,15 @@ def serve(
     verifier: Callable[..., Any] | None = None,
     proposer: Any = None,
     open_browser: bool = False,
-    path: str = "/",
+    announce: Callable[[str], object] = _print_url,
     **options: Unpack[Options],
 ) -> None:
-    """Print the console's URL, and serve it until Ctrl-C. A `Multiverse` can also fork, analyse and repair."""
+    """Give `announce` the console's URL, and serve until Ctrl-C. A `Multiverse` can also fork, analyse and repair."""
     console = Console(reader, port=port, verifier=verifier, proposer=proposer, **options)
     with contextlib.suppress(KeyboardInterrupt), _seldom_collecting():
-        print(f"The Multiverse Console is at {console.url(path)}\nPress Ctrl-C to stop it.", flush=True)
+        announce(console.url())
         if open_browser:
-            webbrowser.open(console.url(path))
+            webbrowser.open(console.url())
         console.run()
 
 

@@ -1,5 +1,6 @@
 """The other views. None of them runs anything."""
 
+import copy
 import re
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -85,8 +86,7 @@ def audit(workspace: Workspace, id: str | None = None, page: PositiveInt = 1) ->
 
 
 def job(workspace: Workspace, id: str) -> Response:
-    found = workspace.jobs.get(id)
-    is_running = found.is_running
+    found = copy.copy(workspace.jobs.get(id))  # It goes on while its page is drawn.
     run = workspace.run(found.thread_id)
     steps = []
     # The replay's thread is written as it runs, so reading it shows how far it has got.
@@ -95,10 +95,10 @@ def job(workspace: Workspace, id: str) -> Response:
             replay = workspace.reader.run(origin.thread_id)
         except (NotFoundError, NotRecordedError):
             continue
-        steps = [outline(replay, step) for step in replay.steps[-WATCHED_STEPS:]]
-        steps = [step | {"status": "running"} if is_running and step["status"] == "stopped" else step for step in steps]
-        steps = [step | {"thread_id": replay.thread_id} for step in steps]
-    context = {"job": found, "is_running": is_running, "steps": steps}
+        for step in replay.steps[-WATCHED_STEPS:]:
+            status = "running" if found.is_running and step.status == "stopped" else step.status
+            steps.append(outline(replay, step) | {"status": status, "thread_id": replay.thread_id})
+    context = {"job": found, "steps": steps}
     return draw(workspace, "job.html", run=head(run), findings=workspace.findings(run), **context)
 
 

@@ -90,7 +90,8 @@ def _json(data: Any, status: int = 200) -> Response:
 async def _body(request: Request) -> dict[str, Any]:
     body = bytearray()
     async for chunk in request.stream():
-        if len(body := body + chunk) > LARGEST_BODY:
+        body += chunk
+        if len(body) > LARGEST_BODY:
             raise LimitError(f"A request may hold {LARGEST_BODY >> 20} MiB at most.")
     try:
         given = json.loads(body)

@@ -1,5 +1,6 @@
 """What one console has open: the store, the graph if it was given one, and what it has read."""
 
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -40,6 +41,7 @@ class Workspace:
         self.settings = checked(options)  # type: ignore[arg-type]
         if verifier is not None:
             Verifier(verifier, self.settings.reference_outputs, self.settings.threshold)
+        self.token = secrets.token_urlsafe(24)
         self.jobs = Jobs()
         self._judged: dict[str, tuple[str, str]] = {}
         self._summaries: dict[ThreadInfo, RunSummary] = {}

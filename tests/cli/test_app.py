@@ -5,13 +5,13 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import typer.main
 
 from langgraph_multiverse.cli.app import app
+from tests.support.waiting import PATIENCE, interruptible, until
 
 COMMANDS = typer.main.get_command(app).commands
 MULTIVERSE = sys.executable, "-m", "langgraph_multiverse"
@@ -121,17 +121,22 @@ def test_what_the_users_code_prints_stays_out_of_the_json(tickets):
 
 def test_ctrl_c_keeps_the_finished_rollouts(multiverse, tickets):
     Path("checks.py").write_text(
+        "import itertools, pathlib, time\n"
         "from langgraph_multiverse import demo\n"
+        "judged = itertools.count()\n"
         "def verifier(outputs):\n"
-        "    with open('judged', 'a') as log: log.write('.')\n"
+        "    if next(judged) == 16 and pathlib.Path('hold').exists():\n"
+        "        pathlib.Path('held').touch()\n"
+        "        while pathlib.Path('hold').exists(): time.sleep(0.01)\n"
         "    return demo.verifier(outputs)\n"
     )
+    Path("hold").touch()
     command = "drift", "ticket-3", "--verifier", "checks:verifier", "--json"
-    with subprocess.Popen([*MULTIVERSE, *command, "--repeats", "500"], stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not (os.path.exists("judged") and os.path.getsize("judged") > 15):
-            time.sleep(0.02)
+    with interruptible("from langgraph_multiverse.cli import main; main()", *command, "--repeats", "500") as process:
+        until(lambda: process.poll() is not None or os.path.exists("held"))
         process.send_signal(signal.SIGINT)
-        told = process.communicate(timeout=60)[1]
+        os.remove("hold")
+        told = process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 130
     assert told.splitlines()[-1].startswith("Stopped. The finished rollouts are stored")
     assert multiverse(*command, "--repeats", "6").json["reused"] >= 8

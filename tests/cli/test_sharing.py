@@ -1,8 +1,5 @@
 import json
 import os
-import signal
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +9,7 @@ from langsmith import tracing_context
 
 from langgraph_multiverse import MultiverseSaver, demo
 from tests.support.langsmith_server import KEY, LangSmith
+from tests.support.waiting import PATIENCE, interrupt, interruptible
 
 CHEAPER = json.dumps({"kind": "tool_result_substitution", "tool": "get_order", "value": "paid $7"})
 
@@ -37,16 +35,14 @@ def test_a_report_is_one_page_with_the_runs_branches(multiverse, tickets):
 
 
 def test_serve_gives_its_url_answers_only_with_the_token_and_stops_cleanly(tickets):
-    command = [sys.executable, "-m", "langgraph_multiverse", "serve", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stdout.readline().split()[-1]
-            with httpx.Client(trust_env=False, follow_redirects=True, timeout=60) as browser:
-                assert browser.get(url.partition("?")[0] + "api/runs").status_code == 401
-                assert "ticket-3" in browser.get(url).text
-        finally:
-            server.send_signal(signal.SIGINT)
-        assert (server.communicate(timeout=60)[1], server.returncode) == ("Press Ctrl-C to stop it.\n", 0)
+    with interruptible("from langgraph_multiverse.cli import main; main()", "serve", "--port", "0") as server:
+        url = server.stdout.readline().split()[-1]
+        runs = url.partition("?")[0] + "api/runs"
+        with httpx.Client(trust_env=False, timeout=PATIENCE) as client:
+            assert client.get(runs).status_code == 401
+            assert "ticket-3" in client.get(url).text
+            assert client.get(runs).json()["total"] == 3
+        assert interrupt(server) == (0, "Press Ctrl-C to stop it.\n")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 import asyncio
 import json
 import threading
-import time
 
 import pytest
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -12,13 +11,13 @@ from langgraph_multiverse.console.web import LARGEST_BODY
 from langgraph_multiverse.listing import results
 from tests.support.shapes import record_shape
 from tests.support.travel import Travel
+from tests.support.waiting import PATIENCE, until
 
 
 def finished(console, answer):
     assert answer.status_code == 200, answer.text
     job = console.workspace.jobs.get(answer.json()["url"].partition("=")[2])
-    while job.is_running:
-        time.sleep(0.01)
+    until(lambda: not job.is_running)
     return job
 
 
@@ -107,14 +106,14 @@ def test_a_stopped_analysis_keeps_what_it_paid_for(serve, shop, monkeypatch):
 
     def held_report(job, progress):
         is_rolling.set()
-        may_go_on.wait(30)
+        may_go_on.wait(PATIENCE)
         report(job, progress)
 
     monkeypatch.setattr(Job, "report", held_report)
     console = serve(shop, verifier=demo.verifier)
     start = {"id": "ticket-3", "task": "drift", "budget": 1000}
     answer = console.client.post("/api/analyse", json=start)
-    assert is_rolling.wait(30)
+    assert is_rolling.wait(PATIENCE)
     console.client.post("/api/stop", json={"job": answer.json()["url"].partition("=")[2]})
     may_go_on.set()
     job = finished(console, answer)
@@ -161,7 +160,7 @@ def test_a_stopped_branch_starts_no_further_steps(serve, is_async):
         if is_recorded.is_set():
             counted.append(state)
             is_inside.set()
-            may_go_on.wait(30)
+            may_go_on.wait(PATIENCE)
         return {"messages": [("ai", "again")]}
 
     async def acount(state):
@@ -174,7 +173,7 @@ def test_a_stopped_branch_starts_no_further_steps(serve, is_async):
     is_recorded.set()
     console = serve(mv)
     answer = console.client.post("/api/redo", json={"id": "t", "step": 1})
-    assert is_inside.wait(30)
+    assert is_inside.wait(PATIENCE)
     console.client.post("/api/stop", json={"job": answer.json()["url"].partition("=")[2]})
     may_go_on.set()
     assert (finished(console, answer).destination, len(counted)) == (None, 1)

@@ -9,32 +9,12 @@ from langsmith.utils import get_env_var
 from playwright.sync_api import expect
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, ReplayPolicy, demo
-from langgraph_multiverse.console import stepping
-from tests.support.console import LAPTOP, MARKUP, chromium
+from langgraph_multiverse.console import stepping, workspace
+from tests.support.console import LAPTOP, MARKUP
 from tests.support.langsmith_server import KEY, LangSmith
 from tests.support.models import ScriptedModel, call
 from tests.support.travel import Travel, script
-
-expect.set_options(timeout=120_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def page(browser):
-    """A page that fails its test on a script error, a broken content policy or a request to another host."""
-    problems = []
-    with browser.new_context(viewport=LAPTOP) as context:
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda said: "Content Security Policy" in said.text and problems.append(said.text))
-        page.on("request", lambda to: to.url.startswith(("http://127.0.0.1:", "file:")) or problems.append(to.url))
-        yield page
-    assert problems == []
+from tests.support.waiting import PATIENCE
 
 
 def edit(page, label, text):
@@ -60,6 +40,8 @@ def test_a_failed_run_is_opened_stepped_edited_forked_compared_and_repaired(serv
     expect(page.locator("#changes .where")).to_have_text("+/messages/5")
     page.keyboard.press("/")
     page.keyboard.type("COUPON")
+    # A pause in the typing shows the many matches of a part of the word. Only a list of texts waits those out.
+    expect(page.locator("#state mark")).to_have_text(["coupon"])
     expect(page.locator("#state .match")).to_have_text(re.compile("/messages/2/content.*with a coupon", re.S))
     page.reload()
     expect(page.locator("#step h2")).to_have_text("Step 5 model")
@@ -92,7 +74,7 @@ def test_a_state_field_is_edited_in_the_tree_and_the_branch_is_watched_as_it_run
 
     def slow(request):
         if request.last.text == "refunded":
-            may_answer.wait(60)
+            may_answer.wait(PATIENCE)
         return script(request)
 
     travel = Travel(model=ScriptedModel(slow))
@@ -104,6 +86,14 @@ def test_a_state_field_is_edited_in_the_tree_and_the_branch_is_watched_as_it_run
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
     may_answer.set()
     expect(page.locator(".pair.first ins").first).to_have_text("75")
+
+
+def test_a_slow_click_on_a_page_that_keeps_loading_is_not_lost(serve, shop, page, monkeypatch):
+    console = serve(shop)
+    monkeypatch.setattr(workspace, "LIST_SECONDS", -1)
+    page.goto(console.url())
+    page.get_by_role("link", name="ticket-3").click(delay=1000)
+    expect(page.locator("h1")).to_have_text("ticket-3")
 
 
 def test_a_blocked_tool_is_answered_by_hand_and_never_runs(serve, page):

@@ -1,6 +1,3 @@
-import signal
-import subprocess
-import sys
 from urllib.parse import urlsplit
 
 import httpx
@@ -8,6 +5,7 @@ import pytest
 
 from langgraph_multiverse import Reader, UsageError
 from langgraph_multiverse.console.server import ACTIONS, VIEWS, Console
+from tests.support.waiting import PATIENCE, interrupt, interruptible
 
 
 @pytest.fixture
@@ -17,22 +15,30 @@ def console(serve, shop):
 
 @pytest.fixture
 def stranger(console):
-    with httpx.Client(base_url=console.origin, trust_env=False) as client:
+    with httpx.Client(base_url=console.origin, trust_env=False, timeout=PATIENCE) as client:
         yield client
 
 
-def test_nothing_answers_without_the_token(stranger):
+def test_nothing_answers_without_the_token(console, stranger):
     answers = [stranger.get(path) for path in (*VIEWS, "/static/console.js", "/nowhere", "/?token=", "/?token=é")]
     answers += [stranger.post(path, json={}) for path in ACTIONS]
+    answers.append(stranger.get("/", headers={"Sec-Fetch-Site": "none", "Sec-Fetch-Dest": "document"}))
     answers.append(stranger.get("/api/runs", headers={"Authorization": "Bearer guess"}))
     assert {answer.status_code for answer in answers} == {401}
+    assert not any(console.token in answer.text for answer in answers)
     assert not any("ticket" in answer.text or answer.cookies for answer in answers)
 
 
-def test_the_printed_url_lets_a_browser_in_from_then_on(console, stranger):
+def test_the_printed_url_lets_a_client_with_a_cookie_jar_in_from_then_on(console, stranger):
     cookie = stranger.get(console.url()).headers["set-cookie"]
     assert "HttpOnly" in cookie and "SameSite=Strict" in cookie
     assert [run["thread_id"] for run in stranger.get("/api/runs").json()["runs"]] == [f"ticket-{n}" for n in (3, 2, 1)]
+
+
+@pytest.mark.parametrize("headers", [{"Sec-Fetch-Site": "none"}, {"User-Agent": "Mozilla/5.0 (Macintosh)"}])
+def test_a_browser_gets_no_cookie(console, stranger, headers):
+    answer = stranger.get(console.url(), headers=headers)
+    assert (answer.status_code, answer.headers.get("set-cookie")) == (200, None)
 
 
 def test_each_console_has_its_own_token_and_listens_on_loopback(serve, shop, console):
@@ -82,15 +88,9 @@ def test_a_taken_port_and_other_mistakes_are_named(console, shop):
 
 
 def test_serve_prints_a_url_that_works_and_ends_quietly_on_ctrl_c(shop):
-    program = (
-        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "from langgraph_multiverse import Reader, console; console.serve(Reader.open(sys.argv[1]), port=0)"
-    )
-    command = [sys.executable, "-c", program, shop.saver.store.location]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            page = httpx.get(server.stdout.readline().split()[-1], trust_env=False, timeout=30)
-        finally:
-            server.send_signal(signal.SIGINT)
-        assert (server.communicate(timeout=30)[1], server.returncode) == ("", 0)
+    program = "import sys, langgraph_multiverse as m, langgraph_multiverse.console as c\n"
+    program += "c.serve(m.Reader.open(sys.argv[1]), port=0)"
+    with interruptible(program, shop.saver.store.location) as server:
+        page = httpx.get(server.stdout.readline().split()[-1], trust_env=False, timeout=PATIENCE)
+        assert interrupt(server) == (0, "")
     assert "ticket-3" in page.text

@@ -137,8 +137,8 @@ def test_a_long_conversation_is_shown_from_its_end_and_all_of_it_can_be_reached(
 
 
 def test_stored_results_are_shown_without_the_graph_and_nothing_can_be_run(serve, shop):
-    shop.attribute("ticket-3", demo.verifier)
-    fix = shop.repair("ticket-3", demo.verifier)
+    shop.attribute("ticket-3", demo.verifier, concurrency=1)
+    fix = shop.repair("ticket-3", demo.verifier, concurrency=1)
     reader = Reader.open(shop.saver.store.location)
     assert [found.id for found in results(reader, "ticket-3", "repair")] == [fix.id]
     client = serve(reader).client
@@ -164,7 +164,7 @@ def test_looking_runs_no_verifier_and_writes_nothing(serve, shop):
 
 def test_a_verdict_lapses_when_the_thread_goes_on(serve, shop):
     client = serve(shop).client
-    shop.attribute("ticket-3", demo.verifier)
+    shop.attribute("ticket-3", demo.verifier, concurrency=1)
     assert "fails the verifier" in text_of(client.get("/analysis?id=ticket-3"))
     shop.graph.invoke({"messages": "Thank you."}, {"configurable": {"thread_id": "ticket-3"}})
     shown = text_of(client.get("/analysis?id=ticket-3"))

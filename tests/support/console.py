@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from langgraph_multiverse.console.server import Console
+from tests.support.waiting import PATIENCE
 
 FLAGS = [
     "--disable-gpu",
@@ -27,17 +28,18 @@ MARKUP = (
 
 @contextmanager
 def running(reader, **options):
-    """The console's `client` carries its token."""
-    console = Console(reader, port=0, **options)
+    """The console's `client` carries its token. One rollout at a time rolls a seeded model's dice in one order."""
+    console = Console(reader, port=0, concurrency=1, **options)
     thread = threading.Thread(target=console.run, daemon=True)
     thread.start()
     headers = {"Authorization": f"Bearer {console.token}"}
     try:
-        with httpx.Client(base_url=console.origin, headers=headers, timeout=60, trust_env=False) as console.client:
+        with httpx.Client(base_url=console.origin, headers=headers, timeout=PATIENCE, trust_env=False) as client:
+            console.client = client
             yield console
     finally:
         console.stop()
-        thread.join(20)
+        thread.join(PATIENCE)
 
 
 @contextmanager
@@ -45,6 +47,6 @@ def chromium():
     if (path := shutil.which("chromium")) is None:
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+        browser = playwright.chromium.launch(executable_path=path, args=FLAGS, timeout=1000 * PATIENCE)
         yield browser
         browser.close()

@@ -4,10 +4,19 @@
 const POLL_MS = 300;
 const TYPING_MS = 120;
 const MOVES = { ArrowUp: -1, ArrowLeft: -1, k: -1, ArrowDown: 1, ArrowRight: 1, j: 1, Home: -Infinity, End: Infinity };
+// Only a page that was asked for with the token has it. A browser gets no cookie: guard.py says why.
+const TOKEN = new URL(document.currentScript.src).searchParams.get("token");
 const one = (selector, root = document) => root.querySelector(selector);
 
 if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
+localStorage.token = TOKEN;
 setParameters({ token: "" });
+
+function withToken(address) {
+  const url = new URL(address, location);
+  if (url.origin === location.origin) url.searchParams.set("token", TOKEN);
+  return url;
+}
 
 function setParameters(given) {
   const url = new URL(location);
@@ -19,7 +28,7 @@ function setParameters(given) {
 }
 
 async function request(url, options) {
-  const response = await fetch(url, options).catch(() => {
+  const response = await fetch(withToken(url), options).catch(() => {
     throw new Error("The console does not answer. Is `multiverse serve` still running?");
   });
   if (response.ok) return response;
@@ -35,11 +44,23 @@ async function post(url, data) {
 async function load(url) {
   const template = document.createElement("template");
   template.innerHTML = await (await request(url)).text();
+  await released;
   return template.content;
 }
 
 function swap(fresh, ...ids) {
   for (const id of ids) document.getElementById(id).replaceWith(fresh.getElementById(id));
+}
+
+// A click is lost if its element is replaced between the press and the release, so what has loaded waits for that.
+let released, release;
+addEventListener("pointerdown", () => {
+  release?.();
+  released = new Promise((done) => (release = done));
+});
+// The browser's own menus swallow the release.
+for (const type of ["pointerup", "pointercancel", "contextmenu", "keydown"]) {
+  addEventListener(type, () => release && setTimeout(release));
 }
 
 // One request at a time, and always one more after the last change: a held key must not queue up work.
@@ -76,16 +97,17 @@ let polling;
 function follow() {
   clearTimeout(polling);
   const destination = one("#job")?.dataset.destination;
-  if (destination) location.replace(destination);
+  if (destination) location.replace(withToken(destination));
   else if (one("[data-unfinished]")) polling = setTimeout(refresh, POLL_MS);
 }
 
 // Stepping
 
-let step;
+// The row is marked at once. The panels follow when they have loaded.
+const openStep = () => Number(one(".row[aria-current]").dataset.step);
 
 const showStep = coalesced(async () => {
-  const given = { step, q: one("#search").value, after: one("[name=after]:checked").value };
+  const given = { step: openStep(), q: one("#search").value, after: one("[name=after]:checked").value };
   setParameters(given);
   const fresh = await load(`/step${location.search}`);
   if (one("#step").dataset.step === String(given.step)) return swap(fresh, "state");
@@ -95,14 +117,12 @@ const showStep = coalesced(async () => {
 });
 
 function goTo(index) {
-  if (step === undefined) return; // The page is still arriving.
-  index = Math.min(Math.max(index, 0), one("#step").dataset.length - 1);
-  if (index === step) return;
-  step = index;
+  const step = Math.min(Math.max(index, 0), one("#step").dataset.length - 1);
+  if (step === openStep()) return;
   const row = one(`.row[data-step="${step}"]`);
   if (!row) {
     setParameters({ step });
-    return location.replace(location);
+    return location.replace(withToken(location));
   }
   one(".row[aria-current]").removeAttribute("aria-current");
   row.setAttribute("aria-current", "step");
@@ -133,12 +153,12 @@ function closeEditor() {
 async function send(form) {
   const button = one("button:not([type=button])", form);
   const data = { ...JSON.parse(form.dataset.given), ...Object.fromEntries(new FormData(form)) };
-  if (form.closest("#redo")) data.step = step;
+  if (form.closest("#redo")) data.step = openStep();
   one(".note", form)?.remove();
   button.disabled = true;
   try {
     const answer = await post(form.dataset.post, data);
-    if (answer.url) return location.assign(answer.url);
+    if (answer.url) return location.assign(withToken(answer.url));
     if (!/^https?:\/\//.test(answer.link)) throw new Error(`LangSmith gave no web address, but: ${answer.link}`);
     const link = { className: button.className, href: answer.link, target: "_blank", rel: "noreferrer" };
     button.replaceWith(element("a", { ...link, textContent: answer.text }));
@@ -157,7 +177,7 @@ function switchTheme() {
 
 const CLICKS = {
   ".debugger .row[data-step]": (row) => goTo(Number(row.dataset.step)),
-  "[data-move]": (button) => goTo(step + Number(button.dataset.move)),
+  "[data-move]": (button) => goTo(openStep() + Number(button.dataset.move)),
   "[data-edit]": openEditor,
   "[data-cancel]": closeEditor,
   "[data-more]": async (button) => button.replaceWith(await load(button.dataset.more)),
@@ -166,6 +186,13 @@ const CLICKS = {
 };
 
 addEventListener("click", (event) => {
+  // Only for this click, so that a link which is copied later has no token.
+  const link = event.target.closest('a[href^="/"]');
+  if (link) {
+    const href = link.getAttribute("href");
+    link.setAttribute("href", withToken(href));
+    setTimeout(() => link.setAttribute("href", href));
+  }
   if (event.ctrlKey || event.metaKey || event.shiftKey) return;
   for (const [selector, act] of Object.entries(CLICKS)) {
     const target = event.target.closest(selector);
@@ -222,7 +249,7 @@ addEventListener("keydown", (event) => {
     one("#search").select();
   } else if (event.key in MOVES && one("#step")) {
     event.preventDefault();
-    goTo(step + MOVES[event.key]);
+    goTo(openStep() + MOVES[event.key]);
   }
 });
 
@@ -235,7 +262,6 @@ addEventListener("unhandledrejection", (event) => {
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 
 addEventListener("DOMContentLoaded", () => {
-  step = Number(one("#step")?.dataset.step);
   one(".row[aria-current]")?.scrollIntoView({ block: "center" });
   const divergence = one(".pair.first");
   if (divergence?.getBoundingClientRect().top > 0.65 * innerHeight) divergence.scrollIntoView();
