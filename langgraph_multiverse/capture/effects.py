@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
 from langgraph_multiverse.capture.exchanges import exchange, start_exchange
-from langgraph_multiverse.capture.frames import current_frame
-from langgraph_multiverse.capture.requests import without_secrets
+from langgraph_multiverse.capture.frames import CallFrame, current_frame
+from langgraph_multiverse.capture.withheld import Withheld, shown
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.twins import Work, run_async, run_sync, twin
 
@@ -28,6 +29,7 @@ def effect(function: Any = None, /, *, name: str | None = None) -> Any:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"@effect cannot record the generator {function.__name__}. Return a list instead.")
     label, signature = name or function.__name__, inspect.signature(function)
+    is_local = current_frame() is not None
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         owner = current_frame()
@@ -36,13 +38,24 @@ def effect(function: Any = None, /, *, name: str | None = None) -> Any:
                 hook(label)
             return twin(function, function, *args, **kwargs)
         bound = signature.bind(*args, **kwargs)
-        given = without_secrets(_by_name(bound))
+        named = _by_name(bound)
+        unseen = {name: named.pop(name) for name in ("self", "cls") if name in named} | _carried(function, is_local)
+        try:
+            given = shown(named, unseen)
+            withheld = Withheld(unseen, owner.recorder.store) if unseen else None
+        except Exception as error:
+            owner.recorder.miss(f"the arguments of {label}", error)
+            given, withheld = {"unrecorded": True}, None
         arguments, prepared = owner.recorder.prepare(owner, label, given)
         if arguments is not given:
             _rebind(bound, {name: value for name, value in arguments.items() if value is not given.get(name)})
+        live: Callable[[], Work[Any]] = partial(twin, function, function, *bound.args, **bound.kwargs)
         if frame := start_exchange(owner, "effect", label, arguments):
-            frame.scratch["prepared"] = prepared
-        return exchange(owner, frame, arguments, partial(twin, function, function, *bound.args, **bound.kwargs))
+            frame.scratch.update(prepared=prepared, withheld=withheld)
+            if withheld:
+                frame.extra["withheld"] = withheld.marks.stored()
+                live = partial(_noting_changes, frame, withheld, live)
+        return exchange(owner, frame, arguments, live)
 
     if inspect.iscoroutinefunction(function):
 
@@ -64,9 +77,33 @@ def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
     for name, value in bound.arguments.items():
         if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
             arguments.update(value)
-        elif name not in ("self", "cls"):
+        else:
             arguments[name] = value
     return arguments
+
+
+def _carried(function: Any, is_local: bool) -> dict[str, Any]:
+    """What a function brings with it. One that was defined inside a node closes over the run's data."""
+    if isinstance(function, partial):
+        return {f"argument {position}": value for position, value in enumerate(function.args)} | function.keywords
+    if inspect.ismethod(function):
+        return {"self": function.__self__}
+    carried = {}
+    if is_local and inspect.isfunction(function):
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # A variable that has no value yet.
+                carried[name] = cell.cell_contents
+        parameters = inspect.signature(function).parameters.values()
+        carried |= {f"default {each.name}": each.default for each in parameters if each.default is not each.empty}
+    return carried
+
+
+def _noting_changes(frame: CallFrame, withheld: Withheld, live: Callable[[], Work[Any]]) -> Work[Any]:
+    try:
+        return (yield from live())
+    finally:
+        with suppress(Exception):  # The marks from before the call then stand alone.
+            frame.extra["withheld"] = withheld.after_the_call().stored()
 
 
 def _rebind(bound: inspect.BoundArguments, changes: dict[str, Any]) -> None:

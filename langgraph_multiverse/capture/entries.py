@@ -113,7 +113,7 @@ class CallEntry(NamedTuple):
     error: Sequence[Any] = ()
     extra: dict[str, Any] | None = None
     """`pieces`, `writes`, `before`, `questions`, `raised`, `tuples`,
-    `artifact`, `scores`, `unfinished`, `paid` and `stale`, where they apply."""
+    `artifact`, `scores`, `unfinished`, `withheld`, `paid` and `stale`, where they apply."""
     run_id: bytes | None = None
 
 

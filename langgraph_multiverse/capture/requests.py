@@ -19,11 +19,15 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 _CURSOR = re.compile(r"(page|next|continuation|pagination|cursor|sync|idempotency|eos|bos|pad).?token$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
+URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+def names_a_secret(key: object) -> bool:
+    return bool(_SECRET.search(_CURSOR.sub("", str(key))))
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _scrub(value) for key, value in settings.items() if not _SECRET.search(_CURSOR.sub("", str(key)))}
+    return {key: _scrub(value) for key, value in settings.items() if not names_a_secret(key)}
 
 
 def _scrub(value: Any) -> Any:
@@ -31,7 +35,7 @@ def _scrub(value: Any) -> Any:
         return without_secrets(value)
     if isinstance(value, list):
         return [_scrub(item) for item in value]
-    return _URL_PASSWORD.sub("", value) if type(value) is str and "@" in value else value
+    return URL_PASSWORD.sub("", value) if type(value) is str and "@" in value else value
 
 
 _known_settings: Cache[tuple[dict[str, Any], str]] = Cache(4 * 2**20)

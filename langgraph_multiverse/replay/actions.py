@@ -22,12 +22,12 @@ from langgraph_multiverse.internals import current_task_writes
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_result, is_masked, policy_at
 from langgraph_multiverse.records.policy import ReplayPolicy
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import likeness, messages
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.injected import Sight
 from langgraph_multiverse.replay.models import chat_model
 from langgraph_multiverse.replay.playing import Playing
-from langgraph_multiverse.replay.session import Session
+from langgraph_multiverse.replay.session import LiveRequest, Session
 from langgraph_multiverse.twins import Work, blocking, complete, twin
 
 SIMULATOR_PROMPT = (
@@ -55,6 +55,7 @@ class Attempt:
     """Where a tool was given a bare string, the parameter that takes it."""
     is_repeat: bool = False
     """It is served a pure tool's result that another call has had, or will."""
+    match: likeness.Match = likeness.Match(None)  # noqa: RUF009
 
     @property
     def session(self) -> Session:
@@ -63,7 +64,9 @@ class Attempt:
     def answer(self) -> Work[Any]:
         playing, frame, place, action = self.playing, self.frame, self.place, self.action
         policy = policy_at(self.session.aims, place, action, self.session.policy)
-        recorded = playing.lookup(frame, self.hint)
+        if withheld := frame.scratch.get("withheld"):
+            self.match = likeness.match(playing, frame, self.hint, withheld)
+        recorded = self.match.call if withheld else playing.lookup(frame, self.hint)
         aims = playing.aims_for(recorded)
         yield from playing.inject(frame, place, action, recorded)
         if is_masked(aims, place, action):
@@ -84,13 +87,17 @@ class Attempt:
         session, name = self.session, self.frame.name
         pure = name in policy.pure_tools
         if recorded is None and pure:
-            recorded, self.is_repeat = session.record.any_like(self.frame), True
-        obstacle = self._obstacle(recorded, policy) if recorded else _NOT_ON_RECORD
+            recorded, self.is_repeat = likeness.any_like(session, self.frame), True
+        obstacle = self._obstacle(recorded, policy) if recorded else self.match.obstacle or _NOT_ON_RECORD
+        if self.match.obstacle and session.is_real:
+            arguments, where = plain(self.action.arguments), session.where(self.playing.step)
+            session.block(name, messages.resumed_otherwise(where, name, arguments, arguments, obstacle))
         given = name in policy.stubs or name in policy.live_tools
         if recorded and obstacle is None:
             stale = not pure and session.diverged and self._is_stale(recorded, policy)
-            if not (stale and given):
-                self.frame.extra.update({"stale": True} if stale else {})
+            doubtful = not pure and self.match.is_doubtful
+            if not (given and (stale or (doubtful and session.diverged))):
+                self.frame.extra.update({"stale": True} if stale or doubtful else {})
                 yield from self.playing.linger(recorded)
                 return self._serve(recorded)
         self.playing.leave_record()
@@ -105,6 +112,7 @@ class Attempt:
         if name in policy.stubs:
             self.frame.source = "stub"
             arguments = {self.parameter: self.action.arguments["input"]} if self.parameter else self.action.arguments
+            arguments = {**likeness.wanted_by(policy.stubs[name], self.frame), **arguments}
             return (yield from stubbed(session, policy.stubs[name], arguments))
         if name in policy.live_tools or session.is_real:
             self.frame.source = "live"
@@ -187,7 +195,9 @@ class Attempt:
         ]
         model = chat_model(simulator)
         reply = yield from self.session.live_model(
-            partial(apart, partial(twin, model.invoke, model.ainvoke, prompt)), tokens_of
+            partial(apart, partial(twin, model.invoke, model.ainvoke, prompt)),
+            LiveRequest(model, prompt, {}),
+            lambda message: message,
         )
         self.frame.extra["paid"] = tokens_of(reply)
         return str(reply.text)

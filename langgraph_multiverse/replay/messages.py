@@ -105,9 +105,10 @@ def lacks_context(error: BaseException) -> str:
     )
 
 
-def resumed_otherwise(where: str, name: str, arguments: Any, recorded: Any) -> str:
+def resumed_otherwise(where: str, name: str, arguments: Any, recorded: Any, why: str | None = None) -> str:
+    turn = f"{why}. Before" if why else "but before"
     return (
-        f"{where} called {signature(name, arguments)}, but before it was cut off it had finished\n"
+        f"{where} called {signature(name, arguments)}, {turn} it was cut off it had finished\n"
         f"  {signature(name, recorded)}\n"
         "Running the new call could do the same thing twice. If that is safe, go on with\n"
         "  mv.graph.invoke(None, config)    which makes all of this step's calls again"

@@ -48,11 +48,6 @@ class Record:
                 best, best_rank = call, rank
         return best
 
-    def any_like(self, frame: CallFrame) -> TapeCall | None:
-        """A call with this request, used or not."""
-        calls = self.source.by_request.get((frame.name, frame.request_hash), ())
-        return next((call for call in calls if call.entry.kind == frame.kind and not call.entry.error), None)
-
     def of_name(self, name: str) -> list[TapeCall]:
         return [call for call in self.source.actions if call.entry.name == name]
 

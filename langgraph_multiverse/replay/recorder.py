@@ -28,6 +28,7 @@ class ReplayRecorder(Recorder):
     def __init__(self, session: Session) -> None:
         super().__init__(session.sink, session.conversations, virtual_time=session.plan.virtual_time)
         self.session = session
+        self.store = session.source.history.store
         self.lock = session.lock
         self.awaited = session.source.was_awaited
 
