@@ -1,7 +1,9 @@
 """Whole threads, out of one store and into another. Each blob travels once, however many rows point at it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from langgraph.checkpoint.base import CheckpointTuple
 
 from langgraph_multiverse.errors import NotFoundError, UsageError
 from langgraph_multiverse.store import checkpoints, documents
@@ -93,17 +95,17 @@ def entries_of(store: Store, row: Row) -> list[Any]:
     return entries
 
 
-def read_checkpoints(store: Store, name: str) -> None:
-    """Raise if a checkpoint cannot be put together. Building their values too would be quadratic."""
+def read_checkpoints(store: Store, name: str) -> list[CheckpointTuple]:
+    """A thread's checkpoints without their values and writes. Building those too would be quadratic."""
 
-    def read(log: Log) -> None:
+    def read(log: Log) -> Iterator[CheckpointTuple]:
         rows = log.rows(f"AND kind IN ({CHECKPOINT}, {WRITES}) ORDER BY space, item, seq")
         for stored in checkpoints.gather(log, rows):
             fields = stored.fields._replace(values=[pack(None)] * len(stored.fields.values))
             hollow = stored._replace(fields=fields, writes=[])
-            checkpoints.tuple_of(name, hollow, log.load([fields.shape, fields.metadata]), store.serde)
+            yield checkpoints.tuple_of(name, hollow, log.load([fields.shape, fields.metadata]), store.serde)
 
-    store.read(name, read)
+    return store.read(name, lambda log: list(read(log))) or []
 
 
 def readdressed(store: Store, threads: Sequence[Thread]) -> list[Thread]:
