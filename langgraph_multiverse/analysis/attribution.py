@@ -8,7 +8,8 @@ from langgraph_multiverse.analysis.causes import find_causes
 from langgraph_multiverse.analysis.comparison import confirm
 from langgraph_multiverse.analysis.forks import Forks
 from langgraph_multiverse.analysis.inputs import maskable
-from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.search import Search
 from langgraph_multiverse.analysis.statistics import tally
 from langgraph_multiverse.errors import UsageError

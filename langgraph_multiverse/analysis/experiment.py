@@ -10,7 +10,8 @@ from scipy.stats import fisher_exact
 from langgraph_multiverse.analysis import statistics
 from langgraph_multiverse.analysis.experiment_plan import Case, SpecLike, cases, find_verifier, names, read_experiment
 from langgraph_multiverse.analysis.options import Options, checked
-from langgraph_multiverse.analysis.rollouts import Arm, Outcome, OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.outcomes import Arm, Outcome
+from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.experiment import (
@@ -63,8 +64,9 @@ def experiment(
     for case, (patched, control) in zip(planned, arms, strict=True):
         branches = yield from blocking(_branches, engine, case)
         pairs.append((_Branching(patched, branches[0]), _Branching(control, branches[1])))
-    complete = yield from _draw(rollouts, [side for pair in pairs for side in pair], spec.repetitions)
-    yield from _keep(rollouts, [side for pair in pairs for side in pair])
+    sides = [side for pair in pairs for side in pair]
+    complete = yield from rollouts.conduct(lambda: _draw(rollouts, sides, spec.repetitions))
+    yield from _keep(rollouts, sides)
     result = _result(rollouts, spec, planned, pairs, complete)
     data = result.model_dump(mode="json")
     for position, thread_id in enumerate(result.thread_ids):
@@ -101,10 +103,7 @@ def _draw(rollouts: Rollouts, sides: list[_Branching], repetitions: int) -> Work
     samples = {side.arm: side.samples for side in sides}
     for side in sides:
         side.samples = samples[side.arm]
-    if rollouts.options.budget.calls is None:
-        expected = _BUDGET_MARGIN * (repetitions + 1) * sum(arm.price for arm in samples)
-        calls = max(expected, rollouts.budget.calls or 0)
-        rollouts.meter.budget = rollouts.budget.model_copy(update={"calls": calls})
+    rollouts.allow(_BUDGET_MARGIN * (repetitions + 1) * sum(arm.price for arm in samples))
     rounds = 16 * rollouts.concurrency // len(samples) + 1
     for done in range(0, repetitions, rounds):
         arms = [*samples] * min(rounds, repetitions - done)
@@ -127,17 +126,22 @@ def _keep(rollouts: Rollouts, sides: list[_Branching]) -> Work[None]:
 
 
 def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
-    arm, stage = side.arm, rollouts.stage(side.arm.run)
+    """One rollout with the side's commonest outcome."""
+    arm = side.arm
     ended = Counter(outcome.passed for outcome in rollouts.outcomes(arm) if not outcome.accident)
-    rolled = next((side.samples[passed] for passed, _ in ended.most_common() if passed in side.samples), None)
-    if rolled is None:
-        if earlier := (yield from blocking(rollouts.engine.replays, side.branch)):
-            return str(earlier[-1].thread_id)
-        if not ended or rollouts.meter.lacking(arm.price):
-            return None
-        # Its rollouts ran in another process, or in a call that was interrupted.
-        rolled = yield from stage.rollout(arm.interventions, at=arm.at, policy=arm.policy, meter=rollouts.meter)
-    kept: Run = yield from stage.keep(rolled, branch=side.branch)
+    if not ended:
+        return None
+    commonest = [passed for passed, _ in ended.most_common()]
+    role = f"{side.branch.id} {commonest[0]}"
+    if (kept := (yield from rollouts.kept(arm, role))) is None:
+        rolled = next((side.samples[passed] for passed in commonest if passed in side.samples), None)
+        if rolled is None:
+            if rollouts.meter.lacking(arm.price):
+                return None
+            # Its rollouts ran in another process, or in a call that was interrupted.
+            stage = rollouts.stage(arm.run)
+            rolled = yield from stage.rollout(arm.interventions, at=arm.at, policy=arm.policy, meter=rollouts.meter)
+        kept = yield from rollouts.keep(arm, role, rolled, branch=side.branch)
     return kept.thread_id
 
 
@@ -207,8 +211,7 @@ def _hypothesis(
 
 
 def _verdict(patched: Sequence[Outcome], control: Sequence[Outcome], alpha: float) -> Verdict:
-    """A rollout that leaned on a stale tool result might have ended either way."""
-    first, second = (statistics.tally(None if o.stale_tools else o.passed for o in side) for side in (patched, control))
+    first, second = (statistics.tally(outcome.trusted for outcome in side) for side in (patched, control))
     return "better" if _beats(first, second, alpha) else "worse" if _beats(second, first, alpha) else "inconclusive"
 
 

@@ -1,6 +1,7 @@
 """The analyses as methods of `Multiverse`. numpy and scipy load only when one is called."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -117,7 +118,9 @@ class Analyses:
         module, known = _ANALYSES[task]
         refuse_unknown(options, known.__optional_keys__)
         shared = {name: value for name, value in options.items() if name in {*Options.__optional_keys__, "answer"}}
-        own = {name: value for name, value in options.items() if name not in shared}
+        # An analysis may start over, and an iterator would then be empty.
+        own = {name: list(v) if isinstance(v, Iterator) else v for name, v in options.items() if name not in shared}
         rollouts = Rollouts(self.engine, verifier, task=task, **shared)
         analyse = getattr(import_module(f"{__package__}.{module}"), task)
-        return (yield from analyse(rollouts, (yield from blocking(self.engine.run, run)), **own))
+        subject = yield from blocking(self.engine.run, run)
+        return (yield from rollouts.conduct(partial(analyse, rollouts, subject, **own)))

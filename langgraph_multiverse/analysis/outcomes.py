@@ -1,8 +1,5 @@
-"""What is remembered of a rollout, and the ledger that keeps it for later analyses."""
+"""Ways of rolling a run out, and what is remembered of each rollout."""
 
-import time
-import uuid
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +12,6 @@ from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run, Step
-
-DOCUMENT = "rollouts"
-FLUSH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -54,8 +48,17 @@ class Outcome(Record):
     """The first of the base run's decisions that it did not repeat, or the number of steps."""
     answer: str | None = None
     """A hash of what it answered."""
+    started: float = 0.0
     cost: Cost = Cost()
     run: Run | None = Field(default=None, repr=False, exclude=True)
+
+    @property
+    def trusted(self) -> bool | None:
+        """As `passed`, but undecided if it leaned on a tool result that may be stale."""
+        return None if self.stale_tools else self.passed
+
+
+CUT_SHORT = Outcome(need="Rollouts were cut short by the budget. Raise budget=.", accident=True)
 
 
 def own_model_calls(step: Step) -> list[Call]:
@@ -92,7 +95,7 @@ def undecided(run: Run) -> Outcome | None:
         )
         return Outcome(need=need, blocked=name)
     if run.status == "stopped" and OUT_OF_BUDGET in (run.error or ""):
-        return Outcome(need="Rollouts were cut short by the budget. Raise budget=.", accident=True)
+        return CUT_SHORT
     if trust and trust.live_error:
         need = f"The model's provider failed ({trust.live_error:.200}). Run the analysis again to continue."
         return Outcome(need=need, accident=True)
@@ -102,45 +105,3 @@ def undecided(run: Run) -> Outcome | None:
         need = "Rollouts ended at a question with no recorded answer. Give ReplayPolicy(human=...)."
         return Outcome(need=need)
     return None
-
-
-class Ledger:
-    """One thread's stored outcomes, by arm and by position in the arm."""
-
-    def __init__(self, store: Any, thread_id: str, *, reuse: bool) -> None:
-        self._store = store
-        self._thread_id = thread_id
-        self._rows: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
-        self._unsaved: list[tuple[str, int, dict[str, Any]]] = []
-        self._saved_at = time.monotonic()
-        for document in store.documents(DOCUMENT, thread_id) if reuse else ():
-            for key, position, row in document["rows"]:
-                self._rows[key].setdefault(position, row)
-
-    def get(self, key: str, position: int) -> Outcome | None:
-        row = self._rows[key].get(position)
-        return None if row is None else Outcome.model_validate(row)
-
-    def add(self, key: str, position: int, outcome: Outcome) -> None:
-        if not outcome.accident:
-            self._add(key, position, outcome.model_dump(mode="json", exclude_defaults=True))
-
-    def kept(self, key: str) -> str | None:
-        """The thread in which one of the arm's passing rollouts was kept."""
-        return self._rows[key].get(-1, {}).get("thread_id")
-
-    def keep(self, key: str, thread_id: str) -> None:
-        self._add(key, -1, {"thread_id": thread_id})
-
-    @property
-    def due(self) -> bool:
-        return bool(self._unsaved) and time.monotonic() - self._saved_at > FLUSH_SECONDS
-
-    def save(self) -> None:
-        rows, self._unsaved, self._saved_at = self._unsaved, [], time.monotonic()
-        if rows:
-            self._store.put_document(DOCUMENT, uuid.uuid4().hex, self._thread_id, {"rows": rows})
-
-    def _add(self, key: str, position: int, row: dict[str, Any]) -> None:
-        self._rows[key][position] = row
-        self._unsaved.append((key, position, row))

@@ -9,8 +9,8 @@ from langgraph_multiverse.analysis import coalitions
 from langgraph_multiverse.analysis.coalitions import Coalition, Design
 from langgraph_multiverse.analysis.inputs import maskable
 from langgraph_multiverse.analysis.options import whole_number
-from langgraph_multiverse.analysis.outcomes import chosen, decisions, held, own_model_calls
-from langgraph_multiverse.analysis.rollouts import Arm, OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.outcomes import Arm, chosen, decisions, held, own_model_calls
+from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.statistics import ALPHA
 from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Cause, Shapley, Share

@@ -89,9 +89,19 @@ def pair_evidence(first: Passed, second: Passed, first_rate: float, second_rate:
     return one * ((1 - second_rate) / (1 - middle) if second is False else second_rate / middle)
 
 
+def odds_of_change(before: Tally, after: Tally) -> float:
+    """The Bayes factor, under Jeffreys' prior, that two sets of rollouts do not end in the same way."""
+    return math.exp(min(_log_chance(before) + _log_chance(after) - _log_chance(before + after), 600))
+
+
 def entropy(probability: float) -> float:
     """Binary entropy, in bits."""
     return abs(float(xlogy(probability, probability) + xlog1py(1 - probability, -probability))) / math.log(2)
+
+
+def _log_chance(counts: Tally) -> float:
+    ways = sum(math.lgamma(count + 0.5) - math.lgamma(0.5) for count in (counts.passes, counts.fails, counts.undecided))
+    return ways + math.lgamma(1.5) - math.lgamma(counts.total + 1.5)
 
 
 def _wilson(counts: Tally, alpha: float) -> Estimate:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from langgraph_multiverse.analysis.options import Options, whole_number
-from langgraph_multiverse.analysis.outcomes import Arm, Outcome
+from langgraph_multiverse.analysis.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.statistics import contrast, rate, tally
 from langgraph_multiverse.capture.state import address
@@ -44,17 +44,17 @@ def validate(
         run = template if case.run is None else (yield from blocking(engine.run, case.run))
         yield from rollouts.check(run, reference if case.run else None)
         pairs.append(_arms(rollouts, run, fix, case, reference))
+    if not any(pairs):
+        raise UsageError("The fix matches nothing in the run of any case. Was it made for another agent or prompt?")
     is_whole = True
     try:
-        yield from rollouts.draw([arm for pair in pairs for arm in pair] * repeats)
+        yield from rollouts.conduct(lambda: rollouts.draw([arm for pair in pairs for arm in pair] * repeats))
     except OutOfBudget:
         is_whole = False
     results = [
-        _result(case, [_trusted(rollouts.outcomes(arm)) for arm in pair])
+        _result(case, [tally(outcome.trusted for outcome in rollouts.outcomes(arm)) for arm in pair])
         for case, pair in zip(cases, pairs, strict=True)
     ]
-    if not any(pairs):
-        raise UsageError("The fix matches nothing in the run of any case. Was it made for another agent or prompt?")
     return (yield from rollouts.publish("validation", _conclude(rollouts, fix, results, is_whole=is_whole)))
 
 
@@ -95,10 +95,6 @@ def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any)
         )
         for arm in (patched, control)
     ]
-
-
-def _trusted(outcomes: list[Outcome]) -> Tally:
-    return tally(None if outcome.stale_tools else outcome.passed for outcome in outcomes)
 
 
 def _majority(counts: Tally) -> bool | None:

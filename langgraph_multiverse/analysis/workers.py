@@ -9,7 +9,7 @@ import pkgutil
 import sys
 import threading
 import uuid
-from concurrent.futures import BrokenExecutor, Executor
+from concurrent.futures import BrokenExecutor, Executor, Future
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pickle import PicklingError
@@ -18,11 +18,11 @@ from typing import Any
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from langgraph_multiverse.analysis.meter import Meter
+from langgraph_multiverse.analysis.meter import OUT_OF_BUDGET, Meter, Reading
 from langgraph_multiverse.analysis.outcomes import Arm
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Budget
-from langgraph_multiverse.records.run import Cost, Run
+from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.engine import Engine, Stage
 from langgraph_multiverse.replay.export import dumps, loads
 from langgraph_multiverse.saver import MultiverseSaver
@@ -75,7 +75,7 @@ class Job:
     id: str
     """Keeps an executor that merges equal tasks from merging two samples."""
 
-    def __call__(self) -> tuple[Run, Cost]:
+    def __call__(self) -> tuple[Run, Reading]:
         meter = Meter(self.loan, self.largest_call)
         if isinstance(self.site, Site):
             rolled = run_sync(self.site.stage.rollout(**self.rollout, meter=meter))
@@ -83,7 +83,7 @@ class Job:
             with _STAGING:
                 stage = _stage(self.site)
             rolled = run_sync(stage.rollout(**self.rollout, meter=meter)).model_copy(update={"tape": None})
-        return rolled, Cost(model_calls=meter.calls, tokens=meter.tokens)
+        return rolled, meter.reading
 
     def __reduce__(self) -> tuple[Any, ...]:
         leaving = replace(self, site=self.site.recipe) if isinstance(self.site, Site) else self
@@ -98,18 +98,24 @@ class Workers:
     def roll(self, stage: Stage, arm: Arm, trace: bool) -> Work[Run]:
         site = self._sites.setdefault(arm.run, Site(self._engine, stage, getattr(self._executor, "graph", None)))
         rollout = {"interventions": arm.interventions, "at": arm.at, "policy": arm.policy, "trace": trace}
+        meter, problem = self._meter, ""
         for _ in range(ATTEMPTS):
-            loan = self._meter.lend(arm.price, arm.policy.max_model_calls or 0, self._concurrency)
-            spent: Cost | None = Cost()
+            ceiling = meter.ceiling
+            loan = yield from meter.lend(arm.price, arm.policy.max_model_calls or 0, self._concurrency)
+            spent: Reading | None = Reading()
             try:
-                job = Job(site, rollout, loan, self._meter.largest_call, uuid.uuid4().hex)
+                job = Job(site, rollout, loan, meter.largest_call, uuid.uuid4().hex)
                 future = yield from blocking(self._executor.submit, job)
                 spent = None
-                result: tuple[Run, Cost] = yield from twin(future.result, partial(asyncio.wrap_future, future))
-                spent = result[1]
-                return result[0]
+                try:
+                    rolled, spent = yield from meter.in_time(_result_of(future))
+                finally:
+                    future.cancel()
+                # Only a worker sees a request, so the first loans may be too small for even one call.
+                if spent.calls or spent.ceiling <= ceiling or OUT_OF_BUDGET not in (rolled.error or ""):
+                    return rolled
             except BrokenExecutor as error:
-                lost = error
+                problem = f"{error!s:.200}"
             except (PicklingError, AttributeError, TypeError) as error:
                 if not any(word in str(error).lower() for word in ("pickle", "serialize")):
                     raise
@@ -118,8 +124,12 @@ class Workers:
                     "Stubs, context and state must be picklable; define functions at the top of a module."
                 ) from error
             finally:
-                self._meter.settle(loan, spent)
-        raise WorkerLost(f"The executor lost its workers ({lost!s:.200}). Run the analysis again to continue.")
+                meter.settle(loan, spent)
+        raise WorkerLost(f"The executor lost its workers ({problem}). Run the analysis again to continue.")
+
+
+def _result_of(future: Future[tuple[Run, Reading]]) -> Work[tuple[Run, Reading]]:
+    return twin(future.result, partial(asyncio.wrap_future, future))
 
 
 @lru_cache(maxsize=4)

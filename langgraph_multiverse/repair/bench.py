@@ -74,7 +74,7 @@ class Bench:
         return self.rollouts.arm(self.run, fix)
 
     def tally(self, fix: Fix) -> Tally:
-        return tally(map(_trusted, self.rollouts.outcomes(self.arm(fix))))
+        return tally(outcome.trusted for outcome in self.rollouts.outcomes(self.arm(fix)))
 
     def background(self, step: int = 0) -> float:
         """About how often the run passes when it is only redone from this step."""
@@ -105,15 +105,15 @@ class Bench:
         return self._trial("undecided" if counts.undecided >= max(counts.fails, 1) else "weak", fix, counts, Tally())
 
     def confirm(self, fix: Fix) -> Work[Trial]:
-        """On rollouts that had no part in choosing the fix, and only once."""
+        """Only once, and on rollouts drawn now: a fix is shipped to the agent as it is today."""
         if fix not in self._trials:
             arm = self.arm(fix)
             control = self.rollouts.arm(self.run, at=arm.at)
             test = Confirmation(self.min_rate, next(self._shares), self.background(arm.step))
             while (result := test.result()) is None:
                 patched, unpatched = test.wanted(self.rollouts.concurrency)
-                drawn = yield from self.rollouts.draw([arm] * patched + [control] * unpatched)
-                test.observe([*map(_trusted, drawn[:patched])], [outcome.passed for outcome in drawn[patched:]])
+                drawn = yield from self.rollouts.draw([arm] * patched + [control] * unpatched, reuse=False)
+                test.observe([each.trusted for each in drawn[:patched]], [each.passed for each in drawn[patched:]])
             trial = self._trial(result, fix, tally(test.patched), tally(test.control))
             self._trials[fix] = trial.model_copy(update={"p_value": test.p_value})
         return self._trials[fix]
@@ -135,7 +135,7 @@ class Bench:
         arm = self.arm(fix)
         control = self.rollouts.arm(self.run, at=arm.at)
         while True:
-            patched = [*map(_trusted, self.rollouts.outcomes(arm))]
+            patched = [outcome.trusted for outcome in self.rollouts.outcomes(arm)]
             unpatched = [outcome.passed for outcome in self.rollouts.outcomes(control)]
             if result := _guard_result(patched, unpatched):
                 return self._trial(result, fix, tally(patched), tally(unpatched))
@@ -152,10 +152,6 @@ class Bench:
             note = " ".join([note, *[*filter(None, map(_need, self.rollouts.outcomes(self.arm(fix))))][:1]])
         rates = {"rate": running_rate(patched), "control_rate": running_rate(control) if control.total else None}
         return self._untried(result, note).model_copy(update={"patched": patched, "control": control, **rates})
-
-
-def _trusted(outcome: Outcome) -> Passed:
-    return None if outcome.stale_tools else outcome.passed
 
 
 def _need(outcome: Outcome) -> str | None:

@@ -82,15 +82,8 @@ class Case:
 
     def _isolate(self) -> Work[None]:
         """A sure culprit is worth less than a fix, so most of the budget is held back."""
-        meter = self._rollouts.meter
-        whole, used = meter.budget, {"calls": meter.calls, "tokens": meter.tokens, "seconds": meter.seconds}
-        limits = {name: limit for name, limit in whole if limit is not None}
-        part = {name: type(limit)(used[name] + (limit - used[name]) * PART) for name, limit in limits.items()}
-        meter.budget = whole.model_copy(update=part)
-        try:
+        with self._rollouts.sparing(PART):
             self.attribution = yield from attribute(self._rollouts, self.bench.run, search_inputs=False)
-        finally:
-            meter.budget = whole
         self.bench.curve = self.attribution.curve
 
     def _try_decisions(self) -> Work[None]:

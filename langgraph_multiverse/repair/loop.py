@@ -1,9 +1,10 @@
 """The repair of one or more runs, from the caller's options to the stored result."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from langgraph_multiverse.analysis.options import Options, default_calls, refuse_unknown, whole_number
+from langgraph_multiverse.analysis.outcomes import Outcome
 from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records.repair import Repair, Trial
@@ -50,17 +51,9 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
             f"guard= takes runs that pass, and {failing[0]!r} does not pass the verifier. If it has an answer of "
             "its own, give that in references={thread_id: ...}."
         )
-    if rollouts.options.budget.calls is None:
-        calls = sum(call.kind == "model" for run in outcomes for call in run.calls)
-        rollouts.meter.budget = rollouts.budget.model_copy(update={"calls": 2 * default_calls(calls)})
-    benches = {run: Bench(rollouts, run, min_rate, brief.allow) for run in outcomes}
-    failed = [bench for run, bench in benches.items() if outcomes[run].passed is False]
-    search = _Search(failed, [bench for run, bench in benches.items() if outcomes[run].passed], brief)
-    search.needs += [need for run in runs if (need := outcomes[run].need)]
-    try:
-        yield from search.run()
-    except OutOfBudget as error:
-        search.needs.insert(0, str(error))
+    rollouts.allow(2 * default_calls(sum(call.kind == "model" for run in outcomes for call in run.calls)))
+    search = yield from rollouts.conduct(lambda: _Search(rollouts, outcomes, min_rate, brief).run())
+    failed = search.failed
     fields = rollouts.findings() | {"thread_id": runs[0].thread_id, "min_rate": min_rate}
     fields["attempts"] = tuple(attempt for case in search.cases for attempt in case.attempts)
     if winner := search.winner:
@@ -82,11 +75,12 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
 class _Search:
     """Looks for a fix on each run that none found so far mends, and tries it on all the others."""
 
-    def __init__(self, failed: Sequence[Bench], guards: Sequence[Bench], brief: Brief) -> None:
+    def __init__(self, rollouts: Rollouts, outcomes: Mapping[Run, Outcome], min_rate: float, brief: Brief) -> None:
+        benches = {run: Bench(rollouts, run, min_rate, brief.allow) for run in outcomes}
         self.cases: list[Case] = []
-        self.needs: list[str] = []
-        self._failed = failed
-        self._guards = guards
+        self.needs = [outcome.need for outcome in outcomes.values() if outcome.need]
+        self.failed = [bench for run, bench in benches.items() if outcomes[run].passed is False]
+        self._guards = [bench for run, bench in benches.items() if outcomes[run].passed]
         self._brief = brief
         self._winners: list[Winner] = []
 
@@ -94,8 +88,15 @@ class _Search:
     def winner(self) -> Winner | None:
         return min(self._winners, key=lambda w: (-len(w.mended), w.case.bench.order(w.found.fix)), default=None)
 
-    def run(self) -> Work[None]:
-        for bench in self._failed:
+    def run(self) -> Work[Self]:
+        try:
+            yield from self._solve_each()
+        except OutOfBudget as error:
+            self.needs.insert(0, str(error))
+        return self
+
+    def _solve_each(self) -> Work[None]:
+        for bench in self.failed:
             if any(bench.run.thread_id in winner.mended for winner in self._winners):
                 continue
             # A fix for one run only could not beat the one in hand.
@@ -107,7 +108,7 @@ class _Search:
                 self.needs += case.needs
                 if case.found:
                     self._winners.append(Winner(case, case.found, {bench.run.thread_id: case.found.trial}))
-            for other in self._failed if case.found and scope_of(case.found.fix) == "agent" else ():
+            for other in self.failed if case.found and scope_of(case.found.fix) == "agent" else ():
                 if other is not bench:
                     bench.rollouts.phase = f"trying the fix on {other.run.thread_id}"
                     winner = self._winners[-1]

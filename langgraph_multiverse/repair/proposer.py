@@ -1,8 +1,9 @@
 """Asking a model or a function for candidates. Whatever comes back is checked as data."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 from langchain.chat_models import init_chat_model
@@ -17,6 +18,7 @@ from langgraph_multiverse.records.repair import Evidence
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.changes import Fix
+from langgraph_multiverse.replay.session import LiveRequest
 from langgraph_multiverse.twins import Work, complete, twin
 
 MAX_PROPOSALS = 8
@@ -65,7 +67,7 @@ class Proposer:
     def __init__(self, given: Any, meter: Meter) -> None:
         given = init_chat_model(given) if isinstance(given, str) else given
         self._meter = meter
-        self._function: Callable[[Evidence], Any] = given
+        self._given = given
         self._model = None
         if hasattr(given, "with_structured_output"):
             try:
@@ -84,12 +86,14 @@ class Proposer:
     def ask(self, evidence: Evidence) -> Work[list[Any]]:
         """Its answers, not yet checked. Errors of the model's provider or of the function are raised."""
         if (model := self._model) is None:
-            answer = yield from complete(self._function, evidence)
+            answer = yield from self._meter.in_time(complete(self._given, evidence))
             several = isinstance(answer, Iterable) and not isinstance(answer, Intervention | Mapping | str)
             listed = answer if several else [] if answer is None else [answer]
             return [each for _, each in zip(range(MAX_PROPOSALS), listed, strict=False)]
-        asking = partial(twin, model.invoke, model.ainvoke, [("system", INSTRUCTIONS), ("user", evidence.text)])
-        answer = yield from self._meter.call(asking, _tokens)
+        prompt = [("system", INSTRUCTIONS), ("user", evidence.text)]
+        request = LiveRequest(self._given, prompt, {"tools": [Proposals.model_json_schema()]})
+        asking = partial(twin, model.invoke, model.ainvoke, prompt)
+        answer = yield from self._meter.call(asking, request, itemgetter("raw"))
         if answer["parsed"] is None:
             raise InterventionError("The answer did not fit the schema of proposals.")
         return list(answer["parsed"].proposals[:MAX_PROPOSALS])
@@ -135,7 +139,3 @@ def _translated(proposal: Proposal, run: Run) -> Intervention:
         return kinds.ToolArgsPatch(target=place, merge=json.loads(text))
     except (json.JSONDecodeError, RecursionError):
         raise InterventionError("The text of tool_arguments must be a JSON object.") from None
-
-
-def _tokens(answer: Any) -> int:
-    return int((answer["raw"].usage_metadata or {}).get("total_tokens", 0))

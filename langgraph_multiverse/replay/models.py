@@ -29,6 +29,7 @@ from langgraph_multiverse.interventions.responses import (
 )
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.playing import Playing
+from langgraph_multiverse.replay.session import LiveRequest
 from langgraph_multiverse.twins import Work
 
 ASKED: ContextVar[tuple[Place, TapeCall | None] | None] = ContextVar("multiverse_model_call", default=None)
@@ -132,7 +133,9 @@ def _swap(old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]) -> tu
     return getattr(bound, "bound", bound), {**kept, **getattr(bound, "kwargs", {})}
 
 
-def answer(playing: Playing, frame: CallFrame, live: Callable[[], Work[ChatResult]]) -> Work[ChatResult]:
+def answer(
+    playing: Playing, frame: CallFrame, live: Callable[[], Work[ChatResult]], request: LiveRequest
+) -> Work[ChatResult]:
     session = playing.session
     place, hint = ASKED.get() or (session.place(playing.step, "call", "model"), None)
     policy = policy_at(session.aims, place, Action(), session.policy)
@@ -155,13 +158,13 @@ def answer(playing: Playing, frame: CallFrame, live: Callable[[], Work[ChatResul
             session.note_miss(playing.step, "the model with a new request", policy)
         playing.leave_record()
         frame.source = "live"
-        result = yield from session.live_model(live, _tokens)
+        result = yield from session.live_model(live, request, _message)
         reply = [generation.message for generation in result.generations]
     first, *others = reply if isinstance(reply, list) else [reply]
     edited = edit_proposals(aims, place, edit_reply(aims, place, first))
     if edited is not first:
         if result:
-            frame.extra["paid"] = _tokens(result)
+            frame.extra["paid"] = tokens_of(_message(result))
         playing.patched(frame)
     elif result:
         return result
@@ -170,16 +173,16 @@ def answer(playing: Playing, frame: CallFrame, live: Callable[[], Work[ChatResul
     return ChatResult(generations=[ChatGeneration(message=message) for message in (edited, *others)])
 
 
-def unrecorded_answer(session: Any, step: Any, live: Callable[[], Work[Any]]) -> Work[Any]:
+def unrecorded_answer(session: Any, step: Any, live: Callable[[], Work[Any]], request: LiveRequest) -> Work[Any]:
     """A call that no callback of ours saw: it is not in the record, and this run's record will lack it too."""
     session.tally.escaped.append("a model call")
     if session.policy.models == "recorded" or step is None or step.is_kept:
         session.diverge(messages.escaped(session.where(step.step) if step else "A tool", "a model"))
-    return session.live_model(live, _tokens)  # type: ignore[no-any-return]
+    return session.live_model(live, request, _message)  # type: ignore[no-any-return]
 
 
-def _tokens(result: ChatResult) -> int:
-    return tokens_of([generation.message for generation in result.generations])
+def _message(result: ChatResult) -> BaseMessage | None:
+    return result.generations[0].message if result.generations else None
 
 
 def _as_entry(frame: CallFrame) -> CallEntry:

@@ -22,7 +22,7 @@ from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.nodes import RouterGuard, before_superstep, run_node
 from langgraph_multiverse.replay.playing import playing_of
 from langgraph_multiverse.replay.retrievers import call_retriever
-from langgraph_multiverse.replay.session import SESSION, Session
+from langgraph_multiverse.replay.session import SESSION, LiveRequest, Session
 from langgraph_multiverse.replay.side_threads import side_saver, side_store
 from langgraph_multiverse.replay.streams import wrap_streams
 from langgraph_multiverse.replay.tools import call_tool
@@ -155,13 +155,14 @@ def _generate(
 
 def _answer(proceed: Proceed, model: Any, *args: Any, run_manager: Any = None, **kwargs: Any) -> Work[ChatResult]:
     live = partial(proceed, model, *args, run_manager=_unwatched(run_manager), **kwargs)
+    request = LiveRequest(model, args, kwargs)
     frame, active = models.served_frame(run_manager), ACTIVE.get()
     if frame and (playing := playing_of(frame)):
         mark_in_trace(run_manager, frame)
-        return models.answer(playing, frame, live)
+        return models.answer(playing, frame, live, request)
     if active.session.is_real or not hasattr(active, "playing"):
         return live()  # Inside a live call, which answers for all that it does.
-    return models.unrecorded_answer(active.session, active.playing, live)
+    return models.unrecorded_answer(active.session, active.playing, live, request)
 
 
 def _unwatched(run_manager: Any) -> Any:

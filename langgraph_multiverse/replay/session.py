@@ -1,12 +1,13 @@
 """One replay under way: its policy, what it has served, and how far it has left the record."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from langgraph_multiverse.capture.entries import Entry
 from langgraph_multiverse.capture.message_ids import IdDealer, messages_in
+from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.capture.requests import Conversation
 from langgraph_multiverse.capture.sinks import Sink
 from langgraph_multiverse.capture.state import bare
@@ -40,8 +41,16 @@ class Detour(Stopped):
     """Leaves a node's code just before it reaches outside."""
 
 
+class LiveRequest(NamedTuple):
+    """What a model is about to be sent, for a meter to weigh."""
+
+    model: Any
+    messages: Any
+    options: Mapping[str, Any]
+
+
 class Meter(Protocol):
-    def call(self, attempt: Callable[[], Work[T]], tokens: Callable[[T], int]) -> Work[T]: ...
+    def call(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]: ...
 
 
 @dataclass
@@ -181,7 +190,7 @@ class Session:
         finally:
             ACTIVE.reset(token)
 
-    def live_model(self, attempt: Callable[[], Work[T]], tokens: Callable[[T], int]) -> Work[T]:
+    def live_model(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
         policy, tally = self.policy, self.tally
         with self.lock:
             if policy.max_model_calls is not None and tally.model_calls >= policy.max_model_calls:
@@ -197,7 +206,7 @@ class Session:
             tally.model_calls += 1
         meter = self.plan.meter
         try:
-            result = yield from self.permitted((lambda: meter.call(attempt, tokens)) if meter else attempt)
+            result = yield from self.permitted((lambda: meter.call(attempt, request, reply)) if meter else attempt)
         except Stop as stop:
             self.halt(stop)
         except Exception as error:
@@ -205,7 +214,7 @@ class Session:
             raise
         with self.lock:
             tally.live_error = None
-            tally.tokens += tokens(result)
+            tally.tokens += tokens_of(reply(result))
         return result
 
     def trust(self, run: Run) -> Trust:

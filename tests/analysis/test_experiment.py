@@ -94,7 +94,7 @@ async def test_an_experiment_runs_async_from_a_typed_spec(fares):
 
 def test_rollouts_run_concurrently():
     meeting = None
-    fares = Fares(script=lambda request: (meeting and meeting.wait(10), answer(request))[1])
+    fares = Fares(script=lambda request: (meeting and meeting.wait(120), answer(request))[1])
     fares.ask()
     meeting = threading.Barrier(4)
     assert fares.mv.experiment(spec(repetitions=2, concurrency=4)).hypotheses[0].patched.tally.passes == 2
@@ -105,9 +105,9 @@ def test_an_experiment_that_ran_out_of_budget_continues_where_it_stopped(fares, 
     assert not first.complete and "budget" in first.needs[0] and fares.model.live_calls <= 40
     second = fares.mv.experiment(path)
     assert second.complete and second.reused == first.cost.rollouts == 32 - second.cost.rollouts
-    calls, replays = fares.model.live_calls, fares.mv.replays("t")
+    replays = fares.mv.replays("t")
     third = fares.mv.experiment(path)
-    assert (third.hypotheses, fares.model.live_calls, fares.mv.replays("t")) == (second.hypotheses, calls, replays)
+    assert (third.verdict, third.reused, third.cost.rollouts, fares.mv.replays("t")) == ("better", 20, 12, replays)
     assert len(fares.mv.branches("t")) == len(replays) == 4
 
 

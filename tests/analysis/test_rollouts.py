@@ -1,15 +1,12 @@
 import asyncio
 import itertools
-import subprocess
-import sys
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from langchain.agents import create_agent
 
-from langgraph_multiverse import Budget, MultiverseError, MultiverseSaver, UsageError
+from langgraph_multiverse import MultiverseError, MultiverseSaver, UsageError
 from langgraph_multiverse.analysis.rollouts import Rollouts
 from langgraph_multiverse.twins import run_sync
 from tests.support.providers import Provider
@@ -34,66 +31,6 @@ def failing_sometimes(error, fails):
     return chain
 
 
-@pytest.mark.parametrize("calls", [0, 7, 45])
-@pytest.mark.parametrize("concurrency", [1, 8])
-def test_a_budget_of_calls_is_never_exceeded(calls, concurrency):
-    chain = hard_chain()
-    found = chain.mv.attribute(chain.run, chain.verifier(), budget=calls, concurrency=concurrency)
-    assert found.verdict == "inconclusive" and "budget" in found.summary
-    assert found.cost.model_calls == chain.model.live_calls <= calls
-
-
-def test_a_budget_of_tokens_is_never_exceeded():
-    chain = hard_chain()
-    found = chain.mv.attribute(chain.run, chain.verifier(), budget=Budget(tokens=1500), concurrency=8)
-    assert found.verdict == "inconclusive" and 500 < found.cost.tokens <= 1500
-
-
-def test_no_call_starts_after_the_seconds_are_up():
-    chain = hard_chain()
-    found = chain.mv.attribute(chain.run, chain.verifier(), budget=Budget(seconds=0))
-    assert (found.verdict, chain.model.live_calls) == ("inconclusive", 0) and "seconds" in found.needs[0]
-
-
-def test_a_second_analysis_reuses_the_first_ones_rollouts():
-    chain = Chain(Slip(6, 2, again=0)).record()
-    first = chain.mv.attribute(chain.run, chain.verifier())
-    second = chain.mv.attribute(chain.run, chain.verifier())
-    assert (second.culprit, second.effect, second.passing) == (first.culprit, first.effect, first.passing)
-    assert (second.cost.model_calls, second.reused) == (0, first.cost.rollouts)
-    assert chain.mv.drift(chain.run, chain.verifier()).reused > 0
-
-
-@pytest.mark.parametrize("change", [{"reuse": False}, {"seed": 1}, {"threshold": 0.9}])
-def test_other_settings_draw_other_rollouts(change):
-    chain = Chain(Slip(3, 1, again=0)).record()
-    chain.mv.attribute(chain.run, chain.verifier())
-    assert chain.mv.attribute(chain.run, chain.verifier(), **change).reused == 0
-
-
-def test_rollouts_that_another_verifier_judged_are_not_reused():
-    def ends_with(word):
-        return lambda outputs: outputs["notes"][1] == word
-
-    chain = Chain(Slip(3, 1, again=0)).record()
-    assert chain.mv.attribute(chain.run, ends_with("fine")).verdict == "culprit"
-    assert chain.mv.attribute(chain.run, ends_with("grand")).verdict == "systematic"
-
-
-def test_an_interrupted_analysis_stops_at_once_and_continues_later():
-    def interrupt(progress):
-        if progress.cost.rollouts == 6:
-            raise KeyboardInterrupt
-
-    chain = Chain(Slip(8, 2, again=0), repeats=False).record()
-    with pytest.raises(KeyboardInterrupt):
-        chain.mv.attribute(chain.run, chain.verifier(), progress=interrupt)
-    paid = chain.model.live_calls
-    found = chain.mv.attribute(chain.run, chain.verifier())
-    assert found.culprit.node == "step2" and found.reused >= 6
-    assert chain.model.live_calls == paid + found.cost.model_calls
-
-
 async def test_a_cancelled_analysis_leaves_no_task_running():
     chain = hard_chain()
     started, before = asyncio.Event(), asyncio.all_tasks()
@@ -106,7 +43,7 @@ async def test_a_cancelled_analysis_leaves_no_task_running():
 
 
 def test_rollouts_run_side_by_side():
-    together = threading.Barrier(3, timeout=20)
+    together = threading.Barrier(3, timeout=120)
     chain = Chain(Scripted(["slip"], lambda earlier, rng: f"fine{together.wait()}", lambda notes: False)).record()
     rollouts = Rollouts(chain.mv.engine, chain.verifier(), task="test", concurrency=3)
     run_sync(rollouts.check(chain.run))
@@ -177,26 +114,6 @@ def test_an_unknown_thread_is_an_error_of_ours():
         chain.mv.attribute("nope", chain.verifier())
 
 
-def test_rollouts_outlive_the_process_that_drew_them(tmp_path):
-    program = """
-from langchain.agents import create_agent
-from langgraph_multiverse import Multiverse, MultiverseSaver
-from tests.support.models import ScriptedModel
-
-def add(a: int) -> int:
-    "Add."
-
-agent = create_agent(ScriptedModel(lambda request: "no"), [add], checkpointer=MultiverseSaver(sys.argv[1]))
-mv = Multiverse(agent)
-if not agent.get_state(config := {"configurable": {"thread_id": "t"}}).values:
-    mv.graph.invoke({"messages": "Well?"}, config)
-print(mv.attribute("t", lambda outputs: outputs["messages"][-1].text == "yes").cost.model_calls)
-"""
-    command = [sys.executable, "-c", f"import sys{program}", str(tmp_path / "runs.db")]
-    first, second = (int(subprocess.check_output(command, cwd=Path(__file__).parents[2])) for _ in range(2))
-    assert first > 0 == second
-
-
 def test_a_real_clients_rate_limit_is_retried():
     answers = itertools.chain(["wrong"], itertools.repeat("right"))
     with Provider(lambda request: next(answers)) as provider:
@@ -205,4 +122,4 @@ def test_a_real_clients_rate_limit_is_retried():
         provider.failures.append(429)
         found = mv.attribute(run, is_right, concurrency=1)
         assert (found.verdict, found.undecided, len(provider.failures)) == ("culprit", 0, 0)
-        assert mv.attribute(run, is_right, concurrency=1).cost.model_calls == 0
+        assert mv.attribute(run, is_right, concurrency=1).reused

@@ -1,0 +1,132 @@
+"""The outcomes that are stored with a thread, and the checks that they still describe the agent.
+
+A fingerprint cannot see a new model behind an old name, or a file that the verifier reads. So stored outcomes are
+handed out only beside new ones that agree with them.
+"""
+
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph_multiverse.analysis.outcomes import Outcome
+from langgraph_multiverse.analysis.statistics import odds_of_change, tally
+
+DOCUMENT = "rollouts"
+FLUSH_SECONDS = 1.0
+LIFETIME_SECONDS = 7 * 24 * 3600
+DOUBTFUL, OUTDATED = 1.5, 20
+"""Odds that an arm has changed, at which its stored outcomes are held back, and at which all are thrown away."""
+
+Models = Iterable[tuple[str, str]]
+
+
+@dataclass
+class _Page:
+    """One arm's outcomes."""
+
+    old: list[Outcome] = field(default_factory=list)
+    models: set[tuple[str, str]] = field(default_factory=set)
+    """Those that had answered when the old outcomes were stored."""
+    reused: int = 0
+    new: list[Outcome] = field(default_factory=list)
+    again: list[Outcome] = field(default_factory=list)
+    """New ones, for an analysis that has started over."""
+
+    @property
+    def odds(self) -> float:
+        return odds_of_change(*(tally(outcome.passed for outcome in each) for each in (self.old, self.new)))
+
+
+class Ledger:
+    def __init__(self, store: Any, thread_id: str, *, reuse: bool) -> None:
+        self._store = store
+        self._thread_id = thread_id
+        self._pages: dict[str, _Page] = defaultdict(_Page)
+        self._kept: dict[str, str] = {}
+        self._documents: list[str] = []
+        self._counts: Counter[str] = Counter()
+        self._unsaved: list[tuple[str, dict[str, Any]]] = []
+        self._saved_at = time.monotonic()
+        for document in filter(None, store.documents(DOCUMENT, thread_id)):
+            if reuse and time.time() - document["time"] < LIFETIME_SECONDS:
+                self._read(document)
+            else:
+                self._erase(document["id"])
+        # In the order of their ends, the first few would be the quick ones.
+        for page in self._pages.values():
+            page.old.sort(key=lambda outcome: outcome.started)
+
+    def left(self, key: str) -> int:
+        """How many outcomes of the arm could still be taken, if new ones go on agreeing with them."""
+        page = self._pages[key]
+        return len(page.old) - page.reused if page.old and page.odds < DOUBTFUL else 0
+
+    def take(self, key: str) -> tuple[Outcome, bool] | None:
+        """An outcome that need not be paid for, and whether an earlier analysis drew it.
+
+        n new outcomes vouch for n² stored ones, in the whole thread and, after its first, in each arm.
+        """
+        page = self._pages[key]
+        if page.again:
+            return page.again.pop(0), False
+        if page.reused > len(page.new) ** 2 or self._counts["reused"] >= self._counts["new"] ** 2 or not self.left(key):
+            return None
+        page.reused += 1
+        self._counts["reused"] += 1
+        return page.old[page.reused - 1], True
+
+    def add(self, key: str, outcome: Outcome) -> None:
+        if not outcome.accident:
+            self._pages[key].new.append(outcome.model_copy(update={"run": None}))
+            self._counts["new"] += 1
+            self._unsaved.append((key, outcome.model_dump(mode="json", exclude_defaults=True)))
+
+    def is_outdated(self, key: str, models: Models) -> bool:
+        """Whether the arm now ends otherwise than it did, or a provider now names another model."""
+        page = self._pages[key]
+        if not page.old:
+            return False
+        asked = {name for name, _ in page.models}
+        return page.odds >= OUTDATED or any(pair[0] in asked and pair not in page.models for pair in models)
+
+    def start_over(self) -> None:
+        """Throw away what earlier analyses stored, and hand out this one's outcomes again."""
+        while self._documents:
+            self._erase(self._documents.pop())
+        self._kept.clear()
+        for page in self._pages.values():
+            page.old, page.again = [], sorted(page.new, key=lambda outcome: outcome.started)
+
+    def kept(self, key: str) -> str | None:
+        """The thread in which a rollout was kept."""
+        return self._kept.get(key)
+
+    def keep(self, key: str, thread_id: str) -> None:
+        self._kept[key] = thread_id
+        self._unsaved.append((key, {"kept": thread_id}))
+
+    @property
+    def due(self) -> bool:
+        return bool(self._unsaved) and time.monotonic() - self._saved_at > FLUSH_SECONDS
+
+    def save(self, models: Models) -> None:
+        rows, self._unsaved, self._saved_at = self._unsaved, [], time.monotonic()
+        if rows:
+            name = uuid.uuid4().hex
+            document = {"id": name, "time": time.time(), "models": sorted(models), "rows": rows}
+            self._store.put_document(DOCUMENT, name, self._thread_id, document)
+
+    def _read(self, document: dict[str, Any]) -> None:
+        self._documents.append(document["id"])
+        for key, row in document["rows"]:
+            if "kept" in row:
+                self._kept[key] = row["kept"]
+            else:
+                self._pages[key].old.append(Outcome.model_validate(row))
+                self._pages[key].models.update(map(tuple, document["models"]))
+
+    def _erase(self, name: str) -> None:
+        self._store.put_document(DOCUMENT, name, self._thread_id, {})
