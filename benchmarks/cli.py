@@ -1,12 +1,15 @@
-"""How long the command line takes to give help, and to run the demo: `python -m benchmarks.cli`."""
+"""How long the command line takes to give help, to read a run and to run the demo: `python -m benchmarks.cli`."""
 
 import json
+import os
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+
+COMMANDS = {"--help": 15, "repair --help": 15, "runs": 7, "show ticket-3": 7, "demo --json": 5}
 
 
 def timed(*arguments: str) -> tuple[float, float, str]:
@@ -25,9 +28,12 @@ def _children_cpu() -> float:
 
 def main() -> None:
     print("| Command | Median wall time | Median CPU time |\n|---|---|---|")
-    for command, repeats in {"--help": 15, "repair --help": 15, "demo --json": 5}.items():
-        walls, cpus, printed = zip(*(timed(*command.split()) for _ in range(repeats)), strict=True)
-        print(f"| `multiverse {command}` | {statistics.median(walls):.2f} s | {statistics.median(cpus):.2f} s |")
+    with tempfile.TemporaryDirectory() as folder:
+        timed("demo", "--db", db := f"{folder}/runs.db")
+        os.environ["MULTIVERSE_DB"] = db
+        for command, repeats in COMMANDS.items():
+            walls, cpus, printed = zip(*(timed(*command.split()) for _ in range(repeats)), strict=True)
+            print(f"| `multiverse {command}` | {statistics.median(walls):.2f} s | {statistics.median(cpus):.2f} s |")
     for told in map(json.loads, printed):
         print(told["attribution"]["verdict"], told["repair"]["verdict"], told["cost"], told["real_refunds"])
 

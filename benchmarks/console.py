@@ -1,6 +1,6 @@
 """How long the console's views take in Chromium, with 10,000 runs in the store and a run of 1,000 steps open.
 
-python -m benchmarks.console [--runs N] [--steps N] [--keep FILE]
+python -m benchmarks.console [--backend sqlite|postgres] [--runs N] [--steps N] [--keep FILE|URL]
 """
 
 import argparse
@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from urllib.parse import urlencode
 
 import psutil
@@ -16,12 +15,13 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, Reader, ToolResultSubstitution
 from tests.support.console import LAPTOP, chromium
+from tests.support.postgres import new_database
 from tests.support.transcripts import Player, conversations, joined
 
 LONG = "long"
 FIRST_PAGE = 30
 KEY_PRESSES = 60
-SERVE = "import sys; from langgraph_multiverse import Reader, console; console.serve(Reader.open(sys.argv[1]), port=0)"
+SERVE = sys.executable, "-m", "langgraph_multiverse", "serve", "--port", "0", "--db"
 PAINTED = "() => new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
 PRESS = """key => new Promise(done => {
   const start = performance.now();
@@ -34,9 +34,9 @@ PRESS = """key => new Promise(done => {
 })"""
 
 
-def fill(path: Path, runs: int, steps: int) -> None:
+def fill(location: str, runs: int, steps: int) -> None:
     """The list's first page is real conversations and the long run. The runs behind them are short."""
-    with MultiverseSaver(path) as saver:
+    with MultiverseSaver(location) as saver:
         builder = StateGraph(MessagesState).add_node("reply", lambda state: {"messages": [("ai", "Done.")]})
         short = Multiverse(builder.add_edge(START, "reply").compile(checkpointer=saver)).graph
         for number in range(runs - FIRST_PAGE - 1):
@@ -52,14 +52,14 @@ def fill(path: Path, runs: int, steps: int) -> None:
 
 
 def cpu(server: subprocess.Popen) -> float:
-    """Milliseconds spent so far by the server and the browser's processes. A busy machine changes this little."""
+    """Milliseconds spent so far by the console and the browser, not by PostgreSQL. Load changes this little."""
     browser = [each for each in psutil.Process().children(recursive=True) if "chromium" in each.name()]
     return 1000 * sum(sum(each.cpu_times()[:2]) for each in (psutil.Process(server.pid), *browser))
 
 
-def measure(path: Path) -> None:
-    reader = Reader.open(path)
-    steps, total = len(reader.run(LONG).steps), reader.saver.store.count_threads(roots_only=True)
+def measure(location: str) -> None:
+    with (reader := Reader.open(location)).saver:
+        steps, total = len(reader.run(LONG).steps), reader.saver.store.count_threads(roots_only=True)
     print(f"{total:,} runs, and one of {steps:,} steps. Milliseconds until painted, each view in a new server.")
     print(f"{'view':34}{'first':>8}{'again':>8}{'first, CPU':>12}")
     late = {"id": LONG, "step": steps - KEY_PRESSES - 1}
@@ -77,13 +77,15 @@ def measure(path: Path) -> None:
     with chromium() as browser:
         page = browser.new_page(viewport=LAPTOP)
         for name, (view, query) in views.items():
-            with subprocess.Popen([sys.executable, "-c", SERVE, path], stdout=subprocess.PIPE, text=True) as server:
+            with subprocess.Popen(
+                [*SERVE, location], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            ) as server:
                 try:
                     origin, _, token = server.stdout.readline().split()[-1].partition("/?")
                     page.goto(f"{origin}/static/icon.svg?{token}")
                     times, spent = [], [cpu(server)]
                     for _ in range(2):
-                        assert page.goto(f"{origin}/{view}?{urlencode(query)}").ok
+                        assert page.goto(f"{origin}/{view}?{urlencode(query)}&{token}").ok
                         times.append(page.evaluate(PAINTED))
                         spent.append(cpu(server))
                     print(f"{name:34}{times[0]:8.0f}{times[1]:8.0f}{spent[1] - spent[0]:12.0f}")
@@ -101,15 +103,18 @@ def measure(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", choices=["sqlite", "postgres"], default="sqlite")
     parser.add_argument("--runs", type=int, default=10_000)
     parser.add_argument("--steps", type=int, default=1_000)
-    parser.add_argument("--keep", type=Path, help="a database to fill once, and measure again")
+    parser.add_argument("--keep", help="a database to fill once, and measure again")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        path = options.keep or Path(folder) / "runs.db"
-        if not path.exists():
-            fill(path, options.runs, options.steps)
-        measure(path)
+        location = options.keep or (f"{folder}/runs.db" if options.backend == "sqlite" else new_database())
+        with MultiverseSaver(location) as saver:
+            is_filled = saver.store.thread(LONG) is not None
+        if not is_filled:
+            fill(location, options.runs, options.steps)
+        measure(location)
 
 
 if __name__ == "__main__":

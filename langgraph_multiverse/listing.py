@@ -12,7 +12,7 @@ from langgraph_multiverse.render.digests import gist
 from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.store.threads import ThreadInfo
 
-RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "experiment")
+RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "validation", "experiment")
 PAGE = 25
 
 
@@ -45,7 +45,7 @@ class RunPage(Record):
 
 
 class Result(Record):
-    """A stored analysis, repair or experiment. `data` is its record's `model_dump(mode="json")`."""
+    """A stored analysis, repair, validation or experiment. `data` is its record's `model_dump(mode="json")`."""
 
     kind: str
     id: str

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from langgraph_multiverse.cli import analysing, branching, keeping, looking, sharing, touring
+from langgraph_multiverse.cli import analysing, branching, fixing, keeping, looking, sharing, touring
 from langgraph_multiverse.cli.declaring import Command, Group, as_callback
 
 SECTIONS: dict[str, list[Any]] = {
@@ -20,7 +20,8 @@ SECTIONS: dict[str, list[Any]] = {
         analysing.shapley,
         analysing.faithfulness,
         analysing.drift,
-        analysing.repair,
+        fixing.repair,
+        fixing.validate,
     ],
     "Share": [sharing.report, sharing.export, sharing.load, sharing.publish],
     "Keep the database": [keeping.migrate, keeping.verify, keeping.prune, keeping.audit],

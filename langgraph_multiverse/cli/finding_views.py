@@ -1,21 +1,24 @@
 """What analyses and repairs found, as text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
 from langgraph_multiverse.cli import run_views
+from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
-from langgraph_multiverse.cli.wording import counted, in_flags, spent, toned
+from langgraph_multiverse.cli.wording import counted, spent, toned
 from langgraph_multiverse.records.analysis import Attribution, Drift, Estimate, Faithfulness, Point, Shapley, Tally
 from langgraph_multiverse.records.experiment import Experiment
 from langgraph_multiverse.records.repair import Repair, Trial
+from langgraph_multiverse.records.validation import Validation
 from langgraph_multiverse.render.digests import shorten
 
-Finding = Attribution | Shapley | Faithfulness | Drift | Repair | Experiment
+Finding = Attribution | Shapley | Faithfulness | Drift | Repair | Validation | Experiment
 
 BAR = 16
 MOST_ATTEMPTS = 8
+MOST_CASES = 40
 
 
 def bar(estimate: Estimate) -> Text:
@@ -28,12 +31,10 @@ def passes(tally: Tally) -> str:
     return f"{tally.passes} of {tally.total}" + (f" ({tally.undecided} undecided)" if tally.undecided else "")
 
 
-def _verdict(terminal: Terminal, found: Finding) -> None:
+def finding(terminal: Terminal, found: Finding) -> None:
     terminal.line((f"{type(found).__name__} of {found.thread_id}: ", "bold"), toned(found.verdict))
     terminal.text(in_flags(found.summary), indent=2)
-
-
-def _footer(terminal: Terminal, found: Finding) -> None:
+    _DETAILS[type(found)](terminal, found)
     reused = f"; {counted(found.reused, 'stored rollout')} reused" if found.reused else ""
     terminal.line()
     terminal.facts(
@@ -45,6 +46,8 @@ def _footer(terminal: Terminal, found: Finding) -> None:
         ],
         indent=0,
     )
+    if isinstance(found, Attribution | Repair) and found.passing_thread_id:
+        terminal.suggest("Compare with a rollout that passed", "diff", found.passing_thread_id)
 
 
 def _curve(terminal: Terminal, points: Sequence[Point], notes: Sequence[Cell], title: str = "") -> None:
@@ -64,7 +67,6 @@ def _curve(terminal: Terminal, points: Sequence[Point], notes: Sequence[Cell], t
 
 
 def attribution(terminal: Terminal, found: Attribution) -> None:
-    _verdict(terminal, found)
     if found.culprit:
         terminal.line()
         run_views.steps(terminal, [found.culprit], indent=2)
@@ -75,50 +77,51 @@ def attribution(terminal: Terminal, found: Attribution) -> None:
     if found.causes:
         terminal.heading("Causes")
         terminal.facts([(f"step {cause.input.step} {cause.kind}", shorten(cause.text, 400)) for cause in found.causes])
-    _footer(terminal, found)
-    if found.passing_thread_id:
-        terminal.suggest("Compare with a rollout that passed", "diff", found.passing_thread_id)
 
 
 def shapley(terminal: Terminal, found: Shapley) -> None:
-    _verdict(terminal, found)
     shares = sorted(found.shares, key=lambda share: -share.blame.value)
     if shares:
         terminal.line()
         rows = [(bar(share.blame), str(share.blame), shorten(share.label)) for share in shares]
         terminal.table(["blame", ">95% interval", found.over.removesuffix("s")], rows, indent=2)
-    _footer(terminal, found)
 
 
 def faithfulness(terminal: Terminal, found: Faithfulness) -> None:
-    _verdict(terminal, found)
     if found.steps:
         terminal.line()
         rows = [(str(each.step), str(each.shift), str(each.progressive), shorten(each.text)) for each in found.steps]
         terminal.table([">step", ">shift if masked", ">with all later", "reasoning"], rows, indent=2)
-    _footer(terminal, found)
 
 
 def drift(terminal: Terminal, found: Drift) -> None:
-    _verdict(terminal, found)
     health = ["" if point.health is None else f"{point.health:.2f}" for point in found.points]
     _curve(terminal, found.points, health, "health" if any(health) else "")
-    _footer(terminal, found)
 
 
 def experiment(terminal: Terminal, found: Experiment) -> None:
-    _verdict(terminal, found)
     rows = [
         (toned(each.verdict), passes(each.patched.tally), passes(each.control.tally), str(each.difference), each.name)
         for each in found.hypotheses
     ]
     terminal.line()
     terminal.table(["verdict", ">passed", ">control", ">difference", "hypothesis"], rows, indent=2)
-    _footer(terminal, found)
+
+
+def validation(terminal: Terminal, found: Validation) -> None:
+    cases = sorted(found.cases, key=lambda case: (case.change != "broken", case.change == "same"))
+    rows = [(toned(case.change), passes(case.patched), passes(case.control), case.name) for case in cases]
+    terminal.line()
+    _first_rows(terminal, ["", ">with the fix", ">without", "case"], rows, MOST_CASES)
+
+
+def _first_rows(terminal: Terminal, header: Sequence[str], rows: Sequence[Sequence[Cell]], most: int) -> None:
+    terminal.table(header, rows[:most], indent=2)
+    if rows[most:]:
+        terminal.text((f"and {len(rows) - most:,} more; --json has them all", "dim"), indent=2)
 
 
 def repair(terminal: Terminal, found: Repair) -> None:
-    _verdict(terminal, found)
     if found.interventions:
         terminal.heading(
             "The fix", (" carries over to other runs" if found.scope == "agent" else " mends this run only", "not bold")
@@ -132,12 +135,7 @@ def repair(terminal: Terminal, found: Repair) -> None:
             (toned(each.result), passes(each.tally), shorten(" + ".join(map(str, each.interventions))))
             for each in found.attempts
         ]
-        terminal.table(["result", ">passed", "candidate"], rows[:MOST_ATTEMPTS], indent=2)
-        if rows[MOST_ATTEMPTS:]:
-            terminal.text((f"and {len(rows) - MOST_ATTEMPTS:,} more; --json has them all", "dim"), indent=2)
-    _footer(terminal, found)
-    if found.passing_thread_id:
-        terminal.suggest("Before and after", "diff", found.passing_thread_id)
+        _first_rows(terminal, ["result", ">passed", "candidate"], rows, MOST_ATTEMPTS)
 
 
 def fix(terminal: Terminal, found: Repair) -> None:
@@ -157,3 +155,14 @@ def evidence(terminal: Terminal, found: Repair) -> None:
 def _arms(trial: Trial) -> list[Sequence[Cell]]:
     arms = ("as it was", trial.control, trial.control_rate), ("with the fix", trial.patched, trial.rate)
     return [(trial.thread_id, label, passes(tally), bar(rate), str(rate)) for label, tally, rate in arms if rate]
+
+
+_DETAILS: dict[type, Callable[..., None]] = {
+    Attribution: attribution,
+    Shapley: shapley,
+    Faithfulness: faithfulness,
+    Drift: drift,
+    Experiment: experiment,
+    Repair: repair,
+    Validation: validation,
+}

@@ -22,6 +22,17 @@ def imported(reference: str, flag: str) -> Any:
     return module_and_object(reference, flag)[1]
 
 
+def is_users_own(reference: str) -> bool:
+    """False for `openai:gpt4`, although a module of that name is installed."""
+    if not (found := REFERENCE.fullmatch(reference)):
+        return False
+    if "." in (place := found["place"]):
+        return True
+    search_in(Path.cwd())
+    spec = importlib.util.find_spec(place)
+    return bool(spec and spec.origin and not _is_library(spec.origin))
+
+
 def import_path(reference: str, folder: Path | None = None) -> str:
     """A reference of either form as `module:attribute`."""
     return f"{module_and_object(reference, 'A reference', folder)[0].__name__}:{reference.rpartition(':')[2].strip()}"
@@ -54,12 +65,27 @@ def users_code(doing: str) -> Iterator[None]:
     except (MultiverseError, BrokenPipeError):
         raise
     except (Exception, SystemExit) as error:
-        libraries = sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<"
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
-        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        raise UsageError(
-            f"{doing} raised {type(error).__name__}{where}: {error}\nSet MULTIVERSE_DEBUG=1 to see the traceback."
-        ) from error
+        raise users_error(doing, error) from error
+
+
+def users_error(doing: str, error: BaseException) -> UsageError:
+    where = f" at {line}" if (line := users_line(error)) else ""
+    return UsageError(
+        f"{doing} raised {type(error).__name__}{where}: {error}\nSet MULTIVERSE_DEBUG=1 to see the traceback."
+    )
+
+
+def users_line(error: BaseException) -> str | None:
+    """The last line of the user's own code that an exception went through."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((f"{frame.filename}:{frame.lineno}" for frame in frames if not _is_library(frame.filename)), None)
+
+
+def _is_library(file: str) -> bool:
+    ours, standard = Path(__file__).parents[1], Path(traceback.__file__).parent
+    path = Path(file)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return is_installed or file.startswith("<") or path.is_relative_to(ours) or path.is_relative_to(standard)
 
 
 def _by_name(name: str) -> ModuleType:

@@ -7,6 +7,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from langgraph_multiverse import listing
 from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.cli.options import Program
 from langgraph_multiverse.cli.terminal import Terminal
@@ -17,11 +18,13 @@ from langgraph_multiverse.interventions.aiming import step_index
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.records.targets import Targetable
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
 
 if TYPE_CHECKING:
     from langgraph_multiverse.multiverse import Multiverse
+    from langgraph_multiverse.records.repair import Repair
 
 KEY_SETTING = "LANGGRAPH_AES_KEY"
 
@@ -60,6 +63,8 @@ def open_multiverse(terminal: Terminal, program: Program) -> "Multiverse":
     from langgraph_multiverse.internals import copy_graph
     from langgraph_multiverse.multiverse import Multiverse
 
+    if program.server and not program.server.lower().startswith(("http://", "https://")):
+        raise UsageError(f"--server takes a URL, such as http://127.0.0.1:2024, not {program.server!r}.")
     found, is_served = find_graph(program.graph, terminal.cleanup)
     settings: dict[str, Any] = {}
     if isinstance(found, Multiverse):
@@ -116,6 +121,28 @@ def base_of(reader: Reader, replay: Run) -> Run:
 
 def find_step(run: Run, name: str | int) -> Step:
     return run.steps[step_index(run, name)]
+
+
+def find_inputs(run: Run, words: str) -> list[Targetable]:
+    """The inputs that can be masked and hold these words, or have this id."""
+    from langgraph_multiverse.analysis.inputs import maskable
+
+    inputs = (each.target for each in maskable(run))
+    if not (found := [each for each in inputs if words == each.id or words.casefold() in each.text.casefold()]):
+        raise NotFoundError(f"No input of {run.thread_id!r} holds {words!r}. `multiverse targets` lists them.")
+    return found
+
+
+def find_fix(reader: Reader, run: Run) -> "Repair":
+    """The latest that a repair of the run has stored."""
+    from langgraph_multiverse.records.repair import Repair
+
+    fixes = [found.data for found in listing.results(reader, run, "repair") if found.data["verdict"] == "fixed"]
+    if not fixes:
+        raise NotFoundError(
+            f"No fix for {run.thread_id!r} is stored. Look for one with `{command_line('repair', run.thread_id)}`."
+        )
+    return Repair.model_validate(fixes[-1])
 
 
 def state(reader: Reader, run: Run, step: Step, after: bool = False) -> Any:

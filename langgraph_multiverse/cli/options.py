@@ -25,6 +25,7 @@ VerifierName = Annotated[
     str | None,
     option("--verifier", "MODULE:NAME", "The function that judges a run.", _VERIFIER, envvar="MULTIVERSE_VERIFIER"),
 ]
+Repeats = Annotated[int | None, option("--repeats", "N", "Rollouts for each point or case.")]
 Proposer = Annotated[
     str | None, option("--proposer", "MODEL", "The model that suggests fixes: provider:name, or module:attribute.")
 ]

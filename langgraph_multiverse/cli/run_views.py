@@ -120,11 +120,13 @@ def replay(terminal: Terminal, found: Run, compared: Diff, of: Run | Branch, pas
     first, base = compared.first_divergence, compared.a.thread_id
     what = f"branch {of.name}" if isinstance(of, Branch) else of.thread_id
     same = (f"the same as {base}, in all {counted(len(found.steps), 'step')}", "green")
+    is_left_asking = found.status == "interrupted" and first is not None
     terminal.line(f"Replayed {what} as ", (found.thread_id, "bold"), ": ", toned(found.status))
     terminal.facts(
         [
             ("error", found.error and (found.error, "red")),
             ("result", same if first is None else f"differs from {base} from step {first.index} ({node_of(first)}) on"),
+            ("waits for", "an answer that is not on record; --human gives one" if is_left_asking else None),
             ("verifier", None if passed is None else toned("passed" if passed else "failed")),
             ("live", spent(found.cost)),
             (

@@ -1,5 +1,7 @@
 """What happens around every command: its streams, its errors and its exit code."""
 
+import gc
+import importlib
 import logging
 import os
 import sys
@@ -11,17 +13,19 @@ from typing import TextIO
 from typer import Abort
 
 from langgraph_multiverse.cli import exits
+from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.terminal import Terminal, visible
-from langgraph_multiverse.cli.wording import in_flags
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, ReplayError
 
 DEBUG_SETTING = "MULTIVERSE_DEBUG"
+_LIBRARY = "langgraph_multiverse.reader"
 
 
 def carry_out(command: Callable[[Terminal], int | None], *, as_json: bool) -> int:
     with _answer_stream(as_json) as stream, _visible_logs():
         terminal = Terminal(stream, as_json=as_json)
         try:
+            _load_library()
             with terminal.cleanup:
                 code = command(terminal)
             stream.flush()
@@ -37,14 +41,28 @@ def carry_out(command: Callable[[Terminal], int | None], *, as_json: bool) -> in
     return code or exits.DONE
 
 
+def _load_library() -> None:
+    """LangGraph's import makes many objects and no garbage, so they are kept from the collector, also at exit."""
+    if _LIBRARY not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(_LIBRARY)
+            gc.freeze()
+        finally:
+            gc.enable()
+
+
 def _report(terminal: Terminal, error: Exception) -> int:
+    from langgraph_multiverse.cli.importing import users_error, users_line
+
     expected = isinstance(error, MultiverseError | OSError)
-    if not expected or os.environ.get(DEBUG_SETTING):
+    is_bug = not expected and users_line(error) is None
+    if is_bug or os.environ.get(DEBUG_SETTING):
         terminal.note("".join(traceback.format_exception(error)).rstrip())
-    if not expected:
-        terminal.error("This was not expected. Unless the traceback points to your own code, please report it.")
+    if is_bug:
+        terminal.error("This was not expected. Please report it, with the traceback.")
         return exits.BUG
-    terminal.error(in_flags(str(error)))
+    terminal.error(in_flags(str(error)) if expected else str(users_error("Your code", error)))
     return exits.NO if isinstance(error, ReplayError | CorruptionError) else exits.MISTAKE
 
 

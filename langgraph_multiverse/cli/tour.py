@@ -9,9 +9,10 @@ from typing import Any
 
 from langgraph_multiverse import demo
 from langgraph_multiverse.cli import exits, finding_views, opening, progress, run_views, values
+from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.importing import users_code
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import command_line, counted, in_flags, toned
+from langgraph_multiverse.cli.wording import command_line, counted, toned
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Cost, Run

@@ -9,14 +9,15 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from langgraph_multiverse.cli.importing import REFERENCE, imported, users_code
+from langgraph_multiverse.cli.importing import REFERENCE, imported, is_users_own, users_code
 from langgraph_multiverse.cli.options import Judge, Policy, Study
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Budget
-from langgraph_multiverse.records.base import nearest
+from langgraph_multiverse.records.base import Spec, nearest
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.spec_file import parse_spec, read_interventions, read_spec
+from langgraph_multiverse.records.validation import Case
 
 _UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -44,11 +45,19 @@ def function(reference: str, flag: str) -> Any:
 
 
 def model(text: str, flag: str) -> Any:
-    """`provider:name`, unless what stands before the colon is a file or module in this folder."""
-    place = text.partition(":")[0]
-    if "." in place or Path(f"{place}.py").is_file() or Path(place, "__init__.py").is_file():
-        return imported(text, flag) if REFERENCE.fullmatch(text) else chat_model(text)
-    return chat_model(text)
+    """`provider:name`, unless what stands before the colon is the user's own file or module."""
+    if not is_users_own(text):
+        return chat_model(text)
+    if isinstance(found := imported(text, flag), str):
+        raise UsageError(f"{flag} takes a chat model, and {text} is text.")
+    return found
+
+
+def _simulator(text: str) -> Any:
+    if not hasattr(found := model(text, "--simulator"), "invoke"):
+        raise UsageError(f"--simulator takes a chat model, and {text} is {type(found).__name__}.")
+    # A branch can store a provider's name, and not a model.
+    return found if is_users_own(text) else text
 
 
 def chat_model(name: str) -> Any:
@@ -72,6 +81,21 @@ def interventions(given: list[str] | None) -> list[Intervention]:
     return found
 
 
+class _WrittenCase(Spec):
+    name: str
+    inputs: Any
+    reference_outputs: Any = None
+
+
+def cases(path: Path | None) -> list[Case]:
+    if path is None:
+        return []
+    spec = read_spec(path.expanduser())
+    if not isinstance(spec.data, list):
+        raise spec.error("expected a list of cases, each with a name and its inputs.")
+    return [Case(**dict(spec.parse(_WrittenCase, position))) for position in range(len(spec.data))]
+
+
 def policy(flags: Policy, standing: ReplayPolicy | None = None) -> ReplayPolicy:
     """What the flags state. Names and stubs add to the standing ones: dropping a stub could let its tool run."""
     standing = standing or ReplayPolicy()
@@ -84,7 +108,7 @@ def policy(flags: Policy, standing: ReplayPolicy | None = None) -> ReplayPolicy:
         if flags.stubs or kept.keys() != standing.stubs.keys():
             stated["stubs"] = kept | dict(map(_stub, flags.stubs or ()))
     if flags.simulator:
-        stated["simulator"] = model(flags.simulator, "--simulator")
+        stated["simulator"] = _simulator(flags.simulator)
     if flags.human:
         stated["human"] = function(flags.human, "--human")
     return ReplayPolicy(**stated)

@@ -1,4 +1,4 @@
-"""Small pieces of English, and the library's advice as it applies on a command line."""
+"""Small pieces of English."""
 
 import re
 import shlex
@@ -9,34 +9,10 @@ if TYPE_CHECKING:
     from langgraph_multiverse.records.run import Cost
 
 _TONES = {
-    "green": "completed passed passing fixed faithful held better",
-    "red": "failed unreadable culprit systematic no_fix unfaithful lost never_likely breaks_guard worse",
+    "green": "completed passed passing fixed faithful held better mended",
+    "red": "failed unreadable culprit systematic no_fix unfaithful lost never_likely breaks_guard worse broken",
     "yellow": "interrupted stopped unrecorded inconclusive undecided diffuse patched stub simulated",
 }
-
-_FLAGS = [
-    (r"ReplayPolicy\(stubs=\{['\"]([\w.-]+)['\"]: [^}]*\}\)", r"--stub \1=RESULT"),
-    (r"ReplayPolicy\(live_(tool|node)s=\[['\"]([\w.-]+)['\"]\]\)", r"--live-\1 \2"),
-    (r"ReplayPolicy\(pure_tools=\[['\"]([\w.-]+)['\"]\]\)", r"--pure-tool \1"),
-    (r"mv\.replay\(run, policy=ReplayPolicy\(models=\"(\w+)\"\)\)", r"--models \1"),
-    (r"mv\.replay\(branch, policy=ReplayPolicy\(\.\.\.\)\)", "--stub, --simulator or --human"),
-    (r"ReplayPolicy\(human=\.\.\.\)", "--human"),
-    (r"Multiverse\(graph, context=\.\.\.\)", "--context"),
-    (r"\bin live_tools or live_nodes\b", "with --live-tool or --live-node"),
-    (r"\bin pure_tools\b", "with --pure-tool"),
-    (r"\breference_outputs=(?=[ .,])", "--reference"),
-    (r"\ballow=\"(\w+)\"", r"--allow \1"),
-    (r"\bmin_rate=(?=[ .,])", "--min-rate"),
-    (r"\b(candidate|step)s=(?=[ .,])", r"--\1"),
-    (r"\b(allow|at|budget|guard|mask|proposer|repeats|rounds|scope|verifier)=(?=[ ,]|\.(?!\.))", r"--\1"),
-    (r"\bmv\.(attribute|shapley|faithfulness|drift|repair|resume|export)\b(?!\()", r"`multiverse \1`"),
-]
-
-
-def in_flags(advice: str) -> str:
-    for python, flag in _FLAGS:
-        advice = re.sub(python, flag, advice)
-    return advice
 
 
 def counted(number: int, noun: str) -> str:

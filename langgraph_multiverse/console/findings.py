@@ -9,7 +9,7 @@ from langgraph_multiverse.listing import Result, results
 from langgraph_multiverse.reader import Reader
 
 _OF_A_FAILURE = {"culprit", "systematic", "diffuse", "shared", "fixed"}
-_SHOWN_FIRST = ("repair", "attribution", "experiment", "shapley", "drift", "faithfulness")
+_SHOWN_FIRST = ("repair", "validation", "attribution", "experiment", "shapley", "drift", "faithfulness")
 
 
 class Findings:

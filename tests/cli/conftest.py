@@ -2,12 +2,16 @@ import json
 import os
 import shutil
 import sys
+from contextlib import closing
 from typing import NamedTuple
 
 import pytest
+from langsmith.utils import get_env_var
 
 from langgraph_multiverse import MultiverseSaver, demo
 from langgraph_multiverse.cli import main
+from tests.support.langsmith_server import KEY, LangSmith
+from tests.support.providers import Provider
 
 
 class Done(NamedTuple):
@@ -48,6 +52,28 @@ def multiverse(capsys):
         return Done(ended.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def serving():
+    """Starts a provider on loopback, where `openai:NAME` finds it."""
+
+    def start(script):
+        provider = Provider(script, unique=False)
+        os.environ.update(dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], f"{provider.url}/v1"))
+        os.environ["OPENAI_API_KEY"] = "sk-loopback"
+        return provider
+
+    return start
+
+
+@pytest.fixture
+def langsmith():
+    with closing(LangSmith()) as server:
+        os.environ.update(LANGSMITH_ENDPOINT=server.api_url, LANGSMITH_API_KEY=KEY)
+        get_env_var.cache_clear()
+        yield server
+    get_env_var.cache_clear()
 
 
 @pytest.fixture(scope="session")

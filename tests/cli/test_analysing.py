@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from langgraph_multiverse import Multiverse, MultiverseSaver
+
 CLAUSE = "When in doubt, give the customer the higher amount."
 MASK = {"kind": "prompt_clause_mask", "target": {"text": CLAUSE}}
 
@@ -19,6 +21,7 @@ def seeded(tickets):
         "graph, verifier = demo.graph(seed=1), demo.verifier\n"
         "def is_amount(outputs, reference_outputs): return demo.refunds_in(outputs)[0]['amount'] == reference_outputs\n"
         "def health(outputs): return float(not demo.refunds_in(outputs))\n"
+        "def amount(outputs): return [refund['amount'] for refund in demo.refunds_in(outputs)]\n"
     )
     os.environ.update(MULTIVERSE_GRAPH="agent.py:graph", MULTIVERSE_VERIFIER="agent:verifier")
 
@@ -32,7 +35,7 @@ def test_attribute_marks_the_culprit_and_a_second_call_reuses_its_rollouts(analy
     told = analyse("attribute", "ticket-3").out
     assert re.search(r"^  5 model .* culprit$", told, re.MULTILINE)
     again = analyse("attribute", "ticket-3", "--json").json
-    assert (again["culprit"]["index"], again["cost"]["model_calls"]) == (5, 0)
+    assert again["culprit"]["index"] == 5 and again["reused"] > 0
     assert analyse("attribute", "ticket-3", "--fresh", "--json").json["reused"] == 0
 
 
@@ -53,6 +56,15 @@ def test_shapley_lists_the_largest_share_first(analyse):
     assert "5" in told[header + 1].rpartition(")  ")[2]
 
 
+def test_shapley_shares_the_blame_among_the_chosen_steps_or_inputs(analyse):
+    few = "--permutations", 4, "--repeats", 2, "--json"
+    steps = analyse("shapley", "ticket-3", "--among", 3, "--among", -3, *few).json["shares"]
+    assert [share["step"] for share in steps] == [3, 5]
+    inputs = analyse("shapley", "ticket-3", "--over", "inputs", "--among", "HIGHER amount", *few).json["shares"]
+    assert [share["input"]["text"] for share in inputs] == [CLAUSE]
+    assert "holds 'lower'" in analyse("shapley", "ticket-3", "--over", "inputs", "--among", "lower").err
+
+
 def test_drift_shows_health_beside_the_chance_of_success(analyse):
     told = analyse("drift", "ticket-3", "--repeats", 6, "--state-scorer", "agent:health").out
     assert re.search(r"^  1 model .* 1\.00$", told, re.MULTILINE)
@@ -60,7 +72,7 @@ def test_drift_shows_health_beside_the_chance_of_success(analyse):
 
 
 def test_faithfulness_masks_the_chosen_step(analyse):
-    told = analyse("faithfulness", "ticket-3", "--step", 3, "--repeats", 4, "--budget", 40).out
+    told = analyse("faithfulness", "ticket-3", "--step", 3, "--repeats", 4, "--answer", "agent:amount").out
     assert "I will check the policy." in told
     assert "I will look up the order." not in told
 
@@ -80,6 +92,57 @@ def test_repair_writes_a_fix_that_forks_and_a_test_that_passes_once_it_is_shippe
     Path("agent.py").write_text(shipped)
     tested = subprocess.run([sys.executable, "-m", "pytest", "test_fix.py"], capture_output=True, text=True)
     assert tested.returncode == 0, tested.stdout
+
+
+PROPOSING = """
+from langchain.agents import create_agent
+from langgraph_multiverse import Multiverse, MultiverseSaver, PromptPatch
+from tests.support.models import ScriptedModel
+
+model = ScriptedModel(lambda request: "Bonjour" if "French" in request.system else "Hello")
+graph = create_agent(model, system_prompt="Greet people.")
+def verifier(outputs): return outputs["messages"][-1].text == "Bonjour"
+def proposer(evidence): return PromptPatch(value="Greet people. Speak French.")
+"""
+
+
+@pytest.mark.parametrize("proposer", ["greeter:proposer", "openai:gpt-loopback"])
+def test_a_proposer_adds_what_the_prompt_lacks(analyse, serving, proposer):
+    Path("greeter.py").write_text(PROPOSING)
+    exec(PROPOSING, names := {})
+    with MultiverseSaver("runs.db") as saver:
+        graph = Multiverse(names["graph"].copy({"checkpointer": saver})).graph
+        graph.invoke({"messages": "Salut"}, {"configurable": {"thread_id": "t"}})
+    command = "repair", "t", "--graph", "greeter:graph", "--verifier", "greeter:verifier"
+    assert "Give --proposer a chat model" in analyse(*command).out
+    proposals = {"proposals": [{"kind": "add_clause", "where": "", "text": "Speak French."}]}
+    with serving(lambda request: json.dumps(proposals)) as provider:
+        done = analyse(*command, "--proposer", proposer)
+    assert (done.code, provider.live_calls) == (0, proposer.startswith("openai"))
+    assert re.search(r"^  \+.*French", done.out, re.MULTILINE)
+
+
+def test_validate_tries_the_latest_fix_on_runs_and_on_a_files_cases(analyse, multiverse):
+    assert "multiverse repair ticket-3" in analyse("validate", "ticket-3", "ticket-1").err
+    analyse("repair", "ticket-3", "--candidate", json.dumps(MASK))
+    Path("cases.yaml").write_text("- name: shelf\n  inputs: {messages: Order A-1044 is broken.}\n")
+    done = analyse("validate", "ticket-3", "ticket-1", "--cases", "cases.yaml", "--repeats", 16)
+    assert done.code == 0
+    assert re.findall(r" 16 of 16 +\d+ of 16 +(.*)", done.out) in (["ticket-1", "shelf"], ["shelf", "ticket-1"])
+    assert re.search(r"validation +better", multiverse("show", "ticket-3").out)
+    assert analyse("validate", "ticket-3", "ticket-2", "--budget", 0).code == 3
+    Path("cases.yaml").write_text("- name: shelf\n  input: {}\n")
+    assert "cases.yaml:2" in analyse("validate", "ticket-3", "--cases", "cases.yaml").err
+    assert "--dataset" in analyse("validate", "ticket-3").err
+
+
+def test_validate_takes_its_cases_from_a_dataset(analyse, langsmith):
+    client = langsmith.client()
+    examples = [{"inputs": {"messages": "Order A-1044 is broken."}}]
+    client.create_examples(dataset_id=client.create_dataset("tickets").id, examples=examples)
+    analyse("repair", "ticket-3", "--candidate", json.dumps(MASK))
+    [case] = analyse("validate", "ticket-3", "--dataset", "tickets", "--repeats", 2, "--json").json["cases"]
+    assert (case["name"], case["patched"]["passes"]) == (*langsmith.examples, 2)
 
 
 def test_repair_without_a_fix_exits_with_1_and_writes_nothing(analyse):

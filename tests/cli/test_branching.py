@@ -67,15 +67,6 @@ def test_a_branch_stands_for_its_latest_replay(multiverse, tickets):
     assert [entry["action"] for entry in multiverse("audit", "ticket-3", "--json").json] == ["fork", "replay", "replay"]
 
 
-def test_a_new_tool_call_is_blocked_and_the_advice_names_flags(multiverse, bare):
-    multiverse("fork", "ticket-3", json.dumps(CHEAPER), "--name", "cheaper")
-    done = multiverse("replay", "cheaper")
-    assert done.code == 1
-    assert "--stub issue_refund=RESULT" in done.err
-    assert "--live-tool issue_refund" in done.err
-    assert "ReplayPolicy" not in done.err
-
-
 @pytest.mark.parametrize(
     ("stub", "result"),
     [("ok", "ok"), ('"a:b"', "a:b"), ("agent:receipt", "stubbed 7"), ("@result.yaml", "from a file")],
@@ -90,6 +81,12 @@ def test_a_stub_is_text_json_a_function_or_a_file(multiverse, bare, stub, result
 def test_a_stub_flag_leaves_the_graphs_own_stubs_standing(multiverse, tickets):
     multiverse("fork", "ticket-3", json.dumps(CHEAPER), "--name", "cheaper")
     assert refund_of(multiverse("replay", "cheaper", "--stub", "other=1", "--json").json)["source"] == "stub"
+
+
+def test_a_new_tool_call_is_blocked(multiverse, bare):
+    multiverse("fork", "ticket-3", json.dumps(CHEAPER), "--name", "cheaper")
+    done = multiverse("replay", "cheaper", "--json")
+    assert (done.code, done.json["trust"]["blocked"]) == (1, "issue_refund")
 
 
 def test_a_tool_runs_for_real_only_when_it_is_named(multiverse, tickets):

@@ -7,7 +7,6 @@ from langchain_core.messages import AIMessage
 
 from langgraph_multiverse import PromptClauseMask, ToolResultSubstitution, demo
 from tests.support.models import call
-from tests.support.providers import Provider
 
 GRAPH = "--graph", "langgraph_multiverse.demo:graph", "--verifier", "langgraph_multiverse.demo:verifier"
 CLAUSE = "When in doubt, give the customer the higher amount."
@@ -46,13 +45,6 @@ def test_the_scripted_model_answers_what_it_is_sent():
     assert all(demo.verifier(mv.replay(masked).values) for _ in range(8))
 
 
-def serving(provider):
-    os.environ.update(
-        OPENAI_API_KEY="sk-loopback", OPENAI_BASE_URL=f"{provider.url}/v1", OPENAI_API_BASE=f"{provider.url}/v1"
-    )
-    return provider
-
-
 def refunding(request, generous=False):
     if not request.tools:
         return "I have no suggestion."
@@ -67,24 +59,24 @@ def refunding(request, generous=False):
     return answers[len(request.results)]
 
 
-def test_a_real_model_that_never_fails_is_told_as_such(multiverse):
-    with serving(Provider(refunding)) as provider:
+def test_a_real_model_that_never_fails_is_told_as_such(multiverse, serving):
+    with serving(refunding) as provider:
         done = multiverse("demo", "--model", "openai:gpt-loopback")
     assert done.code == 0
     assert f"got all {provider.live_calls // 3} tickets right" in done.out
     assert "MULTIVERSE_DEMO_MODEL=openai:gpt-loopback multiverse serve" in done.out
 
 
-def test_a_real_model_that_fails_is_repaired_and_every_live_call_is_counted(multiverse):
-    with serving(Provider(lambda request: refunding(request, generous=True))) as provider:
+def test_a_real_model_that_fails_is_repaired_and_every_live_call_is_counted(multiverse, serving):
+    with serving(lambda request: refunding(request, generous=True)) as provider:
         told = multiverse("demo", "--model", "openai:gpt-loopback", "--json").json
     assert (told["attribution"]["verdict"], told["repair"]["verdict"]) == ("systematic", "fixed")
     assert told["cost"]["model_calls"] == provider.live_calls
     assert told["real_refunds"]["afterwards"] == 0
 
 
-def test_a_provider_that_refuses_gets_a_short_message(multiverse):
-    with serving(Provider(refunding)) as provider:
+def test_a_provider_that_refuses_gets_a_short_message(multiverse, serving):
+    with serving(refunding) as provider:
         provider.failures.append(401)
         done = multiverse("demo", "--model", "openai:gpt-loopback")
     assert done.code == 2

@@ -1,14 +1,11 @@
 import json
 import os
-from contextlib import closing
 from pathlib import Path
 
 import httpx
-import pytest
 from langsmith import tracing_context
 
 from langgraph_multiverse import MultiverseSaver, demo
-from tests.support.langsmith_server import KEY, LangSmith
 from tests.support.waiting import PATIENCE, interrupt, interruptible
 
 CHEAPER = json.dumps({"kind": "tool_result_substitution", "tool": "get_order", "value": "paid $7"})
@@ -43,17 +40,6 @@ def test_serve_gives_its_url_answers_only_with_the_token_and_stops_cleanly(ticke
             assert "ticket-3" in client.get(url).text
             assert client.get(runs).json()["total"] == 3
         assert interrupt(server) == (0, "Press Ctrl-C to stop it.\n")
-
-
-@pytest.fixture
-def langsmith():
-    from langsmith.utils import get_env_var
-
-    with closing(LangSmith()) as server:
-        os.environ.update(LANGSMITH_ENDPOINT=server.api_url, LANGSMITH_API_KEY=KEY)
-        get_env_var.cache_clear()
-        yield server
-    get_env_var.cache_clear()
 
 
 def test_publish_sends_a_run_and_its_replayed_branches_with_scores(multiverse, tickets, langsmith):

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from langgraph_multiverse import Multiverse, MultiverseSaver, PromptClauseMask, UsageError, demo
+from langgraph_multiverse import Case, Multiverse, MultiverseSaver, PromptClauseMask, UsageError, demo
 from langgraph_multiverse.console import report
 from tests.support.console import MARKUP
 from tests.support.transcripts import Player, joined
@@ -38,7 +38,8 @@ class Page(HTMLParser):
 def shop():
     mv = demo.graph(seed=demo.SEED)
     *_, run = demo.handle_tickets(mv)
-    fix = mv.repair(run, demo.verifier)
+    in_turn = {"concurrency": 1}  # So that the seeded dice fall the same way each time.
+    fix = mv.repair(run, demo.verifier, **in_turn)
     spec = {
         "base_run_id": run.id,
         "hypotheses": [{"name": "no clause", "interventions": PromptClauseMask(text=CLAUSE)}],
@@ -47,11 +48,12 @@ def shop():
         "run": run,
         "diff": mv.diff(run, fix.passing),
         "repair": fix,
-        "attribution": mv.attribute(run, demo.verifier),
-        "shapley": mv.shapley(run, demo.verifier, budget=150),
-        "drift": mv.drift(run, demo.verifier, state_scorer=lambda outputs: 0.5),
-        "faithfulness": mv.faithfulness(run, demo.verifier, repeats=4),
-        "experiment": mv.experiment(spec, demo.verifier),
+        "attribution": mv.attribute(run, demo.verifier, **in_turn),
+        "validation": mv.validate(fix, demo.verifier, [Case(name="again", run=run)], **in_turn),
+        "shapley": mv.shapley(run, demo.verifier, budget=150, **in_turn),
+        "drift": mv.drift(run, demo.verifier, state_scorer=lambda outputs: 0.5, **in_turn),
+        "faithfulness": mv.faithfulness(run, demo.verifier, repeats=4, **in_turn),
+        "experiment": mv.experiment(spec, demo.verifier, **in_turn),
     }
 
 
@@ -62,6 +64,7 @@ def shop():
         ("diff", "First divergence"),
         ("repair", CLAUSE),
         ("attribution", "lost at step 5"),
+        ("validation", "Pass rate over 1 case"),
         ("shapley", "Shares of the blame"),
         ("drift", "health 0.50"),
         ("faithfulness", "A full refund is $350."),
@@ -102,7 +105,7 @@ def test_a_report_has_the_results_the_fixed_run_and_the_audit_trail(shop):
     mv, records = shop
     page = Page(report(mv, records["run"].thread_id))
     page.assert_stands_alone()
-    assert len(page.with_class("result")) == 6
+    assert len(page.with_class("result")) == 7
     assert all(words in page.text for words in (records["repair"].summary, "Beside “fix”", "Audit trail"))
 
 

@@ -1,0 +1,95 @@
+"""Advice is a flag on the command line. These fail when a message of the library is reworded past its rule."""
+
+import ast
+import json
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import typer.main
+
+import langgraph_multiverse
+from langgraph_multiverse.cli.advice import RULES, in_flags
+from langgraph_multiverse.cli.app import app
+
+PACKAGE = Path(langgraph_multiverse.__file__).parent
+FLAGS = {flag for command in typer.main.get_command(app).commands.values() for p in command.params for flag in p.opts}
+CHEAPER = json.dumps({"kind": "tool_result_substitution", "tool": "get_order", "value": "paid $7"})
+
+
+def texts(node):
+    """The strings in some code, but for docstrings. `x` stands for what an f-string fills in."""
+    if isinstance(node, ast.JoinedStr):
+        filled = {ord("r"): "'x'"}
+        yield "".join(p.value if isinstance(p, ast.Constant) else filled.get(p.conversion, "x") for p in node.values)
+    elif isinstance(node, ast.Constant):
+        yield from [node.value] if isinstance(node.value, str) else []
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        for child in ast.iter_child_nodes(node):
+            yield from texts(child)
+
+
+@cache
+def messages():
+    files = [*PACKAGE.rglob("*.py"), *(Path(__file__).parents[2] / "adapters").rglob("*.py")]
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in files if file.parent.name != "cli")
+    return [text for tree in trees for text in texts(tree)]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule_fits_a_message_of_the_library_and_gives_flags_that_exist(rule):
+    given = [found.expand(RULES[rule]) for message in messages() for found in re.finditer(rule, message)]
+    assert given
+    assert set(re.findall(r"--[a-z-]+", " ".join(given))) <= FLAGS
+
+
+def test_no_message_still_names_a_policy_or_a_keyword_that_has_a_flag():
+    def is_python(advice):
+        keywords = re.findall(r"\b(\w+)=(?=[ ,:;)]|\.(?!\.)|$)", advice)
+        return "ReplayPolicy(" in advice or any(f"--{name.replace('_', '-')}" in FLAGS for name in keywords)
+
+    assert [message for message in messages() if " " in message and is_python(in_flags(message))] == []
+
+
+def test_a_recorded_call_keeps_its_arguments():
+    called = "step 2 called plan(scope='all', at=3, budget=.5, allow='x', steps='many', guard=None)."
+    assert in_flags(called) == called
+
+
+@pytest.fixture
+def bare(tickets, monkeypatch, multiverse):
+    """The demo's agent without its policy, and a branch in which it refunds another amount."""
+    Path("agent.py").write_text(
+        "from langgraph_multiverse import demo\n"
+        "graph, verifier = demo.graph(seed=1).engine.graph, demo.verifier\n"
+        "def is_amount(outputs, reference_outputs): return False\n"
+    )
+    monkeypatch.setenv("MULTIVERSE_GRAPH", "agent:graph")
+    monkeypatch.setenv("MULTIVERSE_VERIFIER", "agent:verifier")
+    multiverse("fork", "ticket-3", CHEAPER, "--name", "cheaper")
+    multiverse("fork", "ticket-3", CHEAPER, "--name", "stubbed", "--stub", "issue_refund=agent:verifier")
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("replay cheaper", "--stub issue_refund=RESULT"),
+        ("replay cheaper", "--live-tool issue_refund"),
+        ("replay stubbed", "--stub, --simulator or --human"),
+        ("drift ticket-3 --repeats 4 --concurrency 1", "--stub issue_refund=RESULT"),
+        ("drift ticket-3 --repeats 4 --concurrency 1", "--live-tool or --live-node"),
+        ("attribute ticket-3 --budget 0", "--budget"),
+        ("attribute ticket-3 --verifier agent:is_amount", "--reference"),
+        ("repair ticket-3 --budget 0", "--budget"),
+        ("repair ticket-3 --allow all", "--allow takes"),
+        ("repair ticket-3 --guard ticket-3", "--guard takes"),
+        ("repair ticket-3 --proposer agent:demo.SEED", "--proposer takes"),
+        (f"fork ticket-3 {CHEAPER.replace(' ', '')} --at 6", "leave out --at"),
+        ("load absent.json", "that `multiverse export` wrote"),
+    ],
+)
+def test_a_real_error_gives_its_advice_in_flags(multiverse, bare, command, advice):
+    done = multiverse(*command.split())
+    assert advice in done.out + done.err
+    assert not re.search(r"ReplayPolicy|\bmv\.|\w=[ ,.:]", done.out + done.err)
