@@ -1,7 +1,6 @@
 """Rollouts on a Dask cluster: `mv.attribute(run, verifier, executor=DaskExecutor(client, "app:graph"))`."""
 
 import uuid
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import partial
@@ -32,14 +31,12 @@ class DaskExecutor(Executor):
         self._owns_client = not isinstance(cluster, dask.Client)
         self.client = dask.Client(cluster, set_as_default=False) if self._owns_client else cluster
         self._executor: Executor = self.client.get_executor(pure=False, **task_options)
-        self._finished: deque[str] = deque()
+        self._jobs: dict[str, Future[Any]] = {}
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         self._forget_finished()
         name = f"multiverse-{uuid.uuid4().hex}"
-        future = self._executor.submit(partial(_rollout, name, partial(fn, *args, **kwargs)))
-        # Callbacks run on the client's event loop, where a call to the scheduler would block.
-        future.add_done_callback(lambda _: self._finished.append(name))
+        self._jobs[name] = future = self._executor.submit(partial(_rollout, name, partial(fn, *args, **kwargs)))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -49,12 +46,9 @@ class DaskExecutor(Executor):
             self.client.close()
 
     def _forget_finished(self) -> None:
-        while True:
-            try:
-                name = self._finished.popleft()
-            except IndexError:
-                return
-            _started(name, self.client).clear()
+        for name, future in self._jobs.copy().items():
+            if future.done() and self._jobs.pop(name, None):
+                _started(name, self.client).clear()
 
 
 def _started(name: str, client: Any = None) -> Any:

@@ -31,6 +31,7 @@ class Reading(NamedTuple):
 
     calls: int = 0
     tokens: int = 0
+    largest_call: int = 0
     ceiling: int = 0
     models: frozenset[tuple[str, str]] = frozenset()
 
@@ -62,7 +63,7 @@ class Meter:
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.calls, self.tokens, self.ceiling, self.models)
+        return Reading(self.calls, self.tokens, self.largest_call, self.ceiling, self.models)
 
     def call(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
         """Make one live call, again if it is rate-limited. `reply` finds the message in what an attempt gives."""
@@ -123,6 +124,7 @@ class Meter:
             self._held_tokens -= lent.tokens
             self.calls += spent.calls - lent.calls
             self.tokens += spent.tokens
+            self.largest_call = max(self.largest_call, spent.largest_call)
             self.ceiling = max(self.ceiling, spent.ceiling)
             self.models |= spent.models
 

@@ -59,6 +59,11 @@ def checked(options: Options) -> Settings:
     for name, (kind, described) in _KINDS.items():
         if name in given and not isinstance(given[name], kind):
             raise UsageError(f"{name} must be {described}, not {given[name]!r:.80}.")
+    if type(given.get("executor")).__module__.startswith("distributed."):
+        raise UsageError(
+            "Dask's own executor reruns a dead worker's rollouts unseen, past the budget. "
+            "Use adapters.dask.DaskExecutor(client)."
+        )
     concurrency = given.setdefault("concurrency", 2 * CONCURRENCY if "executor" in given else CONCURRENCY)
     if not 1 <= concurrency <= MAX_CONCURRENCY:
         raise UsageError(f"concurrency must be from 1 to {MAX_CONCURRENCY:,}, not {concurrency}.")

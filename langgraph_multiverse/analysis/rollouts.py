@@ -244,10 +244,12 @@ class Rollouts:
             self.meter.halted.set()
             raise
         finally:
-            for ledger in ledgers:
-                yield from blocking(ledger.save, self.meter.models)
-            yield from crew.dismiss()
-            self.meter.halted.clear()
+            try:
+                for ledger in ledgers:
+                    yield from blocking(ledger.save, self.meter.models)
+            finally:
+                yield from crew.dismiss()
+                self.meter.halted.clear()
 
     def _obstacle(self, calls: int) -> str | None:
         if limit := self.meter.lacking(calls):

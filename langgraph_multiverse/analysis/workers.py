@@ -5,6 +5,7 @@ Verifiers always run in the calling process.
 """
 
 import asyncio
+import copy
 import pkgutil
 import sys
 import threading
@@ -138,12 +139,14 @@ def _stage(recipe: Recipe) -> Stage:
         found = pkgutil.resolve_name(recipe.graph)
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"A worker cannot import the graph {recipe.graph!r}: {error}. Install it there.") from None
-    if not isinstance(found, Pregel | StateGraph):
-        found = found() if callable(found) else getattr(found, "graph", found)
-    graph = found.compile() if isinstance(found, StateGraph) else found
+    found = found() if callable(found) else found
+    graph = found.engine.graph if hasattr(found, "engine") else found
+    graph = graph.compile() if isinstance(graph, StateGraph) else graph
     if not isinstance(graph, Pregel):
         raise UsageError(f"{recipe.graph!r} is a {type(graph).__name__}, not a graph or a function that builds one.")
-    engine = Engine(graph.copy({"checkpointer": MultiverseSaver(":memory:")}), **recipe.settings)
+    graph = copy.copy(graph)  # `Pregel.copy` forgets which classes a strict serializer may build.
+    graph.checkpointer = MultiverseSaver(":memory:", serde=getattr(graph.checkpointer, "serde", None))
+    engine = Engine(graph, **recipe.settings)
     return run_sync(engine.stage(loads(engine, recipe.export, trusted=True)))
 
 

@@ -11,11 +11,12 @@ from langgraph_multiverse.records.repair import Repair, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import summaries
 from langgraph_multiverse.repair.bench import Bench
-from langgraph_multiverse.repair.case import Brief, Case, Found
+from langgraph_multiverse.repair.case import Case
 from langgraph_multiverse.repair.changes import Fix, diff
 from langgraph_multiverse.repair.options import MIN_RATE, ROUNDS, RepairOptions
 from langgraph_multiverse.repair.proposer import Proposer
 from langgraph_multiverse.repair.rules import scope_of
+from langgraph_multiverse.repair.vetting import Brief, Found
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.forks import parse_all
 from langgraph_multiverse.twins import Work, blocking
@@ -55,7 +56,7 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
     search = yield from rollouts.conduct(lambda: _Search(rollouts, outcomes, min_rate, brief).run())
     failed = search.failed
     fields = rollouts.findings() | {"thread_id": runs[0].thread_id, "min_rate": min_rate}
-    fields["attempts"] = tuple(attempt for case in search.cases for attempt in case.attempts)
+    fields["attempts"] = tuple(attempt for case in search.cases for attempt in case.vetting.attempts)
     if winner := search.winner:
         fields |= yield from _fixed(winner, failed, search.needs)
     else:
@@ -106,9 +107,9 @@ class _Search:
                 yield from case.solve()
             finally:
                 self.needs += case.needs
-                if case.found:
-                    self._winners.append(Winner(case, case.found, {bench.run.thread_id: case.found.trial}))
-            for other in self.failed if case.found and scope_of(case.found.fix) == "agent" else ():
+                if found := case.vetting.found:
+                    self._winners.append(Winner(case, found, {bench.run.thread_id: found.trial}))
+            for other in self.failed if found and scope_of(found.fix) == "agent" else ():
                 if other is not bench:
                     bench.rollouts.phase = f"trying the fix on {other.run.thread_id}"
                     winner = self._winners[-1]

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from langgraph_multiverse.records.repair import Edit, Trial
-from langgraph_multiverse.repair.case import Brief, Case, Found
+from langgraph_multiverse.repair.case import Case
 from langgraph_multiverse.repair.rules import final_answer, scope_of
+from langgraph_multiverse.repair.vetting import Brief, Found
 
 _ORIGINS = {"candidate": "given candidate", "decision": "passing decision", "proposer": "proposal"}
 
@@ -28,7 +29,7 @@ def of_fix(found: Found, edits: Sequence[Edit], min_rate: float, trials: Sequenc
 
 
 def without_fix(cases: Sequence[Case], needs: Sequence[str], brief: Brief) -> dict[str, Any]:
-    attempts = [attempt for case in cases for attempt in case.attempts]
+    attempts = [attempt for case in cases for attempt in case.vetting.attempts]
     doubts = [attempt.note for attempt in attempts if attempt.result == "undecided"]
     doubts += [
         f"{' + '.join(map(str, attempt.interventions)):.300}: {attempt.note}"
@@ -51,7 +52,7 @@ def without_fix(cases: Sequence[Case], needs: Sequence[str], brief: Brief) -> di
 
 
 def _tried(cases: Sequence[Case]) -> str:
-    origins = Counter(attempt.origin for case in cases for attempt in case.attempts)
+    origins = Counter(attempt.origin for case in cases for attempt in case.vetting.attempts)
     parts = [_counted(origins[origin], name) for origin, name in _ORIGINS.items() if origins[origin]]  # type: ignore[index]
     searches = [search for case in cases for search in case.searches if search.groups]
     if searches:
@@ -61,7 +62,7 @@ def _tried(cases: Sequence[Case]) -> str:
 
 
 def _next_steps(case: Case, brief: Brief) -> tuple[str, ...]:
-    steps, results = [], {attempt.result: attempt for attempt in case.attempts}
+    steps, results = [], {attempt.result: attempt for attempt in case.vetting.attempts}
     culprit, answer = case.attribution and case.attribution.culprit, final_answer(case.bench.run)
     if "breaks_guard" in results:
         steps.append(f"{results['breaks_guard'].note} Look for a narrower change that spares it.")

@@ -37,6 +37,12 @@ def test_a_graph_that_the_workers_cannot_import_is_named(client, tmp_path):
         DaskExecutor(client, "graph")
 
 
+def test_dasks_own_executor_is_refused(client, tmp_path):
+    mv, run = remote.record(tmp_path)
+    with client.get_executor() as executor, pytest.raises(UsageError, match="DaskExecutor"):
+        mv.attribute(run, remote.no_slip, executor=executor)
+
+
 def test_a_worker_killed_midway_loses_no_rollout_and_hides_no_call(client, tmp_path):
     mv, run = remote.record(tmp_path)
     (tmp_path / "die").touch()

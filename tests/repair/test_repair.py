@@ -26,7 +26,8 @@ RIGHT_AMOUNT = ToolArgsPatch(tool="book", merge={"amount": price_of("Lyon")})
 
 
 def failed(kind, seed=1, **fields):
-    world = World(Fault(kind, seed, **fields))
+    """Threads would race for the world's random numbers, so one with a strength or noise needs concurrency=1."""
+    world = World(Fault(kind, seed, errors=(20,), **fields))
     return world, world.record()
 
 
@@ -135,7 +136,7 @@ def test_scope_agent_refuses_a_fix_for_one_run():
 
 def test_a_candidate_that_passes_six_times_in_ten_is_not_a_fix():
     world, run = failed("missing", clauses=2, noise=0.4)
-    fix = world.mv.repair(run, booked_right, candidates=[add(world, world.missing)], concurrency=1, budget=120)
+    fix = world.mv.repair(run, booked_right, candidates=[add(world, world.missing)], concurrency=1, budget=400)
     assert fix.verdict != "fixed"
     assert fix.attempts[0].result == "weak"
 

@@ -4,7 +4,7 @@ The agent looks a price up, books it and answers: three calls of a scripted mode
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from langchain.agents import create_agent
 from langchain_core.documents import Document
@@ -38,6 +38,8 @@ class Fault:
     """How often the fault, while it is there, leads the model astray."""
     noise: float = 0.0
     """How often the model goes wrong for no reason."""
+    errors: tuple[int, ...] = field(default=(10, 20, 50), repr=False)
+    """By how much it may then be wrong."""
 
     @classmethod
     def drawn(cls, kind, seed):
@@ -131,7 +133,7 @@ class World:
         misled = self.fault.kind != "tool_result" and tempted and self._happens(self.fault.strength)
         lacking = any(text not in shown for text in filter(None, [*self.needs, self.missing]))
         lapse = self.recording is None and self.rng.random() < self.fault.noise
-        error = self.rng.choice([10, 20, 50]) if misled or lacking or lapse else 0
+        error = self.rng.choice(self.fault.errors) if misled or lacking or lapse else 0
         return self._use(request, "book", city=city, amount=int(last.split()[0]) + error)
 
     def _use(self, request, name, **args):

@@ -1,0 +1,135 @@
+"""What becomes of one run's candidates: each is refused, or screened, shrunk, tried on the guards and confirmed."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from langgraph_multiverse.analysis.rollouts import OutOfBudget
+from langgraph_multiverse.errors import InterventionError
+from langgraph_multiverse.records.repair import Attempt, Origin, Result, Scope, Trial
+from langgraph_multiverse.repair.bench import Bench, Care
+from langgraph_multiverse.repair.changes import Fix
+from langgraph_multiverse.repair.minimise import Shrinker
+from langgraph_multiverse.repair.proposer import Proposer
+from langgraph_multiverse.repair.rules import scope_of
+from langgraph_multiverse.twins import Work
+
+
+class Brief(NamedTuple):
+    """What the caller asked for."""
+
+    candidates: Sequence[Fix]
+    proposer: Proposer | None
+    rounds: int
+    scope: Scope | None
+    allow: frozenset[str]
+
+
+class Found(NamedTuple):
+    fix: Fix
+    origin: Origin
+    minimal: bool
+    trial: Trial
+    guards: tuple[Trial, ...]
+
+
+class Vetting:
+    def __init__(self, bench: Bench, guards: Sequence[Bench], brief: Brief) -> None:
+        self.found: Found | None = None
+        self.attempts: list[Attempt] = []
+        self._bench = bench
+        self._guards = guards
+        self._brief = brief
+        self._rollouts = bench.rollouts
+        self._tried: set[Fix] = set()
+        self._judged: set[Fix] = set()
+
+    @property
+    def is_solved(self) -> bool:
+        return self.found is not None and (self._brief.scope == "run" or scope_of(self.found.fix) == "agent")
+
+    @property
+    def wants_run_fix(self) -> bool:
+        return self.found is None and self._brief.scope != "agent"
+
+    def is_wanted(self, fix: Fix) -> bool:
+        return not self.is_solved and (self.wants_run_fix or scope_of(fix) == "agent")
+
+    def try_each(self, fixes: Iterable[Fix], origin: Origin) -> Work[None]:
+        usable = []
+        for fix in fixes:
+            if not fix or fix in self._tried:
+                continue
+            self._tried.add(fix)
+            try:
+                objection = self._bench.objection(fix)
+            except InterventionError as error:
+                self.note(fix, origin, "invalid", str(error))
+                continue
+            if self._brief.scope == "agent" and scope_of(fix) == "run" and origin != "decision":
+                objection = objection or "It would mend this run only, and a fix for the agent is wanted."
+            if objection:
+                self.note(fix, origin, "refused", objection)
+            else:
+                usable.append(fix)
+        for fix in sorted(usable, key=self._bench.order):
+            if self.is_wanted(fix):
+                yield from self.try_one(fix, origin)
+
+    def try_one(self, fix: Fix, origin: Origin) -> Work[None]:
+        try:
+            yield from self._validate(fix, origin)
+        except OutOfBudget:
+            self.note(fix, origin, "unsettled", "The repair stopped while this was being tried.")
+            raise
+
+    def _validate(self, fix: Fix, origin: Origin) -> Work[None]:
+        """Shrink on quick screens, so that only one fix need be confirmed. If it fails, shrink with more care."""
+        bench = self._bench
+        for careful, whole_text in ((False, False), (True, False), (True, True)):
+            self._rollouts.phase = "screening a candidate"
+            if not (yield from bench.screen(fix, "strict" if careful else "fair")):
+                if not careful:
+                    self.note(fix, origin, (trial := bench.screened(fix)).result, trial.note)
+                return
+            self._rollouts.phase = "minimising"
+            shrinker = Shrinker(bench, fix, self._works_safely if careful else bench.screen)
+            yield from shrinker.drop_interventions() if whole_text else shrinker.shrink_everything()
+            if shrinker.fix not in self._judged and (yield from self._judge(shrinker, origin, whole_text)):
+                return
+            if shrinker.fix == fix:
+                return
+
+    def _works_safely(self, fix: Fix, care: Care) -> Work[bool]:
+        if not (yield from self._bench.screen(fix, "strict")):
+            return False
+        return all(trial.result == "fixed" for trial in (yield from self._guard(fix)))
+
+    def _guard(self, fix: Fix) -> Work[list[Trial]]:
+        """Up to the first guard that does not hold."""
+        trials: list[Trial] = []
+        for guard in self._guards:
+            if not trials or trials[-1].result == "fixed":
+                trials.append((yield from guard.survives(fix)))
+        return trials
+
+    def _judge(self, shrinker: Shrinker, origin: Origin, whole_text: bool) -> Work[bool]:
+        self._judged.add(fix := shrinker.fix)
+        if need := self._bench.missing_stub(fix):
+            self.note(fix, origin, "undecided", need)
+            return False
+        self._rollouts.phase = "checking the guards"
+        guards = yield from self._guard(fix)
+        if guards and (last := guards[-1]).result != "fixed":
+            self.note(fix, origin, last.result, f"On the guard {last.thread_id!r}: {last.note}")
+            return False
+        self._rollouts.phase = "confirming the fix"
+        trial = yield from self._bench.confirm(fix)
+        self.note(fix, origin, trial.result, trial.note)
+        if trial.result == "fixed":
+            self.found = Found(fix, origin, shrinker.finished and not whole_text, trial, tuple(guards))
+        return trial.result == "fixed"
+
+    def note(self, fix: Fix, origin: Origin, result: Result, note: str) -> None:
+        counts = {} if result in ("invalid", "refused") else {"tally": self._bench.tally(fix)}
+        scope = scope_of(fix)
+        self.attempts.append(Attempt(origin=origin, interventions=fix, scope=scope, result=result, note=note, **counts))
