@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from langgraph_multiverse.store.cache import Cache
+from langgraph_multiverse.store.compression import STREAM_BYTES, Stream
 from langgraph_multiverse.store.database import Session, batches, marks
 from langgraph_multiverse.store.nodes import NO_LINKS, Node
 from langgraph_multiverse.store.sealing import Sealer, damaged, mask
 
+_OPEN_STREAMS = 16
 _HELD = "SELECT blob FROM multiverse_holds WHERE address = column1"
 
 
@@ -15,6 +17,7 @@ class Blobs:
     def __init__(self, sealer: Sealer, cache: Cache[Any]) -> None:
         self.sealer = sealer
         self.cache = cache
+        self.streams: Cache[Stream] = Cache(_OPEN_STREAMS * STREAM_BYTES)  # Those of unfinished segments.
 
     def hold(self, session: Session, thread: int, blobs: dict[bytes, Node], ids: Iterator[int]) -> None:
         """Make the thread hold these blobs, and store those that no thread holds yet."""

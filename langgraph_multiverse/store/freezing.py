@@ -34,7 +34,8 @@ MAX_DEPTH = 12
 _CLASS_NUMBERS = {kind: number for number, kind in enumerate(nodes.MESSAGE_CLASSES)}
 _MARKS = {kind: Ext(0, bytes([number])) for number, kind in enumerate([*nodes.MESSAGE_CLASSES, Document])}
 _MARKED = frozenset(_MARKS)
-_FIELDS = attrgetter("__dict__", "__pydantic_extra__")
+_FIELDS, _EXTRAS = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
+_KEY_BYTES = 256  # The end of a chunk is enough to find it by. What is found is then compared whole.
 _SCALARS = frozenset({type(None), bool, int, float})
 EMPTY_LIST = Node(pack([]), NO_LINKS)
 
@@ -172,14 +173,14 @@ class Freezer:
         node = EMPTY_LIST
         for start in range(0, full, width):
             chunk = items[start : start + width]
-            kinds, content = self._content(chunk)
-            key = (node.data, xxh3_64_intdigest(content))
-            if (seen := self._values.get(key)) and seen[0] == (kinds, content):
+            content = self._content(chunk)
+            key = (node.data, len(content[1]), content[1][-_KEY_BYTES:])
+            if (seen := self._values.get(key)) and seen[0] == content:
                 node = seen[1]
             else:
                 node = self._link(node, start, self._chunk(chunk, depth))
-                if self._content(chunk) == (kinds, content):
-                    self._values.put(key, ((kinds, content), node), len(content))
+                if self._content(chunk) == content:
+                    self._values.put(key, (content, node), len(content[1]))
         if width == NUMBER_CHUNK_ITEMS and full < len(items):
             return self._link(node, full, self._chunk(items[full:], depth))
         return self._grown(node, full, items[full:], depth)
@@ -187,8 +188,8 @@ class Freezer:
     def _content(self, items: Sequence[Any]) -> tuple[tuple[type, ...], bytes]:
         """This is the whole cost of an old message at each step, so it makes no Python call for one."""
         kinds = tuple(map(type, items))
-        data = pack([*map(_FIELDS, items)] if _MARKED.issuperset(kinds) else items, default=self._stand_in)
-        return kinds, data[1 if len(items) < 16 else 3 :]  # Without its length, a prefix is a prefix.
+        simple = _MARKED.issuperset(kinds) and not any(map(_EXTRAS, items))
+        return kinds, pack([*map(_FIELDS, items)] if simple else items, default=self._stand_in)
 
     def _grown(self, base: Node, length: int, items: Sequence[Any], depth: int) -> Node:
         """As `_tail`, but quicker in the usual case: the last such list, with more at its end."""
@@ -196,16 +197,19 @@ class Freezer:
             return self._link(base, 0, _array([self._freeze(items[0], depth)]))
         if len(items) < 3 or not _MARKED.issuperset(map(type, items)):
             return self._tail(base, length, [self._freeze(item, depth) for item in items])
-        kinds, content = self._content(items)
+        kinds, packed = self._content(items)
         key = (base.data, str(items[0].id))
-        (old_kinds, old_content), node = self._values.get(key) or (((), b""), base)
+        (old_kinds, old), node = self._values.get(key) or (((), b""), base)
         shared = len(old_kinds)
-        if not (shared and kinds[:shared] == old_kinds and content.startswith(old_content)):
+        header = 1 if len(items) < 16 else 3  # Without its length, a prefix is a prefix.
+        if not (shared and kinds[:shared] == old_kinds and packed.startswith(old, header)):
             node = self._tail(base, length, [self._freeze(item, depth) for item in items])
-        elif shared < len(items):
+        elif shared == len(items):
+            return node
+        else:
             node = self._link(node, length + shared, _array([self._freeze(item, depth) for item in items[shared:]]))
-        if self._content(items) == (kinds, content):
-            self._values.put(key, ((kinds, content), node), abs(len(content) - len(old_content)))
+        if self._content(items) == (kinds, packed):
+            self._values.put(key, ((kinds, packed[header:]), node), abs(len(packed) - len(old)))
         return node
 
     def _chunk(self, items: Sequence[Any], depth: int) -> Node:

@@ -227,9 +227,7 @@ class Log:
 
     def _add(self, kind: int, space: bytes, item: bytes, pieces: list[Any]) -> tuple[int, bytes]:
         sealer, seq = self.tools.sealer, self._next()
-        stored, check = sealer.sign(
-            (self.name, space, item, seq, kind), sealer.seal(pack(pieces), compress=False), self.mask
-        )
+        stored, check = sealer.sign((self.name, space, item, seq, kind), sealer.encrypt(pack(pieces)), self.mask)
         if kind == JOURNAL:
             self.journal_sum ^= check
         else:
@@ -247,7 +245,7 @@ class Log:
     def _open(self, space: bytes, item: bytes, seq: int, kind: int, stored: bytes) -> Row:
         if (signed := self.tools.sealer.check((self.name, space, item, seq, kind), stored, self.mask)) is None:
             raise damaged(f"{_describe(space, item, seq, kind)} of thread {self.name!r}")
-        pieces = unpack(self.tools.sealer.unseal(signed[0], "A row"))
+        pieces = unpack(self.tools.sealer.unseal(signed[0], "A row", bytes))
         return Row(space, item, seq, kind, signed[1], join(pieces, lambda number: number.to_bytes(ADDRESS_BYTES)))
 
 

@@ -89,7 +89,7 @@ def _create(session: Session, cipher: CipherProtocol | None) -> dict[str, bytes]
     sealer = Sealer(secret, cipher)
     meta = {
         "format": b"%d" % FORMAT_VERSION,
-        "encrypted" if cipher else "secret": sealer.seal(secret + sealer.digest(b""), compress=False),
+        "encrypted" if cipher else "secret": sealer.seal(secret + sealer.digest(b"")),
         "audit": b"",
     }
     for name, value in meta.items():

@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from langgraph_multiverse.store.blobs import Blobs
-from langgraph_multiverse.store.cache import Cache
+from langgraph_multiverse.store.compression import STREAM_BYTES, Stream
 from langgraph_multiverse.store.database import Session
 from langgraph_multiverse.store.nodes import NO_LINKS, Node, join, pack, split, unpack
-from langgraph_multiverse.store.sealing import Sealer, damaged
+from langgraph_multiverse.store.sealing import damaged
 
 SEGMENT_BLOBS = 256
 SEGMENT_BYTES = 32 * 2**10
 NUMBER_BITS = 32
-_COMPRESS_BYTES = 100
 
 Entry = bytes | list[Any]  # A large blob's address, or a small blob's pieces.
 
@@ -30,12 +29,12 @@ class _Memory:
     another process, that sum is not the one expected here, and a new memory takes this one's place.
     """
 
-    __slots__ = ("context", "sums", "tip")
+    __slots__ = ("sums", "text", "tip")
 
     def __init__(self, total: int) -> None:
         self.sums = deque([total], maxlen=64)  # A reader's snapshot can be a few writes behind.
-        self.tip: int | None = total  # None while a writer is at work.
-        self.context: bytes | None = None  # The unfinished segment.
+        self.tip = {total: True}  # A writer pops it, so that no second one can be at work in this memory.
+        self.text = b""  # Of the unfinished segment, if we know it.
 
 
 class Segments:
@@ -46,25 +45,26 @@ class Segments:
     ) -> None:
         self.count = count
         self.total = total
+        self.large: dict[bytes, Node] = {}
         self._session = session
         self._blobs = blobs
-        self._sealer: Sealer = blobs.sealer
-        self._cache: Cache[Any] = blobs.cache
         self._thread = thread
         self._label = label
         self._key = key
-        self._memory: _Memory | None = None
+        self._claimed: _Memory | None = None
         self._read: dict[int, Entry] = {}
         self._numbers: dict[bytes, int] = {}
-        self._context: bytes | None = None
+        self._stream: Stream | None = None
         self._entries: list[Entry] = []
         self._size = 0
         self._rows: list[tuple[int, bytes]] = []
-        self.large: dict[bytes, Node] = {}
 
     def load(self, numbers: Iterable[int]) -> dict[int, Node]:
         """These blobs, each complete with all that it points at."""
-        memory, cache = self._recall(writing=False), self._cache
+        cache = self._blobs.cache
+        memory = self._claimed or cache.get(self._thread)
+        if memory is None or not (self._claimed or self.total in memory.sums):
+            memory = self._new_memory()
         found: dict[int, Node] = {}
         entries: dict[int, Entry] = {}
         wanted = list(numbers)
@@ -80,14 +80,14 @@ class Segments:
             if isinstance(entry, list):
                 wanted += entry[1::2]
         addresses = [entry for entry in entries.values() if isinstance(entry, bytes)]
-        large = self._blobs.load(self._session, self._thread, self._label, addresses)
+        large = self._blobs.load(self._session, self._thread, self._label, addresses) if addresses else {}
         for number, entry in sorted(entries.items()):  # A blob's number is above those that it points at.
             if isinstance(entry, bytes):
                 node = large[entry]
             else:
                 links = {found[child].address: found[child] for child in entry[1::2]}
                 data = join(entry, lambda child: found[child].address)
-                node = Node(data, links or NO_LINKS).as_blob(self._sealer.digest(data))
+                node = Node(data, links or NO_LINKS).as_blob(self._blobs.sealer.digest(data))
             self._learn(memory, number, found.setdefault(number, node))
         return found
 
@@ -99,7 +99,7 @@ class Segments:
         The cache may have forgotten a blob that the thread has. The index of heavy blobs bounds how much is
         then stored a second time.
         """
-        memory, numbers = self._recall(writing=True), self._numbers
+        memory, numbers, recall = self._claimed or self._claim(), self._numbers, self._blobs.cache.get
         stack = [(blob, False) for blob in reversed(record.links.values())]
         while stack:
             blob, ready = stack.pop()
@@ -109,29 +109,32 @@ class Segments:
                     index(blob.address, number)
             elif blob.address in numbers:
                 continue
-            elif (known := self._cache.get((memory, blob.address))) is not None:
+            elif (known := recall((memory, blob.address))) is not None:
                 numbers[blob.address] = known
                 continue
             elif blob.heavy and (indexed := look_up(blob.address)) is not None:
                 number = indexed
             else:
                 stack.append((blob, True))
-                stack += [(child, False) for child in reversed(blob.links.values())]
+                if blob.links:
+                    stack += [(child, False) for child in reversed(blob.links.values())]
                 continue
             numbers[blob.address] = number
             self._learn(memory, number, blob)
         return split(record, numbers)
 
     def save(self, ids: Iterator[int]) -> None:
-        if self._memory is None or self._context is None:
+        if (memory := self._claimed) is None:
             return
-        self._close_row()
-        self._session.insert("multiverse_segments", self._rows)
-        if self.large:
-            self._blobs.hold(self._session, self._thread, self.large, ids)
-        self._memory.sums.append(self.total)
-        self._memory.context, self._memory.tip = self._context, self.total
-        self._rows, self._context = [], None
+        if stream := self._stream:
+            self._close_row(stream)
+            self._session.insert("multiverse_segments", self._rows)
+            if self.large:
+                self._blobs.hold(self._session, self._thread, self.large, ids)
+            memory.sums.append(self.total)
+            memory.text = stream.text
+        memory.tip[self.total] = True
+        self._rows, self._stream, self._claimed = [], None, None
 
     def clear(self) -> None:
         self._session.run("DELETE FROM multiverse_segments WHERE id BETWEEN ? AND ?", self._ids(0, 2**NUMBER_BITS))
@@ -150,68 +153,69 @@ class Segments:
             raise damaged(f"Thread {self._label!r}", "has lost a blob")
         return small
 
-    def _recall(self, *, writing: bool) -> _Memory:
-        memory = self._memory or self._cache.get(self._thread)
-        if self._context is None:
-            known = memory and (memory.tip == self.total if writing else self.total in memory.sums)
-            if memory is None or not known:
-                self._cache.put(self._thread, memory := _Memory(self.total), SEGMENT_BYTES)
-        assert memory is not None
-        self._memory = memory
+    def _new_memory(self) -> _Memory:
+        self._blobs.cache.put(self._thread, memory := _Memory(self.total), SEGMENT_BYTES)
+        return memory
+
+    def _claim(self) -> _Memory:
+        memory: _Memory | None = self._blobs.cache.get(self._thread)
+        while memory is None or not memory.tip.pop(self.total, False):
+            memory = self._new_memory()
+        self._claimed = memory
         return memory
 
     def _learn(self, memory: _Memory, number: int, blob: Node) -> None:
-        self._cache.put((memory, number), blob, len(blob.data))
-        self._cache.put((memory, blob.address), number, 0)
+        self._blobs.cache.put((memory, number), blob, len(blob.data))
+        self._blobs.cache.put((memory, blob.address), number, 0)
 
     def _append(self, memory: _Memory, blob: Node) -> int:
-        if self._context is None:
-            memory.tip = None
-            if not self.count % SEGMENT_BLOBS:
-                self._context = b""
-            else:
-                self._context = memory.context or self._read_segment(self.count - 1)[0]
+        stream = self._stream or self._open_stream(memory)
         if blob.large:
             self.large[blob.address] = blob
         else:
             self._size += len(blob.data)
         self._entries.append(blob.address if blob.large else split(blob, self._numbers))
         number, self.count = self.count, self.count + 1
-        if not self.count % SEGMENT_BLOBS or len(self._context) + self._size > SEGMENT_BYTES:
-            self._close_row()
+        if not self.count % SEGMENT_BLOBS or len(stream.text) + self._size > SEGMENT_BYTES:
+            self._close_row(stream)
             self.count += -self.count % SEGMENT_BLOBS
-            self._context = b""
+            stream.restart()
         return number
 
-    def _close_row(self) -> None:
-        if self._entries and self._context is not None:
-            data, row_id = pack(self._entries), self._thread << NUMBER_BITS | self.count - len(self._entries)
-            sealed = self._sealer.seal(data, self._context, compress=len(data) > _COMPRESS_BYTES)
-            stored, check = self._sealer.sign(row_id, sealed, self._key)
+    def _open_stream(self, memory: _Memory) -> Stream:
+        stream = self._blobs.streams.get(memory)
+        if stream is None or stream.text is not memory.text:
+            unfinished = self.count % SEGMENT_BLOBS
+            stream = Stream((memory.text or self._read_segment(self.count - 1)[0]) if unfinished else b"")
+            self._blobs.streams.put(memory, stream, STREAM_BYTES)
+        self._stream = stream
+        return stream
+
+    def _close_row(self, stream: Stream) -> None:
+        if self._entries:
+            sealer, row_id = self._blobs.sealer, self._thread << NUMBER_BITS | self.count - len(self._entries)
+            stored, check = sealer.sign(row_id, sealer.encrypt(stream.write(pack(self._entries))), self._key)
             self._rows.append((row_id, stored))
             self.total ^= check
-            self._context += data
             self._entries, self._size = [], 0
 
     def _read_segment(self, number: int) -> tuple[bytes, int]:
         """Read the segment that holds this blob. Returns its text and the sum of its checksums."""
-        first = number - number % SEGMENT_BLOBS
-        expected, last = self._ids(first, SEGMENT_BLOBS)
-        context, total, what = b"", 0, f"A blob of thread {self._label!r}"
+        expected, last = self._ids(number - number % SEGMENT_BLOBS, SEGMENT_BLOBS)
+        sealer, stream, total, what = self._blobs.sealer, Stream(), 0, f"A blob of thread {self._label!r}"
         for row_id, stored in self._session.query(
             "SELECT id, data FROM multiverse_segments WHERE id BETWEEN ? AND ? ORDER BY id", (expected, last)
         ):
-            if (signed := self._sealer.check(row_id, stored, self._key)) is None:
+            if (signed := sealer.check(row_id, stored, self._key)) is None:
                 raise damaged(what)
             if row_id != expected:
                 raise damaged(what, "is missing")
-            data = self._sealer.unseal(signed[0], what, context)
-            entries = unpack(data)
+            entries = unpack(sealer.unseal(signed[0], what, stream.read))
             self._read.update(enumerate(entries, row_id % 2**NUMBER_BITS))
-            context, total, expected = context + data, total ^ signed[1], expected + len(entries)
+            total, expected = total ^ signed[1], expected + len(entries)
         if number not in self._read:
             raise damaged(what, "is missing")
-        return context, total
+        return stream.text, total
 
     def _ids(self, first: int, count: int) -> tuple[int, int]:
         start = self._thread << NUMBER_BITS | first
