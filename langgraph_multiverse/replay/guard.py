@@ -263,7 +263,7 @@ _WRAPPERS: dict[str, dict[str, Callable[[Function], Function]]] = {
     "urllib3": {"HTTPConnectionPool.urlopen": _gate(_client_request)},
     "http.client": {"HTTPConnection.putrequest": _gate(_client_request)},
     "aiohttp": {"ClientSession._request": _gate(_aiohttp_request)},
-    "socket": dict.fromkeys(("socket.send", "socket.sendall"), _gate(_socket_message)),
+    "socket": dict.fromkeys(("socket.send", "socket.sendall", "socket.sendfile"), _gate(_socket_message)),
     "ssl": dict.fromkeys(("SSLSocket.send", "SSLSocket.write"), _gate(_socket_message)),
     # A transport would take an exception from its socket for a broken connection.
     "asyncio.selector_events": {

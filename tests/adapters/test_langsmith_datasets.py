@@ -15,7 +15,8 @@ from tests.support.models import ScriptedModel
 def shop():
     mv = demo.graph(seed=demo.SEED)
     *passing, failed = demo.handle_tickets(mv)
-    return mv, passing[0], failed, mv.repair(failed, demo.verifier)
+    # The scripted model has one die, so concurrent rollouts would get its throws in any order.
+    return mv, passing[0], failed, mv.repair(failed, demo.verifier, seed=0, concurrency=1)
 
 
 def refunds(outputs, reference_outputs):

@@ -1,4 +1,5 @@
 import json
+import socket
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -154,10 +155,11 @@ def test_passing_failures_are_retried(smith, travel):
 
 
 def test_an_outage_is_an_error(smith, travel):
-    client = smith.client()
-    smith.close()
-    with pytest.raises(LangSmithError, match="could not be reached"):
-        travel.publish(client)
+    with socket.socket() as unanswered:  # It keeps its port, which a closed server would leave to another test's.
+        unanswered.bind(("127.0.0.1", 0))
+        smith.api_url = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
+        with pytest.raises(LangSmithError, match="could not be reached"):
+            travel.publish(smith.client())
 
 
 def test_without_a_key_nothing_is_sent(smith, travel, monkeypatch, tmp_path):
@@ -200,7 +202,7 @@ def test_several_base_runs_share_the_columns_of_their_branch_names(smith):
 def test_a_repair_is_published_beside_the_run_that_it_mends(smith):
     mv = demo.graph(seed=demo.SEED)
     *_, failed = demo.handle_tickets(mv)
-    fix = mv.repair(failed, demo.verifier)
+    fix = mv.repair(failed, demo.verifier, seed=0, concurrency=1)
     base, fixed = publish_comparison(mv, fix, verifier=demo.verifier, client=smith.client()).experiments
     assert (base.thread_ids, base.scores, fixed.scores) == ((failed.thread_id,), (0,), (1,))
     assert smith.sessions[str(fixed.id)]["extra"]["metadata"]["multiverse_pass_rate"] == fix.rate.value

@@ -9,6 +9,7 @@ from langgraph_multiverse import Multiverse, PromptClauseMask, ToolResultSubstit
 from tests.support.fares import STUBS, Fares, refunds_the_fare
 from tests.support.providers import Provider
 from tests.support.shapes import SHAPES, World, record_shape
+from tests.support.waiting import PATIENCE
 
 Failed = pytest.fail.Exception
 
@@ -102,5 +103,5 @@ def test_a_project_replays_a_real_clients_run_with_no_key_and_no_server(tmp_path
     )
     settings = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     command = [sys.executable, "-m", "pytest", "-q", str(Path("checks"))]
-    done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, timeout=PATIENCE)
     assert "2 passed" in done.stdout, done.stdout

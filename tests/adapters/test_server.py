@@ -32,6 +32,7 @@ from langgraph_multiverse import (
     demo,
 )
 from tests.support import server_graphs
+from tests.support.waiting import PATIENCE
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "server"
 TICKET = {"messages": [{"role": "user", "content": "Order A-1042 arrived broken."}]}
@@ -40,15 +41,25 @@ pytestmark = pytest.mark.xdist_group("server")
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def port():
+    """Bound but not listening: the server may bind it too, and the system gives it to nobody else meanwhile."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        number = held.getsockname()[1]
+        if sys.platform != "linux":
+            held.close()
+        yield number
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, port):
     folder = tmp_path_factory.mktemp("server")
     shutil.copy(EXAMPLE / "app.py", folder)
     shutil.copy(server_graphs.__file__, folder)
     project = json.loads((EXAMPLE / "langgraph.json").read_text())
     project["graphs"]["notes"] = "./server_graphs.py:notes"
     (folder / "langgraph.json").write_text(json.dumps(project))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     quiet = {"LANGGRAPH_CLI_NO_ANALYTICS": "1", "LANGGRAPH_NO_VERSION_CHECK": "true", "LANGSMITH_TRACING": "false"}
     command = [Path(sys.executable).with_name("langgraph"), "dev", "--no-browser", "--no-reload"]
     with (folder / "server.log").open("w") as log:
@@ -63,14 +74,15 @@ def server(tmp_path_factory):
     try:
         url = f"http://127.0.0.1:{port}"
         for attempt in Retrying(
-            retry=retry_if_exception_type(httpx.HTTPError), stop=stop_after_delay(120), wait=wait_fixed(0.2)
+            retry=retry_if_exception_type(httpx.HTTPError), stop=stop_after_delay(PATIENCE), wait=wait_fixed(0.2)
         ):
             with attempt:
                 assert process.poll() is None, (folder / "server.log").read_text()
                 httpx.get(f"{url}/ok").raise_for_status()
         with (
             MultiverseSaver(folder / "served.db", create=False) as saver,
-            get_sync_client(url=url, api_key=None) as client,
+            # The server and the client both drop a connection after five idle seconds, and either may be first.
+            get_sync_client(url=url, api_key=None, headers={"connection": "close"}) as client,
         ):
             graph = runpy.run_path(str(folder / "app.py"))["graph"]
             yield SimpleNamespace(url=url, client=client, saver=saver, graph=graph, folder=folder)
@@ -170,7 +182,7 @@ def test_the_command_line_replays_from_langgraph_json(server, ticket):
         "--graph",
         "refunds",
     ]
-    done = subprocess.run([*command, "--json"], cwd=server.folder, capture_output=True, text=True, timeout=120)
+    done = subprocess.run([*command, "--json"], cwd=server.folder, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["trust"]["faithful"]
 

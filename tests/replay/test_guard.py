@@ -3,13 +3,17 @@ import http.client
 import multiprocessing
 import multiprocessing.pool
 import os
+import select
 import socket
+import ssl
 import subprocess
 import sys
+import tempfile
 import threading
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +23,7 @@ import httpx2
 import langsmith
 import pytest
 import requests
+import trustme
 import urllib3
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tools import tool
@@ -39,10 +44,14 @@ from langgraph_multiverse import (
 )
 from tests.support.providers import LoopbackServer
 from tests.support.shapes import Log, Turn, World, assert_reproduces, chain, tag
+from tests.support.waiting import PATIENCE
 
 GET = b"GET / HTTP/1.1\r\nHost: loopback\r\n\r\n"
 OTHER_TOPIC = InputPatch(turn=0, pointer="/topic", value="other")
 START = {"log": [], "topic": "first"}
+# By default, httpx gives a request five seconds, and drops a connection that has been idle for as long.
+UNHURRIED = {"timeout": PATIENCE, "verify": False}
+ONE_CONNECTION = {"max_connections": 1, "keepalive_expiry": None}
 
 
 @pytest.fixture
@@ -62,18 +71,17 @@ def outside(tmp_path):
 
         address = ("127.0.0.1", server.port)
         yield SimpleNamespace(
-            server=server,
             url=server.url,
             address=address,
-            inbox=inbox.getsockname(),
+            inbox=inbox,
             file=file,
             command=f"printf x >> '{file}'",
             count=count,
         )
 
 
-def exchange(sock):
-    sock.sendall(GET)
+def exchange(sock, write=lambda sock: sock.sendall(GET)):
+    write(sock)
     with closing(http.client.HTTPResponse(sock)) as response:
         response.begin()
         response.read()
@@ -87,7 +95,8 @@ def new_socket(outside):
 
 def datagram(outside):
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
-        sock.sendto(b"x", outside.inbox)
+        sock.sendto(b"x", outside.inbox.getsockname())
+    select.select([outside.inbox], [], [], PATIENCE)
 
 
 def child_process(outside):
@@ -102,7 +111,7 @@ def process_pool(outside):
 
 
 async def async_httpx(outside, library=httpx):
-    async with library.AsyncClient(verify=False) as client:
+    async with library.AsyncClient(**UNHURRIED) as client:
         await client.get(outside.url)
 
 
@@ -155,8 +164,8 @@ THREADS = {
     "run_in_executor": in_an_executor,
 }
 ACTIONS = {
-    "httpx": lambda outside: httpx.get(outside.url, verify=False),
-    "httpx2": lambda outside: httpx2.get(outside.url, verify=False),
+    "httpx": lambda outside: httpx.get(outside.url, **UNHURRIED),
+    "httpx2": lambda outside: httpx2.get(outside.url, **UNHURRIED),
     "requests": lambda outside: requests.get(outside.url),
     "urllib3": lambda outside: urllib3.request("GET", outside.url),
     "urllib": lambda outside: urllib.request.urlopen(outside.url).read(),
@@ -209,53 +218,121 @@ def test_a_nodes_own_side_effect_is_served_or_blocked_unless_allowed(name, outsi
     assert live.status == "completed" and outside.count() == 2
 
 
-@pytest.mark.parametrize("client", ["httpx", "httpx2", "requests", "http.client", "socket"])
-def test_a_kept_alive_connection_is_stopped_and_stays_usable(client, outside):
-    def by_http_client():
-        opened.request("GET", "/")
-        opened.getresponse().read()
+@pytest.fixture(params=["plain", "TLS"])
+def peer(request):
+    """A server, and the `tls` context with which a client trusts it, if it speaks TLS."""
+    serving = trusting = None
+    if request.param == "TLS":
+        authority, serving = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert("127.0.0.1").configure_cert(serving)
+        authority.configure_trust(trusting := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    with LoopbackServer(serving) as server:
+        server.tls, server.address = trusting, ("127.0.0.1", server.port)
+        yield server
 
-    opened, send = {
-        "httpx": lambda: (
-            httpx.Client(limits=httpx.Limits(max_connections=1)),
-            lambda: opened.get(outside.url),
-        ),
-        "httpx2": lambda: (httpx2.Client(), lambda: opened.get(outside.url)),
-        "requests": lambda: (requests.Session(), lambda: opened.get(outside.url)),
-        "http.client": lambda: (http.client.HTTPConnection(*outside.address), by_http_client),
-        "socket": lambda: (socket.create_connection(outside.address), lambda: exchange(opened)),
-    }[client]()
+
+def through_httpx(library, peer):
+    client = library.Client(limits=library.Limits(**ONE_CONNECTION), timeout=PATIENCE, verify=peer.tls or False)
+    return client, lambda: client.get(peer.url)
+
+
+def through_requests(peer):
+    session = requests.Session()
+    session.get_adapter(peer.url).init_poolmanager(1, 1, ssl_context=peer.tls)
+    return session, lambda: session.get(peer.url)
+
+
+def through_http_client(peer):
+    if peer.tls:
+        connection = http.client.HTTPSConnection(*peer.address, context=peer.tls)
+    else:
+        connection = http.client.HTTPConnection(*peer.address)
+    return connection, lambda: connection.request("GET", "/") or connection.getresponse().read()
+
+
+def through_a_socket(write, peer):
+    sock = socket.create_connection(peer.address)
+    sock = peer.tls.wrap_socket(sock, server_hostname="127.0.0.1") if peer.tls else sock
+    return sock, lambda: exchange(sock, write)
+
+
+def write_a_file(sock):
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(GET)
+        file.seek(0)
+        sock.sendfile(file)
+
+
+def write_a_stream(sock):
+    with sock.makefile("wb", buffering=0) as stream:
+        stream.write(GET)
+
+
+CLIENTS = {
+    "httpx": partial(through_httpx, httpx),
+    "httpx2": partial(through_httpx, httpx2),
+    "requests": through_requests,
+    "http.client": through_http_client,
+    "sendall": partial(through_a_socket, lambda sock: sock.sendall(GET)),
+    "send": partial(through_a_socket, lambda sock: sock.send(GET)),
+    "write": partial(through_a_socket, lambda sock: getattr(sock, "write", sock.send)(GET)),
+    "makefile": partial(through_a_socket, write_a_stream),
+    "sendfile": partial(through_a_socket, write_a_file),
+}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_kept_alive_connection_is_stopped_and_stays_usable(client, peer):
+    opened, send = CLIENTS[client](peer)
     with closing(opened):
         mv, run = record(send)
         assert_reproduces(mv.replay(run), run)
-        assert outside.count() == 1
+        with pytest.raises(BlockedCallError, match=r"127\.0\.0\.1"):
+            mv.replay(mv.fork(run, OTHER_TOPIC))
+        assert peer.live_calls == 1
         send()
-    assert (outside.count(), outside.server.connections) == (2, 1)
+    assert (peer.live_calls, peer.connections) == (2, 1)
 
 
-@pytest.mark.parametrize("client", ["httpx", "aiohttp", "streams"])
-async def test_a_kept_alive_async_connection_is_stopped_and_stays_usable(client, outside):
+@pytest.mark.parametrize("client", ["httpx", "requests", "http.client", "send"])
+def test_a_new_connection_is_stopped_before_its_handshake(client, peer):
+    def connect_and_send():
+        opened, send = CLIENTS[client](peer)
+        with closing(opened):
+            send()
+
+    mv, run = record(connect_and_send)
+    assert mv.replay(run).trust.served_nodes == ("notify",)
+    assert (peer.live_calls, peer.connections) == (1, 1)
+
+
+@pytest.mark.parametrize("client", ["httpx", "aiohttp", "streams", "transport", "transport, in lines"])
+async def test_a_kept_alive_async_connection_is_stopped_and_stays_usable(client, peer):
     async def notify(state):
-        if client == "streams":
-            opened[1].write(GET)
-            return {"log": [await opened[0].readuntil(b"}")]}
-        response = await opened.get(outside.url)
-        return {"log": [response.text if client == "httpx" else await response.text()]}
+        if client == "httpx":
+            return {"log": [(await session.get(peer.url)).text]}
+        if client == "aiohttp":
+            return {"log": [await (await session.get(peer.url)).text()]}
+        sender = writer if client == "streams" else writer.transport
+        sender.writelines([GET]) if "lines" in client else sender.write(GET)
+        return {"log": [await reader.readuntil(b"}")]}
 
-    if client == "streams":
-        opened = await asyncio.open_connection(*outside.address)
-    else:
-        opened = httpx.AsyncClient() if client == "httpx" else aiohttp.ClientSession()
-    mv = Multiverse(World().chain(notify))
-    await mv.graph.ainvoke(START, {"configurable": {"thread_id": "t"}})
-    assert_reproduces(await mv.areplay(mv.run("t")), mv.run("t"))
-    assert outside.count() == 1
-    await notify({})
-    assert (outside.count(), outside.server.connections) == (2, 1)
-    if client == "streams":
-        opened[1].close()
-    else:
-        await (opened.aclose() if client == "httpx" else opened.close())
+    async with AsyncExitStack() as stack:
+        if client == "httpx":
+            options = {"limits": httpx.Limits(**ONE_CONNECTION), "timeout": PATIENCE, "verify": peer.tls or False}
+            session = await stack.enter_async_context(httpx.AsyncClient(**options))
+        elif client == "aiohttp":
+            connector = aiohttp.TCPConnector(keepalive_timeout=PATIENCE, ssl=peer.tls or False)
+            session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        else:
+            reader, writer = await asyncio.open_connection(*peer.address, ssl=peer.tls)
+            stack.callback(writer.transport.abort)
+        mv = Multiverse(World().chain(notify))
+        await mv.graph.ainvoke(START, {"configurable": {"thread_id": "t"}})
+        assert_reproduces(await mv.areplay(mv.run("t")), mv.run("t"))
+        assert peer.live_calls == 1
+        await notify({})
+    assert (peer.live_calls, peer.connections) == (2, 1)
 
 
 @pytest.mark.parametrize("action", [async_httpx, async_stream, async_shell])

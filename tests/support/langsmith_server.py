@@ -20,6 +20,7 @@ from langsmith import Client
 from urllib3 import Retry
 
 from tests.support.transcripts import DATA
+from tests.support.waiting import PATIENCE
 
 KEY = "loopback-key"
 TENANT = str(uuid4())
@@ -86,7 +87,7 @@ class LangSmith:
     def client(self, api_key=KEY, **options):
         """It retries as the stock client does, but without the pauses."""
         retry = Retry(total=2, status_forcelist=[429, 500, 503], allowed_methods=None, raise_on_status=False)
-        options = {"retry_config": retry, "auto_batch_tracing": False, **options}
+        options = {"retry_config": retry, "timeout_ms": PATIENCE * 1000, "auto_batch_tracing": False, **options}
         self._clients.append(Client(self.api_url, api_key=api_key, web_url=self.url, **options))
         return self._clients[-1]
 

@@ -33,13 +33,15 @@ def use_first_tool(request):
 class LoopbackServer:
     """A keep-alive HTTP server. `requests` holds each request's JSON body, or its path if it had none."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.requests = []
         self.connections = 0
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.owner = self
         self.port = self._server.server_port
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def __enter__(self):
