@@ -91,6 +91,8 @@ def _convert(value: Any, form: _Form) -> Any:
         return _mapping(value, form)
     if kind is list or kind is tuple:
         return [_convert(item, form) for item in value]
+    if isinstance(value, str) and not isinstance(value, Enum):
+        return "".join(str(value))  # Such as a message's `text`.
     if isinstance(value, BaseMessage):
         return _plain_message(value) if form is _Form.PLAIN else _canonical_message(value)
     return _convert(_simpler(value, form), form)

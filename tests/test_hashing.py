@@ -86,3 +86,8 @@ async def test_two_runs_that_did_the_same_have_the_same_root_hash_and_each_step_
     assert one.root_hash == travel.mv.run("two").root_hash != different.root_hash
     assert [step.parent_hashes for step in one.steps] == [(), *((step.hash,) for step in one.steps[:-1])]
     assert json.loads(one.model_dump_json())["values"]["messages"][-1]["content"] == "Done: refunded 480"
+
+
+def test_a_messages_text_hashes_as_the_same_plain_text():
+    for text in ("Oslo", "the object at 0x7f"):
+        assert plain(AIMessage(text).text) == text and digest(AIMessage(text).text) == digest(text)

@@ -22,6 +22,7 @@ from langgraph_multiverse.records.base import Lazy
 from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
 
 CUT_OFF = "The run was cut off, or is still running."
+_NOTHING = Lazy.of(None)
 FEED_NODES = {"input": START, "continue": START, "resume": "__resume__", "edit": "__edit__"}
 
 
@@ -109,7 +110,7 @@ def _cost(tape: Tape) -> Cost:
 
 
 def _lazy_plain(kept: Kept | None) -> Lazy:
-    return Lazy(lambda: plain(thaw(kept)))
+    return _NOTHING if kept is None else Lazy(lambda: plain(kept.thaw()))
 
 
 def _moment(seconds: float) -> datetime:

@@ -66,11 +66,12 @@ class Conversation:
         lead = next((i for i, m in enumerate(messages) if not isinstance(m, SystemMessage)), len(messages))
         settings = _settings(sink, params, last_settings)
         # Apart from the rest, so that a prompt which changes with each call leaves the history shared.
-        system, _ = _messages(sink, [_without_random_id(m) for m in messages[:lead]], last_system)
+        prompt = [_without_random_id(message) for message in messages[:lead]]
+        system = _messages(sink, prompt, last_system)[0] if prompt else None
         rest, repeated = _messages(sink, messages[lead:], last_rest)
         self._last = settings, system, rest
-        request = [settings.kept, system.kept if lead else None, rest.kept, repeated]
-        return request, link(settings.hash, system.hash, rest.hash)
+        request = [settings.kept, system and system.kept, rest.kept, repeated]
+        return request, link(settings.hash, system.hash if system else "", rest.hash)
 
 
 def _without_random_id(message: BaseMessage) -> BaseMessage:

@@ -5,13 +5,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages.base import TextAccessor
 from langgraph.types import Command
 
 from langgraph_multiverse.capture.entries import Entry, Kept, encode
 from langgraph_multiverse.store import Store
+from langgraph_multiverse.store.nodes import MESSAGE_CLASSES
+from langgraph_multiverse.store.thawing import build_message
 
-_IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
+_IMMUTABLE = frozenset({str, TextAccessor, int, float, bool, bytes, type(None)})
 
 
 class Sink(Protocol):
@@ -81,16 +83,12 @@ def clone(value: Any) -> Any:
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
-        return {key: clone(item) for key, item in value.items()}
+        return {key: clone(item) for key, item in value.items()} if value else {}
     if kind is list:
-        return [clone(item) for item in value]
+        return [clone(item) for item in value] if value else []
+    if kind in MESSAGE_CLASSES and not value.__pydantic_extra__:
+        fields = {name: item if type(item) in _IMMUTABLE else clone(item) for name, item in value.__dict__.items()}
+        return build_message(kind, fields, value.__pydantic_fields_set__)
     if kind is Command:
         return dataclasses.replace(value, update=clone(value.update), goto=clone(value.goto))
-    if isinstance(value, BaseMessage):
-        duplicate = copy.copy(value)
-        fields = duplicate.__dict__
-        for name, item in fields.items():
-            if type(item) not in _IMMUTABLE:
-                fields[name] = clone(item)
-        return duplicate
     return copy.deepcopy(value)

@@ -119,6 +119,16 @@ def _thaw_blob(blob: Node, serde: SerializerProtocol) -> Any:
     return thaw(blob.data, blob.links, serde)
 
 
+def build_message(kind: type[BaseMessage], fields: dict[str, Any], given: set[str]) -> BaseMessage:
+    """A stock message from fields that were validated before. Pydantic's own ways take several times longer."""
+    message = _new(kind)
+    _set_fields(message, fields)
+    _set_given(message, given.copy())
+    _set_extra(message, {})
+    _set_private(message, None)
+    return message
+
+
 def _message(number: int, identifier: Any, fields: dict[str, Any]) -> BaseMessage:
     """As LangGraph's serializer builds it."""
     fields["id"] = unpack_id(identifier)
@@ -157,12 +167,7 @@ def _thaw_list(blob: Node, serde: SerializerProtocol, start: int) -> list[Any]:
             items += _thaw_link(blob, link, serde)
             continue
         for (kind, template, names), mutable in zip(link.templates, unpack(link.mutable_fields), strict=True):
-            message = _new(kind)
-            _set_fields(message, template | mutable)
-            _set_given(message, names.copy())
-            _set_extra(message, {})
-            _set_private(message, None)
-            items.append(message)
+            items.append(build_message(kind, template | mutable, names))
     del items[:skipped]
     return items
 
