@@ -20,13 +20,7 @@ from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.internals import invocation_params
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
-from langgraph_multiverse.interventions.responses import (
-    UNANSWERED,
-    Action,
-    edit_proposals,
-    edit_reply,
-    policy_at,
-)
+from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_proposals, edit_reply, policy_at
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import LiveRequest
@@ -72,9 +66,9 @@ def generate(
     if session.aims:
         tools = options.get("tools") or []
         params = without_secrets({k: v for k, v in invocation_params(model, options).items() if k != "tools"})
-        requests = [edit_request(session.aims, place, ModelRequest(sent, list(tools), params=params)) for sent in batch]
-        batch = [request.messages for request in requests]
-        model, options = _apply(model, options, requests[0])
+        request = edit_request(session.aims, place, ModelRequest(batch[0], list(tools), params=params))
+        batch = [request.messages]
+        model, options = _apply(model, options, request)
     token = ASKED.set((place, hint))
     try:
         return (yield from proceed(model, batch, **options))
@@ -89,13 +83,7 @@ def _apply(
     if request.tools != list(options.get("tools") or []):
         options["tools"] = request.tools
         names = {convert_to_openai_tool(tool).get("function", {}).get("name") for tool in request.tools}
-        if not request.tools or _chosen_tool(options.get("tool_choice")) not in {
-            None,
-            "any",
-            "auto",
-            "none",
-            *names,
-        }:
+        if not request.tools or _chosen_tool(options.get("tool_choice")) not in {None, "any", "auto", "none", *names}:
             for option in ("tool_choice", *(() if request.tools else ("tools", "parallel_tool_calls"))):
                 options.pop(option, None)
     if request.model is not None:
@@ -106,10 +94,7 @@ def _apply(
         model = model.model_copy(update={known[key]: value for key, value in request.settings.items() if key in known})
         options |= {key: value for key, value in request.settings.items() if key in options or key not in known}
     if request.settings or request.model is not None:
-        patched = {
-            **plain(request.settings),
-            **({} if request.model is None else {"class": type(model).__name__}),
-        }
+        patched = {**plain(request.settings), **({} if request.model is None else {"class": type(model).__name__})}
         options["metadata"] = {**(options.get("metadata") or {}), PATCHED_SETTINGS: patched}
     return model, options
 
@@ -212,12 +197,7 @@ def chunks_of(message: BaseMessage, pieces: list[int]) -> Iterator[AIMessageChun
         response_metadata=message.response_metadata,
         usage_metadata=getattr(message, "usage_metadata", None),
         tool_call_chunks=[
-            {
-                "name": c["name"],
-                "id": c["id"],
-                "index": i,
-                "args": c["args"] if "error" in c else json.dumps(c["args"]),
-            }
+            {"name": c["name"], "id": c["id"], "index": i, "args": c["args"] if "error" in c else json.dumps(c["args"])}
             for i, c in enumerate(calls)
         ],
         chunk_position="last",

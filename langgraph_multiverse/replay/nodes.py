@@ -1,42 +1,25 @@
-"""What a replay does around each node and before each superstep."""
+"""What a replay does around each node."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.errors import ParentCommand
 
 from langgraph_multiverse.capture.failures import rebuild
-from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.capture.merkle import exact_update
-from langgraph_multiverse.capture.tape import TapeStep, attempt_address
+from langgraph_multiverse.capture.tape import TapeStep
 from langgraph_multiverse.hashing import canonical, digest
 from langgraph_multiverse.internals import (
-    ERROR_HANDLER,
     START,
-    graph_values,
-    loop_namespace,
-    set_channels,
-    task_indices,
 )
-from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.messages import edit_written
-from langgraph_multiverse.interventions.schemas import state_types
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.endings import cut_off, ends_as_recorded, wait_for_siblings
 from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.playing import Playing, playing_of
+from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import Detour, Session
-from langgraph_multiverse.twins import Work, sleep
-
-_SIBLING_WAIT = 2.0
-_TIMEOUT: Any = [
-    "NodeTimeoutError",
-    "The node timed out.",
-    "NodeTimeoutError()",
-    ["langgraph.errors:NodeTimeoutError"],
-    {},
-]
+from langgraph_multiverse.twins import Work
 
 
 class RouterGuard:
@@ -89,8 +72,8 @@ def run_node(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> 
     session.check()
     if playing.step.start.node == START:
         return state
-    if recorded and recorded.status == "stopped" and _ends_as_recorded(playing):
-        yield from _cut_off(playing, recorded)
+    if recorded and recorded.status == "stopped" and ends_as_recorded(playing):
+        yield from cut_off(playing, recorded)
     if not playing.is_kept:
         session.count_step()
     if session.edits_state:
@@ -101,7 +84,7 @@ def run_node(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> 
         update = yield from _run_body(playing, state, body)
     except Exception:
         if recorded and recorded.status == "failed" and not session.diverged:
-            yield from _wait_for_siblings(playing, recorded, "completed")
+            yield from wait_for_siblings(playing, recorded, "completed")
         raise
     finally:
         guard.has_returned = True
@@ -186,61 +169,6 @@ def _block(playing: Playing, action: str, why: str) -> None:
     playing.session.block(node, messages.blocked_node(playing.session.where(playing.step), node, action, why))
 
 
-def _ends_as_recorded(playing: Playing) -> bool:
-    session, recorded = playing.session, playing.recorded
-    if session.is_real or session.diverged or recorded is None:
-        return False
-    is_past = playing.is_kept or recorded.feed is not session.source.tape.feeds[-1]
-    return session.plan.strict or is_past or _timed_out(recorded)
-
-
-def _siblings(step: TapeStep) -> list[TapeStep]:
-    layer = step.scope.layers.get(step.scope.number_of(step.start.superstep), {})
-    return [attempts[-1] for attempts in list(layer.values()) if attempts and step not in attempts]
-
-
-def _cut_off(playing: Playing, recorded: TapeStep) -> Work[None]:
-    """The base run ended while this step was under way, so the replay does too."""
-    playing.frame.cut = True
-    playing.repeat(recorded, "", "")
-    yield from _wait_for_siblings(playing, recorded, "completed", "failed")
-    failed = next((step.end for step in _siblings(recorded) if step.end and step.status == "failed"), None)
-    if failed:
-        raise rebuild(failed.error)
-    if _timed_out(recorded):
-        end = recorded.feed.ends[recorded.start.turn]
-        raise rebuild(end.error if end.error and end.error[0] == _TIMEOUT[0] else _TIMEOUT)
-    if recorded.feed.status == "stopped":
-        playing.session.cut_off = recorded.feed
-    raise GraphInterrupt
-
-
-def _timed_out(recorded: TapeStep) -> bool:
-    """A node's `timeout` cancels it without telling its callbacks why, and the turn goes on or fails."""
-    end = recorded.feed.ends.get(recorded.start.turn)
-    cancelled = recorded.end is not None and recorded.end.error[:1] == ["CancelledError"]
-    if end is None or not cancelled or any(step.status == "failed" for step in _siblings(recorded)):
-        return False
-    return end.status == "completed" or (end.status == "failed" and end.error[0] == _TIMEOUT[0]) or _went_on(recorded)
-
-
-def _went_on(recorded: TapeStep) -> bool:
-    attempts = recorded.scope.slot(recorded.start.superstep, recorded.start.node, recorded.start.indices)[1]
-    return attempts[-1] is not recorded
-
-
-def _wait_for_siblings(playing: Playing, recorded: TapeStep, *statuses: str) -> Work[None]:
-    """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
-    wanted = {
-        step.address
-        for step in _siblings(recorded)
-        if step.status in statuses and not step.start.node.startswith(ERROR_HANDLER)
-    }
-    deadline = time.monotonic() + _SIBLING_WAIT
-    while wanted - {step.address for step in _siblings(playing.step) if step.end} and time.monotonic() < deadline:
-        yield from sleep(0.001)
-
-
 def _patched_input(playing: Playing, state: Any) -> Any:
     """A `Send` hands its node a payload instead of the state, so a patch has to reach that too."""
     session, start = playing.session, playing.step.start
@@ -254,63 +182,3 @@ def _patched_input(playing: Playing, state: Any) -> Any:
             playing.leave_record()
     playing.frame.patch = playing.step.patch = changes or None
     return state
-
-
-def before_superstep(session: Session, loop: Any) -> None:
-    """The loop has chosen its next tasks, and none has started."""
-    session.check()
-    ns = loop_namespace(loop)
-    session.nodes[ns] = loop.nodes
-    tasks = [task for task in loop.tasks.values() if task.name != START]
-    frame = FRAMES.get(loop.manager.run_id)
-    if not tasks or frame is None:
-        return
-    if frame.step is None:
-        if _pauses_here(session, session.own.feeds[-1].root.number_of(loop.step)):
-            if session.feed and session.feed.status == "stopped":
-                session.cut_off = session.feed
-            loop.status = "interrupt_before"
-            raise GraphInterrupt
-        if session.on_superstep:
-            session.on_superstep(loop)
-    if session.edits_state:
-        outer = playing_of(frame)
-        _patch_state(session, loop, outer.step if outer else None, frame.scope_of(loop.manager.run_id), tasks)
-
-
-def _pauses_here(session: Session, layer: int) -> bool:
-    """Whether the base run stopped here by something outside the graph: a breakpoint, a closed stream, a crash."""
-    feed = session.feed
-    if (
-        feed is None
-        or layer <= feed.root.depth
-        or feed.status not in ("interrupted", "stopped")
-        or feed.open_questions()
-    ):
-        return False
-    return session.plan.strict or feed.status == "interrupted" or feed is not session.source.tape.feeds[-1]
-
-
-def _patch_state(session: Session, loop: Any, outer: TapeStep | None, scope_name: str, tasks: list[Any]) -> None:
-    ns = loop_namespace(loop)
-    types = session.fields[ns] = state_types(loop.channels, None if outer else session.source.schema)
-    changes = session.patches.get((ns, loop.step))
-    if changes is None:
-        changes, state = {}, graph_values(loop.channels, list(types))
-        for task in sorted(tasks, key=lambda task: (task_indices(task.path), task.name)):
-            with session.lock:
-                first, attempts = session.own.scope_in(outer, scope_name).slot(
-                    loop.step, task.name, task_indices(task.path)
-                )
-            path = (*outer.path, task.name) if outer else (task.name,)
-            address, turn = attempt_address(first, len(attempts)), session.own.feeds[-1].turn
-            changes |= edit_state(
-                session.aims,
-                Place("start", address, path, turn, diverged=session.diverged),
-                state | changes,
-                types,
-            )
-    if changes:
-        session.patches[ns, loop.step] = changes
-        session.diverged |= any(not aim.inherited for aim in session.aims)
-        set_channels(loop, changes)

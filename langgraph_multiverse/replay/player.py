@@ -25,9 +25,7 @@ from langgraph_multiverse.interventions.states import edit_input
 from langgraph_multiverse.interventions.survey import question_place
 from langgraph_multiverse.records.run import Source
 from langgraph_multiverse.replay.actions import apart
-from langgraph_multiverse.replay.invoker import (
-    Invoker,
-)
+from langgraph_multiverse.replay.invoker import Invoker
 from langgraph_multiverse.replay.questions import Question, is_answered_later, take_answer, went_unanswered
 from langgraph_multiverse.replay.recorder import ReplayRecorder
 from langgraph_multiverse.replay.starts import Start

@@ -223,10 +223,7 @@ class Playing:
         with session.lock:
             draws = self.recorded.draws if self.recorded else []
             position = self.drawn.get((frame.label, kind), 0)
-            while position < len(draws) and (draws[position].inside, draws[position].kind) != (
-                frame.label,
-                kind,
-            ):
+            while position < len(draws) and (draws[position].inside, draws[position].kind) != (frame.label, kind):
                 position += 1
             self.drawn[frame.label, kind] = position + 1
             if position < len(draws):

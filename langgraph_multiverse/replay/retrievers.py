@@ -9,12 +9,7 @@ from langchain_core.runnables import ensure_config
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame
 from langgraph_multiverse.capture.merkle import thaw
-from langgraph_multiverse.interventions.responses import (
-    UNANSWERED,
-    Action,
-    edit_documents,
-    policy_at,
-)
+from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_documents, policy_at
 from langgraph_multiverse.records.interventions import RetrievalSubstitution
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.guard import ACTIVE
@@ -42,10 +37,7 @@ def call_retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = N
         return active.session.permitted(live)  # type: ignore[no-any-return]
 
     return proceed(
-        stand_in(retriever, "_get_relevant_documents", "_aget_relevant_documents", answer),
-        input,
-        config,
-        **options,
+        stand_in(retriever, "_get_relevant_documents", "_aget_relevant_documents", answer), input, config, **options
     )
 
 

@@ -19,12 +19,13 @@ from langgraph_multiverse.capture.frames import FRAMES, frame_under
 from langgraph_multiverse.capture.handler import RecordingHandler
 from langgraph_multiverse.replay import guard, models
 from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.nodes import RouterGuard, before_superstep, run_node
+from langgraph_multiverse.replay.nodes import RouterGuard, run_node
 from langgraph_multiverse.replay.playing import playing_of
 from langgraph_multiverse.replay.retrievers import call_retriever
 from langgraph_multiverse.replay.session import SESSION, LiveRequest, Session
 from langgraph_multiverse.replay.side_threads import side_saver, side_store
 from langgraph_multiverse.replay.streams import wrap_streams
+from langgraph_multiverse.replay.supersteps import before_superstep
 from langgraph_multiverse.replay.tools import call_tool
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.replay.wrapping import Proceed, is_active, refuse_unrecorded, wrap_pair

@@ -8,10 +8,7 @@ from langchain_core.tools import BaseTool
 
 from langgraph_multiverse import internals
 from langgraph_multiverse.capture.frames import CallFrame, current_frame, frame_under
-from langgraph_multiverse.interventions.responses import (
-    Action,
-    edit_arguments,
-)
+from langgraph_multiverse.interventions.responses import Action, edit_arguments
 from langgraph_multiverse.replay.actions import Attempt
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.injected import sight_of
