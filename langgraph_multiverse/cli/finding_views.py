@@ -7,12 +7,13 @@ from rich.text import Text
 from langgraph_multiverse.cli import run_views
 from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
-from langgraph_multiverse.cli.wording import counted, spent, toned
+from langgraph_multiverse.cli.wording import spent, toned
 from langgraph_multiverse.records.analysis import Attribution, Drift, Estimate, Faithfulness, Point, Shapley, Tally
 from langgraph_multiverse.records.experiment import Experiment
 from langgraph_multiverse.records.repair import Repair, Trial
 from langgraph_multiverse.records.validation import Validation
 from langgraph_multiverse.render.digests import shorten
+from langgraph_multiverse.render.formats import count
 
 Finding = Attribution | Shapley | Faithfulness | Drift | Repair | Validation | Experiment
 
@@ -35,12 +36,12 @@ def finding(terminal: Terminal, found: Finding) -> None:
     terminal.line((f"{type(found).__name__} of {found.thread_id}: ", "bold"), toned(found.verdict))
     terminal.text(in_flags(found.summary), indent=2)
     _DETAILS[type(found)](terminal, found)
-    reused = f"; {counted(found.reused, 'stored rollout')} reused" if found.reused else ""
+    reused = f"; {count(found.reused, 'stored rollout')} reused" if found.reused else ""
     terminal.line()
     terminal.facts(
         [
             *(("needs", (in_flags(need), "yellow")) for need in found.needs if need not in found.summary),
-            ("undecided", counted(found.undecided, "rollout") if found.undecided else None),
+            ("undecided", count(found.undecided, "rollout") if found.undecided else None),
             ("may be stale", ", ".join(found.stale_tools)),
             ("spent", spent(found.cost) + reused),
         ],

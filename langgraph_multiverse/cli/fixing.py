@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli import exits
 from langgraph_multiverse.cli.options import Proposer, Repeats, Study, argument, option
-from langgraph_multiverse.cli.wording import counted
+from langgraph_multiverse.render.formats import count
 
 if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
@@ -71,12 +71,12 @@ def _ship(terminal: "Terminal", mv: "Multiverse", fix: "Repair", study: Study, *
     if path := files["test"]:
         graph = importing.import_path(*graphs.located(study.program.graph))
         verifier = importing.import_path(str(study.judge.verifier))
-        reference = values.judging(study.judge).get("reference_outputs")
+        reference = values.reference(study.judge.reference)
         terminal.note(
             f"Wrote {mv.export_test(fix, path, graph=graph, verifier=verifier, reference_outputs=reference)}."
         )
     if path := files["pairs"]:
-        terminal.note(f"Wrote {counted(mv.export_preferences(fix, path), 'pair')} to {path}.")
+        terminal.note(f"Wrote {count(mv.export_preferences(fix, path), 'pair')} to {path}.")
 
 
 def validate(

@@ -7,7 +7,7 @@ import typer
 
 from langgraph_multiverse.cli import exits
 from langgraph_multiverse.cli.options import Db, argument, option
-from langgraph_multiverse.cli.wording import counted
+from langgraph_multiverse.render.formats import count
 
 if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
@@ -36,13 +36,13 @@ def migrate(
             source,
             target or opening.required(db),
             serde=opening.keyed(None),
-            progress=lambda done, total: advance(f"{done:,} of {counted(total, 'thread')}", done, total),
+            progress=lambda done, total: advance(f"{done:,} of {count(total, 'thread')}", done, total),
         )
     terminal.document(done)
-    earlier = f" {counted(done.already_there, 'checkpoint')} had been copied before." if done.already_there else ""
+    earlier = f" {count(done.already_there, 'checkpoint')} had been copied before." if done.already_there else ""
     terminal.text(
-        f"Copied and checked {counted(done.checkpoints, 'checkpoint')} and {counted(done.writes, 'write')} "
-        f"of {counted(done.threads, 'thread')}.{earlier}"
+        f"Copied and checked {count(done.checkpoints, 'checkpoint')} and {count(done.writes, 'write')} "
+        f"of {count(done.threads, 'thread')}.{earlier}"
     )
 
 
@@ -62,12 +62,12 @@ def verify(terminal: "Terminal", db: Db = None) -> int:
         found = store.verify()
     terminal.document({"ok": found.ok, **vars(found)})
     sizes = {"thread": found.threads, "checkpoint": found.checkpoints, "blob": found.blobs}
-    checked = ", ".join(counted(number, noun) for noun, number in sizes.items())
-    terminal.text(f"Checked {checked} and {counted(found.audit_entries, 'audit entry')}.")
+    checked = ", ".join(count(number, noun) for noun, number in sizes.items())
+    terminal.text(f"Checked {checked} and {count(found.audit_entries, 'audit entry')}.")
     for problem in found.problems:
         terminal.text(problem, indent=2)
     terminal.text(
-        ("No damage.", "green") if found.ok else (f"Damaged: {counted(len(found.problems), 'problem')}.", "red")
+        ("No damage.", "green") if found.ok else (f"Damaged: {count(len(found.problems), 'problem')}.", "red")
     )
     return exits.DONE if found.ok else exits.NO
 
@@ -91,7 +91,7 @@ def prune(
 
     age, store = values.age(older_than), opening.open_reader(terminal, db).saver.store
     if not (dry_run or yes) and sys.stdin.isatty() and (doomed := store.expire(age, dry_run=True)):
-        question = f"Delete {len(doomed):,} of {counted(store.count_threads(), 'thread')}?"
+        question = f"Delete {len(doomed):,} of {count(store.count_threads(), 'thread')}?"
         if not typer.confirm(question, err=True):
             terminal.document({"dry_run": True, "threads": doomed})
             terminal.text("Nothing was deleted.")
@@ -101,7 +101,7 @@ def prune(
     terminal.document({"dry_run": dry_run, "threads": names})
     for name in names if dry_run else ():
         terminal.line(name)
-    terminal.text(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(names), 'thread')}.")
+    terminal.text(f"{'Would delete' if dry_run else 'Deleted'} {count(len(names), 'thread')}.")
     return exits.DONE
 
 

@@ -6,13 +6,14 @@ from datetime import datetime
 from typing import Any, get_args
 
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import ago, counted, local_time, toned
+from langgraph_multiverse.cli.wording import ago, local_time, toned
 from langgraph_multiverse.listing import RunPage
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.targets import Targetable, TargetKind
 from langgraph_multiverse.render.digests import compact, shorten
+from langgraph_multiverse.render.formats import count
 
 
 def runs(terminal: Terminal, page: RunPage) -> None:
@@ -20,8 +21,8 @@ def runs(terminal: Terminal, page: RunPage) -> None:
         (
             (run.thread_id, "bold"),
             toned(run.status),
-            f"{run.steps or '':}",
-            f"{run.branches or '':}",
+            str(run.steps or ""),
+            str(run.branches or ""),
             ago(run.updated),
             (shorten(run.error), "red") if run.error else run.task,
         )
@@ -32,11 +33,9 @@ def runs(terminal: Terminal, page: RunPage) -> None:
     elif not page.total:
         terminal.text("No runs.")
     if (end := page.offset + len(page.runs)) < page.total:
-        terminal.note(
-            f"{page.total - end:,} more of {counted(page.total, 'run')}: --offset {end}, or --limit 0 for all."
-        )
+        terminal.note(f"{page.total - end:,} more of {count(page.total, 'run')}: --offset {end}, or --limit 0 for all.")
     elif page.total and not page.runs:
-        terminal.note(f"--offset {page.offset} is past all {counted(page.total, 'run')}.")
+        terminal.note(f"--offset {page.offset} is past all {count(page.total, 'run')}.")
 
 
 def branches(terminal: Terminal, base: Run, found: Sequence[Branch], replays: Mapping[Any, Sequence[str]]) -> None:

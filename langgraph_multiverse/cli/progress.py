@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from langgraph_multiverse.cli.terminal import Terminal, visible
-from langgraph_multiverse.cli.wording import counted
+from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.records import analysis
+from langgraph_multiverse.render.formats import count, visible
 
 LOG_SECONDS = 10
 
@@ -42,7 +42,7 @@ def spending(terminal: Terminal, task: str) -> Iterator[Callable[[analysis.Progr
 
         def report(now: analysis.Progress) -> None:
             spent, most = now.cost.model_calls, now.budget.calls
-            calls = counted(spent, "live call") if most is None else f"{spent:,} of {counted(most, 'live call')}"
-            advance(f"{calls}, {counted(now.cost.rollouts, 'rollout')}: {now.phase}", spent, most)
+            calls = count(spent, "live call") if most is None else f"{spent:,} of {count(most, 'live call')}"
+            advance(f"{calls}, {count(now.cost.rollouts, 'rollout')}: {now.phase}", spent, most)
 
         yield report

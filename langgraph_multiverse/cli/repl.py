@@ -11,7 +11,7 @@ from jsonpointer import escape
 
 from langgraph_multiverse.cli import opening, replaying, run_views, step_views, values
 from langgraph_multiverse.cli.options import Judge, Policy
-from langgraph_multiverse.cli.terminal import Terminal, visible
+from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.errors import MultiverseError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.multiverse import Multiverse
@@ -21,6 +21,7 @@ from langgraph_multiverse.records.changes import changes
 from langgraph_multiverse.records.interventions import KINDS, Intervention, StatePatch, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.render.formats import visible
 
 GUIDE = [
     ("state, after", "Copies of the state before and after this step."),

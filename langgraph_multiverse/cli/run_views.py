@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
-from langgraph_multiverse.cli.wording import counted, local_time, spent, toned
+from langgraph_multiverse.cli.wording import local_time, spent, toned
 from langgraph_multiverse.listing import Result
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.diff import Diff
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.render.digests import compact, gist, shorten
+from langgraph_multiverse.render.formats import count
 
 MOST_STEPS = 200
 MOST_CALLS = 6
@@ -21,9 +22,9 @@ _MARKED = re.compile(r"\[-.*?-\]|\{\+.*?\+\}")
 
 def run(terminal: Terminal, found: Run, *, start: int = 0, full: bool = False) -> None:
     kinds = Counter(call.kind for call in found.calls)
-    sizes = [counted(len(found.steps), "step"), *(counted(number, f"{kind} call") for kind, number in kinds.items())]
+    sizes = [count(len(found.steps), "step"), *(count(number, f"{kind} call") for kind, number in kinds.items())]
     if (turns := len({step.turn for step in found.steps})) > 1:
-        sizes.insert(0, counted(turns, "turn"))
+        sizes.insert(0, count(turns, "turn"))
     terminal.line("Run ", (found.thread_id, "bold"), ": ", toned(found.status))
     terminal.facts(
         [
@@ -69,7 +70,7 @@ def _lines(step: Step, full: bool) -> Iterator[tuple[str, Cell]]:
     for call in step.calls[: None if full else MOST_CALLS]:
         yield "" if call.source in ("live", "recorded") else call.source, _call_line(call)
     if not full and len(step.calls) > MOST_CALLS:
-        yield "", (f"and {counted(len(step.calls) - MOST_CALLS, 'more call')}", "dim")
+        yield "", (f"and {count(len(step.calls) - MOST_CALLS, 'more call')}", "dim")
     if step.error:
         yield step.status, (shorten(step.error), "red")
     elif step.status != "completed":
@@ -100,7 +101,7 @@ def cautions(found: Run) -> Iterator[tuple[str, Cell]]:
             "not recorded": [*found.gaps, *trust.escaped],
         }
         if late := trust.turns_after_divergence:
-            listed["fed as recorded"] = [f"{counted(len(late), 'later turn')}, although the run had changed by then"]
+            listed["fed as recorded"] = [f"{count(len(late), 'later turn')}, although the run had changed by then"]
     for label, reasons in listed.items():
         if reasons:
             yield label, ("; ".join(map(str, reasons)), "yellow")
@@ -119,7 +120,7 @@ def attachments(terminal: Terminal, found: Run, branches: Sequence[Branch], resu
 def replay(terminal: Terminal, found: Run, compared: Diff, of: Run | Branch, passed: bool | None) -> None:
     first, base = compared.first_divergence, compared.a.thread_id
     what = f"branch {of.name}" if isinstance(of, Branch) else of.thread_id
-    same = (f"the same as {base}, in all {counted(len(found.steps), 'step')}", "green")
+    same = (f"the same as {base}, in all {count(len(found.steps), 'step')}", "green")
     is_left_asking = found.status == "interrupted" and first is not None
     terminal.line(f"Replayed {what} as ", (found.thread_id, "bold"), ": ", toned(found.status))
     terminal.facts(
@@ -142,7 +143,7 @@ def replay(terminal: Terminal, found: Run, compared: Diff, of: Run | Branch, pas
             terminal.line()
             steps(terminal, changed[:20])
         if changed[20:]:
-            terminal.text((f"and {counted(len(changed) - 20, 'more changed step')}", "dim"))
+            terminal.text((f"and {count(len(changed) - 20, 'more changed step')}", "dim"))
         terminal.suggest("Compare", "diff", found.thread_id)
 
 

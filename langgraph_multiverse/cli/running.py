@@ -14,8 +14,9 @@ from typer import Abort
 
 from langgraph_multiverse.cli import exits
 from langgraph_multiverse.cli.advice import in_flags
-from langgraph_multiverse.cli.terminal import Terminal, visible
+from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, ReplayError
+from langgraph_multiverse.render.formats import visible
 
 DEBUG_SETTING = "MULTIVERSE_DEBUG"
 _LIBRARY = "langgraph_multiverse.reader"

@@ -112,8 +112,8 @@ def load(
       multiverse load ticket-3.json --db runs.db
     """
     from langgraph_multiverse.cli import opening
-    from langgraph_multiverse.cli.wording import counted
     from langgraph_multiverse.reader import Reader
+    from langgraph_multiverse.render.formats import count
 
     # A trial first, so that a bad file leaves no new database behind.
     with (trial := Reader.open(":memory:", create=True)).saver:
@@ -121,7 +121,7 @@ def load(
     reader = opening.open_reader(terminal, db, create=True)
     found = reader.load(file, trusted=trusted)
     terminal.document(found.model_dump(mode="json", include={"thread_id", "status", "root_hash"}))
-    terminal.text("Loaded ", (found.thread_id, "bold"), f": {counted(len(found.steps), 'step')}, {found.status}.")
+    terminal.text("Loaded ", (found.thread_id, "bold"), f": {count(len(found.steps), 'step')}, {found.status}.")
     terminal.suggest("Look at it", "show", found.thread_id)
 
 
@@ -150,7 +150,7 @@ def publish(
     reader = opening.open_either(terminal, program)
     base, compared = opening.find_run(reader, run), [opening.find_run(reader, each) for each in others or ()]
     judge = values.function(verifier, "--verifier") if verifier else None
-    expected = None if reference is None else values.value(reference, "--reference")
+    expected = values.reference(reference)
     terminal.if_interrupted = "The same command finishes it, and makes no duplicates."
     with progress.bar(terminal, "publishing"):
         done = publish_comparison(reader, base, compared or None, judge, name=name, reference_outputs=expected)

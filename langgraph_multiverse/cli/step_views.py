@@ -4,10 +4,11 @@ import json
 from typing import Any
 
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import counted, local_time, toned
+from langgraph_multiverse.cli.wording import local_time, toned
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.targets import tool_name
-from langgraph_multiverse.render.digests import compact, messages_in, signature, words_of
+from langgraph_multiverse.render.digests import compact, messages_in, sayings
+from langgraph_multiverse.render.formats import count
 
 MOST_MESSAGES = 6
 MOST_CHARACTERS = 600
@@ -57,7 +58,7 @@ def _call(terminal: Terminal, call: Call, full: bool) -> None:
     notes = [
         call.source,
         *(["may be stale"] if call.stale else []),
-        *([counted(call.tokens, "token")] if call.tokens else []),
+        *([count(call.tokens, "token")] if call.tokens else []),
     ]
     terminal.heading(f"Call {call.id}: {call.kind} {call.name}", (f"  {', '.join(notes)}", "not bold dim"))
     answer = ("error", (call.error, "red")) if call.error else None
@@ -81,7 +82,7 @@ def _fields(terminal: Terminal, value: Any, full: bool, *, spell_out: bool = Tru
             terminal.text((name, "dim"), indent=2)
             terminal.facts(_conversation(messages, full), indent=4)
         else:
-            terminal.facts([(name, counted(len(messages), "message") if messages else _clipped(item, full))])
+            terminal.facts([(name, count(len(messages), "message") if messages else _clipped(item, full))])
 
 
 def _conversation(messages: list[dict[str, Any]], full: bool) -> list[tuple[str, Any]]:
@@ -89,21 +90,18 @@ def _conversation(messages: list[dict[str, Any]], full: bool) -> list[tuple[str,
     kept = [messages[0], *messages[-MOST_MESSAGES:]] if hidden > 0 else messages
     rows: list[tuple[str, Any]] = [(message["role"], _said(message, full)) for message in kept]
     if hidden > 0:
-        rows.insert(1, ("", (f"… {counted(hidden, 'more message')}; --full shows all", "dim")))
+        rows.insert(1, ("", (f"… {count(hidden, 'more message')}; --full shows all", "dim")))
     return rows
 
 
 def _said(message: Any, full: bool) -> str:
     if not (messages := messages_in(message)):
         return _clipped(message, full)
-    proposed = messages[0].get("tool_calls")
-    calls = [each for each in proposed if isinstance(each, dict)] if isinstance(proposed, list) else []
-    parts = [words_of(messages[0]["content"]), *(signature(each.get("name"), each.get("args")) for each in calls)]
-    return "\n".join(_clipped(part, full) for part in parts if part) or '""'
+    return "\n".join(_clipped(part, full) for part in sayings(messages[0])) or '""'
 
 
 def _clipped(value: Any, full: bool) -> str:
     text = json.dumps(value, indent=2, ensure_ascii=False) if full and not isinstance(value, str) else compact(value)
     if full or len(text) <= MOST_CHARACTERS:
         return text or '""'
-    return f"{text[:MOST_CHARACTERS]}… ({counted(len(text) - MOST_CHARACTERS, 'more character')})"
+    return f"{text[:MOST_CHARACTERS]}… ({count(len(text) - MOST_CHARACTERS, 'more character')})"

@@ -1,6 +1,5 @@
 """All output goes through here, so that no recorded text can drive the terminal."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -10,18 +9,13 @@ from rich.console import Console
 from rich.text import Text
 
 from langgraph_multiverse.cli.wording import command_line
+from langgraph_multiverse.render.formats import visible
 
 Cell = str | tuple[str, str] | Text
 """Plain text, or text and its style. A `Text` must come from `styled`."""
 
-# Control characters but for tab and newline, line separators, marks that reorder text, and lone surrogates.
-_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNLIMITED = 1 << 30
 _NARROWEST = 16
-
-
-def visible(text: str) -> str:
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def styled(*parts: Cell, one_line: bool = False) -> Text:

@@ -12,10 +12,11 @@ from langgraph_multiverse.cli import exits, finding_views, opening, progress, ru
 from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.importing import users_code
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import command_line, counted, toned
+from langgraph_multiverse.cli.wording import command_line, toned
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Cost, Run
+from langgraph_multiverse.render.formats import count
 from langgraph_multiverse.saver import MultiverseSaver
 
 GRAPH, VERIFIER = f"{demo.__name__}:graph", f"{demo.__name__}:verifier"
@@ -85,7 +86,7 @@ class Tour:
         matches = self.facts["replay_matches"] = same.root_hash == run.root_hash
         self.terminal.heading("2. Replay")
         self.terminal.text(
-            f"{run.thread_id} ran again from its record with {counted(same.cost.model_calls, 'live call')}, "
+            f"{run.thread_id} ran again from its record with {count(same.cost.model_calls, 'live call')}, "
             f"and {'the same' if matches else 'another'} root hash.",
             indent=2,
         )
@@ -120,7 +121,7 @@ class Tour:
         return found
 
     def conclude(self, run: Run, refunds: dict[str, int]) -> None:
-        terminal, rollouts = self.terminal, counted(self.cost.rollouts, "rollout")
+        terminal, rollouts = self.terminal, count(self.cost.rollouts, "rollout")
         terminal.heading("Spent")
         terminal.facts(
             [

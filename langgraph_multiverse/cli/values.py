@@ -18,6 +18,7 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.spec_file import parse_spec, read_interventions, read_spec
 from langgraph_multiverse.records.validation import Case
+from langgraph_multiverse.render.formats import file_stem
 
 _UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -38,9 +39,9 @@ def value_or_object(text: str, flag: str) -> Any:
     return imported(text, flag) if REFERENCE.fullmatch(text) and text[0] not in '@"' else value(text, flag)
 
 
-def function(reference: str, flag: str) -> Any:
-    if not callable(found := imported(reference, flag)):
-        raise UsageError(f"{flag} takes a function, and {reference} is {type(found).__name__}.")
+def function(text: str, flag: str) -> Any:
+    if not callable(found := imported(text, flag)):
+        raise UsageError(f"{flag} takes a function, and {text} is {type(found).__name__}.")
     return found
 
 
@@ -130,9 +131,12 @@ def verifier(judge: Judge) -> Any:
     return function(judge.verifier, "--verifier")
 
 
+def reference(text: str | None) -> Any:
+    return None if text is None else value(text, "--reference")
+
+
 def judging(judge: Judge) -> dict[str, Any]:
-    reference = None if judge.reference is None else value(judge.reference, "--reference")
-    return stated(reference_outputs=reference, threshold=judge.threshold)
+    return stated(reference_outputs=reference(judge.reference), threshold=judge.threshold)
 
 
 def study(given: Study, standing: ReplayPolicy) -> dict[str, Any]:
@@ -169,7 +173,5 @@ def one_of(text: str, known: Sequence[str], flag: str) -> Any:
 
 
 def output_path(given: Path | None, thread_id: str, suffix: str) -> Path:
-    """A thread id is recorded text, so it must not choose a folder."""
-    name = re.sub(r"[^\w~-]+", "_", thread_id)[:60] + suffix
     path = (given or Path()).expanduser()
-    return path / name if path.is_dir() else path
+    return path / (file_stem(thread_id) + suffix) if path.is_dir() else path

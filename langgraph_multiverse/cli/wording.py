@@ -1,9 +1,10 @@
 """Small pieces of English."""
 
-import re
 import shlex
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
+
+from langgraph_multiverse.render.formats import count
 
 if TYPE_CHECKING:
     from langgraph_multiverse.records.run import Cost
@@ -13,11 +14,6 @@ _TONES = {
     "red": "failed unreadable culprit systematic no_fix unfaithful lost never_likely breaks_guard worse broken",
     "yellow": "interrupted stopped unrecorded inconclusive undecided diffuse patched stub simulated",
 }
-
-
-def counted(number: int, noun: str) -> str:
-    plural = re.sub(r"(?<=ch)$", "e", re.sub(r"(?<=r)y$", "ie", noun)) + "s"
-    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def local_time(moment: datetime) -> str:
@@ -40,6 +36,6 @@ def toned(word: str) -> tuple[str, str]:
 
 
 def spent(cost: "Cost") -> str:
-    rollouts = f" in {counted(cost.rollouts, 'rollout')}" if cost.rollouts else ""
-    tokens = f", {counted(cost.tokens, 'token')}" if cost.tokens else ""
-    return f"{counted(cost.model_calls, 'model call')}{rollouts}{tokens}, {cost.seconds:.1f} s"
+    rollouts = f" in {count(cost.rollouts, 'rollout')}" if cost.rollouts else ""
+    tokens = f", {count(cost.tokens, 'token')}" if cost.tokens else ""
+    return f"{count(cost.model_calls, 'model call')}{rollouts}{tokens}, {cost.seconds:.1f} s"

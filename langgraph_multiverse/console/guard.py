@@ -4,14 +4,14 @@ A browser sends a host's cookies to all of its ports, and so to every other loca
 It keeps the token in `localStorage`, which is the port's own, and the console's script adds it to each request.
 """
 
-import base64
-import hashlib
 import secrets
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from langgraph_multiverse.render.pages import policy_hash
 
 # A reload or a new tab asks without the token. Its 401 page asks again, if this browser has one that it has not tried.
 _ASK_AGAIN = """
@@ -22,17 +22,18 @@ if (localStorage.token && url.searchParams.get("token") !== localStorage.token) 
   location.replace(url);
 }
 """
-_ASK_AGAIN_HASH = base64.b64encode(hashlib.sha256(_ASK_AGAIN.encode()).digest()).decode()
+_STYLE = ":root { color-scheme: light dark; font: 15px/1.5 system-ui; text-align: center; padding: 20vh 2em }"
 _NO_TOKEN = "Open the URL that `multiverse serve` printed. Its token is new each time."
 _NO_TOKEN_PAGE = (
-    '<!doctype html><html lang="en"><meta name="color-scheme" content="light dark"><title>Multiverse</title>'
-    f"<script>{_ASK_AGAIN}</script><p>{_NO_TOKEN}</p></html>"
+    f'<!doctype html><html lang="en"><title>Multiverse</title><script>{_ASK_AGAIN}</script><style>{_STYLE}</style>'
+    "<h2>This console needs its token</h2>"
+    "<p>Open the URL that <code>multiverse serve</code> printed. Its token is new each time.</p></html>"
 )
 
 HEADERS = {
     "Content-Security-Policy": (
-        f"default-src 'none'; script-src 'self' 'sha256-{_ASK_AGAIN_HASH}'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        f"default-src 'none'; script-src 'self' {policy_hash(_ASK_AGAIN)}; style-src 'self' {policy_hash(_STYLE)}; "
+        "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Opener-Policy": "same-origin",

@@ -1,7 +1,7 @@
 """The other views. None of them runs anything."""
 
 import copy
-import re
+from urllib.parse import quote
 
 from pydantic import NonNegativeInt, PositiveInt
 from starlette.responses import HTMLResponse, Response
@@ -13,6 +13,7 @@ from langgraph_multiverse.console.web import piece
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.views import diff_view, head, outline
+from langgraph_multiverse.render.formats import file_stem
 
 COMPARED_STEPS = 60
 BRANCHES = 50
@@ -104,6 +105,5 @@ def job(workspace: Workspace, id: str) -> Response:
 
 def download_report(workspace: Workspace, id: str) -> Response:
     run = workspace.run(id)
-    name = re.sub(r"[^\w-]+", "-", run.thread_id, flags=re.ASCII).strip("-")[:80] or "run"
-    headers = {"Content-Disposition": f'attachment; filename="{name}.html"'}
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(file_stem(run.thread_id))}.html"}
     return HTMLResponse(report(workspace.reader, run), headers=headers)

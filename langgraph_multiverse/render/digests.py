@@ -1,6 +1,7 @@
 """Plain data in a few words."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from langgraph_multiverse.hashing import as_message, plain
@@ -44,6 +45,11 @@ def signature(name: Any, arguments: Any) -> str:
     return f"{name}({', '.join(given)})"
 
 
+def intervention(given: Mapping[str, Any]) -> str:
+    payload = {key: given[key] for key in ("value", "merge", "ops") if key in given}
+    return signature(given["kind"], {**given.get("target", {}), **payload})
+
+
 def words_of(content: Any) -> str:
     """A message's content as text. A block that is not text is named."""
     if not isinstance(content, list):
@@ -60,12 +66,14 @@ def _block_text(block: Any) -> str:
     return next((text for text in texts if isinstance(text, str)), f"[{block['type']}]")
 
 
+def sayings(message: dict[str, Any]) -> list[str]:
+    """A message's text, and then each of its tool calls."""
+    calls = (signature(call.get("name"), call.get("args")) for call in proposals(message))
+    return list(filter(None, [words_of(message["content"]), *calls]))
+
+
 def said(value: Any) -> str:
-    """A message as its text and then its tool calls; anything else as text."""
-    if not is_message(value):
-        return "" if value is None else compact(value)
-    calls = (signature(call.get("name"), call.get("args")) for call in proposals(value))
-    return "\n".join(filter(None, [words_of(value["content"]), *calls]))
+    return "\n".join(sayings(value)) if is_message(value) else "" if value is None else compact(value)
 
 
 def name_of(target: dict[str, Any]) -> str:

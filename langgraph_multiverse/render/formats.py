@@ -1,37 +1,36 @@
-"""How numbers, times and recorded values read on a page."""
+"""How numbers, times and recorded values read, on a page and in a terminal."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
-
-from markupsafe import Markup
-
-from langgraph_multiverse.render.digests import signature
 
 LONGEST_TEXT = 200_000
 _LONGEST_COLOURED = 30_000
 _LINE = 72
 _DEEPEST = 12
 _CONTEXT = 140
-# Control characters, the marks that reverse the text after them, and halves of surrogate pairs.
-_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters but for tab and newline, line separators, marks that reorder text, and lone surrogates.
+_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _JSON_TOKEN = re.compile(
     r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<string>"(?:[^"\\]|\\.)*+")|(?P<literal>-?\d[\d.eE+-]*|true|false|null)'
     r"|(?P<plain>[^\"\dtfn-]+|.)"
 )
 
 
-def visible(value: Any) -> Any:
-    """Applied to everything that a template prints."""
-    if isinstance(value, str) and not isinstance(value, Markup):
-        return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], value)
-    return "" if value is None else value
+def visible(text: str) -> str:
+    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
+def count(number: int, noun: str) -> str:
+    plural = re.sub(r"(?<=ch)$", "e", re.sub(r"(?<=r)y$", "ie", noun)) + "s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def file_stem(thread_id: str) -> str:
+    """A thread id is recorded text, so it must not choose a folder."""
+    return re.sub(r"[^\w~-]+", "_", thread_id)[:60]
 
 
 def duration(seconds: float) -> str:
@@ -47,11 +46,6 @@ def moment(time: datetime | str) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.0%}"
-
-
-def intervention(given: Mapping[str, Any]) -> str:
-    payload = {key: given[key] for key in ("value", "merge", "ops") if key in given}
-    return signature(given["kind"], {**given.get("target", {}), **payload})
 
 
 def as_data(value: Any) -> Any:

@@ -15,13 +15,25 @@ from langgraph_multiverse.render import charts, digests, formats, timeline, tree
 REPORT_FORMAT = 1
 
 
+def _printed(value: Any) -> Any:
+    """Applied to everything that a template prints."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return formats.visible(value.replace("\r\n", "\n"))
+    return "" if value is None else value
+
+
+def policy_hash(inline: str) -> str:
+    """What a content security policy says to allow one inline script or style sheet."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
+
+
 def environment(*packages: str, url: Callable[..., str] | None = None) -> Environment:
     """With `url`, pages link to other views and load what is long on demand. Without, they hold it all."""
     loader = ChoiceLoader([PackageLoader(package) for package in (*packages, __package__)])
     templates = Environment(
         loader=loader,
         autoescape=True,
-        finalize=formats.visible,
+        finalize=_printed,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
@@ -32,7 +44,7 @@ def environment(*packages: str, url: Callable[..., str] | None = None) -> Enviro
         duration=formats.duration,
         moment=formats.moment,
         percent=formats.percent,
-        intervention=formats.intervention,
+        intervention=digests.intervention,
         shorten=digests.shorten,
         grouped="{:,}".format,
     )
@@ -46,8 +58,7 @@ def style_sheet() -> str:
 
 def document(kind: str, data: Any) -> str:
     """A whole page. Its own policy forbids scripts and every request."""
-    digest = base64.b64encode(hashlib.sha256(style_sheet().encode()).digest()).decode()
-    return _render("document.html", kind, data, style_hash=digest, format=REPORT_FORMAT)
+    return _render("document.html", kind, data, style_hash=Markup(policy_hash(style_sheet())), format=REPORT_FORMAT)
 
 
 def cell(kind: str, data: Any) -> str:

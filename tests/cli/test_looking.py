@@ -15,7 +15,7 @@ from langchain_core.tools import StructuredTool
 from langgraph.graph import START, StateGraph
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, Reader
-from langgraph_multiverse.cli.terminal import visible
+from langgraph_multiverse.render.formats import visible
 from tests.support.models import ScriptedModel, call
 from tests.support.transcripts import Player, joined
 
