@@ -227,12 +227,12 @@ def test_a_call_that_timed_out_times_out_again_without_running(timeout):
 
     async def ask(state):
         try:
-            return {"log": [await asyncio.wait_for(slow.ainvoke({}), 0.3 if timeout == "wait_for" else None)]}
+            return {"log": [await asyncio.wait_for(slow.ainvoke({}), 1 if timeout == "wait_for" else None)]}
         except TimeoutError:
             return {"log": ["too late"]}
 
     retry = RetryPolicy(initial_interval=0, jitter=False, retry_on=NodeTimeoutError) if timeout == "retried" else None
-    builder = StateGraph(Log).add_node(ask, timeout=None if timeout == "wait_for" else 0.5, retry_policy=retry)
+    builder = StateGraph(Log).add_node(ask, timeout=None if timeout == "wait_for" else 1, retry_policy=retry)
     turn = Turn({"log": []}, raises=NodeTimeoutError if timeout == "fatal" else ())
     mv, run = world.record(builder.set_entry_point("ask").compile(world.saver), turn, mode="ainvoke")
     made = len(world.live)

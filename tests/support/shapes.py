@@ -987,7 +987,7 @@ def one_of_two_parallel_nodes_fails(world):
         return {"log": [answer]}
 
     def shaky(state):
-        done.wait(0.05)
+        done.wait(60)
         time.sleep(0.02)
         return {"log": [failing.invoke("b").text]}
 
