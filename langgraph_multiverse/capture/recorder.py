@@ -108,6 +108,7 @@ class Recorder:
                 answers.append([id, self.sink.freeze(answer), digest(answer), (sources or {}).get(id, "live")])
             fed = dataclasses.replace(fed, resume=None)
         self.traced, self.unindexed_trace = bool(trace), trace
+        kept = self._keep_state(fed)  # It refuses a value past the limits, which hashing would copy several times.
         self.emit(
             TurnStart(
                 self.turn,
@@ -115,7 +116,7 @@ class Recorder:
                 wall_clock(),
                 checkpoint_id,
                 digest(fed),
-                self._keep_state(fed),
+                kept,
                 self.sink.freeze(dict(settings)) if settings else None,
                 answers or (),
                 store_recorded,
@@ -183,12 +184,13 @@ class Recorder:
         for call in list(frame.open_calls.values()) if status != "stopped" else ():
             call.extra["unfinished"] = True
             self.end_call(call, None, TimeoutError(f"{call.name} had not finished when its step ended"))
+        kept = self._keep_state(update)
         entry = StepEnd(
             self.turn,
             frame.entry.id,
             time.perf_counter() - frame.began,
             _outcome_hash(update, described, questions),
-            self._keep_state(update),
+            kept,
             status,
             described,
             questions,

@@ -8,7 +8,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.graph.message import add_messages
 from langgraph.types import Overwrite
 
-from langgraph_multiverse.errors import MultiverseError
+from langgraph_multiverse.errors import MultiverseError, UsageError
 from langgraph_multiverse.hashing import as_message
 from langgraph_multiverse.internals import (
     END,
@@ -34,7 +34,15 @@ def self_contained_values(
 ) -> dict[str, Any]:
     """Channel values that need no earlier checkpoint: deltas are summed and transcripts spelled out."""
     if specs is not None:
-        return storable_values(restore_channels(specs, saved, saver), saved.checkpoint["channel_versions"])
+        try:
+            return storable_values(restore_channels(specs, saved, saver), saved.checkpoint["channel_versions"])
+        except MultiverseError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"This graph's channels cannot read checkpoint {saved.checkpoint['id']} ({error!r:.200}). "
+                "Use the code that made the run, or read it without a graph: Reader.open(database)."
+            ) from error
     values = dict(saved.checkpoint["channel_values"])
     for name, value in values.items():
         if isinstance(value, TranscriptRef):

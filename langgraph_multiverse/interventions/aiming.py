@@ -11,7 +11,7 @@ from langgraph_multiverse.interventions.aim import Aim, Match, Place
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.survey import Base, Survey
 from langgraph_multiverse.records import interventions as kinds
-from langgraph_multiverse.records.base import nearest
+from langgraph_multiverse.records.base import index_in, nearest
 from langgraph_multiverse.records.run import Run
 
 
@@ -30,13 +30,17 @@ def take_aim(base: Base, intervention: kinds.Intervention, position: int, cut: C
     if occurrence is not None and matches:
         matches = _pick(aim, matches)
     if not matches:
-        raise InterventionError(f"{intervention} matches nothing in run {base.run.thread_id!r}. {_offer(base, aim)}")
+        raise InterventionError(
+            f"{intervention.brief} matches nothing in run {base.run.thread_id!r}. {_offer(base, aim)}"
+        )
     later = [match for match in matches if not aim.is_before_cut(match.place)]
     if not later:
-        raise InterventionError(f"{intervention} matches only before the fork point. Fork earlier, or leave out at=.")
+        raise InterventionError(
+            f"{intervention.brief} matches only before the fork point. Fork earlier, or leave out at=."
+        )
     fitting = [match for match in later if not match.misfit]
     if not fitting:
-        raise InterventionError(f"{intervention} does not fit what it matches: {later[0].misfit}")
+        raise InterventionError(f"{intervention.brief} does not fit what it matches: {later[0].misfit}")
     aim.first = fitting[0]
     if isinstance(intervention, kinds.ToolArgsPatch):
         aim.proposals = {match.key for match in matches if match.place.call_kind == "model"}
@@ -61,7 +65,7 @@ def step_index(run: Run, step: int | str) -> int:
             raise InterventionError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {step}.")
         return step % len(run.steps)
     found = [candidate.index for candidate in run.steps if len(step) >= 6 and candidate.hash.startswith(step.lower())]
-    if not found and step.removeprefix("-").isdecimal():
+    if not found and index_in(step.removeprefix("-"), 10**9) is not None:
         return step_index(run, int(step))
     if not found:
         raise InterventionError(f"No step of run {run.thread_id!r} has the hash {step!r}. Give an index or a hash.")
@@ -70,8 +74,8 @@ def step_index(run: Run, step: int | str) -> int:
 
 def find_call(run: Run, id: str) -> TapeCall | None:
     """The recorded call with this id; None for a human's answer, which is part of a feed."""
-    index = id.partition(".")[0]
-    calls = run.steps[int(index)].calls if index.isdecimal() and int(index) < len(run.steps) else ()
+    index = index_in(id.partition(".")[0], len(run.steps))
+    calls = () if index is None else run.steps[index].calls
     call = next((call for call in calls if call.id == id), None)
     if call is None:
         raise InterventionError(
@@ -96,7 +100,7 @@ def _resolve_place(base: Base, aim: Aim) -> None:
         aim.label = call.label if call else f"human-{position}"
         aim.address = call.step.address if call else None
     if len(set(indices)) > 1:
-        raise InterventionError(f"{aim.intervention} matches nothing: its keys name different steps.")
+        raise InterventionError(f"{aim.intervention.brief} matches nothing: its keys name different steps.")
     if indices and aim.address is None:
         aim.address = run.steps[indices[0]].address
 
@@ -107,7 +111,7 @@ def _pick(aim: Aim, matches: list[Match]) -> list[Match]:
         distinct.setdefault(match.key, match)
     occurrence, ordered = aim.target.occurrence or 0, list(distinct.values())
     if not -len(ordered) <= occurrence < len(ordered):
-        raise InterventionError(f"{aim.intervention} has only {len(ordered)} matches; occurrence counts from 0.")
+        raise InterventionError(f"{aim.intervention.brief} has only {len(ordered)} matches; occurrence counts from 0.")
     aim.ordinal = occurrence % len(ordered)
     aim.pinned, aim.earlier = ordered[aim.ordinal], ordered[: aim.ordinal]
     return [match for match in matches if match.key == aim.pinned.key]
@@ -121,8 +125,9 @@ def _check_hash(base: Base, aim: Aim, match: Match) -> None:
     current += [found for call in step.calls for found in (call.request_hash, call.response_hash)]
     if len(expected) < 8 or not any(found.startswith(expected.lower()) for found in current):
         raise InterventionError(
-            f"{aim.intervention} is stale: it expects hash {expected}, but what it matches in step {step.index} now "
-            f"has {current[0]}. Check that the change still makes sense, then update expected_base_hash."
+            f"{aim.intervention.brief} is stale: it expects hash {expected}, but what it matches in step "
+            f"{step.index} now has {current[0]}. Check that the change still makes sense, then update "
+            "expected_base_hash."
         )
 
 

@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from langgraph_multiverse.hashing import as_message, plain
-from langgraph_multiverse.records.base import explain, nearest
+from langgraph_multiverse.records.base import explain, index_in, nearest
 from langgraph_multiverse.records.patch import PatchError, apply_payload, check_pointer, map_text
 
 Payload = Mapping[str, Any]
@@ -59,6 +59,8 @@ def with_fields(message: BaseMessage, fields: Mapping[str, Any]) -> BaseMessage:
     content = fields.get("content") or ""
     if not isinstance(content, str) and not _is_blocks(content):
         content = json.dumps(plain(content), ensure_ascii=False)
+    if not isinstance(fields.get("name"), str | None) or fields.get("status", "success") not in ("success", "error"):
+        raise PatchError("a message's 'name' is text, and its 'status' is 'success' or 'error'.")
     update: dict[str, Any] = {"content": content, "name": fields.get("name")}
     if isinstance(message, ToolMessage):
         update["status"] = fields.get("status", "success")
@@ -78,8 +80,8 @@ def _is_blocks(content: Any) -> bool:
 
 def with_tool_calls(message: AIMessage, calls: Sequence[Mapping[str, Any]]) -> AIMessage:
     """Providers keep their own copies of the calls, which would win over the changed ones; those go."""
-    if not all(isinstance(c, Mapping) and "name" in c and isinstance(c.get("args", {}), dict) for c in calls):
-        raise PatchError("each tool call needs a 'name' and a mapping of 'args'.")
+    if not isinstance(calls, list | tuple) or not all(map(_is_tool_call, calls)):
+        raise PatchError("'tool_calls' is a list, and each has a 'name', a mapping of 'args' and perhaps an 'id'.")
     tool_calls = [
         {
             "name": c["name"],
@@ -95,6 +97,12 @@ def with_tool_calls(message: AIMessage, calls: Sequence[Mapping[str, Any]]) -> A
     others = {key: value for key, value in message.additional_kwargs.items() if key != "tool_calls"}
     fields = {name: getattr(message, name) for name in ("id", "name", "response_metadata", "usage_metadata")}
     return AIMessage(content or "", tool_calls=tool_calls, additional_kwargs=others, **fields)
+
+
+def _is_tool_call(call: Any) -> bool:
+    if not isinstance(call, Mapping) or not isinstance(arguments := call.get("args", {}), dict):
+        return False
+    return all(isinstance(name, str) for name in (call.get("name"), call.get("id") or "", *arguments))
 
 
 def _restore(old: Any, new: Any) -> Any:
@@ -150,7 +158,7 @@ def change_at(value: Any, parts: Sequence[str], change: Callable[[Any], Any]) ->
         return with_fields(message, {**plain(message), "content": change_at(message.content, rest, change)})
     if isinstance(value, Mapping) and (keys := [key for key in value if str(key) == head]):
         return {**value, keys[0]: change_at(value[keys[0]], rest, change)}
-    if type(value) in (list, tuple) and head.isascii() and head.isdigit() and (at := int(head)) < len(value):
+    if type(value) in (list, tuple) and (at := index_in(head, len(value))) is not None:
         return type(value)([*value[:at], change_at(value[at], rest, change), *value[at + 1 :]])
     if head in (fields := _fields(value)):
         return _replace(value, {head: change_at(fields[head], rest, change)})

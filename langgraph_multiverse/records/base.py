@@ -1,11 +1,20 @@
 """What all records share."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_snake
+
+from langgraph_multiverse.errors import LimitError
+
+MAX_NESTING = 100
+"""Of what people write: specs, interventions and policies."""
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Record(BaseModel):
@@ -41,6 +50,30 @@ def snake_keys(data: dict[Any, Any]) -> dict[str, Any]:
             raise ValueError(f"{name!r} is given twice, in two spellings; keep one")
         respelled[name] = value
     return respelled
+
+
+def check_storable(data: Any) -> None:
+    """Refuse plain data that JSON or MessagePack would, before anything recurses into it."""
+    layer = [data]
+    for _ in range(MAX_NESTING + 1):
+        below: dict[int, Any] = {}
+        for item in layer:
+            if isinstance(item, dict | list | tuple):
+                below.update(
+                    (id(each), each) for each in (chain(item, item.values()) if isinstance(item, dict) else item)
+                )
+            elif isinstance(item, int) and not -(2**63) <= item < 2**64:
+                raise ValueError("a whole number may take 64 bits. Give a larger one as text.")
+            elif isinstance(item, str) and not item.isascii() and _SURROGATE.search(item):
+                raise ValueError(f"{item!a:.60} holds half of a surrogate pair, which is no character.")
+        if not (layer := list(below.values())):
+            return
+    raise LimitError(f"An intervention or a policy may be nested {MAX_NESTING} levels deep, and this is deeper.")
+
+
+def index_in(text: str, length: int) -> int | None:
+    """The position that the text spells, if there is one such among that many items."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 and int(text) < length else None
 
 
 class Lazy:

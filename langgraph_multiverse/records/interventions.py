@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_snake
 
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.hashing import ROLES, plain
-from langgraph_multiverse.records.base import Spec, explain, nearest, snake_keys
+from langgraph_multiverse.records.base import Spec, check_storable, explain, nearest, snake_keys
 from langgraph_multiverse.records.in_process import from_stored, is_in_process, to_stored
 from langgraph_multiverse.records.patch import check_ops, check_pointer
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -80,7 +80,7 @@ class Intervention(Spec):
     needs_one_of: ClassVar[frozenset[str]] = frozenset()
     payloads: ClassVar[tuple[str, ...]] = _PAYLOADS
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -89,6 +89,7 @@ class Intervention(Spec):
 
     @classmethod
     def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
+        check_storable(data)
         flat = {key: data.pop(key) for key in list(data) if key in Target.model_fields}
         target = data.get("target") or {}
         if isinstance(target, Target):
@@ -146,6 +147,12 @@ class Intervention(Spec):
     def __str__(self) -> str:
         arguments = (f"{key}={json.dumps(plain(value), ensure_ascii=False)}" for key, value in self.__repr_args__())
         return f"{self.kind}({', '.join(arguments)})"
+
+    @property
+    def brief(self) -> str:
+        """For errors, in which a long payload would hide the cause."""
+        text = str(self)
+        return text if len(text) <= 300 else f"{text[:300]}...)"
 
     def __hash__(self) -> int:
         return hash(str(self))

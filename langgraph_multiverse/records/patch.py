@@ -9,11 +9,13 @@ import jsonpatch
 from jsonpointer import JsonPointer, JsonPointerException
 
 from langgraph_multiverse.errors import InterventionError
-from langgraph_multiverse.records.base import nearest
+from langgraph_multiverse.records.base import index_in, nearest
 
 MAX_OPS = 1_000
 MAX_COPIED = 10_000_000
 """Characters that the `copy` operations of one patch may add; each can double the document."""
+MAX_RESULT_NESTING = 200
+"""Each operation can add to the depth of the last. This leaves room below the store's own limit."""
 
 _FIELDS = {
     "add": ("path", "value"),
@@ -44,7 +46,7 @@ def check_pointer(pointer: Any) -> list[str]:
 
 def check_ops(ops: Sequence[Mapping[str, Any]]) -> None:
     if len(ops) > MAX_OPS:
-        raise PatchError(f"{len(ops)} operations are more than the limit of {MAX_OPS}.")
+        raise PatchError(f"{len(ops):,} operations are more than the limit of {MAX_OPS:,}.")
     for op in ops:
         name = str(op.get("op"))
         if name not in _FIELDS:
@@ -69,22 +71,43 @@ def apply_payload(payload: Mapping[str, Any], data: Any) -> Any:
         if not isinstance(data, dict):
             raise PatchError(f"merge needs a mapping to merge into, and this is {_short(data)}. Use value or ops.")
         return {**data, **copy.deepcopy(payload["merge"])}
-    data, copied = copy.deepcopy(data), 0
-    for op in payload["ops"]:
+    try:
+        patched = _apply_ops(payload["ops"], copy.deepcopy(data))
+        is_shallow = _depth(patched) <= max(_depth(data), MAX_RESULT_NESTING)
+    except RecursionError:
+        is_shallow = False
+    if not is_shallow:
+        raise PatchError(f"its result is nested deeper than the limit of {MAX_RESULT_NESTING} levels.")
+    return patched
+
+
+def _depth(data: Any) -> int:
+    depth, layer = 0, [data]
+    while layer := [item for each in layer if isinstance(each, dict | list) for item in _items(each)]:
+        depth += 1
+    return depth
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _apply_ops(ops: Sequence[Mapping[str, Any]], data: Any) -> Any:
+    copied = 0
+    for op in ops:
         if op["op"] in _TEXT_OPS:
             data = change_at(data, check_pointer(op.get("path", "")), partial(_edit_text, op))
             continue
         try:
-            if (
-                op["op"] == "copy"
-                and (copied := copied + len(repr(JsonPointer(op["from"]).resolve(data)))) > MAX_COPIED
-            ):
-                raise PatchError(f"its copy operations add more than the limit of {MAX_COPIED} characters.")
-            data = jsonpatch.apply_patch(data, [copy.deepcopy(op)], in_place=True)
-        except (jsonpatch.JsonPatchException, JsonPointerException, TypeError, LookupError) as error:
+            copied += len(repr(JsonPointer(op["from"]).resolve(data))) if op["op"] == "copy" else 0
+            if copied <= MAX_COPIED:
+                data = jsonpatch.apply_patch(data, [copy.deepcopy(op)], in_place=True)
+        except (jsonpatch.JsonPatchException, JsonPointerException, TypeError, LookupError, ValueError) as error:
             raise PatchError(
                 f"{op['op']} at {op['path']!r} does not fit {_short(data)}: {_short(str(error))}"
             ) from None
+        if copied > MAX_COPIED:
+            raise PatchError(f"its copy operations add more than the limit of {MAX_COPIED:,} characters.")
     return data
 
 
@@ -95,7 +118,7 @@ def change_at(data: Any, parts: Sequence[str], change: Callable[[Any], Any]) -> 
     head, *rest = parts
     if isinstance(data, dict) and head in data:
         return {**data, head: change_at(data[head], rest, change)}
-    if isinstance(data, list) and head.isascii() and head.isdigit() and (at := int(head)) < len(data):
+    if isinstance(data, list) and (at := index_in(head, len(data))) is not None:
         return [*data[:at], change_at(data[at], rest, change), *data[at + 1 :]]
     offer = f" {nearest(head, map(str, data))}" if isinstance(data, dict) and data else ""
     raise PatchError(f"there is no {head!r} in {_short(data)}.{offer}")

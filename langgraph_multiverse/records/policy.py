@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, field_serializer, field_validator
 
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import plain
-from langgraph_multiverse.records.base import Spec, explain
+from langgraph_multiverse.records.base import Spec, check_storable, explain
 from langgraph_multiverse.records.in_process import InProcess, from_stored, is_in_process, to_stored
 
 
@@ -27,11 +27,16 @@ class ReplayPolicy(Spec):
     max_tokens: int | None = Field(default=None, ge=0)
     max_steps: int | None = Field(default=None, ge=0)
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:
             raise UsageError(f"This is not a valid policy: {explain(error, ReplayPolicy)}") from None
+
+    @classmethod
+    def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
+        check_storable(data)
+        return data
 
     @field_validator("models", "drift", mode="before")
     @classmethod

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_snake
 
 from langgraph_multiverse.errors import LimitError, MultiverseError, SpecError
-from langgraph_multiverse.records.base import nearest
+from langgraph_multiverse.records.base import MAX_NESTING, nearest
 from langgraph_multiverse.records.changes import printable
 from langgraph_multiverse.records.interventions import Intervention, parse_intervention
 
@@ -21,7 +21,6 @@ T = TypeVar("T")
 Place = Sequence[str | int]
 
 MAX_BYTES = 4 * 2**20
-MAX_NESTING = 100
 MAX_ITEMS = 200_000
 """Keys and values. An alias counts as all that it stands for, here and against `MAX_BYTES`."""
 
@@ -153,6 +152,8 @@ def parse_spec(text: str | bytes, name: str = "spec") -> SpecFile:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         where = f"{name}:{mark.line + 1}:{mark.column + 1}" if mark else name
+        if "maximum nesting depth" in str(error.problem):  # The parser looks ahead, and has a limit of its own.
+            raise _too_deep(where) from None
         written = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
         # Spelled out, a tab or a no-break space is plain to see.
         shown = f"\n  {printable(written[:200])}" if written.strip() else ""
@@ -215,12 +216,16 @@ def _check_limits(text: str, name: str) -> None:
         if opened:
             opened[-1][3] = max(opened[-1][3], height)
         if len(opened) + height > MAX_NESTING:
-            raise LimitError(f"{where}: a spec may be nested {MAX_NESTING} levels deep, and this is deeper.")
+            raise _too_deep(where)
         if items > MAX_ITEMS or size > MAX_BYTES:
             raise LimitError(
                 f"{where}: with its aliases spelled out, a spec may hold {MAX_ITEMS:,} keys and values "
                 f"and take {MAX_BYTES >> 20} MiB. This one is larger."
             )
+
+
+def _too_deep(where: str) -> LimitError:
+    return LimitError(f"{where}: a spec may be nested {MAX_NESTING} levels deep, and this is deeper.")
 
 
 def _check_keys(node: yaml.Node, name: str) -> None:

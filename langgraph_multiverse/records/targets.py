@@ -88,7 +88,7 @@ def _item(kind: TargetKind, id: str, value: Any, step: int, label: str, /, **tar
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and "content" in value
+    return isinstance(value, dict) and isinstance(value.get("role"), str) and "content" in value
 
 
 def _written(update: Any) -> Iterator[Any]:
@@ -103,7 +103,7 @@ def _message(message: dict[str, Any], step: int) -> Targetable:
     content_hash = digest(message)
     return Targetable(
         kind="message",
-        id=message.get("id") or content_hash,
+        id=str(message.get("id") or content_hash),
         hash=content_hash,
         step=step,
         text=text_of(message["content"]),
@@ -116,6 +116,8 @@ def _in_call(call: Any) -> Iterator[Targetable]:
     step = call.step
     if call.kind == "model":
         for message in call.news["messages"]:
+            if not _is_message(message):
+                continue  # Its class is not built here.
             if message["role"] != "system":
                 yield _message(message, step)
                 continue
@@ -134,10 +136,11 @@ def _in_call(call: Any) -> Iterator[Targetable]:
     elif call.kind == "human":
         yield _item("human", call.id, call.response, step, str(call.request), call=call.id)
     elif call.kind == "retriever":
-        for chunk in call.response:
-            yield _item("chunk", digest(chunk), chunk, step, chunk["page_content"], artifact=digest(chunk))
+        for chunk in call.response if isinstance(call.response, list) else ():
+            text = text_of(chunk.get("page_content") if isinstance(chunk, dict) else chunk)
+            yield _item("chunk", digest(chunk), chunk, step, text, artifact=digest(chunk))
     elif call.kind == "store" and call.name in ("get", "search"):
-        for memory in filter(None, call.response if call.name == "search" else [call.response]):
+        for memory in filter(None, call.response if isinstance(call.response, list) else [call.response]):
             namespace, key = memory["namespace"], memory["key"]
             label = str(memory["value"])
             yield _item("memory", "/".join([*namespace, key]), memory, step, label, namespace=namespace, key=key)

@@ -1,5 +1,6 @@
 """A run with its branches, snapshots and replays as one file, and such a file back into any store."""
 
+import copy
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,15 +10,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from langgraph_multiverse.capture.entries import TurnStart, decode
-from langgraph_multiverse.capture.state import address
+from langgraph_multiverse.capture.entries import Entry, TurnStart, decode
+from langgraph_multiverse.capture.state import address, snapshot_of
 from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.base import Record, explain
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay import export_file
 from langgraph_multiverse.replay.disarming import LOADED, destinations, disarmed
+from langgraph_multiverse.replay.export_checks import check_checkpoints, check_entries, check_transcripts
 from langgraph_multiverse.replay.history import History, ReplayOf, last_turn
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
@@ -139,6 +140,8 @@ def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "
         collector_paused(),
     ):
         content, threads = _checked(History(scratch), data, trusted)
+        if (graph := getattr(history, "graph", None)) is not None:
+            _check_states(graph, history.store, scratch, content)
     store = history.store
     threads = [
         thread._replace(
@@ -157,21 +160,13 @@ def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, li
         content = _Content.model_validate(export_file.decode(data))
         _check_references(content)
         all_rows = transfer.unpacked(store, content.blobs, (t.rows for t in content.threads), trusted=trusted)
-        threads = [
-            Thread(
-                given.name,
-                given.replay_of.base_thread_id if given.replay_of else None,
-                rows,
-                list(_new_documents(store, given, trusted)),
-                _mark(store, given.name, rows),
-            )
-            for given, rows in zip(content.threads, all_rows, strict=True)
-        ]
+        threads = [_thread(store, *pair, trusted) for pair in zip(content.threads, all_rows, strict=True)]
         transfer.add(store, threads)
         for thread in threads:
-            transfer.read_checkpoints(store, thread.name)
+            check_checkpoints(transfer.read_checkpoints(store, thread.name))
+            if thread.name != content.thread_id:
+                scratch.final_values(thread.name, None)
         run = content.run_in(scratch)
-        plain(run.values)  # It raises if the final state cannot be read.
         if run.root_hash != content.root_hash:
             raise ValueError("its steps do not add up to its root hash")
     except RecursionError:
@@ -202,8 +197,31 @@ def _check_references(content: _Content) -> None:
         names.add(thread.name)
 
 
-def _mark(store: Store, name: str, rows: list[Row]) -> Document:
+def _check_states(graph: Any, target: Store, scratch: MultiverseSaver, content: _Content) -> None:
+    """A graph builds a state with its own channels and reducers, which may refuse what a store takes."""
+    saver = copy.copy(scratch)
+    saver.serde = target.serde
+    saver.store.shared.schemas.add(graph)
+    reader = graph.copy({"checkpointer": saver})
+    for place in {(content.thread_id, content.checkpoint_id), *((thread.name, None) for thread in content.threads)}:
+        try:
+            snapshot_of(reader, *place)
+        except Exception as error:
+            raise UsageError(
+                f"this graph cannot read the state of {place[0]!r} ({type(error).__name__}: {error!s:.200}). "
+                "Load it with the graph that made it, or with none: Reader.open(database).load(path)"
+            ) from None
+
+
+def _thread(store: Store, given: _Thread, rows: list[Row], trusted: bool) -> Thread:
     entries = [decode(entry) for row in rows if row.kind == JOURNAL for entry in transfer.entries_of(store, row)]
+    check_entries(entries, trusted=trusted)
+    check_transcripts(rows)
+    owner = given.replay_of.base_thread_id if given.replay_of else None
+    return Thread(given.name, owner, rows, list(_new_documents(store, given, trusted)), _mark(given.name, entries))
+
+
+def _mark(name: str, entries: list[Entry]) -> Document:
     configs = {e.settings.node.data: e.settings for e in entries if type(e) is TurnStart and e.settings}  # type: ignore[attr-defined]
     found = (pair for kept in configs.values() for pair in destinations(kept.thaw().get("configurable", {})))
     return Document(LOADED, name, [list(pair) for pair in found])

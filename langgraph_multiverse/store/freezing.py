@@ -87,10 +87,7 @@ class Freezer:
         if size <= inline:
             return node
         if size > nodes.MAX_VALUE_BYTES:
-            raise LimitError(
-                f"One value may take {nodes.MAX_VALUE_BYTES >> 20} MiB, and this one takes {size >> 20} MiB. "
-                "Keep it in a file or an object store, and put its name in the state."
-            )
+            raise _too_large(size)
         address = self._digest(node.data)
         if (blob := self._blobs.get(address)) is None:
             self._blobs.put(address, blob := node.as_blob(address), size)
@@ -128,6 +125,8 @@ class Freezer:
     def _text(self, text: str | bytes) -> Node:
         if len(text) < 16 * WHOLE_BYTES:
             return self.outline(Node(pack(text), NO_LINKS))
+        if len(text) > nodes.MAX_VALUE_BYTES:
+            raise _too_large(len(text))
         # Text cannot change, and the cache keeps it alive, so here identity does prove content.
         if (seen := self._values.get(id(text))) and seen[0] is text:
             return seen[1]
@@ -274,6 +273,13 @@ class Freezer:
                 "deeper, or contains itself. Flatten it, or store it as text."
             ) from error
         return self.outline(Node(tagged(nodes.OPAQUE, [kind, bytes(data)]), NO_LINKS))
+
+
+def _too_large(size: int) -> LimitError:
+    return LimitError(
+        f"One value may take {nodes.MAX_VALUE_BYTES >> 20} MiB, and this one takes {size >> 20} MiB. "
+        "Keep it in a file or an object store, and put its name in the state."
+    )
 
 
 def _plain(value: Any) -> bytes | None:

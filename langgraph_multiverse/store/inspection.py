@@ -1,22 +1,26 @@
 """Checking blobs and rows from outside the store, and encoding them anew.
 
 Every byte string that a reader would decode is decoded here first, so nothing unchecked hides inside one.
-Whatever is malformed raises `ValueError`, `TypeError` or `LookupError`.
+Whatever is malformed raises an exception, of any class.
 """
 
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from langchain_core.messages import BaseMessage
 from ormsgpack import Ext, Fragment
 from pydantic import ConfigDict, TypeAdapter
 
 from langgraph_multiverse.errors import LimitError, UsageError
+from langgraph_multiverse.hashing import canonical, plain
 from langgraph_multiverse.store import nodes
 from langgraph_multiverse.store.freezing import Freezer
-from langgraph_multiverse.store.guarded import GUARDED
+from langgraph_multiverse.store.guarded import GUARDED, Guarding, Schemas
+from langgraph_multiverse.store.inert import InertSerializer
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES
 from langgraph_multiverse.store.nodes import NO_LINKS, Node, links_of, pack, tagged, unpack
+from langgraph_multiverse.store.thawing import thaw
 
 MAX_EXPANDED_BYTES = 512 * 2**20
 """Of one value with its shared parts spelled out. A few blobs that each point twice at the last can be any size."""
@@ -44,6 +48,7 @@ class _Value(NamedTuple):
     depth: int
     length: int | None = None
     """Of a list."""
+    is_opaque: bool = False
 
 
 _Id = str | bytes | list[str | bytes] | None
@@ -63,7 +68,9 @@ class Inspector:
     def __init__(self, freezer: Freezer, *, trusted: bool) -> None:
         self._freezer = freezer
         self._trusted = trusted
+        self._inert = Guarding(InertSerializer(), Schemas())
         self._blobs: list[_Value] = []
+        self._messages: dict[bytes, _Value] = {}
 
     def blob(self, data: bytes) -> None:
         value = self._value(data, 0, is_blob=True)
@@ -72,6 +79,7 @@ class Inspector:
     def row(self, kind: int, data: bytes) -> Node:
         fields, parts = unpack(data, _Extension), []
         _SHAPES[kind].validate_python(fields)
+        _require(kind != JOURNAL or fields[0] is None, "a journal row names a run of another database")
         for extension, _ in _walk(fields)[0]:
             _require(extension.tag == nodes.VALUE, "a row holds something other than values")
             parts.append(node := self._value(extension.payload, 0).node)
@@ -84,9 +92,7 @@ class Inspector:
             value = self._list(tree.payload) if is_blob and tree.tag == nodes.LIST else self._extension(tree, above)
         else:
             value = self._tree(tree, len(data), above)
-        _check_depth(above + value.depth)
-        if value.size > MAX_EXPANDED_BYTES:
-            raise LimitError(f"a value in it would take more than the limit of {MAX_EXPANDED_BYTES >> 20} MiB")
+        _check_limits(value, above)
         return value
 
     def _tree(self, tree: Any, size: int, above: int) -> _Value:
@@ -107,20 +113,28 @@ class Inspector:
         if tag == nodes.OPAQUE:
             kind, data = unpack(payload)
             return self._opaque(kind, data, above)
+        if tag == nodes.MESSAGE and payload in self._messages:
+            return self._messages[payload]
         fields = unpack(payload, _Extension)
         _require(type(fields) is list and len(fields) == _FIELD_COUNTS[tag], "an object has the wrong fields")
         _require(tag != nodes.MESSAGE or fields[0] in range(len(nodes.MESSAGE_CLASSES)), "a message has no class")
         inner = self._tree(fields, len(payload), above)
-        return _Value(Node(pack(Ext(tag, inner.node.data)), inner.node.links), inner.size, inner.depth)
+        value = _Value(Node(pack(Ext(tag, inner.node.data)), inner.node.links), inner.size, inner.depth)
+        if tag == nodes.MESSAGE:
+            _check_limits(value, above)
+            _check_message(thaw(value.node.data, value.node.links, self._inert))
+            self._messages[payload] = value
+        return value
 
     def _list(self, payload: bytes) -> _Value:
         length, *halves = unpack(payload)
         earlier, more = (self._value(half, 0) for half in halves)
         # A serializer that took a whole list leaves its length unknown.
         _require(type(length) is int and length > 0 and earlier.length in (length, None), "a list has lost items")
+        _require(all(half.length is not None or half.is_opaque for half in (earlier, more)), "a list is none")
         node = Node(tagged(nodes.LIST, [length, earlier.node.data, more.node.data]), links_of((earlier[0], more[0])))
         total = None if more.length is None else length + more.length
-        return _Value(node, earlier.size + more.size, max(earlier.depth, more.depth), total)
+        return _Value(node, earlier.size + more.size, max(earlier.depth, more.depth), total, more.is_opaque)
 
     def _opaque(self, kind: str, data: bytes, above: int) -> _Value:
         _require(type(kind) is str and type(data) is bytes, "a serialized object has no type")
@@ -132,7 +146,7 @@ class Inspector:
                 f"it holds an object serialized as {kind[:40]!r}, and reading that could run any code. "
                 "If you trust whoever made the file, load it with trusted=True"
             )
-        return _Value(Node(tagged(nodes.OPAQUE, [kind, data]), NO_LINKS), len(data), depth)
+        return _Value(Node(tagged(nodes.OPAQUE, [kind, data]), NO_LINKS), len(data), depth, is_opaque=True)
 
 
 def _serialized_depths(data: bytes, above: int) -> Iterator[int]:
@@ -165,6 +179,21 @@ def _walk(tree: Any) -> tuple[list[tuple[_Extension, int]], int]:
 
 def _repacked(tree: Any) -> bytes:
     return pack(tree, default=attrgetter("encoded"))
+
+
+def _check_message(message: BaseMessage) -> None:
+    """One that its class refuses is built all the same, as LangGraph would. It must still be fit to read."""
+    names = (message.id, message.name, getattr(message, "role", None))
+    _require(all(isinstance(name, str | None) for name in names), "a message's id, name or role is no text")
+    _require(isinstance(message.content, str | list), "a message has no content")
+    plain(message)
+    canonical(message)
+
+
+def _check_limits(value: _Value, above: int) -> None:
+    _check_depth(above + value.depth)
+    if value.size > MAX_EXPANDED_BYTES:
+        raise LimitError(f"a value in it would take more than the limit of {MAX_EXPANDED_BYTES >> 20} MiB")
 
 
 def _check_depth(depth: int) -> None:
