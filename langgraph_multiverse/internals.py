@@ -41,6 +41,10 @@ def is_default_recursion_limit(limit: Any) -> bool:
     return limit is None or isinstance(limit, _DefaultRecursionLimit)
 
 
+RUNNABLES = "langgraph._internal._runnable"
+"""The module whose methods start a node's or a task's run, each from an argument named `config`."""
+
+
 def task_indices(path: Sequence[Any]) -> list[int]:
     """The numbers in a task's path: which `Send` it is, or which `@task` call of which."""
     indices = []

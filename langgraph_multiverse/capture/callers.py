@@ -3,14 +3,18 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import PurePath
 from types import FrameType
+from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseLanguageModel
 
+from langgraph_multiverse.internals import RUNNABLES
+
+_OURS = "langgraph_multiverse."
 _MODEL_METHODS = frozenset({"_generate", "_agenerate", "_stream", "_astream", "_call", "_acall"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _TASK_STARTS = frozenset({"run_with_retry", "arun_with_retry", "stream", "astream", "_run", "run"})
@@ -26,6 +30,25 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None and not module_of(frame).startswith(_TASK_RUNNERS):
         yield frame
         frame = frame.f_back
+
+
+def dispatcher() -> FrameType | None:
+    """The frame of LangChain's that is handing an event to our handler."""
+    return next((frame for frame in callers(sys._getframe(1)) if not module_of(frame).startswith(_OURS)), None)
+
+
+def own_metadata(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The metadata of the run that is starting.
+
+    The `@task`s that one step calls share its callback manager, and each writes its metadata there as it starts.
+    So what an event carries can be a sibling's.
+    """
+    frame = dispatcher()
+    while frame is not None and module_of(frame).startswith("langchain_core.callbacks."):
+        frame = frame.f_back
+    if frame is None or module_of(frame) != RUNNABLES:
+        return given
+    return frame.f_locals["config"].get("metadata") or given
 
 
 def in_model_or_handler() -> bool:

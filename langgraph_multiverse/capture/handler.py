@@ -12,7 +12,7 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 
-from langgraph_multiverse.capture.callers import callers, in_model_or_handler, module_of
+from langgraph_multiverse.capture.callers import dispatcher, in_model_or_handler, own_metadata
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFrame, current_frame, frame_under
 from langgraph_multiverse.capture.live import LiveRecorder
 from langgraph_multiverse.capture.recorder import Recorder, logger
@@ -73,9 +73,8 @@ class _Ending:
 
 def _is_dispatched_async() -> bool:
     """Whether the event under way comes from an async run. A sync one may be under a loop too, as in a notebook."""
-    outside = (frame for frame in callers(sys._getframe()) if not module_of(frame).startswith("langgraph_multiverse."))
-    dispatcher = next(outside, None)
-    return dispatcher is not None and bool(dispatcher.f_code.co_flags & inspect.CO_COROUTINE)
+    frame = dispatcher()
+    return frame is not None and bool(frame.f_code.co_flags & inspect.CO_COROUTINE)
 
 
 def _flush(recorder: Recorder) -> Work[None]:
@@ -137,6 +136,8 @@ class RecordingHandler(GraphCallbackHandler):
         if owner is None or getattr(owner.recorder, "waiting", False):
             self.open_turn(run_id, owner, inputs, metadata)
             return
+        if owner.step:
+            metadata = own_metadata(metadata)
         ns = metadata.get("langgraph_checkpoint_ns")
         if ns and (owner.step is None or ns != owner.step.ns):
             owner = owner.recorder.start_step(owner, run_id, parent_run_id, metadata, inputs)

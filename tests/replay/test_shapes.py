@@ -1,14 +1,18 @@
 import asyncio
 import logging
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 import requests
 from langchain.agents.middleware import wrap_model_call, wrap_tool_call
+from langchain_core.callbacks import CallbackManager
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import NodeTimeoutError
+from langgraph.func import entrypoint, task
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import RetryPolicy
@@ -379,3 +383,31 @@ def test_recording_adds_nothing_to_the_users_state_or_requests():
         return list(values), dumped, model.requests[0].params
 
     assert observe(lambda graph: Multiverse(graph).graph) == observe(lambda graph: graph)
+
+
+def test_tasks_that_start_at_the_same_moment_are_told_apart(monkeypatch):
+    world, both, add_metadata = World(), threading.Barrier(2), CallbackManager.add_metadata
+    model = world.model()
+
+    def add_together(manager, metadata, inherit=True):
+        add_metadata(manager, metadata, inherit)
+        if metadata.get("langgraph_node") in ("left", "right") and sys._getframe(2).f_code.co_name == "_start":
+            both.wait(60)
+
+    @task
+    def left(word):
+        return model.invoke(word).text
+
+    @task
+    def right(word):
+        return model.invoke(word).text
+
+    @entrypoint(checkpointer=world.saver)
+    def plan(word):
+        return [future.result() for future in [left(word), right(word.upper())]]
+
+    monkeypatch.setattr(CallbackManager, "add_metadata", add_together)
+    mv, run = world.record(plan, "a")
+    asked = [(step.node, call.request["messages"][0]["content"]) for step in run.steps for call in step.calls]
+    assert asked == [("left", "a"), ("right", "A")]
+    assert_reproduces(mv.replay(run), run)
