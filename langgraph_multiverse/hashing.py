@@ -100,6 +100,8 @@ def _convert(value: Any, form: _Form) -> Any:
 
 def _mapping(value: dict[Any, Any], form: _Form) -> dict[str, Any]:
     stable = form is _Form.CANONICAL
+    if stable and "role" in value and is_plain_message(value):
+        return _canonical_of_plain(value)
     if stable and ("content" in value or "tool_call_id" in value or "args" in value):
         if (
             value.keys() <= _MESSAGE_KEYS
@@ -120,13 +122,56 @@ def _mapping(value: dict[Any, Any], form: _Form) -> dict[str, Any]:
 _MESSAGE_KEYS = frozenset({"role", "type", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"})
 
 
+_PLAIN_KEYS = {
+    "user": {"role", "content", "id", "name"},
+    "system": {"role", "content", "id", "name"},
+    "assistant": {"role", "content", "id", "name", "tool_calls"},
+    "tool": {"role", "content", "id", "name", "tool_call_id"},
+}
+
+
+def is_plain_message(value: Any) -> bool:
+    """Whether it is a message of text as `plain` gives it, whose hash needs no message to be built."""
+    if type(value) is not dict or type(role := value.get("role")) is not str or role not in _PLAIN_KEYS:
+        return False
+    if "content" not in value or not value.keys() <= _PLAIN_KEYS[role] or (role == "tool") != ("tool_call_id" in value):
+        return False
+    return all(_are_plain_calls(item) if key == "tool_calls" else type(item) is str for key, item in value.items())
+
+
+def _are_plain_calls(calls: Any) -> bool:
+    return type(calls) is list and all(
+        type(call) is dict
+        and call.keys() == {"name", "args", "id"}
+        and (type(call["name"]), type(call["args"]), type(call["id"])) == (str, dict, str)
+        and all(type(key) is str for key in call["args"])
+        for call in calls
+    )
+
+
+def _canonical_of_plain(message: dict[str, Any]) -> dict[str, Any]:
+    data = {"role": message["role"], "content": message["content"]}
+    if message.get("name"):
+        data["name"] = message["name"]
+    if calls := message.get("tool_calls"):
+        data["tool_calls"] = _canonical_calls(calls)
+    return data
+
+
+def _canonical_calls(calls: list[Any]) -> list[dict[str, Any]]:
+    return [{"name": call["name"], "args": _convert(call["args"], _Form.LITERAL)} for call in calls]
+
+
 def _spelled_out(messages: Any) -> Any:
     """`"hi"`, `["hi"]` and `[("user", "hi")]` all mean one user message."""
     if isinstance(messages, str | BaseMessage) or (type(messages) is tuple and as_message(messages)):
         messages = [messages]
     if not isinstance(messages, list):
         return messages
-    return [as_message(("user", item) if isinstance(item, str) else item) or item for item in messages]
+    return [
+        item if is_plain_message(item) else as_message(("user", item) if isinstance(item, str) else item) or item
+        for item in messages
+    ]
 
 
 def _simpler(value: Any, form: _Form) -> Any:
@@ -201,9 +246,7 @@ def _canonical_message(message: BaseMessage) -> dict[str, Any]:
     if isinstance(message, AIMessage):
         calls = [*message.tool_calls, *message.invalid_tool_calls]
         if calls:
-            data["tool_calls"] = [
-                {"name": call["name"], "args": _convert(call["args"], _Form.LITERAL)} for call in calls
-            ]
+            data["tool_calls"] = _canonical_calls(calls)
     elif isinstance(message, ToolMessage):
         if message.status != "success":
             data["status"] = message.status

@@ -21,6 +21,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.internals import Transcript, TranscriptRef
+from langgraph_multiverse.records.base import collector_paused
 from langgraph_multiverse.store import Store, checkpoints, listing, removal, transcripts, writing
 from langgraph_multiverse.store.checkpoints import Stored
 from langgraph_multiverse.store.database import Session, batches, marks
@@ -28,7 +29,6 @@ from langgraph_multiverse.store.ids import pack_name, unpack_name
 from langgraph_multiverse.store.log import Log
 from langgraph_multiverse.store.nodes import Links
 from langgraph_multiverse.store.shared import Shared
-from langgraph_multiverse.store.thawing import collector_paused
 
 
 class MultiverseSaver(BaseCheckpointSaver[Any]):

@@ -91,3 +91,19 @@ async def test_two_runs_that_did_the_same_have_the_same_root_hash_and_each_step_
 def test_a_messages_text_hashes_as_the_same_plain_text():
     for text in ("Oslo", "the object at 0x7f"):
         assert plain(AIMessage(text).text) == text and digest(AIMessage(text).text) == digest(text)
+
+
+words = st.sampled_from(["", "a", "é"])
+tool_calls = st.lists(st.fixed_dictionaries({"name": words, "args": st.dictionaries(words, documents), "id": words}))
+
+
+@given(
+    st.one_of(
+        st.builds(HumanMessage, words, name=st.none() | words, id=st.none() | words),
+        st.builds(AIMessage, words, name=st.none() | words, tool_calls=tool_calls),
+        st.builds(ToolMessage, words, tool_call_id=words, status=st.sampled_from(["success", "error"])),
+    )
+)
+def test_a_message_of_text_hashes_as_its_plain_form_does(message):
+    assert digest({"messages": [plain(message)]}) == digest({"messages": [message]})
+    assert digest(plain(message)) == digest(message)

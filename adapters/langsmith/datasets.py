@@ -23,7 +23,7 @@ from langgraph_multiverse import (
 )
 
 from .lineup import lineage, passing_run
-from .service import connected, read_or_create
+from .service import connected, masked, read_or_create
 from .spans import as_fields
 
 IDS_A_REQUEST = 50
@@ -40,12 +40,13 @@ def add_example(
     if run.status != "completed" and reference_outputs is None:
         raise UsageError(f"Run {run.thread_id!r} is {run.status}, so it is no reference. Pass reference_outputs=.")
     *_, original = lineage(mv, run)
-    expected = as_fields(plain(run.values if reference_outputs is None else reference_outputs))
     metadata = {"multiverse_thread_id": original.thread_id, "multiverse_fixed_thread_id": run.thread_id}
     with connected(client, "add the example") as client:
         found = _find(client, dataset) if _as_id(dataset) else dataset_named(client, str(dataset))
         id = uuid5(found.id, f"{original.thread_id!a} {original.root_hash}")
-        inputs = as_fields(plain(original.inputs), "input")
+        inputs, expected = masked(client, as_fields(plain(original.inputs), "input"), as_fields(plain(run.values)))
+        if reference_outputs is not None:
+            expected = as_fields(plain(reference_outputs))
         example = {"id": id, "inputs": inputs, "reference_outputs": expected, "metadata": metadata}
         for there in put_examples(client, found, [example]):
             if there.outputs != expected:
@@ -69,7 +70,7 @@ def validate_on_dataset(
     if not examples:
         raise UsageError(f"Dataset {str(dataset)!r} has no examples{f' in {splits}' if splits else ''}.")
     cases = [
-        Case(name=str(each.id), inputs=each.inputs, run=_recorded(mv, each), reference_outputs=each.outputs)
+        Case(name=str(each.id), inputs=each.inputs, run=_recorded(mv, each, client), reference_outputs=each.outputs)
         for each in examples
     ]
     return mv.validate(fix, verifier, cases=cases, **options)
@@ -109,12 +110,13 @@ def _find(client: Client, dataset: str | UUID) -> schemas.Dataset:
     return found
 
 
-def _recorded(mv: Reader, example: schemas.Example) -> Run | None:
+def _recorded(mv: Reader, example: schemas.Example, client: Client) -> Run | None:
     """The run that the example was made from, if this store has it and it began with the example's input."""
     if not (source := (example.metadata or {}).get("multiverse_thread_id") or example.source_run_id):
         return None
     with suppress(NotFoundError, NotRecordedError, UsageError):
         run = mv.run(source)
-        if as_fields(plain(run.inputs), "input") == example.inputs:
+        inputs = as_fields(plain(run.inputs), "input")
+        if inputs == example.inputs or masked(client, inputs, None)[0] == example.inputs:
             return run
     return None

@@ -68,7 +68,7 @@ def report(terminal: "Terminal", run: RunName, db: Db = None, output: Output = N
     """
     from langgraph_multiverse import console
     from langgraph_multiverse.cli import opening, values
-    from langgraph_multiverse.replay.export import write_bytes
+    from langgraph_multiverse.records.files import write_bytes
 
     reader = opening.open_reader(terminal, db)
     found = opening.find_run(reader, run)

@@ -1,8 +1,10 @@
 """What all records share."""
 
 import difflib
+import gc
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -139,3 +141,20 @@ def explain(error: ValidationError, *models: type[BaseModel]) -> str:
         else:
             sentences.append(f"{place}: {problem['msg']}".removeprefix(": ").replace("Value error, ", ""))
     return " ".join(sentences)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Reading a long history makes many objects and no garbage.
+
+    Collections on the way would promote them all, and so bring on full collections, each of which costs more
+    than reading a hundred checkpoints.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

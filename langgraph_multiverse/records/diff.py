@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import Field, computed_field, field_serializer
+from pydantic import Field, PlainSerializer, computed_field, field_serializer
 
 from langgraph_multiverse.hashing import canonical
-from langgraph_multiverse.records.base import Lazy, Record
+from langgraph_multiverse.records.base import Lazy, Record, collector_paused
 from langgraph_multiverse.records.changes import Change, align, brief, changes, printable
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.viewable import Viewable
@@ -20,12 +20,20 @@ _MARKS = {"decision": "!", "observation": "~", "added": "+", "removed": "-"}
 _STEP_OUTLINE = {"index", "node", "path", "kind", "status", "turn", "action_hash", "output_hash", "hash"}
 
 
+def _outline(step: Step) -> dict[str, Any]:
+    """Whole steps would repeat the conversation once for each model call."""
+    return step.model_dump(include=_STEP_OUTLINE)
+
+
+_Outlined = Annotated[Step, PlainSerializer(_outline)]
+
+
 class AlignedStep(Record):
     """A step of the first run beside its counterpart in the second. Added or removed steps have none."""
 
     kind: StepChange
-    a: Step | None = None
-    b: Step | None = None
+    a: _Outlined | None = None
+    b: _Outlined | None = None
 
     @property
     def step(self) -> Step:
@@ -57,11 +65,6 @@ class AlignedStep(Record):
         a, b = (step.calls if step else () for step in (self.a, self.b))
         return align(a, b, lambda c: (c.name, c.request_hash), lambda c: c.kind == "model" or c.name)
 
-    @field_serializer("a", "b")
-    def _outline(self, step: Step | None) -> dict[str, Any] | None:
-        # Whole steps would repeat the conversation once for each model call.
-        return step.model_dump(include=_STEP_OUTLINE) if step else None
-
 
 class Diff(Viewable):
     """Two runs, aligned. `str()` tells what changed; tokens and seconds are the second run's less the first's."""
@@ -71,7 +74,7 @@ class Diff(Viewable):
     steps: tuple[AlignedStep, ...]
     divergence: AlignedStep | None = None
     """The first place where the runs differ, in the innermost subgraph. None if their root hashes are equal."""
-    first_divergence: Step | None = None
+    first_divergence: _Outlined | None = None
     """The first run's step there. Where only the second has one, the first's next step, or else its last."""
     tokens: int = 0
     seconds: float = 0.0
@@ -107,10 +110,6 @@ class Diff(Viewable):
     def _run_outline(self, run: Run) -> dict[str, Any]:
         return run.model_dump(include={"thread_id", "checkpoint_id", "status", "error", "root_hash"})
 
-    @field_serializer("first_divergence")
-    def _step_outline(self, step: Step | None) -> dict[str, Any] | None:
-        return step.model_dump(include=_STEP_OUTLINE) if step else None
-
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         yield from (("a", self.a.thread_id), ("b", self.b.thread_id))
         yield "first_divergence", self.first_divergence and self.first_divergence.index
@@ -139,7 +138,8 @@ class Diff(Viewable):
         for run, other, which in ((self.a, self.b, "first"), (self.b, self.a, "second")):
             if own := _own_actions(run, other):
                 lines.append(f"Only the {which} called: {own}")
-        return "\n".join([*lines, "", *self._step_lines(limit), "", *self._state_lines()])
+        with collector_paused():
+            return "\n".join([*lines, "", *self._step_lines(limit), "", *self._state_lines()])
 
     def _step_lines(self, limit: int | None) -> Iterator[str]:
         shown = 0

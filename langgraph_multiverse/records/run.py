@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WrapValidator, computed_field, model_serializer, model_validator
 
 from langgraph_multiverse.hashing import plain
-from langgraph_multiverse.records.base import Lazy, LazyRecord, Record
+from langgraph_multiverse.records.base import Lazy, LazyRecord, Record, collector_paused
 from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
 from langgraph_multiverse.records.viewable import Viewable
 
@@ -199,7 +199,8 @@ class Run(LazyRecord, Viewable):
 
     def targets(self, kind: TargetKind | None = None) -> list[Targetable]:
         """What interventions can aim at, each with a stable id, its hash and a target that selects it."""
-        return [found for found in list_targets(self.steps, plain(self.values)) if kind in (None, found.kind)]
+        with collector_paused():
+            return [found for found in list_targets(self.steps, plain(self.values)) if kind in (None, found.kind)]
 
     @model_serializer(mode="wrap")
     def _with_values(self, dump: Any, info: Any) -> Any:

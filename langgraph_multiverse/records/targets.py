@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from jsonpointer import escape
 
-from langgraph_multiverse.hashing import ROLES, as_message, digest, plain
+from langgraph_multiverse.hashing import ROLES, as_message, digest, is_plain_message, plain
 from langgraph_multiverse.records.base import Record
 
 TargetKind = Literal["message", "prompt", "clause", "tool", "tool_result", "chunk", "memory", "state", "human"]
@@ -65,7 +65,8 @@ def list_targets(steps: Sequence[Any], values: Any) -> list[Targetable]:
         first = next((s.index for s in steps if isinstance(s.update, dict) and name in s.update), 0)
         found["state", pointer] = _item("state", pointer, value, first, str(value)[:200], pointer=pointer)
         for message in filter(_is_message, value if isinstance(value, list) else ()):
-            item = _message(message, len(steps) - 1)
+            known = found.get(("message", str(message["id"]))) if message.get("id") else None
+            item = known or _message(message, len(steps) - 1)
             in_state.add(item.id)
             found.setdefault((item.kind, item.id), item)
     placed: dict[tuple[str, str], Targetable] = {}
@@ -92,7 +93,9 @@ def _is_message(value: Any) -> bool:
 
 
 def _written(update: Any) -> Iterator[Any]:
-    if isinstance(update, dict | list) and (message := as_message(update)) is not None:
+    if is_plain_message(update):
+        yield update
+    elif isinstance(update, dict | list) and (message := as_message(update)) is not None:
         yield plain(message)
     elif isinstance(update, dict | list):
         for item in update.values() if isinstance(update, dict) else update:
@@ -115,7 +118,8 @@ def _message(message: dict[str, Any], step: int) -> Targetable:
 def _in_call(call: Any) -> Iterator[Targetable]:
     step = call.step
     if call.kind == "model":
-        for message in call.news["messages"]:
+        news = call.news
+        for message in news["messages"]:
             if not _is_message(message):
                 continue  # Its class is not built here.
             if message["role"] != "system":
@@ -125,7 +129,7 @@ def _in_call(call: Any) -> Iterator[Targetable]:
             yield _item("prompt", digest(message), message, step, prompt, artifact=digest(message))
             for clause in clauses(prompt):
                 yield _item("clause", digest(clause), clause, step, clause, text=clause)
-        for schema in call.news["tools"]:
+        for schema in news["tools"]:
             name = tool_name(schema)
             description = schema.get("function", schema).get("description") if isinstance(schema, dict) else ""
             yield _item("tool", name, schema, step, str(description or ""), tool=name)

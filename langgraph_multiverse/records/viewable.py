@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.base import Record
+from langgraph_multiverse.records.files import write_bytes
 
 
 class Viewable(Record):
@@ -13,11 +13,8 @@ class Viewable(Record):
         from langgraph_multiverse.render.pages import document
 
         page = document(*self._view(whole=True))
-        try:
-            if path is not None:
-                Path(path).write_text(page, encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"The page cannot be written to {path}: {error.strerror}.") from None
+        if path is not None:
+            write_bytes(Path(path), page.encode(errors="backslashreplace"))
         return page
 
     def _repr_html_(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.files import write_bytes
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.repair.fix_file import FixFile, is_request_edit
 from langgraph_multiverse.repair.preferences import pairs
@@ -78,4 +79,4 @@ def _check_suffix(path: Path, *suffixes: str) -> None:
 
 
 def _write(path: Path, text: str) -> Path:
-    return export.write_bytes(path, text.encode(errors="backslashreplace"))
+    return write_bytes(path, text.encode(errors="backslashreplace"))

@@ -1,7 +1,6 @@
 """A run with its branches, snapshots and replays as one file, and such a file back into any store."""
 
 import copy
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from graphlib import TopologicalSorter
@@ -13,8 +12,9 @@ from pydantic import ValidationError
 from langgraph_multiverse.capture.entries import Entry, TurnStart, decode
 from langgraph_multiverse.capture.state import address, snapshot_of
 from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
-from langgraph_multiverse.records.base import Record, explain
+from langgraph_multiverse.records.base import Record, collector_paused, explain
 from langgraph_multiverse.records.branch import Branch, Snapshot
+from langgraph_multiverse.records.files import write_bytes
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay import export_file
 from langgraph_multiverse.replay.disarming import LOADED, destinations, disarmed
@@ -23,7 +23,6 @@ from langgraph_multiverse.replay.history import History, ReplayOf, last_turn
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
 from langgraph_multiverse.store.log import JOURNAL
-from langgraph_multiverse.store.thawing import collector_paused
 from langgraph_multiverse.store.transfer import Document, PackedRow, Row, Thread
 
 
@@ -50,29 +49,6 @@ class _Content(Record):
 
 def write(history: History, run: Run, path: Path) -> Path:
     return write_bytes(path, dumps(history, run))
-
-
-def write_bytes(path: Path, data: bytes) -> Path:
-    """The whole file or none of it, and never in the place of a database."""
-    partial = path.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _refuse_to_overwrite_a_database(path)
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Name a file in a folder you can write to.") from None
-    return path
-
-
-def _refuse_to_overwrite_a_database(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(15) == b"SQLite format 3":
-                raise UsageError(f"{path} is a database, and this would replace it. Name another file.")
 
 
 def read(history: History, path: Path, *, trusted: bool = False) -> Run:
@@ -141,7 +117,7 @@ def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "
     ):
         content, threads = _checked(History(scratch), data, trusted)
         if (graph := getattr(history, "graph", None)) is not None:
-            _check_states(graph, history.store, scratch, content)
+            _check_states(graph, history.saver, scratch, content)
     store = history.store
     threads = [
         thread._replace(
@@ -197,10 +173,10 @@ def _check_references(content: _Content) -> None:
         names.add(thread.name)
 
 
-def _check_states(graph: Any, target: Store, scratch: MultiverseSaver, content: _Content) -> None:
+def _check_states(graph: Any, target: MultiverseSaver, scratch: MultiverseSaver, content: _Content) -> None:
     """A graph builds a state with its own channels and reducers, which may refuse what a store takes."""
     saver = copy.copy(scratch)
-    saver.serde = target.serde
+    saver.serde = getattr(target.serde, "serde", target.serde)  # Less any encryption.
     saver.store.shared.schemas.add(graph)
     reader = graph.copy({"checkpointer": saver})
     for place in {(content.thread_id, content.checkpoint_id), *((thread.name, None) for thread in content.threads)}:

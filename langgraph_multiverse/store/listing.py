@@ -9,6 +9,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
 
+from langgraph_multiverse.records.base import collector_paused
 from langgraph_multiverse.store.checkpoints import Stored, gather, metadata_of, tuple_of
 from langgraph_multiverse.store.database import Session, marks
 from langgraph_multiverse.store.ids import pack_name, sort_key, unpack_name
@@ -16,7 +17,6 @@ from langgraph_multiverse.store.log import CHECKPOINT, Log
 from langgraph_multiverse.store.nodes import Links
 from langgraph_multiverse.store.sealing import damaged
 from langgraph_multiverse.store.store import Store
-from langgraph_multiverse.store.thawing import collector_paused
 
 Key = tuple[bytes, bytes, bytes]  # Thread, namespace, checkpoint.
 

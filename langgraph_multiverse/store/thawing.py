@@ -1,8 +1,5 @@
 """Building fresh objects from encoded values."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
@@ -67,23 +64,6 @@ class Frozen:
 
     def __repr__(self) -> str:
         return f"Frozen({self.node.data[:16].hex()})"
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Thawing makes many objects and no garbage.
-
-    Collections on the way would promote them all, and so bring on full collections, each of which costs more
-    than reading a hundred checkpoints.
-    """
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def thaw(data: bytes, links: Links, serde: SerializerProtocol) -> Any:

@@ -4,6 +4,7 @@ import pytest
 from agentevals.trajectory.match import create_trajectory_match_evaluator
 from langchain_core.runnables import RunnableLambda
 from langgraph_multiverse.adapters.langsmith import LangSmithError, add_example, as_verifier, validate_on_dataset
+from langsmith.anonymizer import create_anonymizer
 from langsmith.evaluation import EvaluationResult, RunEvaluator, run_evaluator
 from openevals.llm import create_llm_as_judge
 
@@ -114,6 +115,15 @@ def test_a_fixed_run_becomes_one_regression_example_that_is_redone_from_its_reco
     assert (len(smith.examples), example["outputs"]) == (1, {"amount": 210})
     found = validate_on_dataset(mv, fix, "regressions", refunds, smith.client(), policy={"live_tools": []})
     assert found.cases[0].patched.passes == 5
+
+
+def test_an_example_is_masked_as_the_client_masks_runs_and_is_still_redone_from_its_record(smith, shop):
+    mv, _, _, fix = shop
+    client = smith.client(anonymizer=create_anonymizer([{"pattern": r"A-\d+", "replace": "<order>"}]))
+    example = smith.examples[str(add_example(mv, fix, "regressions", client))]
+    sent = json.dumps([example["inputs"], example["outputs"]])
+    assert "<order>" in sent and "A-10" not in sent
+    assert validate_on_dataset(mv, fix, "regressions", demo.verifier, client, repeats=2).rate.value == 1
 
 
 def test_what_cannot_be_validated_is_refused(smith, shop):

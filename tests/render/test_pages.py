@@ -122,8 +122,9 @@ def test_a_run_s_page_grows_no_faster_than_the_run():
 
 
 def test_a_path_that_cannot_be_written_is_named(shop, tmp_path):
-    with pytest.raises(UsageError, match="missing"):
-        shop[1]["run"].to_html(tmp_path / "missing" / "page.html")
+    (tmp_path / "taken").mkdir()
+    with pytest.raises(UsageError, match="taken"):
+        shop[1]["run"].to_html(tmp_path / "taken")
 
 
 def test_templates_and_the_web_server_load_only_when_they_are_used():

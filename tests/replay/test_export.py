@@ -192,6 +192,8 @@ def test_paths_that_cannot_be_used_are_refused(tmp_path):
         fares.mv.load(tmp_path / "absent.json")
     with pytest.raises(UsageError, match="is a database"):
         fares.mv.export(run, tmp_path / "runs.db")
+    with pytest.raises(UsageError, match="is a database"):
+        run.to_html(tmp_path / "runs.db")
     (tmp_path / "folder").mkdir()
     with pytest.raises(UsageError, match="Cannot write"):
         fares.mv.export(run, tmp_path / "folder")

@@ -1,0 +1,31 @@
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+import langgraph_multiverse
+from langgraph_multiverse.records.interventions import KINDS
+
+ROOT = Path(__file__).parents[1]
+ADAPTERS = ["dask", "langsmith", "middleware", "pytest_plugin", "regression", "server"]
+
+
+def public_names(module):
+    if hasattr(module, "__all__"):
+        return module.__all__
+    own = {name: value for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__}
+    return [name for name, value in own.items() if callable(value) and not name.startswith("_")]
+
+
+@pytest.mark.parametrize("name", ["", *(f".adapters.{adapter}" for adapter in ADAPTERS)])
+def test_the_docs_show_every_public_name(name):
+    pages = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    shown = {word for code in re.findall(r"```.*?```|`[^`\n]+`", pages, re.DOTALL) for word in re.findall(r"\w+", code)}
+    shown |= {kind.__name__ for spelled, kind in KINDS.items() if spelled in shown}
+    names = public_names(importlib.import_module(f"langgraph_multiverse{name}"))
+    assert names and set(names) - shown == set()
+
+
+def test_every_kind_of_intervention_has_a_public_class():
+    assert {kind.__name__ for kind in KINDS.values()} <= set(langgraph_multiverse.__all__)
