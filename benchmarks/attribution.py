@@ -17,7 +17,7 @@ from timefork.bisect import bisect
 from tests.support.worlds import Chain, Decline, Slip, Slope, simulate
 
 FIRST_SEED = 1_000_000
-"""The search was tuned on seeds below 10,000."""
+"""The search was tuned on other seeds."""
 
 
 def ours(world, rng, *, repeats):

@@ -64,7 +64,7 @@ def _by_redoing(rollouts: Rollouts, run: Run) -> Work[Fields]:
             f"{_named(culprit)} lost the run: {redone.passes} of {redone.total} rollouts passed with it redone, "
             f"and {kept.passes} of {kept.total} with it kept. Its effect is {effect}."
         )
-        p_value = search.confirmations[search.suspect].p_value
+        p_value = search.p_value(search.suspect)
         found |= {"culprit": culprit, "effect": effect, "p_value": p_value, "summary": summary}
         return found | (yield from _example(rollouts, forks.arms[search.suspect], f"step {culprit.index} redone"))
     if search.verdict == "systematic":

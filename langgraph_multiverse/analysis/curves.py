@@ -61,20 +61,23 @@ def _shapes(n: int, flat: float) -> tuple[Floats, Floats]:
     """Each shape's prior weight, and its transition table at each decision."""
     # With this chance of happening at each decision, if it has not yet, an event is equally likely at all.
     hazard = (1 / (np.arange(n) + 1.02))[:, None, None]
-    ended, low = _AFTER == 0, _AFTER <= 0.15
-    sharp = _rows((_DROP > 0.14) * np.minimum(_BEFORE / 0.35, 1) ** 2)
-    recovery = _rows((_LEVELS > 0) * 0.6**_LEVELS) * ended
-    wobble = (abs(_LEVELS) == 1) * ~ended * np.where(_LEVELS > 0, 0.3, 1.0) * _AFTER
+    ended, low = _AFTER == 0, _AFTER < 0.16
+    sharp = _rows((_DROP > 0.14) * np.minimum(_BEFORE / 0.38, 1) ** 2)
+    # What is left after the sharp drop: a small chance that a later step mends it.
+    recovery = _rows(((_LEVELS > 0) & (_LEVELS <= 3)) * 0.6**_LEVELS) * ended
+    wobble = (abs(_LEVELS) == 1) * ~ended * np.where(_LEVELS > 0, 0.15, 1.0) * _AFTER
     surprise = _rows(np.ones_like(_DROP)) * np.where(low, 0.02, 0.15)
+    # In a longer run the steps of a decline are smaller, so less caution keeps them from passing for a drop.
+    gradual = 0.035 * min(10 / n, 1)
     shapes = [
         (flat, np.broadcast_to(surprise / n / 4, (n, *_DROP.shape))),
-        (0.86 * (1 - flat), hazard * low * sharp + (0.6 * recovery + 2 * wobble + surprise) / (n + 2)),
+        ((1 - 4 * gradual) * (1 - flat), hazard * low * sharp + (0.9 * recovery + 2 * wobble + 0.3 * surprise) / (n + 2)),
     ]
-    for speed, start in ((8 / n, 1.0), (16 / n, 1.0), (max(32 / n, 1.5), hazard), (max(16 / n, 3.5), hazard)):
+    for speed, start in ((8 / n, 1.0), (20 / n, 1.0), (max(32 / n, 1.5), hazard), (max(16 / n, 3.5), hazard)):
         mean = min(speed, 6) * (1.001 - _AFTER**3)
         poisson = np.exp(_LEVELS * np.log(mean) - mean - gammaln(np.maximum(_LEVELS, 0) + 1)) * (_LEVELS > 0)
         decline = np.where(ended & (start is hazard), hazard * _rows(poisson), poisson)
-        shapes.append((0.035 * (1 - flat), decline + surprise / n))
+        shapes.append((gradual * (1 - flat), decline + surprise / n))
     moves = np.stack([table for _, table in shapes], axis=1) + 1e-9
     moves += np.eye(len(RATES)) * np.maximum(1 - moves.sum(axis=-1, keepdims=True), 1e-3)
     return np.array([weight for weight, _ in shapes]), _rows(moves)

@@ -5,13 +5,13 @@ Decisions are numbered 0 to n - 1. Fork j keeps the decisions before j and redoe
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import entr
 
+from langgraph_multiverse.analysis.betting import Bets
 from langgraph_multiverse.analysis.curves import Floats, sample_curves
 from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, pair_evidence, tally
 from langgraph_multiverse.records.analysis import Estimate, Tally
@@ -20,15 +20,15 @@ CURVES = 1000
 FUTURES = 4
 THRIFTY = 4
 """Asked for more rollouts at a time than this, the search puts time before calls and leaves no slot empty."""
+OPENING = 40
+"""Otherwise so many rollouts are searched with two at a time: each still changes much about where to look next."""
 FLAT = 0.12
 """A curve that falls by less than this is one that redoing does not help."""
 
-# Posterior probabilities. A culprit needs less than the other verdicts, because it must pass a test as well.
-WORTH_CONFIRMING, WORTH_KEEPING = 0.55, 0.35
-SURE_CULPRIT, SURE_DIFFUSE, SURE_SYSTEMATIC = 0.95, 0.97, 0.985
+# Posterior probabilities. A suspect is named at the first, and from the last on only its two forks are drawn.
+WORTH_NAMING, WORTH_KEEPING, WORTH_EVERY_ROLLOUT = 0.68, 0.25, 0.8
+SURE_DIFFUSE, SURE_SYSTEMATIC = 0.96, 0.985
 PRIOR_SYSTEMATIC, PRIOR_SYSTEMATIC_IF_GREEDY = 0.25, 0.99
-STAKE = 0.9
-"""The part of the purse that a new suspect gets."""
 
 Verdict = Literal["culprit", "systematic", "diffuse", "inconclusive"]
 
@@ -60,38 +60,13 @@ class Belief(NamedTuple):
     def leader(self) -> int:
         return int(self.support.argmax())
 
-    @property
-    def settled(self) -> bool:
-        n = self.curves.shape[1] - 1
-        return bool(self.support.max() >= {n: SURE_DIFFUSE, n + 1: SURE_SYSTEMATIC}.get(self.leader, SURE_CULPRIT))
+    def is_settled(self, rollouts: int) -> bool:
+        """A few lucky rollouts make a decline look like one drop, and a true drop that shows so soon is cheap to check.
 
-
-@dataclass
-class Confirmation:
-    """A test by betting, on rollouts drawn after the suspect was named, that deciding otherwise beats keeping it.
-
-    All suspects are staked from one purse of 1, and a dropped suspect returns no more than its stake. So the
-    chance that any innocent one's wealth ever reaches 1/alpha is at most alpha.
-    """
-
-    stake: float = 0.0
-    wealth: float = 0.0
-    bet: tuple[float, float] = (0.5, 0.5)
-    otherwise: list[Passed] = field(default_factory=list)
-    kept: list[Passed] = field(default_factory=list)
-    """Both hold the rollouts that still wait for a partner."""
-
-    @property
-    def p_value(self) -> float:
-        return 1 / max(self.wealth, 1.0)
-
-    def fund(self, amount: float) -> None:
-        self.stake += amount
-        self.wealth += amount
-
-    def settle(self) -> None:
-        while self.otherwise and self.kept:
-            self.wealth *= pair_evidence(self.otherwise.pop(0), self.kept.pop(0), *self.bet)
+        So a culprit must be all but certain at first, and less so as certainty gets dearer. It must win its bets too.
+        """
+        n, doubt = self.curves.shape[1] - 1, min(max((rollouts / 160) ** 2, 0.01), 0.15)
+        return bool(self.support.max() >= {n: SURE_DIFFUSE, n + 1: SURE_SYSTEMATIC}.get(self.leader, 1 - doubt))
 
 
 class Search:
@@ -100,14 +75,15 @@ class Search:
         self.n = len(prices) - 1
         self.samples: list[Sample] = []
         self.verdict: Verdict = "inconclusive"
-        self.suspect: int | None = None
-        self.confirmations: dict[int, Confirmation] = {}
-        self._confirming = False
-        self._purse = 1.0
+        self._bets = Bets(self.n)
         # Priced by its calls alone, a search sticks to the cheap late forks.
         self._prices = np.asarray(prices) + max(prices[0], 1) / 2
         self._greedy = greedy
         self._rng = np.random.default_rng(seed)
+
+    @property
+    def suspect(self) -> int | None:
+        return self._bets.suspect
 
     def plan(self, width: int) -> list[int]:
         """At most `width` forks to roll out next. None once `verdict` is final."""
@@ -117,25 +93,28 @@ class Search:
         if len(beliefs) > 1 and self._undecidable(*beliefs):
             return []
         leader = beliefs[0].leader
-        bar = WORTH_KEEPING if leader == self.suspect else WORTH_CONFIRMING
+        bar = WORTH_KEEPING if leader == self.suspect else WORTH_NAMING
         likely = all(belief.leader == leader and belief.support[leader] >= bar for belief in beliefs)
-        self._suspect(leader if likely and leader < self.n else None)
-        self._confirming = self.suspect is not None and not self._confirmed(leader)
-        if self._confirming:
-            return self._confirming_forks(leader, beliefs[-1], width)
-        if doubtful := [belief for belief in beliefs if not belief.settled]:
-            return self._telling_forks(doubtful[0], width)
+        self._bets.name(leader if likely and leader < self.n else None)
+        doubtful = [belief for belief in beliefs if not belief.is_settled(len(self.samples))]
+        if self.suspect is not None and not self._confirmed(leader):
+            self._place_bet(leader, beliefs[-1])
+            if not doubtful or width > THRIFTY or beliefs[-1].support[leader] >= WORTH_EVERY_ROLLOUT:
+                return self._confirming_forks(leader, width)
+        if doubtful:
+            is_opening = width <= THRIFTY and len(self.samples) < OPENING
+            return self._telling_forks(doubtful[0], min(width, 2) if is_opening else width)
         self.verdict = "culprit" if leader < self.n else "diffuse" if leader == self.n else "systematic"
         return []
 
     def observe(self, samples: Sequence[Sample]) -> None:
         """Take the results of the last plan, in its order."""
         self.samples.extend(samples)
-        if self._confirming and self.suspect is not None:
-            test = self.confirmations[self.suspect]
-            for sample in samples:
-                (test.otherwise if sample.departed == self.suspect else test.kept).append(sample.passed)
-            test.settle()
+        for sample in samples:
+            self._bets.observe(*sample)
+
+    def p_value(self, decision: int) -> float:
+        return 1 / max(self._bets.wealth(decision), 1.0)
 
     def tally(self, fork: int) -> Tally:
         return reached(self.samples, fork)
@@ -176,31 +155,26 @@ class Search:
         counts = tally(sample.passed for sample in self.samples)
         if counts.undecided >= 6 and counts.undecided == counts.total:
             return True
-        if hopeful.settled and hopeful.leader != gloomy.leader:
-            return gloomy.settled or (counts.passes == 0 and counts.undecided >= 4)
+        if hopeful.is_settled(counts.total) and hopeful.leader != gloomy.leader:
+            return gloomy.is_settled(counts.total) or (counts.passes == 0 and counts.undecided >= 4)
         return False
 
-    def _suspect(self, decision: int | None) -> None:
-        if decision is not None and decision != self.suspect:
-            for dropped in self.confirmations.values():
-                refund = STAKE * min(dropped.stake, dropped.wealth)
-                dropped.fund(-refund)
-                self._purse += refund
-            self.confirmations.setdefault(decision, Confirmation()).fund(STAKE * self._purse)
-            self._purse *= 1 - STAKE
-        self.suspect = decision
-
     def _confirmed(self, decision: int) -> bool:
-        return self.confirmations[decision].p_value <= ALPHA and self.effect(decision).low > 0
+        return self.p_value(decision) <= ALPHA and self.effect(decision).low > 0
 
-    def _confirming_forks(self, decision: int, belief: Belief, width: int) -> list[int]:
-        """Place the next bet, and ask for about as many rollouts as would win it."""
-        test = self.confirmations[decision]
-        reached = [s.departed > decision for s in self.samples if s.fork <= decision <= s.departed]
-        repeat = sum(reached) / (len(reached) + 1)
+    def _repeat_rate(self, decision: int) -> float:
+        repeated = [s.departed > decision for s in self.samples if s.fork <= decision <= s.departed]
+        return sum(repeated) / (len(repeated) + 1)
+
+    def _place_bet(self, decision: int, belief: Belief) -> None:
+        repeat = self._repeat_rate(decision)
         redone, kept = belief.curves[belief.fits[:, decision], decision : decision + 2].mean(axis=0).tolist()
-        test.bet = min(max((redone - repeat * kept) / (1 - repeat), 0.1), 0.97), max(kept, 0.01)
-        missing = -math.log(ALPHA * max(test.wealth, 1e-9))
+        self._bets.named[decision].bet = min(max((redone - repeat * kept) / (1 - repeat), 0.1), 0.97), max(kept, 0.01)
+
+    def _confirming_forks(self, decision: int, width: int) -> list[int]:
+        """About as many rollouts as would win the bet."""
+        test, repeat = self._bets.named[decision], self._repeat_rate(decision)
+        missing = -math.log(ALPHA * max(self._bets.wealth(decision), 1e-9))
         pairs = max(1, math.ceil(missing / max(math.log(pair_evidence(True, False, *test.bet)), 0.01)))
         # A redo that repeats the decision is a rollout of the kept arm.
         forks: list[int] = []
@@ -215,6 +189,8 @@ class Search:
         """One by one, the forks that add most to what the others will say about the verdict, for their price."""
         curves = np.clip(belief.curves, 0.004, 0.996)
         labels = np.where(belief.fits[:, belief.leader], belief.leader, belief.labels)
+        if belief.support[belief.leader] > 0.5:
+            labels = labels == belief.leader
         members = np.unique(labels)[:, None] == labels
         # One row of weights for each way in which the forks chosen so far may come out.
         weights = np.full((1, len(curves)), 1 / len(curves))

@@ -124,7 +124,7 @@ class Attribution(Analysis):
     effect: Estimate | None = None
     """P(fail | culprit kept) - P(fail | culprit redone)."""
     p_value: float | None = Field(None, repr=False)
-    """Of the confirmation on fresh rollouts. It allows for every look, and for every step that was tried."""
+    """Of the confirmation by betting. It allows for every look, and for every step that was tried."""
     causes: tuple[Cause, ...] = ()
     suspects: tuple[int, ...] = Field((), repr=False)
     """Without a culprit: the steps that the evidence leans to, likeliest first."""

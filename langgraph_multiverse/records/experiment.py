@@ -188,7 +188,7 @@ class Experiment(Analysis):
     thread_ids: tuple[str, ...] = Field(repr=False)
     repetitions: int
     complete: bool
-    """False if it stopped early. Running it again draws only what is missing."""
+    """False if it stopped early. Running it again goes on from there."""
 
     def __getitem__(self, name: str) -> HypothesisResult:
         return {result.name: result for result in self.hypotheses}[name]
