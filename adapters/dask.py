@@ -47,7 +47,7 @@ class DaskExecutor(Executor):
 
     def _forget_finished(self) -> None:
         for name, future in self._jobs.copy().items():
-            if future.done() and self._jobs.pop(name, None):
+            if future.done() and self._jobs.pop(name, None) is not None:
                 _started(name, self.client).clear()
 
 

@@ -71,7 +71,10 @@ def _shapes(n: int, flat: float) -> tuple[Floats, Floats]:
     gradual = 0.035 * min(10 / n, 1)
     shapes = [
         (flat, np.broadcast_to(surprise / n / 4, (n, *_DROP.shape))),
-        ((1 - 4 * gradual) * (1 - flat), hazard * low * sharp + (0.9 * recovery + 2 * wobble + 0.3 * surprise) / (n + 2)),
+        (
+            (1 - 4 * gradual) * (1 - flat),
+            hazard * low * sharp + (0.9 * recovery + 2 * wobble + 0.3 * surprise) / (n + 2),
+        ),
     ]
     for speed, start in ((8 / n, 1.0), (20 / n, 1.0), (max(32 / n, 1.5), hazard), (max(16 / n, 3.5), hazard)):
         mean = min(speed, 6) * (1.001 - _AFTER**3)

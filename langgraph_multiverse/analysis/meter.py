@@ -67,6 +67,13 @@ class Meter:
 
     def call(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
         """Make one live call, again if it is rate-limited. `reply` finds the message in what an attempt gives."""
+        # Setting up retries would be an eighth of a rollout's overhead, so it waits for the first refusal.
+        try:
+            return (yield from self._once(attempt, request, reply))
+        except Exception as error:
+            if not _is_rate_limit(error):
+                raise
+            refusal = error
         pauses: list[float] = []
         for trial in Retrying(
             retry=retry_if_exception(_is_rate_limit),
@@ -78,6 +85,8 @@ class Meter:
             if pauses:
                 yield from self._sleep(pauses.pop())
             with trial:
+                if trial.retry_state.attempt_number == 1:
+                    raise refusal
                 return (yield from self._once(attempt, request, reply))
         raise AssertionError("tenacity raises the last error")
 

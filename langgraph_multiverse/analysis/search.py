@@ -65,7 +65,7 @@ class Belief(NamedTuple):
 
         So a culprit must be all but certain at first, and less so as certainty gets dearer. It must win its bets too.
         """
-        n, doubt = self.curves.shape[1] - 1, min(max((rollouts / 160) ** 2, 0.01), 0.15)
+        n, doubt = self.curves.shape[1] - 1, min(max((rollouts / 175) ** 2, 0.005), 0.15)
         return bool(self.support.max() >= {n: SURE_DIFFUSE, n + 1: SURE_SYSTEMATIC}.get(self.leader, 1 - doubt))
 
 
