@@ -104,14 +104,21 @@ def test_a_fix_file_is_refused_or_applied(travel, tmp_path_factory, chance):
         {"kind": "model_response_substitution", "value": {"tool_calls": [{"name": {}}]}},
         {"kind": "policy_override", "merge": {"self": 1}},
         {"kind": "policy_override", "merge": {"max_steps": 10**30}},
+        {"kind": "policy_override", "value": {1: 2}},
         {"kind": "tool_mask", "tool": "refund", "self": 1},
         {"kind": "prompt_patch", "value": "\ud800"},
         {"kind": "prompt_patch", "value": "", "step": "9" * 5000},
         {"kind": "prompt_patch", "value": "", "call": "9" * 5000},
         {"kind": "state_mask", "node": "model", "pointer": "/messages/" + "9" * 5000},
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_longer_fuzzing_found_is_refused(travel, given):
     with pytest.raises(MultiverseError):
         travel.mv.fork(travel.run, given)
+
+
+@pytest.mark.parametrize("field", ["budget", "replayPolicy"])
+def test_a_key_that_is_a_number_is_an_unknown_key(travel, field):
+    with pytest.raises(MultiverseError, match="unknown key"):
+        travel.mv.experiment({**EXPERIMENT, field: {1: 2}}, lambda outputs: True)

@@ -38,6 +38,12 @@ class Spec(Record):
     def _respell(cls, data: Any) -> Any:
         return cls.normalised(snake_keys(data)) if isinstance(data, dict) else data
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _spell_keys(cls, data: Any, validate: Any) -> Any:
+        """Pydantic passes a mapping to a class's own `__init__` as keywords, before any other validator sees it."""
+        return validate({str(key): value for key, value in data.items()} if isinstance(data, dict) else data)
+
     @classmethod
     def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
         """Rewrite accepted shorthands into fields."""

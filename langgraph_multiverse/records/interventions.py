@@ -255,7 +255,7 @@ class PolicyOverride(Intervention):
         given = self.merge or self.value
         if not isinstance(given, ReplayPolicy | Mapping):
             raise InterventionError('policy_override takes policy fields, such as merge={"models": "resample"}.')
-        return given if isinstance(given, ReplayPolicy) else ReplayPolicy(**given)
+        return given if isinstance(given, ReplayPolicy) else ReplayPolicy(**{str(key): given[key] for key in given})
 
     def _stored_payload(self) -> dict[str, Any]:
         fields = self.policy.to_mapping()

@@ -1,10 +1,13 @@
 """What a file may not decide: which tools and nodes run for real, and where a model request goes."""
 
 import re
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.capture.callers import is_user_code
+from langgraph_multiverse.errors import CorruptionError, MultiverseError, UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions.aim import Aim
 from langgraph_multiverse.records.branch import Branch
@@ -86,6 +89,24 @@ def destinations(settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
         holds_one = isinstance(value, Mapping) and any(destinations(value))
         if is_model or holds_one or (value and _DESTINATION.search(str(key))):
             yield str(key), plain(value)
+
+
+@contextmanager
+def blaming_the_file(history: History, run: Run) -> Iterator[None]:
+    """Loading checks the form of what a file holds, but only a replay finds whether it all fits together."""
+    try:
+        yield
+    except MultiverseError:
+        raise
+    except Exception as error:
+        is_users = any(is_user_code(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+        marks = (history.store.document(LOADED, thread) for thread in history.ancestry(run.thread_id))
+        if is_users or all(mark is None for mark in marks):
+            raise
+        raise CorruptionError(
+            f"Run {run.thread_id!r} came from a file, and its record cannot be replayed ({error!r:.200}). "
+            "The file may have been edited: export the run again."
+        ) from error
 
 
 def require_given(history: History, run: Run, policy: ReplayPolicy, aims: Sequence[Aim], graph: Any) -> None:

@@ -22,7 +22,7 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.disarming import require_given
+from langgraph_multiverse.replay.disarming import blaming_the_file, require_given
 from langgraph_multiverse.replay.forks import (
     At,
     Forks,
@@ -131,7 +131,8 @@ class Engine(Forks):
         self, of: RunLike | Branch, policy: PolicyLike = None, stream: Mapping[str, Any] | None = None
     ) -> Work[Run]:
         plan = yield from blocking(self.plan_replay, of, policy)
-        return (yield from self.play_stored(plan, stream=stream))
+        with blaming_the_file(self, plan.source.run):
+            return (yield from self.play_stored(plan, stream=stream))
 
     def play_stored(self, plan: Plan, *, base: Run | None = None, stream: Mapping[str, Any] | None = None) -> Work[Run]:
         """Replay into a new thread. `base` is the stored run behind a rollout that is being kept."""

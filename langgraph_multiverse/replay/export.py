@@ -141,6 +141,7 @@ def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, li
         for thread in threads:
             check_checkpoints(transfer.read_checkpoints(store, thread.name))
             if thread.name != content.thread_id:
+                store.journal(thread.name)  # It raises if a row is missing.
                 scratch.final_values(thread.name, None)
         run = content.run_in(scratch)
         if run.root_hash != content.root_hash:

@@ -174,7 +174,8 @@ def _check_call(call: CallEntry, read: set[bytes]) -> None:
     _require(_Item | None, thaw(extra.get("before")))
     if call.kind != "model":
         (request,) = call.request
-        _require(dict[str, Any], request.thaw())
+        is_write = call.kind == "store" and call.name in ("put", "delete") and not call.error
+        _require(_Item if is_write else dict[str, Any], request.thaw())
         if call.kind == "store" and call.name in _FOUND:
             _require(_FOUND[call.name], plain(response))
         return

@@ -9,11 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.types import Command, interrupt
 from ormsgpack import Ext
 
 from langgraph_multiverse import (
     BlockedCallError,
     CorruptionError,
+    InputPatch,
     LimitError,
     ModelConfigPatch,
     Multiverse,
@@ -248,6 +250,19 @@ def test_a_file_cannot_claim_a_thread_of_the_store_as_its_replay(knows_its_rows,
     with pytest.raises(UsageError, match="different thread 'a~b'"):
         target.mv.load(path)
     assert [(thread.thread_id, thread.owner) for thread in target.saver.store.threads()] == [("a~b", None)]
+
+
+def test_a_loaded_record_that_trips_the_replay_is_blamed_but_the_users_own_error_is_not(path):
+    world = World()
+    graph = world.chain(("ask", lambda state: {"log": [interrupt(state["topic"])]}))
+    mv, run = world.record(graph, {"topic": "first"}, Command(resume="yes"))
+    other = Multiverse(graph.copy({"checkpointer": MultiverseSaver(":memory:")}))
+    run = other.load(mv.export(run, path))
+    with pytest.raises(ZeroDivisionError):
+        other.replay(other.fork(run, InputPatch(pointer="/topic", value="other")), policy={"human": lambda _: 1 / 0})
+    run.tape.feeds[0].start = run.tape.feeds[0].start._replace(tuples=[False, ["absent", [True]]])
+    with pytest.raises(CorruptionError, match="came from a file"):
+        other.replay(run)
 
 
 def test_a_file_past_the_size_limits_is_refused_unread(path):
