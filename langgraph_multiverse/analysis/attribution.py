@@ -44,8 +44,8 @@ def attribute(
     return (yield from rollouts.publish("attribution", result))
 
 
-def _by_redoing(rollouts: Rollouts, run: Run) -> Work[Fields]:
-    forks = Forks(rollouts, run)
+def _by_redoing(rollouts: Rollouts, run: Run, *, reuse: bool = True) -> Work[Fields]:
+    forks, reused = Forks(rollouts, run, reuse=reuse), rollouts.reused
     if not forks.steps:
         return {"verdict": "systematic", "summary": "The run made no model call, so no redo can change it."}
     greedy = all(c.news.get("params", {}).get("temperature") == 0 for c in run.calls if c.kind == "model")
@@ -55,6 +55,9 @@ def _by_redoing(rollouts: Rollouts, run: Run) -> Work[Fields]:
             suspect = search.suspect
             rollouts.phase = "searching" if suspect is None else f"confirming step {forks.steps[suspect].index}"
             search.observe((yield from forks.draw(plan)))
+    if search.verdict == "systematic" and rollouts.reused > reused:
+        # It takes so few rollouts that their checks could miss a model that now passes half the time.
+        return (yield from _by_redoing(rollouts, run, reuse=False))
     points = [point for point in forks.points() if point.tally.total]
     found: Fields = {"verdict": search.verdict, "curve": points}
     if search.verdict == "culprit" and search.suspect is not None:
@@ -88,6 +91,7 @@ def _by_masking(rollouts: Rollouts, run: Run, summary: str) -> Work[Fields]:
     except OutOfBudget:
         return {"summary": f"{summary} The search of its {len(inputs)} inputs was not finished."}
     if found is None:
+        rollouts.require_new()
         why = rollouts.needs[0] if rollouts.needs else "Something may be missing rather than wrong."
         return {"summary": f"{summary} No mask of its {len(inputs)} inputs was shown to help. {why}"}
     effect, labels = found.causes[0].effect, " and ".join(item.label for item in found.inputs)

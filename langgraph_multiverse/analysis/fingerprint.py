@@ -4,7 +4,6 @@ import functools
 import hashlib
 import re
 import sys
-import sysconfig
 import types
 import uuid
 from collections.abc import Iterator, Mapping
@@ -16,10 +15,10 @@ from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 from pydantic import BaseModel
 
+from langgraph_multiverse.capture.callers import is_user_module
 from langgraph_multiverse.hashing import digest
 
 MAX_OBJECTS = 50_000
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _SCALARS = (str, bytes, int, float, complex, type(None))
 
 
@@ -111,6 +110,5 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 def _is_library(thing: Any) -> bool:
     name = thing.__module__ or ""
-    if name.partition(".")[0] in (*sys.builtin_module_names, "langgraph_multiverse"):
-        return True
-    return (getattr(sys.modules.get(name), "__file__", None) or "").startswith(_LIBRARIES)
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name in sys.builtin_module_names or not is_user_module(name, file)

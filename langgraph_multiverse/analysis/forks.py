@@ -13,9 +13,10 @@ from langgraph_multiverse.twins import Work
 
 
 class Forks:
-    def __init__(self, rollouts: Rollouts, run: Run) -> None:
+    def __init__(self, rollouts: Rollouts, run: Run, *, reuse: bool = True) -> None:
         self.steps = decisions(run)
         self._rollouts = rollouts
+        self._reuse = reuse
         self._indices = [*(step.index for step in self.steps), len(run.steps)]
         self.arms = [rollouts.arm(run, at=index) for index in self._indices]
         self.samples: list[Sample] = []
@@ -25,7 +26,7 @@ class Forks:
         """Those that finished are in `samples` even if the budget runs out midway."""
         before = len(self.samples)
         try:
-            yield from self._rollouts.draw([self.arms[fork] for fork in forks])
+            yield from self._rollouts.draw([self.arms[fork] for fork in forks], reuse=self._reuse)
         finally:
             for fork in forks:
                 for outcome in self._rollouts.outcomes(self.arms[fork])[self._seen[fork] :][:1]:

@@ -92,11 +92,12 @@ class Ledger:
         asked = {name for name, _ in page.models}
         return page.odds >= OUTDATED or any(pair[0] in asked and pair not in page.models for pair in models)
 
-    def start_over(self) -> None:
-        """Throw away what earlier analyses stored, and hand out this one's outcomes again."""
-        while self._documents:
-            self._erase(self._documents.pop())
-        self._kept.clear()
+    def start_over(self, *, outdated: bool) -> None:
+        """Hand out this analysis's outcomes again, and none of earlier ones. If outdated, those are thrown away."""
+        if outdated:
+            self._kept.clear()
+            for name in self._documents:
+                self._erase(name)
         for page in self._pages.values():
             page.old, page.again = [], sorted(page.new, key=lambda outcome: outcome.started)
 

@@ -36,8 +36,10 @@ class OutOfBudget(MultiverseError):
     """No more rollouts can be drawn: the budget is spent, or the provider or verifier keeps failing."""
 
 
-class _Outdated(Exception):
-    """New rollouts contradict the stored ones."""
+class _StartOver(Exception):
+    def __init__(self, *, outdated: bool) -> None:
+        self.outdated = outdated
+        """Whether new rollouts contradict the stored ones."""
 
 
 class Rollouts:
@@ -87,15 +89,21 @@ class Rollouts:
         return {"id": uuid.uuid4().hex[:12], "needs": self.needs, "stale_tools": tuple(sorted(stale)), **counts}
 
     def conduct(self, analysis: Callable[[], Work[T]]) -> Work[T]:
-        """Every draw belongs in such an analysis. It starts over if the stored rollouts prove to be outdated."""
-        with suppress(_Outdated):
+        """Every draw belongs in such an analysis. It starts over if the stored rollouts will not do."""
+        try:
             return (yield from analysis())
-        for ledger in self._ledgers.values():
-            yield from blocking(ledger.start_over)
+        except _StartOver as reason:
+            for ledger in self._ledgers.values():
+                yield from blocking(ledger.start_over, outdated=reason.outdated)
         self._outcomes.clear()
         self._needs.clear()
         self.reused = self.undecided = 0
         return (yield from analysis())
+
+    def require_new(self) -> None:
+        """Before saying that nothing helps. Such a search gives each arm a rollout or two, too few to check."""
+        if self.reused:
+            raise _StartOver(outdated=False)
 
     def check(self, run: Run, reference_outputs: Any = None) -> Work[Outcome]:
         """Make sure that the run replays, and judge it. This comes before any arm of that run."""
@@ -203,7 +211,7 @@ class Rollouts:
     def _take_stored(self, arms: Sequence[Arm], drawn: dict[int, Outcome], *, reuse: bool) -> list[int]:
         """Returns the slots to roll out next: those that no stored outcome could fill, and one of each other arm."""
         if any(self._ledger(arm).is_outdated(arm.key, self.meter.models) for arm in set(arms)):
-            raise _Outdated
+            raise _StartOver(outdated=True)
         empty: dict[Arm, list[int]] = defaultdict(list)
         for slot, arm in enumerate(arms):
             if slot in drawn:

@@ -82,6 +82,7 @@ class _Search:
         self.needs = [outcome.need for outcome in outcomes.values() if outcome.need]
         self.failed = [bench for run, bench in benches.items() if outcomes[run].passed is False]
         self._guards = [bench for run, bench in benches.items() if outcomes[run].passed]
+        self._rollouts = rollouts
         self._brief = brief
         self._winners: list[Winner] = []
 
@@ -94,6 +95,8 @@ class _Search:
             yield from self._solve_each()
         except OutOfBudget as error:
             self.needs.insert(0, str(error))
+        if not (self._winners or self.needs or self._rollouts.undecided):
+            self._rollouts.require_new()
         return self
 
     def _solve_each(self) -> Work[None]:

@@ -124,6 +124,21 @@ def test_a_fix_is_confirmed_on_new_rollouts_alone():
     assert second.cost.rollouts >= second.trials[0].patched.total + second.trials[0].control.total > 21
 
 
+def test_systematic_rests_on_new_rollouts_alone():
+    mv, run = agent_behind(Served().answers("wrong"))
+    first, second = (mv.attribute(run, is_right, search_inputs=False) for _ in range(2))
+    assert second.verdict == "systematic" and second.cost.rollouts >= first.cost.rollouts
+
+
+@pytest.mark.parametrize(("method", "finding"), [("attribute", "causes"), ("repair", "interventions")])
+@pytest.mark.parametrize("clause", ["Be kind.", "Guess."])
+def test_a_mask_that_helps_only_the_new_model_is_found(method, finding, clause):
+    mv, run = agent_behind(served := Served().answers("wrong"))
+    assert not getattr(getattr(mv, method)(run, is_right), finding)
+    served["answer"] = lambda request: "right" if request.system and clause not in request.system else "wrong"
+    assert getattr(getattr(mv, method)(run, is_right), finding)
+
+
 def test_an_interrupted_analysis_stops_at_once_and_continues_later():
     def interrupt(progress):
         if progress.cost.rollouts == 20:
@@ -151,7 +166,7 @@ agent = create_agent(ScriptedModel(lambda request: "no"), [add], checkpointer=Mu
 mv = Multiverse(agent)
 if not agent.get_state(config := {"configurable": {"thread_id": "t"}}).values:
     mv.graph.invoke({"messages": "Well?"}, config)
-print(mv.attribute("t", lambda outputs: outputs["messages"][-1].text == "yes").reused)
+print(mv.drift("t", lambda outputs: outputs["messages"][-1].text == "yes").reused)
 """
     command = [sys.executable, "-c", f"import sys{program}", str(tmp_path / "runs.db")]
     first, second = (int(subprocess.check_output(command, cwd=Path(__file__).parents[2])) for _ in range(2))
