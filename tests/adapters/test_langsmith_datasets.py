@@ -75,8 +75,12 @@ def test_new_inputs_run_no_tool_that_the_policy_does_not_allow(smith, shop):
 async def test_a_validation_that_runs_out_of_budget_goes_on_where_it_stopped(shop):
     mv, passing, failed, fix = shop
     cases = [Case(name="good", run=passing), Case(name="bad", run=failed.thread_id)]
-    cut = await mv.avalidate(fix, demo.verifier, cases, repeats=10, budget=60, seed=7)
-    whole = await mv.avalidate(fix, demo.verifier, cases, repeats=10, seed=7)
+
+    def verifier(outputs):
+        return bool(outputs["messages"])
+
+    cut = await mv.avalidate(fix, verifier, cases, repeats=10, budget=60, seed=7)
+    whole = await mv.avalidate(fix, verifier, cases, repeats=10, seed=7)
     assert (cut.verdict, cut.cost.model_calls <= 60, whole.rate.value) == ("inconclusive", True, 1)
     assert whole.reused == cut.cost.rollouts > 0
 

@@ -122,13 +122,12 @@ def test_what_the_users_code_prints_stays_out_of_the_json(tickets):
 def test_ctrl_c_keeps_the_finished_rollouts(multiverse, tickets):
     Path("checks.py").write_text(
         "import itertools, pathlib, time\n"
-        "from langgraph_multiverse import demo\n"
         "judged = itertools.count()\n"
         "def verifier(outputs):\n"
         "    if next(judged) == 16 and pathlib.Path('hold').exists():\n"
         "        pathlib.Path('held').touch()\n"
         "        while pathlib.Path('hold').exists(): time.sleep(0.01)\n"
-        "    return demo.verifier(outputs)\n"
+        "    return False\n"
     )
     Path("hold").touch()
     command = "drift", "ticket-3", "--verifier", "checks:verifier", "--json"

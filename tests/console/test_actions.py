@@ -110,7 +110,7 @@ def test_a_stopped_analysis_keeps_what_it_paid_for(serve, shop, monkeypatch):
         report(job, progress)
 
     monkeypatch.setattr(Job, "report", held_report)
-    console = serve(shop, verifier=demo.verifier)
+    console = serve(shop, verifier=lambda outputs: False)
     start = {"id": "ticket-3", "task": "drift", "budget": 1000}
     answer = console.client.post("/api/analyse", json=start)
     assert is_rolling.wait(PATIENCE)
