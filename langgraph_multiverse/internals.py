@@ -22,6 +22,7 @@ __all__ = ["DeltaSnapshot", "Transcript", "TranscriptEntry", "TranscriptRef", "T
 START = "__start__"
 END = "__end__"
 ERROR_HANDLER = "__error_handler__"
+DURABILITY = constants.CONFIG_KEY_DURABILITY
 RESUME = constants.RESUME
 RUNTIME = constants.CONFIG_KEY_RUNTIME
 
@@ -236,12 +237,17 @@ def format_tool_output(content: Any, artifact: Any, tool_call_id: str | None, na
     return _format_output(content, artifact, tool_call_id, name, "success")
 
 
-def without_sync_durability(config: Any) -> Any:
-    """A task's config. A subgraph with `checkpointer=False` fails if it inherits `durability="sync"`."""
-    given = config["configurable"]
-    if given.get(constants.CONFIG_KEY_DURABILITY) != "sync":
-        return config
-    return {**config, "configurable": {**given, constants.CONFIG_KEY_DURABILITY: "async"}}
+def with_durability(config: Any, of_subgraphs: str) -> Any:
+    """A task's config, with the durability that the graphs which it calls will inherit."""
+    return {**config, "configurable": {**config["configurable"], DURABILITY: of_subgraphs}}
+
+
+def save_now(loop: Any) -> None:
+    """What a loop with `durability="exit"` does as it exits, but leaves out for a subgraph that has completed."""
+    if loop.is_nested and constants.NS_END in loop_namespace(loop):
+        loop._put_exit_delta_writes()
+        loop._put_checkpoint(loop.checkpoint_metadata)
+        loop._put_pending_writes()
 
 
 def holds_whole_state(loop: Any) -> bool:

@@ -30,7 +30,7 @@ class TurnStart(NamedTuple):
     input_hash: str
     input: Kept | None = None
     settings: Kept | None = None
-    """`configurable` and `metadata` less secrets, and `recursion_limit`."""
+    """`configurable` and `metadata` less secrets, `recursion_limit`, and `durability` if it was `"exit"`."""
     answers: Sequence[Any] = ()
     """For each question that a resume answers: `[interrupt id or None, answer, its hash, source]`."""
     store_recorded: bool = False

@@ -52,8 +52,29 @@ class Frame:
         return f"{self.label}/{number}" if self.label else str(number)
 
 
+class Recent(dict[str, list["StepFrame"]]):
+    """By namespace, the steps of a graph's latest superstep. They are in `RECENT` for as long as they are here."""
+
+    def add(self, step: "StepFrame") -> None:
+        steps = self.setdefault(step.entry.ns, [])
+        if steps and steps[0].entry.superstep != step.entry.superstep:
+            self._forget(steps)
+        steps.append(step)
+        RECENT[step.run_id] = step
+
+    def forget_all(self) -> None:
+        for steps in self.values():
+            self._forget(steps)
+
+    @staticmethod
+    def _forget(steps: list["StepFrame"]) -> None:
+        while steps:
+            RECENT.pop((step := steps.pop()).run_id, None)
+            step.recent.forget_all()
+
+
 class StepFrame(Frame):
-    __slots__ = ("claimed", "cut", "entry", "identical", "ns", "open_calls", "patch", "path", "replay")
+    __slots__ = ("claimed", "cut", "entry", "identical", "ns", "open_calls", "patch", "path", "recent", "replay")
 
     def __init__(self, recorder: Any, run_id: UUID, entry: StepStart, ns: str, path: tuple[str, ...]) -> None:
         super().__init__(recorder, run_id, self)
@@ -66,6 +87,7 @@ class StepFrame(Frame):
         """How many of the task's channel writes belong to tool calls that have ended."""
         self.patch: dict[str, Any] | None = None
         self.cut = False
+        self.recent = Recent()
         self.replay: Any = None
         """What a replay knows about this step."""
 
@@ -126,6 +148,8 @@ class CallFrame(Frame):
 
 
 FRAMES: dict[UUID, Frame] = {}
+RECENT: dict[UUID | None, StepFrame] = {}
+"""Steps that may have ended, since a `@task` that its step did not wait for can start after that."""
 EFFECT: ContextVar[tuple[Frame, CallFrame] | None] = ContextVar("multiverse_effect", default=None)
 """An `@effect` has no LangChain run, so the calls made inside it find it here, beside the frame it began in."""
 

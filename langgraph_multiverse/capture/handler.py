@@ -13,7 +13,7 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 
 from langgraph_multiverse.capture.callers import dispatcher, in_model_or_handler, own_metadata
-from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFrame, current_frame, frame_under
+from langgraph_multiverse.capture.frames import FRAMES, RECENT, CallFrame, Frame, StepFrame, current_frame, frame_under
 from langgraph_multiverse.capture.live import LiveRecorder
 from langgraph_multiverse.capture.recorder import Recorder, logger
 from langgraph_multiverse.errors import UsageError
@@ -132,7 +132,7 @@ class RecordingHandler(GraphCallbackHandler):
     def on_chain_start(
         self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
-        owner, metadata = kwargs["owner"], kwargs.get("metadata") or {}
+        owner, metadata = kwargs["owner"] or RECENT.get(parent_run_id), kwargs.get("metadata") or {}
         if owner is None or getattr(owner.recorder, "waiting", False):
             self.open_turn(run_id, owner, inputs, metadata)
             return

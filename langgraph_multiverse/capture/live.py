@@ -15,7 +15,7 @@ from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.requests import Conversation, without_secrets
 from langgraph_multiverse.capture.sinks import JournalSink
 from langgraph_multiverse.capture.tracing import trace_of
-from langgraph_multiverse.internals import RUNTIME, is_default_recursion_limit
+from langgraph_multiverse.internals import DURABILITY, RUNTIME, is_default_recursion_limit
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.twins import Work, twin
 
@@ -106,7 +106,7 @@ class LiveRecorder(Recorder):
 
 
 def settings_of(config: RunnableConfig) -> dict[str, Any]:
-    """What a replay must pass again: plain `configurable` and `metadata` less secrets, and the recursion limit."""
+    """What a replay must pass again: plain `configurable` and `metadata` less secrets, and how the graph ran."""
     given, noted = config["configurable"], config.get("metadata", {})
     sections = {
         "configurable": {k: v for k, v in given.items() if not k.startswith("__")},
@@ -118,6 +118,8 @@ def settings_of(config: RunnableConfig) -> dict[str, Any]:
             settings[name] = values
     if not is_default_recursion_limit(limit := config.get("recursion_limit")):
         settings["recursion_limit"] = limit
+    if given.get(DURABILITY) == "exit":
+        settings["durability"] = "exit"
     return settings
 
 

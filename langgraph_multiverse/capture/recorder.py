@@ -29,7 +29,7 @@ from langgraph_multiverse.capture.entries import (
     TurnKind,
     TurnStart,
 )
-from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, StepFrame, new_token, wall_clock
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, Recent, StepFrame, new_token, wall_clock
 from langgraph_multiverse.capture.requests import Conversation
 from langgraph_multiverse.capture.sinks import JournalSink, Sink
 from langgraph_multiverse.capture.tracing import index_trace
@@ -64,6 +64,7 @@ class Recorder:
         self.checkpoint_ids: list[str] = []
         self.handler: object = None
         self.run_ids: set[UUID] = set()
+        self.recent = Recent()
 
     def emit(self, entry: Entry) -> None:
         self.sink.append(entry)
@@ -138,6 +139,8 @@ class Recorder:
         self.emit(TurnEnd(self.turn, status, wall_clock(), first, last, described, self.gaps or ()))
         for run_id in list(self.run_ids):
             self.leave(run_id)
+        with self.lock:
+            self.recent.forget_all()
         return status
 
     def describe(self, error: BaseException) -> Sequence[Any]:
@@ -167,7 +170,10 @@ class Recorder:
             run_id.bytes if self.traced else None,
         )
         self.emit(entry)
-        return StepFrame(self, run_id, entry, ns, (*outer.path, node) if outer else (node,))
+        frame = StepFrame(self, run_id, entry, ns, (*outer.path, node) if outer else (node,))
+        with self.lock:
+            (outer or self).recent.add(frame)
+        return frame
 
     def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
         raised = isinstance(error, ParentCommand)

@@ -100,14 +100,15 @@ class Attempt:
                 self.frame.extra.update({"stale": True} if stale or doubtful else {})
                 yield from self.playing.linger(recorded)
                 return self._serve(recorded)
-        self.playing.leave_record()
+        self.playing.on_record = False
         if recorded is None:
             session.note_miss(self.playing.step, messages.signature(name, self.action.arguments), policy)
         delegates = self.is_transparent or any(call.has_subgraph for call in session.record.of_name(name))
         # A stub answers calls that are not on record. It must not hide a change made inside one that is.
         is_reopened = bool(recorded and obstacle) and name not in policy.live_tools
         if delegates and (is_reopened or not given) and not session.is_real:
-            return (yield from self._enter(policy))
+            return (yield from self._enter(policy))  # What it does inside shows whether the replay has diverged.
+        session.diverged = True
         session.record.acted_otherwise |= recorded is None
         if name in policy.stubs:
             self.frame.source = "stub"

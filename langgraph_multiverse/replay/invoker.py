@@ -16,7 +16,7 @@ from langgraph_multiverse.capture.tape import Feed, Tape
 from langgraph_multiverse.capture.tracing import trace_of
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.internals import copy_graph, graph_values, holds_whole_state
-from langgraph_multiverse.replay import messages, seams
+from langgraph_multiverse.replay import durability, messages, seams
 from langgraph_multiverse.replay.cached import ReplayedCache
 from langgraph_multiverse.replay.overlay import OverlayStore
 from langgraph_multiverse.replay.recorder import ReplayRecorder
@@ -93,12 +93,13 @@ class Invoker:
         recorder = self.recorder = ReplayRecorder(session)
         recorder.handler, run_id, self.error = _HANDLER, uuid7(), None
         session.ends_in_memory = venue.in_memory and session.feed is session.source.tape.feeds[-1]
+        session.durability_of_subgraphs = durability.of_subgraphs(settings.get("durability"), in_memory=venue.in_memory)
         recorder.had_context = venue.context is not None
         if self.cache:
             self.cache.recorder = recorder
         given = dict(config or {})
         run_config: Any = {
-            **settings,
+            **{name: value for name, value in settings.items() if name != "durability"},
             **given,
             "configurable": {**settings.get("configurable", {}), "thread_id": self.shown, SESSION: session},
             "callbacks": _with_handler(given.get("callbacks")),
@@ -118,7 +119,7 @@ class Invoker:
         recorder.enter(run_id, Frame(recorder, run_id, None))
         options = {
             "context": venue.context,
-            "durability": "exit" if venue.in_memory else "sync",
+            "durability": durability.of_graph(in_memory=venue.in_memory),
             **(venue.stream or {}),
         }
         try:

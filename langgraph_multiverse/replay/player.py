@@ -26,7 +26,7 @@ from langgraph_multiverse.interventions.survey import question_place
 from langgraph_multiverse.records.run import Source
 from langgraph_multiverse.replay.actions import apart
 from langgraph_multiverse.replay.invoker import Invoker
-from langgraph_multiverse.replay.questions import Question, is_answered_later, take_answer, went_unanswered
+from langgraph_multiverse.replay.questions import Question, is_answered_later, match_answers, went_unanswered
 from langgraph_multiverse.replay.recorder import ReplayRecorder
 from langgraph_multiverse.replay.starts import Start
 from langgraph_multiverse.twins import Work, blocking, complete
@@ -152,15 +152,14 @@ class Player(Invoker):
         session, own = self.session, self._own
         assert own is not None
         feed = feeds[0] if feeds and feeds[0].start.answers else None
-        recorded = dict(enumerate(answers_of(feed))) if feed else {}
-        matched = {question.id: take_answer(recorded, question) for question in asked}
-        if feed and not any(matched.values()) and is_answered_later(asked, feeds):
+        matched = match_answers(answers_of(feed) if feed else [], asked)
+        if feed and not matched and is_answered_later(asked, feeds):
             feeds.popleft()
             return True
         answers: dict[str, tuple[Any, Source]] = {}
         for question in asked:
-            position, found = matched[question.id] or (None, None)
-            if found is None and any(matched.values()):
+            position, found = matched.get(question.id, (None, None))
+            if found is None and matched:
                 continue
             here = feed.root.address if feed else f"{own.turn}.{own.number + 1}"
             place = question_place(here, own.turn, question.asker, position)._replace(diverged=session.diverged)

@@ -1,6 +1,7 @@
 """Matching the questions that a replay asks with those that its base run answered."""
 
 from collections import deque
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.capture.merkle import Answer, answers_of
@@ -14,12 +15,24 @@ class Question(NamedTuple):
     hash: str
 
 
-def take_answer(recorded: dict[int, Answer], question: Question) -> tuple[int, Answer] | None:
-    """The recorded answer to an equal question, of the same task if it asked one."""
-    equal = [(position, answer) for position, answer in recorded.items() if answer.question_hash == question.hash]
-    equal = [pair for pair in equal if pair[1].asker.path == question.asker.path]
-    equal.sort(key=lambda pair: list(pair[1].asker.start.indices) != list(question.asker.start.indices))
-    return (equal[0][0], recorded.pop(equal[0][0])) if equal else None
+def match_answers(recorded: list[Answer], asked: list[Question]) -> dict[str, tuple[int, Answer]]:
+    """By a question's id, the recorded answer to an equal one, and its position. A task's own answer comes first."""
+    matched: dict[str, tuple[int, Answer]] = {}
+    left = dict(enumerate(recorded))
+    for identity in (attrgetter("address"), _indices, attrgetter("path")):
+        offered: dict[Any, deque[int]] = {}
+        for position, answer in left.items():
+            key = answer.question_hash, answer.asker.path, identity(answer.asker)
+            offered.setdefault(key, deque()).append(position)
+        for question in asked:
+            positions = offered.get((question.hash, question.asker.path, identity(question.asker)))
+            if positions and question.id not in matched:
+                matched[question.id] = positions[0], left.pop(positions.popleft())
+    return matched
+
+
+def _indices(step: TapeStep) -> tuple[Any, ...]:
+    return *(_indices(step.outer) if step.outer else ()), tuple(step.start.indices)
 
 
 def is_answered_later(asked: list[Question], feeds: deque[Feed]) -> bool:

@@ -17,7 +17,7 @@ from langgraph_multiverse.capture import effects
 from langgraph_multiverse.capture.callers import in_model_or_handler
 from langgraph_multiverse.capture.frames import FRAMES, frame_under
 from langgraph_multiverse.capture.handler import RecordingHandler
-from langgraph_multiverse.replay import guard, models
+from langgraph_multiverse.replay import durability, guard, models
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.nodes import RouterGuard, run_node
 from langgraph_multiverse.replay.playing import playing_of
@@ -77,6 +77,8 @@ def _ticking(tick: Callable[[Any], bool]) -> Callable[[Any], bool]:
             before_superstep(session, loop)
         elif loop is session.loop and session.ends_in_memory and internals.holds_whole_state(loop):
             internals.skip_exit_checkpoint(loop)
+        else:
+            durability.end_loop(loop)
         return more
 
     return ticked
@@ -131,7 +133,8 @@ def _node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, **kwa
     session, own_steps = _session_of(config), internals.count_body_steps(sequence)
     if session is None or own_steps is None:
         return (yield from proceed(sequence, state, config, **kwargs))
-    config = internals.without_sync_durability(config)
+    if SESSION in config["configurable"] and "|" not in config["configurable"]["checkpoint_ns"]:
+        config = internals.with_durability(config, session.durability_of_subgraphs)
     router_guard = RouterGuard(session)
     guarded = object.__new__(type(sequence))
     guarded.__dict__.update(

@@ -110,6 +110,7 @@ class Session:
         self.loop: Any = None
         self.ends_in_memory = False
         """Whether the turn under way is a rollout's last, whose final checkpoint nothing would read."""
+        self.durability_of_subgraphs = "async"
         self.on_superstep: Callable[[Any], None] | None = None
         self.nodes: dict[str, Any] = {}
         """By checkpoint namespace, the nodes of the graph that runs there."""

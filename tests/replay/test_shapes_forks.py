@@ -126,3 +126,14 @@ def test_a_patch_inside_a_tool_that_is_no_sub_agent_needs_leave_to_run_it():
     assert world.live == []
     assert mv.replay(branch, policy=ReplayPolicy(live_tools=["advise"])).trust.fired == (0,)
     assert world.live == ["advise", "model", "model"]
+
+
+@pytest.mark.parametrize("mode", ["invoke", "durability exit"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_shape_can_be_analysed_and_replayed_however_often_it_saved(name, mode):
+    world, mv, run = record_shape(name, mode)
+    world.live.clear()
+    stage = run_sync(mv.engine.stage(run))
+    assert run_sync(stage.rollout(at=len(run.steps) // 2, policy={"models": "reuse"})).root_hash == run.root_hash
+    assert_reproduces(mv.replay(mv.replay(run)), run)
+    assert world.live == []

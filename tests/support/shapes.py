@@ -964,6 +964,46 @@ def interrupts_in_a_subgraph(world):
 
 
 @shape
+def approval_after_a_subgraph(world):
+    model = world.model()
+    subgraph = chain(("draft", lambda state: {"log": [model.invoke("draft").text]}))
+    graph = world.chain(("approve", lambda state: {"log": [subgraph.invoke({})["log"], interrupt("Send it?")]}))
+    return graph, {"log": []}, Command(resume="yes")
+
+
+@shape
+def equal_questions_answered_one_at_a_time(world):
+    fare = world.tool()
+    subgraph = chain(("ask", lambda state: {"log": [f"{interrupt('Go on?')} {fare.invoke(state['topic'])}"]}))
+    builder = StateGraph(Log).add_node("city", lambda sent: {"log": subgraph.invoke(sent)["log"]})
+    builder.add_conditional_edges(START, lambda _: [Send("city", {"topic": city}) for city in ("Oslo", "Rome")])
+
+    def answer(position):
+        return lambda state: Command(resume={state.tasks[position].interrupts[0].id: f"yes {position}"})
+
+    return builder.compile(world.saver), {"log": []}, answer(1), answer(0)
+
+
+@shape
+def task_that_starts_after_its_step_has_ended(world):
+    fare = world.tool()
+
+    @task
+    def notify(city):
+        time.sleep(0.03)
+        return fare.invoke(city)
+
+    @entrypoint(checkpointer=world.saver)
+    def plan(city):
+        notify(city)
+        notify("Rome")
+        return city
+
+    # With one worker, the second task waits for the first.
+    return plan.with_config(max_concurrency=1), "Oslo"
+
+
+@shape
 def time_travel(world):
     model = world.model()
     graph = world.chain(*[(name, lambda state: {"log": [model.invoke(str(state["log"])).text]}) for name in "abc"])
