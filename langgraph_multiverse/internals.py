@@ -57,6 +57,19 @@ def task_indices(path: Sequence[Any]) -> list[int]:
     return indices
 
 
+def subgraph_number(ns: str) -> int:
+    """Which of its node's subgraph invocations runs in this namespace."""
+    last = ns.rpartition(constants.NS_SEP)[2]
+    return int(last) if last.isdecimal() else 0
+
+
+def skip_subgraphs(through: int) -> None:
+    """Count subgraphs that will not be invoked, or the running task's next one would load their checkpoints."""
+    scratchpad = (var_child_runnable_config.get() or {}).get("configurable", {}).get(constants.CONFIG_KEY_SCRATCHPAD)
+    while scratchpad and scratchpad.subgraph_counter() < through:
+        pass
+
+
 def current_task_writes() -> Any:
     """The list to which the running task adds its channel writes."""
     config = var_child_runnable_config.get() or {}

@@ -1,7 +1,7 @@
 """Recording a turn of a real thread."""
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
 
-from langgraph_multiverse.capture.entries import Ending
+from langgraph_multiverse.capture.entries import Ending, StepEnd
+from langgraph_multiverse.capture.frames import FRAMES, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.requests import Conversation, without_secrets
@@ -19,6 +20,7 @@ from langgraph_multiverse.internals import DURABILITY, RUNTIME, is_default_recur
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.twins import Work, twin
 
+MAX_LINGERING = 256
 MAX_REMEMBERED_THREADS = 256
 MAX_REMEMBERED_BYTES = 64 * 2**20
 _NOT_SETTINGS = frozenset({"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id"})
@@ -51,6 +53,8 @@ class _Memory:
                 self.weight -= self.threads.popitem(last=False)[1][1]
 
 
+_lingering: deque[UUID] = deque()
+_lingering_lock = threading.Lock()
 _MEMORIES: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
 
 
@@ -88,6 +92,20 @@ class LiveRecorder(Recorder):
         except Exception as error:
             self.miss("the turn's input", error)
 
+    def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
+        end = super().end_step(frame, update, error)
+        if end.status == "stopped":
+            self._linger(frame.run_id, frame)
+        return end
+
+    def _linger(self, run_id: Any, frame: Frame) -> None:
+        """A sync node that is cancelled goes on in its thread. A resume must not repeat what it still does."""
+        with _lingering_lock:
+            FRAMES[run_id] = frame
+            _lingering.append(run_id)
+            if len(_lingering) > MAX_LINGERING:
+                FRAMES.pop(_lingering.popleft(), None)
+
     def flush(self) -> Work[None]:
         if not self.waiting:
             yield from twin(self.store.flush, self.store.aflush, self.thread_id)
@@ -95,10 +113,14 @@ class LiveRecorder(Recorder):
 
     def end_turn(self, error: BaseException | None) -> Ending:
         self.store.unwatch(self.thread_id, self)
-        if not self.waiting:
-            self._memory.put_back(self.thread_id, self.conversations)
-            return super().end_turn(error)
-        return "completed"
+        if self.waiting:
+            return "completed"
+        self._memory.put_back(self.thread_id, self.conversations)
+        for run_id in list(self.run_ids):
+            self.run_ids.discard(run_id)
+            if frame := FRAMES.get(run_id):
+                self._linger(run_id, frame)
+        return super().end_turn(error)
 
     @property
     def _memory(self) -> _Memory:

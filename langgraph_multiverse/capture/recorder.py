@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -344,7 +345,8 @@ def _is_plain(value: Any) -> bool:
 def _ending(error: BaseException) -> Ending:
     if isinstance(error, GraphInterrupt):
         return "interrupted"
-    cut_off = isinstance(error, GraphBubbleUp | asyncio.CancelledError) or not isinstance(error, Exception)
+    # The second is what a node gets from a `@task` that was cancelled because something else failed.
+    cut_off = isinstance(error, GraphBubbleUp | futures.CancelledError) or not isinstance(error, Exception)
     return "stopped" if cut_off else "failed"
 
 

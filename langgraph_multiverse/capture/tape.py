@@ -41,6 +41,14 @@ class TapeCall:
     def has_subgraph(self) -> bool:
         return any(map(self.holds, self.step.scopes)) or any(call.has_subgraph for call in self.inner_calls)
 
+    def namespaces(self) -> Iterator[str]:
+        """Those of the subgraphs that it invoked in its own step's task."""
+        for label, scope in self.step.scopes.items():
+            if self.holds(label) and (first := next(scope.walk(), None)) and not first.is_task:
+                yield first.start.ns
+        for call in self.inner_calls:
+            yield from call.namespaces()
+
     @property
     def inner_calls(self) -> list["TapeCall"]:
         return [call for call in self.step.calls if call.entry.inside == self.label]
@@ -97,6 +105,19 @@ class TapeStep:
     @property
     def status(self) -> Ending:
         return self.end.status if self.end else "stopped"
+
+    @property
+    def is_task(self) -> bool:
+        """Whether it is a `@task`, which runs in the superstep of the step that called it."""
+        return (
+            self.outer is not None
+            and (self.start.ns, self.start.superstep)
+            == (
+                self.outer.start.ns,
+                self.outer.start.superstep,
+            )
+            and bool(self.start.indices)
+        )
 
     @property
     def is_shown(self) -> bool:

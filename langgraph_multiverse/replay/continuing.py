@@ -14,6 +14,7 @@ from langgraph_multiverse.capture.state import snapshot_of
 from langgraph_multiverse.capture.tape import Tape, TapeCall, TapeStep
 from langgraph_multiverse.errors import ReplayError, UsageError
 from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.internals import subgraph_number
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -29,7 +30,6 @@ from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.twins import Work, blocking
 
-_FEED_AND_ATTEMPTS = re.compile(r"^[^/]*|#\d+(?=/|$)")
 _CHANCE = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\d\d:\d\d:\d\d\.\d{3,}|\b1\d{9}\.\d{3,}")
 """A uuid, or a time so exact that only a clock gives it."""
 
@@ -39,7 +39,7 @@ class _Leftovers(Record):
 
     def __init__(self, source: Source, last_saved: int) -> None:
         super().__init__(source, Cut(source.tape, 0))
-        self.tasks: dict[str, list[TapeStep]] = {}
+        self.tasks: dict[tuple[Any, ...], list[TapeStep]] = {}
         for layer in source.tape.feeds[-1].root.ordered_layers():
             for attempt in (step for attempts in layer for step in attempts if step.start.superstep > last_saved):
                 for step in attempt.walk():
@@ -77,8 +77,13 @@ def _has_no_lost_calls(call: TapeCall) -> bool:
     return known.issuperset(range(call.step.start.id, call.entry.id))
 
 
-def _task(step: TapeStep) -> str:
-    return _FEED_AND_ATTEMPTS.sub("", step.address)
+def _task(step: TapeStep) -> tuple[Any, ...]:
+    """The same for each attempt at a task. An address is not: a resumed subgraph counts only what runs again."""
+    start = step.start
+    call, _, invocation = start.scope.rpartition("/")
+    if start.ns and not call:
+        invocation = str(subgraph_number(start.ns))
+    return step.outer and _task(step.outer), call, invocation, start.superstep, start.node, tuple(start.indices)
 
 
 class _Resuming(Session):

@@ -6,10 +6,8 @@ from typing import Any
 from langgraph.errors import GraphInterrupt
 
 from langgraph_multiverse.capture.failures import rebuild
-from langgraph_multiverse.capture.tape import TapeStep
-from langgraph_multiverse.internals import (
-    ERROR_HANDLER,
-)
+from langgraph_multiverse.capture.tape import Scope, TapeStep
+from langgraph_multiverse.internals import ERROR_HANDLER
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.twins import Work, sleep
 
@@ -23,56 +21,102 @@ _TIMEOUT: Any = [
 ]
 
 
-def ends_as_recorded(playing: Playing) -> bool:
+def end_as_recorded(playing: Playing) -> Work[None]:
+    """Raise if the base run ended before this step did, and what ended it holds in the replay too."""
     session, recorded = playing.session, playing.recorded
-    if session.is_real or session.diverged or recorded is None:
+    if session.is_real or session.diverged or (recorded and recorded.status != "stopped"):
+        return
+    beside = _recorded_beside(playing, playing.step)
+    if failed := next((step for step in beside if step.end and step.status == "failed" and _was_fatal(step)), None):
+        yield from _wait_for(playing, beside, "completed", "failed")
+        if any(step.address == failed.address and step.status == "failed" for step in _alongside(playing.step)):
+            _cut_off(playing)
+            raise rebuild(failed.end.error if failed.end else ())
+    elif recorded and _timed_out(recorded):
+        _cut_off(playing)
+        yield from _wait_for(playing, beside, "completed", "failed")
+        end = recorded.feed.ends[recorded.start.turn]
+        raise rebuild(end.error if end.error and end.error[0] == _TIMEOUT[0] else _TIMEOUT)
+    elif recorded and (session.plan.strict or playing.is_kept or recorded.feed is not session.source.tape.feeds[-1]):
+        _cut_off(playing)
+        yield from _wait_for(playing, beside, "completed", "failed")
+        if recorded.feed.status == "stopped":
+            session.cut_off = recorded.feed
+        raise GraphInterrupt
+
+
+def let_siblings_finish(playing: Playing) -> Work[None]:
+    """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
+    if playing.recorded and playing.recorded.status == "failed":
+        yield from _wait_for(playing, _alongside(playing.recorded), "completed")
+
+
+def went_on_by_chance(recorded: TapeStep) -> bool:
+    """Whether its subgraph went on from whichever parallel steps had been saved when an earlier turn failed."""
+    if recorded.status != "completed" or not recorded.scopes:
         return False
-    is_past = playing.is_kept or recorded.feed is not session.source.tape.feeds[-1]
-    return session.plan.strict or is_past or _timed_out(recorded)
+    attempts = _attempts(recorded)
+    earlier = [*attempts[: attempts.index(recorded)], *recorded.leftovers]
+    failed = [step for step in earlier if step.start.turn != recorded.start.turn and step.status != "interrupted"]
+    return any(_siblings(inner) for step in failed for inner in list(step.walk())[1:])
+
+
+def _cut_off(playing: Playing) -> None:
+    playing.frame.cut = True
+    if playing.recorded:
+        playing.repeat(playing.recorded, "", "")
+
+
+def _wait_for(playing: Playing, recorded: list[TapeStep], *statuses: str) -> Work[None]:
+    wanted = {s.address for s in recorded if s.status in statuses and not s.start.node.startswith(ERROR_HANDLER)}
+    deadline = time.monotonic() + _SIBLING_WAIT
+    while not playing.session.diverged and time.monotonic() < deadline:
+        if wanted <= {step.address for step in _alongside(playing.step) if step.end}:
+            return
+        yield from sleep(0.001)
+
+
+def _recorded_beside(playing: Playing, step: TapeStep) -> list[TapeStep]:
+    """What ran in parallel with a step in the base run, where the step itself may never have started."""
+    session = playing.session
+    outer = step.outer and session.record.counterpart(step.outer)
+    if step.outer is None:
+        scope = session.feed.root if session.feed else None
+    else:
+        scope = outer.scopes.get(step.start.scope) if outer else None
+    layer = _layer(scope, step.scope.number_of(step.start.superstep)) if scope else []
+    uncles = _recorded_beside(playing, step.outer) if step.outer and step.is_task else []
+    return [each for each in (*layer, *uncles) if each.address != step.address and each is not outer]
+
+
+def _was_fatal(failed: TapeStep) -> bool:
+    end = failed.outer.end if failed.outer else failed.feed.ends.get(failed.start.turn)
+    return end is None or end.status in ("failed", "stopped")
+
+
+def _alongside(step: TapeStep) -> list[TapeStep]:
+    """What a step's failure cancels. A `@task` shares its runner with the nodes beside the one that called it."""
+    return [*_siblings(step), *(_alongside(step.outer) if step.outer and step.is_task else ())]
 
 
 def _siblings(step: TapeStep) -> list[TapeStep]:
-    layer = step.scope.layers.get(step.scope.number_of(step.start.superstep), {})
-    return [attempts[-1] for attempts in list(layer.values()) if attempts and step not in attempts]
+    own = _attempts(step)[-1]
+    return [each for each in _layer(step.scope, step.scope.number_of(step.start.superstep)) if each is not own]
 
 
-def cut_off(playing: Playing, recorded: TapeStep) -> Work[None]:
-    """The base run ended while this step was under way, so the replay does too."""
-    playing.frame.cut = True
-    playing.repeat(recorded, "", "")
-    yield from wait_for_siblings(playing, recorded, "completed", "failed")
-    failed = next((step.end for step in _siblings(recorded) if step.end and step.status == "failed"), None)
-    if failed:
-        raise rebuild(failed.error)
-    if _timed_out(recorded):
-        end = recorded.feed.ends[recorded.start.turn]
-        raise rebuild(end.error if end.error and end.error[0] == _TIMEOUT[0] else _TIMEOUT)
-    if recorded.feed.status == "stopped":
-        playing.session.cut_off = recorded.feed
-    raise GraphInterrupt
+def _layer(scope: Scope, number: int) -> list[TapeStep]:
+    return [attempts[-1] for attempts in list(scope.layers.get(number, {}).values()) if attempts]
+
+
+def _attempts(step: TapeStep) -> list[TapeStep]:
+    return step.scope.slot(step.start.superstep, step.start.node, step.start.indices)[1]
 
 
 def _timed_out(recorded: TapeStep) -> bool:
     """A node's `timeout` cancels it without telling its callbacks why, and the turn goes on or fails."""
     end = recorded.feed.ends.get(recorded.start.turn)
     cancelled = recorded.end is not None and recorded.end.error[:1] == ["CancelledError"]
-    if end is None or not cancelled or any(step.status == "failed" for step in _siblings(recorded)):
+    if end is None or not cancelled:
         return False
-    return end.status == "completed" or (end.status == "failed" and end.error[0] == _TIMEOUT[0]) or _went_on(recorded)
-
-
-def _went_on(recorded: TapeStep) -> bool:
-    attempts = recorded.scope.slot(recorded.start.superstep, recorded.start.node, recorded.start.indices)[1]
-    return attempts[-1] is not recorded
-
-
-def wait_for_siblings(playing: Playing, recorded: TapeStep, *statuses: str) -> Work[None]:
-    """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
-    wanted = {
-        step.address
-        for step in _siblings(recorded)
-        if step.status in statuses and not step.start.node.startswith(ERROR_HANDLER)
-    }
-    deadline = time.monotonic() + _SIBLING_WAIT
-    while wanted - {step.address for step in _siblings(playing.step) if step.end} and time.monotonic() < deadline:
-        yield from sleep(0.001)
+    went_on = _attempts(recorded)[-1] is not recorded
+    return end.status == "completed" or (end.status == "failed" and end.error[0] == _TIMEOUT[0]) or went_on

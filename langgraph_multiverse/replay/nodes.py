@@ -15,7 +15,7 @@ from langgraph_multiverse.internals import (
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.endings import cut_off, ends_as_recorded, wait_for_siblings
+from langgraph_multiverse.replay.endings import end_as_recorded, let_siblings_finish, went_on_by_chance
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import Detour, Session
@@ -72,8 +72,7 @@ def run_node(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> 
     session.check()
     if playing.step.start.node == START:
         return state
-    if recorded and recorded.status == "stopped" and ends_as_recorded(playing):
-        yield from cut_off(playing, recorded)
+    yield from end_as_recorded(playing)
     if not playing.is_kept:
         session.count_step()
     if session.edits_state:
@@ -83,8 +82,7 @@ def run_node(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> 
     try:
         update = yield from _run_body(playing, state, body)
     except Exception:
-        if recorded and recorded.status == "failed" and not session.diverged:
-            yield from wait_for_siblings(playing, recorded, "completed")
+        yield from let_siblings_finish(playing)
         raise
     finally:
         guard.has_returned = True
@@ -101,6 +99,9 @@ def run_node(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> 
 
 
 def _run_body(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+    recorded, session = playing.recorded, playing.session
+    if recorded and went_on_by_chance(recorded) and not (session.is_real or session.diverged or _obstacle(playing)):
+        return _serve_whole(playing)
     try:
         update = yield from body(state)
     except BaseException:
@@ -112,6 +113,10 @@ def _run_body(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) ->
     playing.session.check()
     if why := _obstacle(playing):
         _block(playing, playing.stopped_before, why)
+    return _serve_whole(playing)
+
+
+def _serve_whole(playing: Playing) -> Any:
     assert playing.recorded is not None and playing.recorded.end is not None
     end = playing.recorded.end
     playing.session.tally.served_nodes.append("/".join(playing.step.path))

@@ -34,6 +34,7 @@ class OverlayStore(WrappedStore):
         super().__init__(inner)
         self.session = session
         self.written: Values = {}
+        self.wrote_anew = False
         _divert(type(inner))
         self.is_recorded = any(feed.start.store_recorded for feed in session.source.tape.feeds)
         for entry in earlier:
@@ -81,7 +82,7 @@ class OverlayStore(WrappedStore):
                 result = [_scored(item, score) for item, score in zip(result, scores, strict=True)]
             if isinstance(op, PutOp):
                 self.repeat(recorded.entry)
-            elif session.diverged and not session.is_real and (changed := self._since(recorded)):
+            elif self._may_differ and (changed := self._since(recorded)):
                 merged = _merge(op, result, changed)
                 if digest(merged) != digest(result):
                     playing.patched(frame)
@@ -90,11 +91,18 @@ class OverlayStore(WrappedStore):
             playing.patched(frame)
         return shown
 
+    @property
+    def _may_differ(self) -> bool:
+        """Until then reads are served as they were, in whatever order parallel steps now come to them."""
+        session = self.session
+        return session.diverged and not session.is_real and (self.wrote_anew or not session.plan.strict)
+
     def _unrecorded(self, op: Op) -> Work[Any]:
         if self.session.is_real:
             return (yield from self.real(op))
         if isinstance(op, PutOp):
             self.written[tuple(op.namespace), op.key] = clone(op.value)
+            self.wrote_anew = True
             return None
         changed = {**self._before_run(), **self.written}
         if isinstance(op, GetOp) and (tuple(op.namespace), op.key) in changed:

@@ -14,6 +14,7 @@ from langgraph_multiverse.capture.merkle import exact_response
 from langgraph_multiverse.capture.recorder import repeatable
 from langgraph_multiverse.capture.tape import Scope, TapeCall, TapeStep
 from langgraph_multiverse.hashing import request_digest
+from langgraph_multiverse.internals import skip_subgraphs, subgraph_number
 from langgraph_multiverse.interventions.aim import Aim, Place
 from langgraph_multiverse.interventions.responses import Action, faults
 from langgraph_multiverse.interventions.survey import reaches
@@ -52,6 +53,9 @@ class Playing:
         """The side effect of its own that the guard stopped."""
         self.claimed: set[TapeCall] = set()
         self.drawn: dict[tuple[str, str], int] = {}
+        if step.leftovers and self.recorded:
+            # It ran already, but a sibling's failure ended the turn before its writes were saved.
+            session.record.used.difference_update(self.recorded.calls)
 
     def stands_for(
         self, kind: str, name: str | None, inside: str, fits: Callable[[CallEntry], bool]
@@ -132,6 +136,8 @@ class Playing:
             self.leave_record()
         if len(recorded.step.calls) > 1 or recorded.step.scopes:
             self.repeat(recorded.step, recorded.label, frame.label)
+        if recorded.step.scopes and (numbers := [subgraph_number(ns) for ns in recorded.namespaces() if ns]):
+            skip_subgraphs(max(numbers))
         if entry.error:
             raise rebuild(entry.error)
         return exact_response(entry)

@@ -11,6 +11,7 @@ import random
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, TypedDict
@@ -168,6 +169,7 @@ def _awaited(make):
 def _loop():
     # One for all turns, since HTTP clients keep their connections. In a thread, since a test may have its own.
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(256))  # Sync nodes that wait for their tasks would fill a small one.
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
@@ -1028,7 +1030,7 @@ def one_of_two_parallel_nodes_fails(world):
 
     def shaky(state):
         done.wait(60)
-        time.sleep(0.02)
+        time.sleep(0.1)
         return {"log": [failing.invoke("b").text]}
 
     builder = StateGraph(Log).add_node(steady).add_node(shaky).add_edge(START, "steady").add_edge(START, "shaky")
@@ -1085,7 +1087,9 @@ def message_with_a_random_id_that_a_later_turn_removes(world):
 
 
 def outline(run):
-    return [("/".join(step.path), step.status, step.action_hash, step.output_hash) for step in run.steps]
+    """How far a step got before it was cut off is chance, and so is whether it started."""
+    ended = [step for step in run.steps if step.status != "stopped"]
+    return [("/".join(step.path), step.status, step.action_hash, step.output_hash) for step in ended]
 
 
 def assert_reproduces(replay, run):

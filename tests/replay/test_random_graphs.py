@@ -1,0 +1,21 @@
+import pytest
+
+from langgraph_multiverse import Multiverse
+from langgraph_multiverse.twins import run_sync
+from tests.support.random_graphs import RandomGraph
+from tests.support.shapes import World, assert_reproduces
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_graph_replays_forks_and_rolls_out_as_it_ran(seed):
+    world = World()
+    drawn = RandomGraph(world, seed)
+    mv = Multiverse(drawn.graph)
+    drawn.play(mv.graph, turns=1)
+    run, middle = mv.run("t"), len(mv.run("t").steps) // 2
+    world.live.clear()
+    assert_reproduces(mv.replay(run), run)
+    assert_reproduces(mv.replay(mv.fork(run, at=middle)), run)
+    stage = run_sync(mv.engine.stage(run))
+    assert run_sync(stage.rollout(at=middle, policy={"models": "reuse"})).root_hash == run.root_hash
+    assert world.live == []
