@@ -72,7 +72,7 @@ def main():
     inputs("3 model calls, 1 bad clause", 20, bad=1, needed=3, lookups=2)
     inputs("3 model calls, 2 bad clauses", 10, bad=2, needed=3, lookups=2)
     inputs("20 model calls, 1 bad clause", 10, bad=1, needed=3, lookups=19)
-    waiting(repeats=True)
+    waiting(repeats=True, trials=24)
     waiting(repeats=False)
 
 
