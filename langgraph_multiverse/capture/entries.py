@@ -30,7 +30,7 @@ class TurnStart(NamedTuple):
     input_hash: str
     input: Kept | None = None
     settings: Kept | None = None
-    """`configurable` and `metadata` less secrets, `recursion_limit`, and `durability` if it was `"exit"`."""
+    """`configurable` and `metadata` less secrets; `recursion_limit`, `max_concurrency` and `durability`."""
     answers: Sequence[Any] = ()
     """For each question that a resume answers: `[interrupt id or None, answer, its hash, source]`."""
     store_recorded: bool = False

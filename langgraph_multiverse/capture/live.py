@@ -140,6 +140,8 @@ def settings_of(config: RunnableConfig) -> dict[str, Any]:
             settings[name] = values
     if not is_default_recursion_limit(limit := config.get("recursion_limit")):
         settings["recursion_limit"] = limit
+    if workers := config.get("max_concurrency"):
+        settings["max_concurrency"] = workers
     if given.get(DURABILITY) == "exit":
         settings["durability"] = "exit"
     return settings

@@ -1,6 +1,7 @@
 """Steps that the base run never finished, because a sibling failed, time ran out or the process died."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
@@ -27,11 +28,12 @@ def end_as_recorded(playing: Playing) -> Work[None]:
     if session.is_real or session.diverged or (recorded and recorded.status != "stopped"):
         return
     beside = _recorded_beside(playing, playing.step)
-    if failed := next((step for step in beside if step.end and step.status == "failed" and _was_fatal(step)), None):
-        yield from _wait_for(playing, beside, "completed", "failed")
-        if any(step.address == failed.address and step.status == "failed" for step in _alongside(playing.step)):
+    if failed := next((step for step in beside if step.status == "failed" and _was_fatal(step)), None):
+        yield from _wait(playing, lambda: failed.address in session.failing)
+        if failed.address in session.failing:
             _cut_off(playing)
-            raise rebuild(failed.end.error if failed.end else ())
+            # Unlike an error, this frees the worker without cancelling the steps that wait for one.
+            raise GraphInterrupt
     elif recorded and _timed_out(recorded):
         _cut_off(playing)
         yield from _wait_for(playing, beside, "completed", "failed")
@@ -48,6 +50,7 @@ def end_as_recorded(playing: Playing) -> Work[None]:
 def let_siblings_finish(playing: Playing) -> Work[None]:
     """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
     if playing.recorded and playing.recorded.status == "failed":
+        playing.session.failing.add(playing.step.address)
         yield from _wait_for(playing, _alongside(playing.recorded), "completed")
 
 
@@ -69,10 +72,12 @@ def _cut_off(playing: Playing) -> None:
 
 def _wait_for(playing: Playing, recorded: list[TapeStep], *statuses: str) -> Work[None]:
     wanted = {s.address for s in recorded if s.status in statuses and not s.start.node.startswith(ERROR_HANDLER)}
+    return _wait(playing, lambda: wanted <= {step.address for step in _alongside(playing.step) if step.end})
+
+
+def _wait(playing: Playing, is_over: Callable[[], bool]) -> Work[None]:
     deadline = time.monotonic() + _SIBLING_WAIT
-    while not playing.session.diverged and time.monotonic() < deadline:
-        if wanted <= {step.address for step in _alongside(playing.step) if step.end}:
-            return
+    while not (is_over() or playing.session.diverged) and time.monotonic() < deadline:
         yield from sleep(0.001)
 
 

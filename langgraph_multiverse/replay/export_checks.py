@@ -75,6 +75,7 @@ class _Settings(TypedDict, total=False):
     configurable: dict[str, Any]
     metadata: dict[Any, Any]
     recursion_limit: StrictInt
+    max_concurrency: StrictInt
     durability: Literal["exit"]
 
 

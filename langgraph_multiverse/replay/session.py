@@ -122,6 +122,8 @@ class Session:
         """State patches by namespace and superstep. One that is run again after an interrupt needs them again."""
         self.asked: dict[tuple[Any, ...], list[Any]] = {}
         """The questions that a served tool has raised so far."""
+        self.failing: set[str] = set()
+        """The addresses of steps that have failed as they did in the base run, and may not have ended yet."""
         self.changed_answers: set[str] = set()
         self.store_view: Any = None
         self.stand_ins: dict[int, Any] = {}

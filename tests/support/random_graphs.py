@@ -17,7 +17,8 @@ from langgraph_multiverse import effect, uuid4
 from tests.support.models import call
 from tests.support.shapes import QUICK_RETRY, RECORDINGS, Log, delegating
 
-CONFIG = {"configurable": {"thread_id": "t"}}
+# With fewer workers, nodes that wait for their tasks can take them all.
+CONFIG = {"configurable": {"thread_id": "t"}, "max_concurrency": 200}
 MODES = ["invoke", "ainvoke", "durability sync", "durability exit", "astream messages"]
 ACTS = ["model", "same", "tool", "effect", "retriever", "store", "draw", "ask", "flaky", "tasks", "agent", "subgraph"]
 
