@@ -16,7 +16,7 @@ from timefork.bisect import bisect
 
 from tests.support.worlds import Chain, Decline, Slip, Slope, simulate
 
-FIRST_SEED = 1_000_000
+FIRST_SEED = 7_000_000
 """The search was tuned on other seeds."""
 
 

@@ -34,9 +34,9 @@ def overhead(name, mv, run, verifier, inputs, count):
     print(f"{name}: a rollout {rolled:.1f} ms, the bare graph {plain:.1f} ms, {rolled / plain:.2f}x", flush=True)
 
 
-def waiting(repeats, trials=8):
+def waiting(repeats, trials=24):
     def cost(seed, concurrency):
-        world = Slip.drawn(10, random.Random(f"waiting {seed}"))
+        world = Slip.drawn(10, random.Random(f"latency {seed}"))
         chain = Chain(world, repeats=repeats, seed=seed, latency=0.2).record()
         return chain.mv.attribute(chain.run, chain.verifier(), concurrency=concurrency).cost
 
@@ -72,7 +72,7 @@ def main():
     inputs("3 model calls, 1 bad clause", 20, bad=1, needed=3, lookups=2)
     inputs("3 model calls, 2 bad clauses", 10, bad=2, needed=3, lookups=2)
     inputs("20 model calls, 1 bad clause", 10, bad=1, needed=3, lookups=19)
-    waiting(repeats=True, trials=24)
+    waiting(repeats=True)
     waiting(repeats=False)
 
 
