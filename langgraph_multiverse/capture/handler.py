@@ -1,5 +1,6 @@
 """The callback handler: it follows LangChain's run tree and tells a recorder what happens."""
 
+import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -63,11 +64,11 @@ class _Ending:
         return self._awaited if sys._getframe(1).f_code.co_flags & inspect.CO_COROUTINE else self._called
 
     def _called(self, result: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        if recorder := _end(run_id, partial(self.outcome, result, kwargs)):
+        if recorder := _end(run_id, result, partial(self.outcome, result, kwargs)):
             run_sync(_flush(recorder))
 
     async def _awaited(self, result: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        if recorder := _end(run_id, partial(self.outcome, result, kwargs)):
+        if recorder := _end(run_id, result, partial(self.outcome, result, kwargs)):
             await run_async(_flush(recorder))
 
 
@@ -84,13 +85,16 @@ def _flush(recorder: Recorder) -> Work[None]:
         recorder.miss("the journal", error)
 
 
-def _end(run_id: UUID, outcome: Callable[[], tuple[Any, BaseException | None]]) -> Recorder | None:
+def _end(run_id: UUID, result: Any, outcome: Callable[[], tuple[Any, BaseException | None]]) -> Recorder | None:
     """End the frame that this run began. Returns its recorder if something now has to be made durable."""
     frame = FRAMES.get(run_id)
     if frame is None:
         return None
     recorder: Recorder = frame.recorder
-    recorder.leave(run_id)
+    if isinstance(result, asyncio.CancelledError) and frame.step:
+        recorder.abandon(run_id)
+    else:
+        recorder.leave(run_id)
     if frame.run_id != run_id:
         return None
     try:

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
 
-from langgraph_multiverse.capture.entries import Ending, StepEnd
-from langgraph_multiverse.capture.frames import FRAMES, Frame, StepFrame
+from langgraph_multiverse.capture.entries import Ending
+from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.requests import Conversation, without_secrets
@@ -92,16 +92,10 @@ class LiveRecorder(Recorder):
         except Exception as error:
             self.miss("the turn's input", error)
 
-    def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
-        end = super().end_step(frame, update, error)
-        if end.status == "stopped":
-            self._linger(frame.run_id, frame)
-        return end
-
-    def _linger(self, run_id: Any, frame: Frame) -> None:
+    def abandon(self, run_id: UUID) -> None:
         """A sync node that is cancelled goes on in its thread. A resume must not repeat what it still does."""
+        self.run_ids.discard(run_id)
         with _lingering_lock:
-            FRAMES[run_id] = frame
             _lingering.append(run_id)
             if len(_lingering) > MAX_LINGERING:
                 FRAMES.pop(_lingering.popleft(), None)
@@ -116,10 +110,6 @@ class LiveRecorder(Recorder):
         if self.waiting:
             return "completed"
         self._memory.put_back(self.thread_id, self.conversations)
-        for run_id in list(self.run_ids):
-            self.run_ids.discard(run_id)
-            if frame := FRAMES.get(run_id):
-                self._linger(run_id, frame)
         return super().end_turn(error)
 
     @property

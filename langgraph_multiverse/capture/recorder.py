@@ -78,6 +78,10 @@ class Recorder:
         FRAMES.pop(run_id, None)
         self.run_ids.discard(run_id)
 
+    def abandon(self, run_id: UUID) -> None:
+        """Nothing waits for this run any more, though its code may still be going."""
+        self.leave(run_id)
+
     def flush(self) -> Work[None]:
         """Make what has been recorded survive a crash."""
         yield from ()
@@ -139,7 +143,7 @@ class Recorder:
         described = self.describe(error) if error else ()
         self.emit(TurnEnd(self.turn, status, wall_clock(), first, last, described, self.gaps or ()))
         for run_id in list(self.run_ids):
-            self.leave(run_id)
+            self.abandon(run_id)
         with self.lock:
             self.recent.forget_all()
         return status

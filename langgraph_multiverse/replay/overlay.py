@@ -82,7 +82,7 @@ class OverlayStore(WrappedStore):
                 result = [_scored(item, score) for item, score in zip(result, scores, strict=True)]
             if isinstance(op, PutOp):
                 self.repeat(recorded.entry)
-            elif self._may_differ and (changed := self._since(recorded)):
+            elif self._may_differ(recorded) and (changed := self._since(recorded)):
                 merged = _merge(op, result, changed)
                 if digest(merged) != digest(result):
                     playing.patched(frame)
@@ -91,11 +91,12 @@ class OverlayStore(WrappedStore):
             playing.patched(frame)
         return shown
 
-    @property
-    def _may_differ(self) -> bool:
+    def _may_differ(self, read: TapeCall) -> bool:
         """Until then reads are served as they were, in whatever order parallel steps now come to them."""
         session = self.session
-        return session.diverged and not session.is_real and (self.wrote_anew or not session.plan.strict)
+        if session.is_real or not session.diverged or session.record.is_kept(read):
+            return False
+        return self.wrote_anew or not session.plan.strict
 
     def _unrecorded(self, op: Op) -> Work[Any]:
         if self.session.is_real:

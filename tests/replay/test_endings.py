@@ -5,6 +5,7 @@ import time
 
 import pytest
 from langchain.agents import create_agent
+from langchain_core.runnables import RunnableLambda
 from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
@@ -81,7 +82,8 @@ def test_after_a_served_sub_agent_the_next_one_goes_on_from_its_own_checkpoint()
     assert world.live == ["model", "seat(Oslo)", "model", "model", "model"]
 
 
-def test_a_resume_does_not_repeat_what_a_cancelled_node_went_on_to_do_in_its_thread():
+@pytest.mark.parametrize("wrap", [lambda node: node, RunnableLambda], ids=["function", "runnable"])
+def test_a_resume_does_not_repeat_what_a_cancelled_node_went_on_to_do_in_its_thread(wrap):
     world, fail = World(), failing_once("the provider is down")
     fare, started, ended, booked = world.tool(), threading.Event(), threading.Event(), threading.Event()
 
@@ -96,7 +98,8 @@ def test_a_resume_does_not_repeat_what_a_cancelled_node_went_on_to_do_in_its_thr
         started.wait(60)
         fail()
 
-    builder = StateGraph(Log).add_node(book).add_node(notify).add_edge(START, "book").add_edge(START, "notify")
+    builder = StateGraph(Log).add_node("book", wrap(book)).add_node(notify)
+    builder.add_edge(START, "book").add_edge(START, "notify")
     mv, _ = world.record(builder.compile(world.saver), FAILING, mode="ainvoke")
     ended.set()
     assert booked.wait(60)
