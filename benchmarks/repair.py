@@ -3,6 +3,7 @@
 import argparse
 from statistics import mean, median
 
+from langgraph_multiverse.replay.stage import open_stage
 from langgraph_multiverse.twins import run_sync
 from tests.support.faults import KINDS, Fault, World, booked_right, coin
 
@@ -11,7 +12,7 @@ CHECKS = 200
 
 def check(world, run, fix, verifier):
     """The pass rate of rollouts that the repair never saw, and one of them that passed."""
-    stage = run_sync(world.mv.engine.stage(run))
+    stage = run_sync(open_stage(world.mv.engine, run))
     rolled = [run_sync(stage.rollout(fix.interventions)) for _ in range(CHECKS)]
     passing = [each for each in rolled if each.status == "completed" and verifier(each.values)]
     return len(passing) / CHECKS, next(iter(passing), None)

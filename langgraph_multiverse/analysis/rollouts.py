@@ -22,7 +22,9 @@ from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Ta
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run
-from langgraph_multiverse.replay.engine import Engine, Stage, Stop
+from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.replay.session import Stop
+from langgraph_multiverse.replay.stage import Stage, open_stage
 from langgraph_multiverse.twins import Work, blocking
 
 A = TypeVar("A", bound=Analysis)
@@ -109,7 +111,7 @@ class Rollouts:
         """Make sure that the run replays, and judge it. This comes before any arm of that run."""
         if run not in self._subjects:
             options, thread_id = self.options, run.thread_id
-            stage = yield from self.engine.stage(run, policy=options.policy)
+            stage = yield from open_stage(self.engine, run, policy=options.policy)
             subject = Subject(run, stage, self._verifier.given(reference_outputs), options, self._answer)
             self._subjects[run] = subject, (yield from subject.judge_itself())
             if thread_id not in self._ledgers:

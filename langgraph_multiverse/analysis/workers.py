@@ -24,8 +24,9 @@ from langgraph_multiverse.analysis.outcomes import Arm
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.replay.engine import Engine, Stage
+from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.export import dumps, loads
+from langgraph_multiverse.replay.stage import Stage, open_stage
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.twins import Work, blocking, run_sync, twin
 
@@ -147,7 +148,7 @@ def _stage(recipe: Recipe) -> Stage:
     graph = copy.copy(graph)  # `Pregel.copy` forgets which classes a strict serializer may build.
     graph.checkpointer = MultiverseSaver(":memory:", serde=getattr(graph.checkpointer, "serde", None))
     engine = Engine(graph, **recipe.settings)
-    return run_sync(engine.stage(loads(engine, recipe.export, trusted=True)))
+    return run_sync(open_stage(engine, loads(engine, recipe.export, trusted=True)))
 
 
 def _import_path(graph: Any) -> str:

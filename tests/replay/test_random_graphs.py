@@ -1,6 +1,7 @@
 import pytest
 
 from langgraph_multiverse import Multiverse
+from langgraph_multiverse.replay.stage import open_stage
 from langgraph_multiverse.twins import run_sync
 from tests.support.random_graphs import RandomGraph
 from tests.support.shapes import World, assert_reproduces
@@ -16,6 +17,6 @@ def test_a_random_graph_replays_forks_and_rolls_out_as_it_ran(seed):
     world.live.clear()
     assert_reproduces(mv.replay(run), run)
     assert_reproduces(mv.replay(mv.fork(run, at=middle)), run)
-    stage = run_sync(mv.engine.stage(run))
+    stage = run_sync(open_stage(mv.engine, run))
     assert run_sync(stage.rollout(at=middle, policy={"models": "reuse"})).root_hash == run.root_hash
     assert world.live == []
