@@ -59,7 +59,9 @@ def link(*parts: str) -> str:
 
 
 def role_of(message: BaseMessage) -> str:
-    kind = getattr(message, "role", None) or message.type.removesuffix("MessageChunk").lower()
+    # Asking pydantic for an attribute that is missing takes longer than hashing a short message.
+    named = message.__dict__.get("role") or (message.__pydantic_extra__ or {}).get("role")
+    kind = named or message.type.removesuffix("MessageChunk").lower()
     return ROLES.get(kind, kind)
 
 
