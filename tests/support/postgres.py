@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -98,6 +99,9 @@ def _folder():
 
 
 def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One below those that the system gives to outgoing connections, so that it stays free until the server has it."""
+    for attempt in Retrying(stop=stop_after_delay(20), reraise=True):
+        with attempt, socket.socket() as probe:
+            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(10_000)))
+            return probe.getsockname()[1]
+    raise AssertionError("tenacity raises the last error")
