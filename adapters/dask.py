@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import partial
 from typing import Any, TypeVar
@@ -30,17 +31,27 @@ class DaskExecutor(Executor):
         dask: Any = distributed
         self._owns_client = not isinstance(cluster, dask.Client)
         self.client = dask.Client(cluster, set_as_default=False) if self._owns_client else cluster
-        self._executor: Executor = self.client.get_executor(pure=False, **task_options)
+        self._task_options = task_options
         self._jobs: dict[str, Future[Any]] = {}
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         self._forget_finished()
         name = f"multiverse-{uuid.uuid4().hex}"
-        self._jobs[name] = future = self._executor.submit(partial(_rollout, name, partial(fn, *args, **kwargs)))
+        job = partial(_rollout, name, partial(fn, *args, **kwargs))
+        task = self.client.submit(job, pure=False, **self._task_options)
+        future: Future[T] = Future()
+        self._jobs[name] = future
+        # Dask's own executor never settles a future whose result was lost with its worker, and failed when redone.
+        task.add_done_callback(partial(_pass_on, future))
+        future.add_done_callback(lambda _: task.cancel() if future.cancelled() else None)
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._executor.shutdown(wait=wait and not cancel_futures)
+        jobs = list(self._jobs.values())
+        if wait and not cancel_futures:
+            futures.wait([job for job in jobs if not job.done()])
+        for job in jobs:
+            job.cancel()
         self._forget_finished()
         if self._owns_client:
             self.client.close()
@@ -49,6 +60,16 @@ class DaskExecutor(Executor):
         for name, future in self._jobs.copy().items():
             if future.done() and self._jobs.pop(name, None) is not None:
                 _started(name, self.client).clear()
+
+
+def _pass_on(future: Future[Any], task: Any) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(task.result())
+        except (distributed.KilledWorker, futures.CancelledError) as error:
+            future.set_exception(BrokenExecutor(str(error)))
+        except BaseException as error:
+            future.set_exception(error)
 
 
 def _started(name: str, client: Any = None) -> Any:

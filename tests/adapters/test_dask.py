@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import BrokenExecutor
 
 import pytest
 from distributed import Client, LocalCluster
@@ -6,6 +7,7 @@ from langgraph_multiverse.adapters.dask import DaskExecutor
 
 from langgraph_multiverse import UsageError
 from tests.support import remote
+from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture(scope="module")
@@ -51,3 +53,12 @@ def test_a_worker_killed_midway_loses_no_rollout_and_hides_no_call(client, tmp_p
     assert not (tmp_path / "die").exists()
     assert (found.culprit.node, found.undecided) == ("step2", 0)
     assert len(remote.callers(tmp_path)) < found.cost.model_calls <= 600
+
+
+def test_a_result_that_is_lost_before_it_is_fetched_is_an_error_and_not_an_endless_wait(client, monkeypatch):
+    async def lost(*args, **kwargs):
+        raise BrokenExecutor("a Dask worker died during a rollout")
+
+    monkeypatch.setattr(client, "_gather", lost)
+    with DaskExecutor(client) as executor:
+        assert isinstance(executor.submit(abs, -1).exception(PATIENCE), BrokenExecutor)
