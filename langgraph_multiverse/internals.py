@@ -263,14 +263,16 @@ def save_now(loop: Any) -> None:
         loop._put_pending_writes()
 
 
-def holds_whole_state(loop: Any) -> bool:
-    """Whether a loop's channels are what its last checkpoint would be: it is done, and has no untracked value."""
+def has_untracked_value(loop: Any) -> bool:
+    """Whether a loop's channels hold something that no checkpoint would."""
     from langgraph.channels import UntrackedValue
 
-    untracked = any(
-        isinstance(channel, UntrackedValue) and channel.is_available() for channel in loop.channels.values()
-    )
-    return loop.status == "done" and not untracked
+    return any(isinstance(channel, UntrackedValue) and channel.is_available() for channel in loop.channels.values())
+
+
+def holds_whole_state(loop: Any) -> bool:
+    """Whether a loop's channels are what its last checkpoint would be."""
+    return loop.status == "done" and not has_untracked_value(loop)
 
 
 def skip_exit_checkpoint(loop: Any) -> None:

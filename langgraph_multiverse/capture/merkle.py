@@ -18,11 +18,10 @@ from langgraph_multiverse.capture.tape import Feed, Scope, Tape, TapeCall, TapeS
 from langgraph_multiverse.capture.tuples import restore_tuples
 from langgraph_multiverse.hashing import link, plain
 from langgraph_multiverse.internals import START
-from langgraph_multiverse.records.base import Lazy
+from langgraph_multiverse.records.base import NOTHING, Lazy
 from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
 
 CUT_OFF = "The run was cut off, or is still running."
-_NOTHING = Lazy.of(None)
 FEED_NODES = {"input": START, "continue": START, "resume": "__resume__", "edit": "__edit__"}
 
 
@@ -110,7 +109,7 @@ def _cost(tape: Tape) -> Cost:
 
 
 def _lazy_plain(kept: Kept | None) -> Lazy:
-    return _NOTHING if kept is None else Lazy(lambda: plain(kept.thaw()))
+    return NOTHING if kept is None else Lazy(lambda: plain(kept.thaw()))
 
 
 def _moment(seconds: float) -> datetime:

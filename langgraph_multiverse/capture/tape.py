@@ -109,15 +109,9 @@ class TapeStep:
     @property
     def is_task(self) -> bool:
         """Whether it is a `@task`, which runs in the superstep of the step that called it."""
-        return (
-            self.outer is not None
-            and (self.start.ns, self.start.superstep)
-            == (
-                self.outer.start.ns,
-                self.outer.start.superstep,
-            )
-            and bool(self.start.indices)
-        )
+        if self.outer is None or not self.start.indices:
+            return False
+        return (self.start.ns, self.start.superstep) == (self.outer.start.ns, self.outer.start.superstep)
 
     @property
     def is_shown(self) -> bool:

@@ -117,6 +117,9 @@ class Lazy:
         return Lazy, (None, self.peek())
 
 
+NOTHING = Lazy.of(None)
+
+
 class LazyRecord(Record):
     """A record whose property `x` is backed by a field `lazy_x`; either may be given to build it."""
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WrapValidator, computed_field, model_serializer, model_validator
 
 from langgraph_multiverse.hashing import plain
-from langgraph_multiverse.records.base import Lazy, LazyRecord, Record, collector_paused
+from langgraph_multiverse.records.base import NOTHING, Lazy, LazyRecord, Record, collector_paused
 from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
 from langgraph_multiverse.records.viewable import Viewable
 
@@ -15,8 +15,6 @@ CallKind = Literal["model", "tool", "retriever", "store", "effect", "human"]
 Source = Literal["live", "recorded", "patched", "stub", "simulated"]
 Status = Literal["completed", "interrupted", "failed", "stopped"]
 StepKind = Literal["input", "resume", "edit", "node"]
-
-_NOTHING = Lazy.of(None)
 
 
 def _shared(hashes: Any, validate: Any) -> Any:
@@ -65,9 +63,9 @@ class Call(LazyRecord):
     stale: bool = False
     """Served from the record although an earlier action had changed."""
     trace_run_id: str | None = None
-    lazy_request: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
-    lazy_response: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
-    lazy_news: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
+    lazy_request: Lazy = Field(default=NOTHING, exclude=True, repr=False)
+    lazy_response: Lazy = Field(default=NOTHING, exclude=True, repr=False)
+    lazy_news: Lazy = Field(default=NOTHING, exclude=True, repr=False)
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
@@ -112,8 +110,8 @@ class Step(LazyRecord):
     trace_id: str | None = Field(default=None, repr=False)
     trace_run_id: str | None = Field(default=None, repr=False)
     trace_project: str | None = Field(default=None, repr=False)
-    lazy_update: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
-    lazy_patch: Lazy = Field(default=_NOTHING, exclude=True, repr=False)
+    lazy_update: Lazy = Field(default=NOTHING, exclude=True, repr=False)
+    lazy_patch: Lazy = Field(default=NOTHING, exclude=True, repr=False)
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
@@ -170,8 +168,8 @@ class Run(LazyRecord, Viewable):
     branch_id: str | None = None
     trust: Trust | None = None
     """These three are set on replays."""
-    lazy_values: Lazy = Field(default=_NOTHING, exclude=True)
-    lazy_inputs: Lazy = Field(default=_NOTHING, exclude=True)
+    lazy_values: Lazy = Field(default=NOTHING, exclude=True)
+    lazy_inputs: Lazy = Field(default=NOTHING, exclude=True)
     tape: Any = Field(default=None, exclude=True)
     """The exact record, which replays are served from."""
 

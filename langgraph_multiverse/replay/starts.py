@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from langgraph.channels import UntrackedValue
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, copy_checkpoint
 
 from langgraph_multiverse.capture.entries import Entry
@@ -12,7 +11,7 @@ from langgraph_multiverse.capture.sinks import Held, clone
 from langgraph_multiverse.capture.state import address, self_contained_values
 from langgraph_multiverse.capture.tape import Feed
 from langgraph_multiverse.errors import NotRecordedError
-from langgraph_multiverse.internals import DeltaSnapshot, storable_values
+from langgraph_multiverse.internals import DeltaSnapshot, has_untracked_value, storable_values
 from langgraph_multiverse.replay.history import as_recorded
 from langgraph_multiverse.replay.source import Source
 
@@ -70,10 +69,7 @@ def start_before(source: Source, feed: Feed, specs: Mapping[str, Any]) -> Start:
 
 def start_within(loop: Any, feed: Feed, entries: Sequence[Entry], carried_on: int) -> Start | None:
     """An exact copy of a running graph, just before a superstep. None if it has state that cannot be copied."""
-    untracked = any(
-        isinstance(channel, UntrackedValue) and channel.is_available() for channel in loop.channels.values()
-    )
-    if untracked or loop.checkpoint_pending_writes:
+    if has_untracked_value(loop) or loop.checkpoint_pending_writes:
         return None
     checkpoint = copy_checkpoint(loop.checkpoint)
     try:
