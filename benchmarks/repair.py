@@ -4,7 +4,7 @@ import argparse
 from statistics import mean, median
 
 from langgraph_multiverse.replay.stage import open_stage
-from langgraph_multiverse.twins import run_sync
+from langgraph_multiverse.sync_async import run_sync
 from tests.support.faults import KINDS, Fault, World, booked_right, coin
 
 CHECKS = 200

@@ -14,7 +14,7 @@ from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.forks import PolicyLike
 from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.replay.recorded_graph import recorded_graph
-from langgraph_multiverse.twins import iterate_async, iterate_sync, run_async, run_sync
+from langgraph_multiverse.sync_async import iterate_async, iterate_sync, run_async, run_sync
 
 
 class Multiverse(Reader, Analyses, Experiments, Repairs):

@@ -18,7 +18,7 @@ from langgraph_multiverse.replay.forks import At, Forks, Given, PolicyLike
 from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
-from langgraph_multiverse.twins import run_sync
+from langgraph_multiverse.sync_async import run_sync
 
 
 class Reader:

@@ -19,8 +19,8 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
+from langgraph_multiverse.compat.checkpoints import Transcript, TranscriptRef
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.internals import Transcript, TranscriptRef
 from langgraph_multiverse.records.base import collector_paused
 from langgraph_multiverse.store import Store, checkpoints, listing, removal, transcripts, writing
 from langgraph_multiverse.store.checkpoints import Stored

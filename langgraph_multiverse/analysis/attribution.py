@@ -21,7 +21,7 @@ from langgraph_multiverse.records.interventions import (
     ToolResultSubstitution,
 )
 from langgraph_multiverse.records.run import Run, Step
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 Fields = dict[str, Any]
 

@@ -9,7 +9,7 @@ from langgraph_multiverse.analysis.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts import Rollouts
 from langgraph_multiverse.records.analysis import Cause
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 NEEDED = {"clause": 0.12, "message": 0.15, "memory": 0.2, "chunk": 0.2, "tool_result": 0.45, "tool": 0.5}
 """The prior chance that success needs an input of each kind."""

@@ -7,7 +7,7 @@ from langgraph_multiverse.analysis.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts import Rollouts
 from langgraph_multiverse.analysis.statistics import ALPHA, contrast, pair_evidence
 from langgraph_multiverse.records.analysis import Estimate, Tally
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 MAX_PAIRS = 24
 HOPELESS = 0.1

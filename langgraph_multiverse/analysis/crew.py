@@ -6,7 +6,7 @@ import contextvars
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from langgraph_multiverse.twins import Work, run_async, run_sync, twin
+from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 K = TypeVar("K")
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import threading
 from concurrent import futures
 from typing import TypeVar
 
-from langgraph_multiverse.twins import Work, run_async, run_sync, twin
+from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 T = TypeVar("T")
 

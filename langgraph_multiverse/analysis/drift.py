@@ -15,7 +15,7 @@ from langgraph_multiverse.errors import MultiverseError, UsageError
 from langgraph_multiverse.records.analysis import Drift, DriftPoint, Point
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 UNLIKELY = 0.2
 DECAY = 0.2

@@ -25,7 +25,7 @@ from langgraph_multiverse.records.experiment import (
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.run import Call, Cost, Run
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.twins import Work, blocking
+from langgraph_multiverse.sync_async import Work, blocking
 
 Verdict = Literal["better", "worse", "inconclusive"]
 

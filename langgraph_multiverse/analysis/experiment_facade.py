@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
 from langgraph_multiverse.analysis.options import Options
-from langgraph_multiverse.twins import run_async, run_sync
+from langgraph_multiverse.sync_async import run_async, run_sync
 
 if TYPE_CHECKING:
     from langgraph_multiverse.analysis.experiment_plan import SpecLike

@@ -10,7 +10,7 @@ from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulne
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.validation import Case, Validation
-from langgraph_multiverse.twins import Work, blocking, run_async, run_sync
+from langgraph_multiverse.sync_async import Work, blocking, run_async, run_sync
 
 if TYPE_CHECKING:
     from langgraph_multiverse.replay.engine import Engine

@@ -12,7 +12,7 @@ from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Estimate, Faithfulness, Reasoning
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.targets import text_of
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 LOOKS = (16, 32, 64, 128)
 """Rollouts of each arm, after which masking all the reasoning is compared with masking none."""

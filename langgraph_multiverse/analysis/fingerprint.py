@@ -15,7 +15,7 @@ from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 from pydantic import BaseModel
 
-from langgraph_multiverse.capture.callers import is_user_module
+from langgraph_multiverse.compat.stack import is_user_module
 from langgraph_multiverse.hashing import digest
 
 MAX_OBJECTS = 50_000

@@ -9,7 +9,7 @@ from langgraph_multiverse.analysis.search import Sample, reached
 from langgraph_multiverse.analysis.statistics import rate
 from langgraph_multiverse.records.analysis import Point
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 
 class Forks:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from langgraph_multiverse.analysis.curves import Floats
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 Group = tuple[int, ...]
 Kinds = NDArray[np.intp]

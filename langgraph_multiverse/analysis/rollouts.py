@@ -25,7 +25,7 @@ from langgraph_multiverse.records.run import Call, Cost, Run
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.session import Stop
 from langgraph_multiverse.replay.stage import Stage, open_stage
-from langgraph_multiverse.twins import Work, blocking
+from langgraph_multiverse.sync_async import Work, blocking
 
 A = TypeVar("A", bound=Analysis)
 T = TypeVar("T")

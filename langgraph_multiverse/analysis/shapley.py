@@ -16,7 +16,7 @@ from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Cause, Shapley, Share
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.targets import Targetable
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 MAX_PLAYERS = 100
 MOST_IN_DOUBT = 0.1

@@ -14,7 +14,7 @@ from langgraph_multiverse.records.interventions import Intervention, ModelRespon
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.replay.stage import Stage
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 
 class Subject:

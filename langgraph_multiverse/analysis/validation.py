@@ -17,7 +17,7 @@ from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.validation import Case, CaseResult, Validation
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.twins import Work, blocking
+from langgraph_multiverse.sync_async import Work, blocking
 
 REPEATS = 5
 MAX_CASES = 10_000

@@ -8,7 +8,7 @@ from langsmith import tracing_context
 
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.twins import Work, blocking, on_a_loop, twin
+from langgraph_multiverse.sync_async import Work, blocking, on_a_loop, twin
 
 _EVALUATOR_NAMES = ("outputs", "inputs", "reference_outputs")
 _NAMES = (*_EVALUATOR_NAMES, "calls", "steps")

@@ -28,7 +28,7 @@ from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.export import dumps, loads
 from langgraph_multiverse.replay.stage import Stage, open_stage
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.twins import Work, blocking, run_sync, twin
+from langgraph_multiverse.sync_async import Work, blocking, run_sync, twin
 
 ATTEMPTS = 3
 _STAGING = threading.Lock()

@@ -8,8 +8,8 @@ import uuid
 from datetime import UTC, datetime, tzinfo
 from typing import Any
 
-from langgraph_multiverse.capture.callers import in_model_or_handler
 from langgraph_multiverse.capture.frames import current_frame
+from langgraph_multiverse.compat.stack import in_model_or_handler
 
 
 def now(tz: tzinfo | None = UTC) -> datetime:

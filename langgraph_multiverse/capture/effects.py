@@ -10,7 +10,7 @@ from langgraph_multiverse.capture.exchanges import exchange, start_exchange
 from langgraph_multiverse.capture.frames import CallFrame, current_frame
 from langgraph_multiverse.capture.withheld import Withheld, shown
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.twins import Work, run_async, run_sync, twin
+from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from langgraph_multiverse.capture.frames import EFFECT, CallFrame, Frame
 from langgraph_multiverse.records.run import CallKind
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 T = TypeVar("T")
 

@@ -13,14 +13,14 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 
-from langgraph_multiverse.capture.callers import dispatcher, in_model_or_handler, own_metadata
 from langgraph_multiverse.capture.frames import FRAMES, RECENT, CallFrame, Frame, StepFrame, current_frame, frame_under
 from langgraph_multiverse.capture.live import LiveRecorder
 from langgraph_multiverse.capture.recorder import Recorder, logger
+from langgraph_multiverse.compat.graphs import current_task_writes
+from langgraph_multiverse.compat.stack import dispatcher, in_model_or_handler, own_metadata
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.internals import current_task_writes
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.twins import Work, run_async, run_sync
+from langgraph_multiverse.sync_async import Work, run_async, run_sync
 
 PATCHED_SETTINGS = "multiverse_model_patch"
 """Metadata by which a replay says that it changed a model, which may not show in the model's parameters."""

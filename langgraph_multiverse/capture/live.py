@@ -16,9 +16,9 @@ from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.requests import Conversation, without_secrets
 from langgraph_multiverse.capture.sinks import JournalSink
 from langgraph_multiverse.capture.tracing import trace_of
-from langgraph_multiverse.internals import DURABILITY, RUNTIME, is_default_recursion_limit
+from langgraph_multiverse.compat.graphs import DURABILITY, RUNTIME, is_default_recursion_limit
 from langgraph_multiverse.store import Store
-from langgraph_multiverse.twins import Work, twin
+from langgraph_multiverse.sync_async import Work, twin
 
 MAX_LINGERING = 256
 MAX_REMEMBERED_THREADS = 256

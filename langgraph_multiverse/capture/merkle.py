@@ -16,8 +16,8 @@ from langgraph_multiverse.capture.entries import CallEntry, Kept, StepEnd, TurnS
 from langgraph_multiverse.capture.requests import plain_request
 from langgraph_multiverse.capture.tape import Feed, Scope, Tape, TapeCall, TapeStep
 from langgraph_multiverse.capture.tuples import restore_tuples
+from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.hashing import link, plain
-from langgraph_multiverse.internals import START
 from langgraph_multiverse.records.base import NOTHING, Lazy
 from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
 

@@ -17,8 +17,8 @@ from langgraph_multiverse.capture.entries import CallEntry, Entry, StepEnd, Turn
 from langgraph_multiverse.capture.merkle import exact_input, exact_update
 from langgraph_multiverse.capture.requests import request_messages
 from langgraph_multiverse.capture.tape import Feed, Tape, TapeStep
+from langgraph_multiverse.compat.runnables import is_automatic_id
 from langgraph_multiverse.hashing import as_message, digest
-from langgraph_multiverse.internals import is_automatic_id
 
 
 def map_updates(update: Any, change: Callable[[str, Any], Any]) -> Any:

@@ -35,10 +35,10 @@ from langgraph_multiverse.capture.requests import Conversation
 from langgraph_multiverse.capture.sinks import JournalSink, Sink
 from langgraph_multiverse.capture.tracing import index_trace
 from langgraph_multiverse.capture.tuples import find_tuples
+from langgraph_multiverse.compat.graphs import RESUME, START, is_interrupt_id, task_indices
 from langgraph_multiverse.hashing import digest, link, plain, request_digest
-from langgraph_multiverse.internals import RESUME, START, is_interrupt_id, task_indices
 from langgraph_multiverse.records.run import CallKind, Source
-from langgraph_multiverse.twins import Work, blocking
+from langgraph_multiverse.sync_async import Work, blocking
 
 T = TypeVar("T")
 logger = logging.getLogger("langgraph_multiverse")

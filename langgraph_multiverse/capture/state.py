@@ -8,15 +8,10 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.graph.message import add_messages
 from langgraph.types import Overwrite
 
+from langgraph_multiverse.compat.checkpoints import DeltaSnapshot, TranscriptRef
+from langgraph_multiverse.compat.graphs import END, restore_channels, storable_values
 from langgraph_multiverse.errors import MultiverseError, UsageError
 from langgraph_multiverse.hashing import as_message
-from langgraph_multiverse.internals import (
-    END,
-    DeltaSnapshot,
-    TranscriptRef,
-    restore_channels,
-    storable_values,
-)
 
 
 def address(thread_id: str, checkpoint_id: str | None = None, ns: str = "") -> RunnableConfig:

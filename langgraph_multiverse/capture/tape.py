@@ -20,7 +20,7 @@ from langgraph_multiverse.capture.entries import (
     TurnStart,
     call_label,
 )
-from langgraph_multiverse.internals import ERROR_HANDLER, START
+from langgraph_multiverse.compat.graphs import ERROR_HANDLER, START
 
 Checkpoints = dict[Any, tuple[str, str, str]]
 """By id, and by namespace and superstep: a checkpoint's thread, id and namespace."""

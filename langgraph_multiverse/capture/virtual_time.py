@@ -16,9 +16,9 @@ from functools import partial, update_wrapper
 from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
 from typing import Any
 
-from langgraph_multiverse.capture.callers import in_model_or_handler, is_user_code, is_user_module, module_of
 from langgraph_multiverse.capture.clock import draw_seed, draw_time, draw_uuid
 from langgraph_multiverse.capture.frames import current_frame
+from langgraph_multiverse.compat.stack import in_model_or_handler, is_user_code, is_user_module, module_of
 
 EXACT_DRAWS = 1000
 """A step's first random numbers are the process's own, recorded one by one. The rest share one seed."""

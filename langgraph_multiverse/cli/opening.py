@@ -60,7 +60,7 @@ def open_multiverse(terminal: Terminal, program: Program) -> "Multiverse":
     """The user's graph on the saver of --db. Without --db, on its own saver if that is one of ours."""
     from langgraph_multiverse.cli.graphs import find_graph
     from langgraph_multiverse.cli.values import value_or_object
-    from langgraph_multiverse.internals import copy_graph
+    from langgraph_multiverse.compat.graphs import copy_graph
     from langgraph_multiverse.multiverse import Multiverse
 
     if program.server and not program.server.lower().startswith(("http://", "https://")):

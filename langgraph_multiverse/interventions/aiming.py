@@ -4,9 +4,9 @@ import difflib
 from typing import Any
 
 from langgraph_multiverse.capture.tape import Tape, TapeCall
+from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.internals import START
 from langgraph_multiverse.interventions.aim import Aim, Match, Place
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.survey import Base, Survey

@@ -11,7 +11,7 @@ from langgraph_multiverse.capture.merkle import answers_of, thaw
 from langgraph_multiverse.capture.message_ids import IdDealer, KnownIds
 from langgraph_multiverse.capture.requests import request_messages
 from langgraph_multiverse.capture.tape import Feed, Tape, TapeCall, TapeStep
-from langgraph_multiverse.internals import START
+from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.interventions import responses
 from langgraph_multiverse.interventions.aim import Aim, Match, Place, Subject
 from langgraph_multiverse.interventions.messages import edit_written

@@ -15,7 +15,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair.changes import Change, Fix, changes
 from langgraph_multiverse.repair.rules import Rules, scope_of
 from langgraph_multiverse.repair.sequential import Confirmation, Screen
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 Care = Literal["hasty", "fair", "strict"]
 

@@ -16,7 +16,7 @@ from langgraph_multiverse.repair.masks import Masks, MaskSearch, single_sentence
 from langgraph_multiverse.repair.proposer import Proposer, checked
 from langgraph_multiverse.repair.vetting import Brief, Vetting
 from langgraph_multiverse.replay.session import Stop
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 PART = 0.3
 """The most of the remaining budget that attribution gets, and that masks get before the proposer's turn."""

@@ -19,7 +19,7 @@ from langgraph_multiverse.repair.rules import scope_of
 from langgraph_multiverse.repair.vetting import Brief, Found
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.forks import parse_all
-from langgraph_multiverse.twins import Work, blocking
+from langgraph_multiverse.sync_async import Work, blocking
 
 
 class Winner(NamedTuple):

@@ -14,7 +14,7 @@ from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.bench import Bench
 from langgraph_multiverse.repair.changes import Fix, leaves, reworded, texts
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 SENTENCE_NEEDED = 0.3
 MAX_SENTENCES = 200

@@ -9,7 +9,7 @@ from langgraph_multiverse.records.interventions import Intervention, ToolArgsPat
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.bench import Bench, Care
 from langgraph_multiverse.repair.changes import Change, Fix, reworded, texts
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 MAX_WORDS = 40
 """An edit of more words than this is left at whole sentences."""

@@ -19,7 +19,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.replay.session import LiveRequest
-from langgraph_multiverse.twins import Work, complete, twin
+from langgraph_multiverse.sync_async import Work, complete, twin
 
 MAX_PROPOSALS = 8
 MAX_CHARACTERS = 20_000

@@ -11,7 +11,7 @@ from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.repair.minimise import Shrinker
 from langgraph_multiverse.repair.proposer import Proposer
 from langgraph_multiverse.repair.rules import scope_of
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 
 class Brief(NamedTuple):

@@ -16,9 +16,9 @@ from langgraph_multiverse.capture.merkle import result_of, thaw
 from langgraph_multiverse.capture.message_ids import map_own_result
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.capture.tape import TapeCall
+from langgraph_multiverse.compat.graphs import current_task_writes
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest, plain
-from langgraph_multiverse.internals import current_task_writes
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_result, is_masked, policy_at
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -28,7 +28,7 @@ from langgraph_multiverse.replay.injected import Sight
 from langgraph_multiverse.replay.models import chat_model
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import LiveRequest, Session
-from langgraph_multiverse.twins import Work, blocking, complete, twin
+from langgraph_multiverse.sync_async import Work, blocking, complete, twin
 
 SIMULATOR_PROMPT = (
     "You stand in for a tool in a test of an agent. Given the tool's description, calls of it that really "

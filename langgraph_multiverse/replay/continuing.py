@@ -12,9 +12,9 @@ from langgraph_multiverse.capture.requests import plain_request
 from langgraph_multiverse.capture.sinks import JournalSink
 from langgraph_multiverse.capture.state import snapshot_of
 from langgraph_multiverse.capture.tape import Tape, TapeCall, TapeStep
+from langgraph_multiverse.compat.graphs import subgraph_number
 from langgraph_multiverse.errors import ReplayError, UsageError
 from langgraph_multiverse.hashing import canonical
-from langgraph_multiverse.internals import subgraph_number
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -28,7 +28,7 @@ from langgraph_multiverse.replay.record import Record
 from langgraph_multiverse.replay.session import Plan, Session, Stop
 from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.replay.tracing import trace_metadata
-from langgraph_multiverse.twins import Work, blocking
+from langgraph_multiverse.sync_async import Work, blocking
 
 _CHANCE = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\d\d:\d\d:\d\d\.\d{3,}|\b1\d{9}\.\d{3,}")
 """A uuid, or a time so exact that only a clock gives it."""

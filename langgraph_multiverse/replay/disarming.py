@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from langgraph_multiverse.capture.callers import is_user_code
+from langgraph_multiverse.compat.stack import is_user_code
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions.aim import Aim

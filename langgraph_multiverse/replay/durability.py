@@ -7,7 +7,7 @@ the base run, while the top-level graph saves as suits the replay.
 
 from typing import Any
 
-from langgraph_multiverse import internals
+from langgraph_multiverse.compat.loops import save_now
 
 
 class _Exit(str):
@@ -28,4 +28,4 @@ def of_subgraphs(recorded: str | None, *, in_memory: bool) -> str:
 
 def end_loop(loop: Any) -> None:
     if loop.durability is _SAVES_ITS_END and loop.status == "done":
-        internals.save_now(loop)
+        save_now(loop)

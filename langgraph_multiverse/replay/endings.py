@@ -8,9 +8,9 @@ from langgraph.errors import GraphInterrupt
 
 from langgraph_multiverse.capture.failures import rebuild
 from langgraph_multiverse.capture.tape import Scope, TapeStep
-from langgraph_multiverse.internals import ERROR_HANDLER
+from langgraph_multiverse.compat.graphs import ERROR_HANDLER
 from langgraph_multiverse.replay.playing import Playing
-from langgraph_multiverse.twins import Work, sleep
+from langgraph_multiverse.sync_async import Work, sleep
 
 _SIBLING_WAIT = 2.0
 _TIMEOUT: Any = [

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from langgraph.pregel import Pregel
 
-from langgraph_multiverse import internals
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.capture.merkle import build_run
 from langgraph_multiverse.capture.sinks import AdoptingSink, JournalSink
 from langgraph_multiverse.capture.state import snapshot_of
+from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
 from langgraph_multiverse.errors import NotFoundError, ReplayError, UsageError
 from langgraph_multiverse.interventions.aim import Aim
 from langgraph_multiverse.interventions.cut import Cut
@@ -34,7 +34,7 @@ from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.replay.starts import first_feed, start_before
 from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.twins import Work, blocking, on_a_loop
+from langgraph_multiverse.sync_async import Work, blocking, on_a_loop
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Engine(Forks):
                 f"This graph {has}. Compile it with checkpointer=MultiverseSaver('runs.db'). "
                 "`multiverse migrate` copies the threads of a stock SQLite or PostgreSQL saver."
             )
-        super().__init__(internals.saver_of(graph))
+        super().__init__(saver_of(graph))
         self.graph: Any = graph
         self.store.shared.schemas.add(graph)
         self.policy = as_policy(policy)
@@ -71,7 +71,7 @@ class Engine(Forks):
             for node in getattr(graph, "nodes", {}).values()
             for part in (node.bound, *node.writers)
         ]
-        return any(map(internals.lacks_sync_form, parts))
+        return any(map(lacks_sync_form, parts))
 
     def specs_at(self, path: tuple[str, ...]) -> Mapping[str, Any] | None:
         graph = self.graph

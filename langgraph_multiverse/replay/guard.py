@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 
 from wrapt import register_post_import_hook
 
-from langgraph_multiverse.capture.callers import callers, in_handler, is_user_code, module_of
+from langgraph_multiverse.compat.stack import callers, in_handler, is_user_code, module_of
 from langgraph_multiverse.errors import BlockedCallError
 
 ACTIVE: ContextVar[Any] = ContextVar("multiverse_replay", default=None)

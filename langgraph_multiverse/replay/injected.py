@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.tools import BaseTool
 
-from langgraph_multiverse.internals import injected_arguments
+from langgraph_multiverse.compat.runnables import injected_arguments
 
 _STATELESS = frozenset({"tool_call_id", "store", "context", "stream_writer", "config", "execution_info", "server_info"})
 

@@ -14,15 +14,16 @@ from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.capture.state import snapshot_of
 from langgraph_multiverse.capture.tape import Feed, Tape
 from langgraph_multiverse.capture.tracing import trace_of
+from langgraph_multiverse.compat.graphs import copy_graph, graph_values
+from langgraph_multiverse.compat.loops import holds_whole_state
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.internals import copy_graph, graph_values, holds_whole_state
 from langgraph_multiverse.replay import durability, messages, seams
 from langgraph_multiverse.replay.cached import ReplayedCache
 from langgraph_multiverse.replay.overlay import OverlayStore
 from langgraph_multiverse.replay.recorder import ReplayRecorder
 from langgraph_multiverse.replay.session import SESSION, Halt, Session
 from langgraph_multiverse.replay.threads import Redirected
-from langgraph_multiverse.twins import Abandoned, Emit, Twin, Work, blocking, twin
+from langgraph_multiverse.sync_async import Abandoned, Emit, Twin, Work, blocking, twin
 
 T = TypeVar("T")
 

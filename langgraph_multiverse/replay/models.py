@@ -16,15 +16,15 @@ from langgraph_multiverse.capture.handler import PATCHED_SETTINGS
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.capture.requests import plain_request, request_messages, without_secrets
 from langgraph_multiverse.capture.tape import TapeCall
+from langgraph_multiverse.compat.runnables import invocation_params
 from langgraph_multiverse.hashing import digest, plain
-from langgraph_multiverse.internals import invocation_params
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_proposals, edit_reply, policy_at
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import LiveRequest
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 ASKED: ContextVar[tuple[Place, TapeCall | None] | None] = ContextVar("multiverse_model_call", default=None)
 """Where the model call that is under way stands. It is known before its callbacks fire, and needed after."""

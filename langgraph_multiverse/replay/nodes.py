@@ -8,10 +8,8 @@ from langgraph.errors import ParentCommand
 from langgraph_multiverse.capture.failures import rebuild
 from langgraph_multiverse.capture.merkle import exact_update
 from langgraph_multiverse.capture.tape import TapeStep
+from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.hashing import canonical, digest
-from langgraph_multiverse.internals import (
-    START,
-)
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.replay import messages
@@ -19,7 +17,7 @@ from langgraph_multiverse.replay.endings import end_as_recorded, let_siblings_fi
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import Detour, Session
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 
 class RouterGuard:

@@ -20,7 +20,7 @@ from langgraph_multiverse.interventions.responses import Action, hide_memories
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import Session
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 Key = tuple[tuple[str, ...], str]
 Values = dict[Key, Any]

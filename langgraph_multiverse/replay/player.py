@@ -15,9 +15,9 @@ from langgraph_multiverse.capture.merkle import answers_of, exact_input, thaw
 from langgraph_multiverse.capture.message_ids import mentions_old_messages, retarget
 from langgraph_multiverse.capture.state import address, snapshot_of
 from langgraph_multiverse.capture.tape import Feed
+from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.internals import START
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
@@ -29,7 +29,7 @@ from langgraph_multiverse.replay.invoker import Invoker
 from langgraph_multiverse.replay.questions import Question, is_answered_later, match_answers, went_unanswered
 from langgraph_multiverse.replay.recorder import ReplayRecorder
 from langgraph_multiverse.replay.starts import Start
-from langgraph_multiverse.twins import Work, blocking, complete
+from langgraph_multiverse.sync_async import Work, blocking, complete
 
 
 class Player(Invoker):

@@ -13,13 +13,13 @@ from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.merkle import exact_response
 from langgraph_multiverse.capture.recorder import repeatable
 from langgraph_multiverse.capture.tape import Scope, TapeCall, TapeStep
+from langgraph_multiverse.compat.graphs import skip_subgraphs, subgraph_number
 from langgraph_multiverse.hashing import request_digest
-from langgraph_multiverse.internals import skip_subgraphs, subgraph_number
 from langgraph_multiverse.interventions.aim import Aim, Place
 from langgraph_multiverse.interventions.responses import Action, faults
 from langgraph_multiverse.interventions.survey import reaches
 from langgraph_multiverse.replay.session import Detour, Session
-from langgraph_multiverse.twins import Work, sleep
+from langgraph_multiverse.sync_async import Work, sleep
 
 T = TypeVar("T")
 

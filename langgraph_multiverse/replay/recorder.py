@@ -13,7 +13,7 @@ from langgraph_multiverse.interventions.responses import Action, edit_arguments
 from langgraph_multiverse.replay.actions import Attempt
 from langgraph_multiverse.replay.playing import Playing, playing_of
 from langgraph_multiverse.replay.session import Halt, Session
-from langgraph_multiverse.twins import Work, twin
+from langgraph_multiverse.sync_async import Work, twin
 
 T = TypeVar("T")
 

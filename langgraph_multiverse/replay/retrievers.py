@@ -16,7 +16,7 @@ from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.playing import Playing, playing_of
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.replay.wrapping import Proceed, stand_in
-from langgraph_multiverse.twins import Work, twin
+from langgraph_multiverse.sync_async import Work, twin
 
 
 def call_retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = None, **options: Any) -> Work[Any]:

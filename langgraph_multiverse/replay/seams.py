@@ -12,11 +12,13 @@ from langchain_core.outputs import ChatResult
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import BaseTool
 
-from langgraph_multiverse import internals
 from langgraph_multiverse.capture import effects
-from langgraph_multiverse.capture.callers import in_model_or_handler
 from langgraph_multiverse.capture.frames import FRAMES, frame_under
 from langgraph_multiverse.capture.handler import RecordingHandler
+from langgraph_multiverse.compat.graphs import count_body_steps, seams, with_durability, wrap_own_resources
+from langgraph_multiverse.compat.loops import holds_whole_state, skip_exit_checkpoint
+from langgraph_multiverse.compat.runnables import MODEL_ANSWERS
+from langgraph_multiverse.compat.stack import in_model_or_handler
 from langgraph_multiverse.replay import durability, guard, models
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.nodes import RouterGuard, run_node
@@ -29,7 +31,7 @@ from langgraph_multiverse.replay.supersteps import before_superstep
 from langgraph_multiverse.replay.tools import call_tool
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.replay.wrapping import Proceed, is_active, refuse_unrecorded, wrap_pair
-from langgraph_multiverse.twins import Work, run_async, run_sync, twin
+from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 _lock = threading.Lock()
 _installed = False
@@ -41,15 +43,15 @@ def install() -> None:
         if _installed:
             return
         guard.install()
-        sequence, loop = internals.seams()
+        sequence, loop = seams()
         wrap_pair(sequence, "invoke", "ainvoke", _node, _in_session)
         wrap_pair(BaseChatModel, "generate", "agenerate", _generate)
-        wrap_pair(BaseChatModel, *internals.MODEL_ANSWERS, _answer)
+        wrap_pair(BaseChatModel, *MODEL_ANSWERS, _answer)
         wrap_pair(BaseTool, "run", "arun", call_tool)
         wrap_pair(BaseRetriever, "invoke", "ainvoke", call_retriever)
         wrap_streams()
         loop.tick = _ticking(loop.tick)
-        internals.wrap_own_resources(_own_resources)
+        wrap_own_resources(_own_resources)
         effects.unrecorded_effect_hooks.append(refuse_unrecorded)
         _installed = True
 
@@ -75,8 +77,8 @@ def _ticking(tick: Callable[[Any], bool]) -> Callable[[Any], bool]:
             loop.stop, session.stop_at = session.stop_at or loop.stop, None
         if more := tick(loop):
             before_superstep(session, loop)
-        elif loop is session.loop and session.ends_in_memory and internals.holds_whole_state(loop):
-            internals.skip_exit_checkpoint(loop)
+        elif loop is session.loop and session.ends_in_memory and holds_whole_state(loop):
+            skip_exit_checkpoint(loop)
         else:
             durability.end_loop(loop)
         return more
@@ -130,11 +132,11 @@ class _Body:
 
 
 def _node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> Work[Any]:
-    session, own_steps = _session_of(config), internals.count_body_steps(sequence)
+    session, own_steps = _session_of(config), count_body_steps(sequence)
     if session is None or own_steps is None:
         return (yield from proceed(sequence, state, config, **kwargs))
     if SESSION in config["configurable"] and "|" not in config["configurable"]["checkpoint_ns"]:
-        config = internals.with_durability(config, session.durability_of_subgraphs)
+        config = with_durability(config, session.durability_of_subgraphs)
     router_guard = RouterGuard(session)
     guarded = object.__new__(type(sequence))
     guarded.__dict__.update(

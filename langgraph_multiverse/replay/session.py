@@ -21,7 +21,7 @@ from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay.guard import ACTIVE, Stopped
 from langgraph_multiverse.replay.record import Record
 from langgraph_multiverse.replay.source import Source
-from langgraph_multiverse.twins import Work
+from langgraph_multiverse.sync_async import Work
 
 T = TypeVar("T")
 

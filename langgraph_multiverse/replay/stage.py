@@ -30,7 +30,7 @@ from langgraph_multiverse.replay.session import Meter, Plan, Session, Stop
 from langgraph_multiverse.replay.starts import Start, first_feed, start_before, start_within
 from langgraph_multiverse.replay.threads import Scratch
 from langgraph_multiverse.replay.tracing import trace_metadata
-from langgraph_multiverse.twins import Work, blocking
+from langgraph_multiverse.sync_async import Work, blocking
 
 MAX_STARTS = 200
 """How many copies of the state a stage keeps. A rollout between two runs the kept steps again, from the record."""

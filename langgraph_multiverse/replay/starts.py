@@ -10,8 +10,10 @@ from langgraph_multiverse.capture.entries import Entry
 from langgraph_multiverse.capture.sinks import Held, clone
 from langgraph_multiverse.capture.state import address, self_contained_values
 from langgraph_multiverse.capture.tape import Feed
+from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
+from langgraph_multiverse.compat.graphs import storable_values
+from langgraph_multiverse.compat.loops import has_untracked_value
 from langgraph_multiverse.errors import NotRecordedError
-from langgraph_multiverse.internals import DeltaSnapshot, has_untracked_value, storable_values
 from langgraph_multiverse.replay.history import as_recorded
 from langgraph_multiverse.replay.source import Source
 

@@ -11,11 +11,11 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import ensure_config
 
-from langgraph_multiverse import internals
 from langgraph_multiverse.capture.handler import RELAYED
+from langgraph_multiverse.compat.runnables import MODEL_EVENT_STREAMS
 from langgraph_multiverse.replay import models
 from langgraph_multiverse.replay.wrapping import is_active
-from langgraph_multiverse.twins import run_async, run_sync, twin
+from langgraph_multiverse.sync_async import run_async, run_sync, twin
 
 
 class _Relay(BaseChatModel):
@@ -80,5 +80,5 @@ def wrap_streams() -> None:
 
     wrap("stream", lambda ask, _: ask.stream())
     wrap("astream", lambda ask, _: ask.astream())
-    for name in internals.MODEL_EVENT_STREAMS:
+    for name in MODEL_EVENT_STREAMS:
         wrap(name, lambda ask, original: original(_Relay(ask=ask), "", {"callbacks": [], "metadata": {RELAYED: True}}))

@@ -6,8 +6,8 @@ from typing import Any
 
 from langchain_core.tools import BaseTool
 
-from langgraph_multiverse import internals
 from langgraph_multiverse.capture.frames import CallFrame, current_frame, frame_under
+from langgraph_multiverse.compat.runnables import config_parameter, format_tool_output, visible_arguments
 from langgraph_multiverse.interventions.responses import Action, edit_arguments
 from langgraph_multiverse.replay.actions import Attempt
 from langgraph_multiverse.replay.guard import ACTIVE
@@ -15,7 +15,7 @@ from langgraph_multiverse.replay.injected import sight_of
 from langgraph_multiverse.replay.playing import playing_of
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.replay.wrapping import Proceed, refuse_unrecorded, stand_in
-from langgraph_multiverse.twins import Work, complete, run_sync, twin
+from langgraph_multiverse.sync_async import Work, complete, run_sync, twin
 
 # Their tools only hand over to another agent, or call the retriever or the store, which are recorded themselves.
 _TRANSPARENT_TOOLS = (
@@ -35,7 +35,7 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
         return ACTIVE.get().session.permitted(partial(proceed, tool, tool_input, *args, **options))  # type: ignore[no-any-return]
     is_mapping, call_id = isinstance(tool_input, dict), options.get("tool_call_id")
     given = tool_input if is_mapping else {"input": tool_input}
-    visible = internals.visible_arguments(tool, given)
+    visible = visible_arguments(tool, given)
     hint = playing.stands_for_action("tool", tool.name, owner.label, visible)
     place = playing.session.place(playing.step, "call", "tool", hint)
     arguments = edit_arguments(playing.session.aims, place, Action(tool.name, call_id, visible))
@@ -64,7 +64,7 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
 def _run_tool(tool: Any, args: Any, kwargs: Any, run_manager: Any, config: Any, call_id: str | None) -> Work[Any]:
     def with_extras(method: Any, declared_by: Any) -> Any:
         extras = {"run_manager": run_manager} if "run_manager" in inspect.signature(declared_by).parameters else {}
-        parameter = internals.config_parameter(declared_by)
+        parameter = config_parameter(declared_by)
         return partial(method, *args, **kwargs, **extras, **({parameter: config} if parameter else {}))
 
     def synchronously() -> Any:
@@ -77,4 +77,4 @@ def _run_tool(tool: Any, args: Any, kwargs: Any, run_manager: Any, config: Any, 
 
     result = yield from twin(synchronously, asynchronously)
     content, artifact = result if tool.response_format == "content_and_artifact" else (result, None)
-    return internals.format_tool_output(content, artifact, call_id, tool.name)
+    return format_tool_output(content, artifact, call_id, tool.name)

@@ -8,7 +8,7 @@ from typing import Any
 from langgraph_multiverse.replay.actions import unrecorded_action
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.session import Permit
-from langgraph_multiverse.twins import Work, run_async, run_sync, twin
+from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 Proceed = Callable[..., Work[Any]]
 """Calls the original method, in whichever form the caller used."""

@@ -16,8 +16,8 @@ from langgraph.types import Command, Overwrite, Send
 from ormsgpack import Ext, Fragment, MsgpackEncodeError
 from xxhash import xxh3_64_intdigest
 
+from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.errors import LimitError
-from langgraph_multiverse.internals import DeltaSnapshot
 from langgraph_multiverse.store import nodes
 from langgraph_multiverse.store.cache import Cache
 from langgraph_multiverse.store.ids import pack_id

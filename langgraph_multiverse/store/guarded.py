@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langgraph_multiverse.internals import listed_classes, schema_classes
+from langgraph_multiverse.compat.checkpoints import listed_classes, schema_classes
 from langgraph_multiverse.store.freezing import speaks_msgpack
 from langgraph_multiverse.store.inert import InertSerializer
 

@@ -16,7 +16,7 @@ from langgraph.checkpoint.serde import jsonplus
 from langgraph.store.base import Item, SearchItem
 from langgraph.types import Command, Interrupt, Overwrite, Send
 
-from langgraph_multiverse.internals import DeltaSnapshot, TranscriptRef
+from langgraph_multiverse.compat.checkpoints import DeltaSnapshot, TranscriptRef
 from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, unpack
 
 _CLASSES: list[Any] = [

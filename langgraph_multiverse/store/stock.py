@@ -11,8 +11,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import TASKS
 from ormsgpack import Ext, Fragment, MsgpackEncodeError
 
+from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.errors import StorageError
-from langgraph_multiverse.internals import DeltaSnapshot
 from langgraph_multiverse.store.database import Database, Session, batches
 from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, pack, unpack
 

@@ -6,7 +6,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Command, Overwrite, Send
 
-from langgraph_multiverse.internals import DeltaSnapshot
+from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.store import nodes
 from langgraph_multiverse.store.ids import unpack_id
 from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, POINTER, Links, Node, pack, unpack

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from langgraph_multiverse.compat.checkpoints import Transcript, TranscriptEntry, TranscriptRef, TranscriptWrite
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.internals import Transcript, TranscriptEntry, TranscriptRef, TranscriptWrite
 from langgraph_multiverse.store.checkpoints import Stored, find, shape_of
 from langgraph_multiverse.store.freezing import Freezer
 from langgraph_multiverse.store.ids import pack_id, sort_key, unpack_id

@@ -8,7 +8,7 @@ from langchain.agents import create_agent
 
 from langgraph_multiverse import MultiverseError, MultiverseSaver, UsageError
 from langgraph_multiverse.analysis.rollouts import Rollouts
-from langgraph_multiverse.twins import run_sync
+from langgraph_multiverse.sync_async import run_sync
 from tests.support.providers import Provider
 from tests.support.worlds import Chain, Scripted, Slip, is_right, recorded
 

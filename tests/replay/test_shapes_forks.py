@@ -12,7 +12,7 @@ from langgraph_multiverse import (
 )
 from langgraph_multiverse.hashing import canonical
 from langgraph_multiverse.replay.stage import open_stage
-from langgraph_multiverse.twins import run_sync
+from langgraph_multiverse.sync_async import run_sync
 from tests.support.shapes import SHAPES, assert_reproduces, record_shape
 
 

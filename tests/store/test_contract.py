@@ -19,8 +19,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
+from langgraph_multiverse.compat.checkpoints import TranscriptEntry, TranscriptRef, TranscriptWrite
 from langgraph_multiverse.errors import LimitError, NotFoundError, StorageError, UsageError
-from langgraph_multiverse.internals import TranscriptEntry, TranscriptRef, TranscriptWrite
 from langgraph_multiverse.saver import MultiverseSaver
 from tests.support.savers import CHANNELS, chat, encrypted, put, say, texts, thread
 from tests.support.transcripts import Player, conversations

@@ -10,7 +10,7 @@ from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.base import TranscriptConflictError, empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 
-from langgraph_multiverse.internals import TranscriptEntry, TranscriptRef, TranscriptWrite
+from langgraph_multiverse.compat.checkpoints import TranscriptEntry, TranscriptRef, TranscriptWrite
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import segments
 from tests.support.savers import noise, thread

@@ -22,8 +22,8 @@ from langgraph.store.base import Item
 from langgraph.types import Command, Interrupt, Overwrite, Send
 from pydantic import BaseModel
 
+from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.errors import LimitError
-from langgraph_multiverse.internals import DeltaSnapshot
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, freezing, ids, nodes
 from tests.support.savers import noise, put, stored_bytes, thread, values_at

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from langgraph_multiverse.twins import Emit, complete, iterate_sync, on_a_loop, run_sync
+from langgraph_multiverse.sync_async import Emit, complete, iterate_sync, on_a_loop, run_sync
 
 
 async def running_loop():

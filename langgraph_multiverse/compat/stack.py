@@ -12,7 +12,7 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseLanguageModel
 
-from langgraph_multiverse.internals import RUNNABLES
+from langgraph_multiverse.compat.graphs import RUNNABLES
 
 _OURS = "langgraph_multiverse."
 _MODEL_METHODS = frozenset({"_generate", "_agenerate", "_stream", "_astream", "_call", "_acall"})
