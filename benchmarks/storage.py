@@ -35,7 +35,7 @@ from psycopg_pool import AsyncConnectionPool
 
 import langgraph_multiverse
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.store.database import is_postgres
+from langgraph_multiverse.store.db.database import is_postgres
 from tests.support.postgres import new_database
 from tests.support.transcripts import Player, conversations, joined
 

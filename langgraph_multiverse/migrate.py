@@ -15,13 +15,14 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_multiverse.errors import NotFoundError, StorageError, UsageError
-from langgraph_multiverse.store import InertSerializer, Store, checkpoints, documents, schema, stock
+from langgraph_multiverse.store import InertSerializer, Store, checkpoints, documents, stock
 from langgraph_multiverse.store.checkpoints import Stored
-from langgraph_multiverse.store.database import Session, is_postgres
-from langgraph_multiverse.store.freezing import speaks_msgpack
-from langgraph_multiverse.store.ids import pack_name, sort_key
+from langgraph_multiverse.store.codec.freezing import speaks_msgpack
+from langgraph_multiverse.store.codec.ids import pack_name, sort_key
+from langgraph_multiverse.store.codec.nodes import pack
+from langgraph_multiverse.store.db import schema
+from langgraph_multiverse.store.db.database import Session, is_postgres
 from langgraph_multiverse.store.log import CHECKPOINT, WRITES, Log
-from langgraph_multiverse.store.nodes import pack
 from langgraph_multiverse.store.shared import Shared, connect
 from langgraph_multiverse.store.stock import StockCheckpoint
 from langgraph_multiverse.store.writing import place_of

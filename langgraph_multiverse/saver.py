@@ -24,10 +24,10 @@ from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.base import collector_paused
 from langgraph_multiverse.store import Store, checkpoints, listing, removal, transcripts, writing
 from langgraph_multiverse.store.checkpoints import Stored
-from langgraph_multiverse.store.database import Session, batches, marks
-from langgraph_multiverse.store.ids import pack_name, unpack_name
+from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
+from langgraph_multiverse.store.codec.nodes import Links
+from langgraph_multiverse.store.db.database import Session, batches, marks
 from langgraph_multiverse.store.log import Log
-from langgraph_multiverse.store.nodes import Links
 from langgraph_multiverse.store.shared import Shared
 
 

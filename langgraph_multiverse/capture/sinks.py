@@ -10,8 +10,8 @@ from langgraph.types import Command
 
 from langgraph_multiverse.capture.entries import Entry, Kept, encode
 from langgraph_multiverse.store import Store
-from langgraph_multiverse.store.nodes import MESSAGE_CLASSES
-from langgraph_multiverse.store.thawing import build_message
+from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES
+from langgraph_multiverse.store.codec.thawing import build_message
 
 _IMMUTABLE = frozenset({str, TextAccessor, int, float, bool, bytes, type(None)})
 

@@ -20,10 +20,10 @@ from langgraph_multiverse.capture.merkle import exact_input, exact_response, exa
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.run import CallKind, Source
 from langgraph_multiverse.records.targets import tool_name
-from langgraph_multiverse.store.ids import sort_key, unpack_id
+from langgraph_multiverse.store.codec.ids import sort_key, unpack_id
+from langgraph_multiverse.store.codec.nodes import fields_of
+from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.log import TRANSCRIPT
-from langgraph_multiverse.store.nodes import fields_of
-from langgraph_multiverse.store.thawing import Frozen
 from langgraph_multiverse.store.transfer import Row
 
 _Time = Annotated[float, Field(strict=True, ge=0, lt=1e11)]

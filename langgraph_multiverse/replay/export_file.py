@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from langgraph_multiverse.errors import CorruptionError, FormatVersionError, LimitError, UsageError
 from langgraph_multiverse.records.base import Record, explain
-from langgraph_multiverse.store.nodes import pack, unpack
+from langgraph_multiverse.store.codec.nodes import pack, unpack
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 256 * 2**20

@@ -1,10 +1,10 @@
 """Content-addressed storage on SQLite and PostgreSQL."""
 
 from langgraph_multiverse.store.checkpoints import CheckpointHeader
-from langgraph_multiverse.store.inert import InertSerializer
+from langgraph_multiverse.store.codec.inert import InertSerializer
+from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.shared import Watcher
 from langgraph_multiverse.store.store import Store
-from langgraph_multiverse.store.thawing import Frozen
 from langgraph_multiverse.store.threads import ThreadInfo
 from langgraph_multiverse.store.verification import Verification
 

@@ -5,10 +5,10 @@ import os
 from datetime import UTC, datetime
 from typing import Any
 
-from langgraph_multiverse.store.database import Session
-from langgraph_multiverse.store.nodes import pack, unpack
-from langgraph_multiverse.store.schema import set_meta
-from langgraph_multiverse.store.sealing import Sealer, damaged
+from langgraph_multiverse.store.codec.nodes import pack, unpack
+from langgraph_multiverse.store.codec.sealing import Sealer, damaged
+from langgraph_multiverse.store.db.database import Session
+from langgraph_multiverse.store.db.schema import set_meta
 
 _HASH_BYTES = 16
 _HEAD = "SELECT value FROM multiverse_meta WHERE name = 'audit'"

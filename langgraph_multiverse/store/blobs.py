@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from langgraph_multiverse.store.cache import Cache
-from langgraph_multiverse.store.compression import STREAM_BYTES, Stream
-from langgraph_multiverse.store.database import Session, batches, marks
-from langgraph_multiverse.store.nodes import NO_LINKS, Node
-from langgraph_multiverse.store.sealing import Sealer, damaged, mask
+from langgraph_multiverse.store.codec.compression import STREAM_BYTES, Stream
+from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node
+from langgraph_multiverse.store.codec.sealing import Sealer, damaged, mask
+from langgraph_multiverse.store.db.database import Session, batches, marks
 
 _OPEN_STREAMS = 16
 _HELD = "SELECT blob FROM multiverse_holds WHERE address = column1"

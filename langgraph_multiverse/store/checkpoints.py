@@ -16,8 +16,8 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_multiverse.store.freezing import Freezer
-from langgraph_multiverse.store.ids import (
+from langgraph_multiverse.store.codec.freezing import Freezer
+from langgraph_multiverse.store.codec.ids import (
     id_of,
     pack_id,
     pack_time,
@@ -26,10 +26,10 @@ from langgraph_multiverse.store.ids import (
     unpack_name,
     unpack_time,
 )
+from langgraph_multiverse.store.codec.nodes import POINTER, Links, Node, record, unpack
+from langgraph_multiverse.store.codec.sealing import damaged
+from langgraph_multiverse.store.codec.thawing import thaw
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Row
-from langgraph_multiverse.store.nodes import POINTER, Links, Node, record, unpack
-from langgraph_multiverse.store.sealing import damaged
-from langgraph_multiverse.store.thawing import thaw
 
 _SECRET = re.compile(
     r"((api|access|private|secret|license)[-_]?key|secret|password|passwd|token|authorization|credentials?"

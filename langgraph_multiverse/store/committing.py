@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from langgraph_multiverse.store.database import Session
-from langgraph_multiverse.store.grouping import Line
+from langgraph_multiverse.store.db.database import Session
+from langgraph_multiverse.store.db.group_commit import Line
 from langgraph_multiverse.store.journal import Batch
 from langgraph_multiverse.store.log import Entry, Log, Tools
 from langgraph_multiverse.store.shared import Shared

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from langgraph_multiverse.store.database import Session
-from langgraph_multiverse.store.ids import pack_name
+from langgraph_multiverse.store.codec.ids import pack_name
+from langgraph_multiverse.store.codec.nodes import unpack
+from langgraph_multiverse.store.codec.sealing import Sealer, damaged
+from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.log import Log
-from langgraph_multiverse.store.nodes import unpack
-from langgraph_multiverse.store.sealing import Sealer, damaged
 
 
 def name_of(sealer: Sealer, document_id: str) -> bytes:

@@ -14,13 +14,13 @@ from pydantic import ConfigDict, TypeAdapter
 
 from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.hashing import canonical, plain
-from langgraph_multiverse.store import nodes
-from langgraph_multiverse.store.freezing import Freezer
-from langgraph_multiverse.store.guarded import GUARDED, Guarding, Schemas
-from langgraph_multiverse.store.inert import InertSerializer
+from langgraph_multiverse.store.codec import nodes
+from langgraph_multiverse.store.codec.freezing import Freezer
+from langgraph_multiverse.store.codec.inert import InertSerializer
+from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node, links_of, pack, tagged, unpack
+from langgraph_multiverse.store.codec.thawing import thaw
+from langgraph_multiverse.store.codec.untrusted import GUARDED, Guarding, Schemas
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES
-from langgraph_multiverse.store.nodes import NO_LINKS, Node, links_of, pack, tagged, unpack
-from langgraph_multiverse.store.thawing import thaw
 
 MAX_EXPANDED_BYTES = 512 * 2**20
 """Of one value with its shared parts spelled out. A few blobs that each point twice at the last can be any size."""

@@ -9,11 +9,11 @@ from typing import Any
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from ormsgpack import Fragment
 
-from langgraph_multiverse.store.database import batches
+from langgraph_multiverse.store.codec.nodes import Node, links_of, pack, unpack
+from langgraph_multiverse.store.codec.sealing import damaged
+from langgraph_multiverse.store.codec.thawing import Frozen
+from langgraph_multiverse.store.db.database import batches
 from langgraph_multiverse.store.log import JOURNAL, JOURNAL_SPACE, Log, Row, portable
-from langgraph_multiverse.store.nodes import Node, links_of, pack, unpack
-from langgraph_multiverse.store.sealing import damaged
-from langgraph_multiverse.store.thawing import Frozen
 
 Buffered = tuple[bytes | None, Node]  # Its run, and its record.
 

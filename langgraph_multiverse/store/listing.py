@@ -11,11 +11,11 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from langgraph_multiverse.records.base import collector_paused
 from langgraph_multiverse.store.checkpoints import Stored, gather, metadata_of, tuple_of
-from langgraph_multiverse.store.database import Session, marks
-from langgraph_multiverse.store.ids import pack_name, sort_key, unpack_name
+from langgraph_multiverse.store.codec.ids import pack_name, sort_key, unpack_name
+from langgraph_multiverse.store.codec.nodes import Links
+from langgraph_multiverse.store.codec.sealing import damaged
+from langgraph_multiverse.store.db.database import Session, marks
 from langgraph_multiverse.store.log import CHECKPOINT, Log
-from langgraph_multiverse.store.nodes import Links
-from langgraph_multiverse.store.sealing import damaged
 from langgraph_multiverse.store.store import Store
 
 Key = tuple[bytes, bytes, bytes]  # Thread, namespace, checkpoint.

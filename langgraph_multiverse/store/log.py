@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from langgraph_multiverse.store.blobs import Blobs
-from langgraph_multiverse.store.database import Session, marks
-from langgraph_multiverse.store.freezing import Freezer
-from langgraph_multiverse.store.ids import id_of, pack_name, unpack_name
-from langgraph_multiverse.store.nodes import (
+from langgraph_multiverse.store.codec.freezing import Freezer
+from langgraph_multiverse.store.codec.ids import id_of, pack_name, unpack_name
+from langgraph_multiverse.store.codec.nodes import (
     ADDRESS_BYTES,
     NO_LINKS,
     POINTER,
@@ -22,7 +21,8 @@ from langgraph_multiverse.store.nodes import (
     split,
     unpack,
 )
-from langgraph_multiverse.store.sealing import Sealer, damaged
+from langgraph_multiverse.store.codec.sealing import Sealer, damaged
+from langgraph_multiverse.store.db.database import Session, marks
 from langgraph_multiverse.store.segments import NUMBER_BITS, Segments
 
 CHECKPOINT, WRITES, TRANSCRIPT, JOURNAL, INDEX = range(5)

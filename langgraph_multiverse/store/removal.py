@@ -7,8 +7,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.store import transcripts
 from langgraph_multiverse.store.checkpoints import Stored, gather, metadata_of, shape_of
-from langgraph_multiverse.store.database import Session
-from langgraph_multiverse.store.ids import id_of, pack_name, unpack_name
+from langgraph_multiverse.store.codec.ids import id_of, pack_name, unpack_name
+from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES, Log, Row, Tools, now
 
 Place = tuple[bytes, bytes]  # A checkpoint's namespace and id.

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from langgraph_multiverse.store.blobs import Blobs
-from langgraph_multiverse.store.compression import STREAM_BYTES, Stream
-from langgraph_multiverse.store.database import Session
-from langgraph_multiverse.store.nodes import NO_LINKS, Node, join, pack, split, unpack
-from langgraph_multiverse.store.sealing import damaged
+from langgraph_multiverse.store.codec.compression import STREAM_BYTES, Stream
+from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node, join, pack, split, unpack
+from langgraph_multiverse.store.codec.sealing import damaged
+from langgraph_multiverse.store.db.database import Session
 
 SEGMENT_BLOBS = 256
 SEGMENT_BYTES = 32 * 2**10

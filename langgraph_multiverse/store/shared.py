@@ -14,15 +14,15 @@ from langgraph.checkpoint.serde.base import CipherProtocol
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.cache import Cache
-from langgraph_multiverse.store.database import Database, T, is_postgres
-from langgraph_multiverse.store.freezing import Seen
-from langgraph_multiverse.store.grouping import Line
-from langgraph_multiverse.store.guarded import Schemas
+from langgraph_multiverse.store.codec.freezing import Seen
+from langgraph_multiverse.store.codec.nodes import Node
+from langgraph_multiverse.store.codec.untrusted import Schemas
+from langgraph_multiverse.store.db.database import Database, T, is_postgres
+from langgraph_multiverse.store.db.group_commit import Line
+from langgraph_multiverse.store.db.schema import open_schema
+from langgraph_multiverse.store.db.sqlite import Mode, Sqlite
 from langgraph_multiverse.store.journal import Buffered
 from langgraph_multiverse.store.log import Entry
-from langgraph_multiverse.store.nodes import Node
-from langgraph_multiverse.store.schema import open_schema
-from langgraph_multiverse.store.sqlite import Mode, Sqlite
 
 CACHE_BYTES = 12 * 2**20  # Of each generation of each of the two caches.
 WORKERS = 8
@@ -102,7 +102,7 @@ def connect(location: str | os.PathLike[str], mode: Mode) -> Database:
     if not is_postgres(location):
         return Sqlite(location, mode)
     try:
-        from langgraph_multiverse.store.postgres import Postgres
+        from langgraph_multiverse.store.db.postgres import Postgres
     except ImportError as error:
         raise UsageError("PostgreSQL needs an extra: pip install 'langgraph-multiverse[postgres]'") from error
     return Postgres(str(location))

@@ -13,8 +13,8 @@ from ormsgpack import Ext, Fragment, MsgpackEncodeError
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.errors import StorageError
-from langgraph_multiverse.store.database import Database, Session, batches
-from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, pack, unpack
+from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES, pack, unpack
+from langgraph_multiverse.store.db.database import Database, Session, batches
 
 _MESSAGES = {(kind.__module__, kind.__name__): kind for kind in MESSAGE_CLASSES}
 _PAGE = 32

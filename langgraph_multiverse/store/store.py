@@ -11,15 +11,15 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph_multiverse.errors import LimitError, NotFoundError, UsageError
 from langgraph_multiverse.store import audit, checkpoints, documents, journal, removal
 from langgraph_multiverse.store.checkpoints import CheckpointHeader
+from langgraph_multiverse.store.codec.freezing import Freezer
+from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
+from langgraph_multiverse.store.codec.nodes import MAX_VALUE_BYTES, pack, record
+from langgraph_multiverse.store.codec.thawing import Frozen
+from langgraph_multiverse.store.codec.untrusted import Guarding
 from langgraph_multiverse.store.committing import Change, Opening, commit
-from langgraph_multiverse.store.database import Session, T, batches
-from langgraph_multiverse.store.freezing import Freezer
-from langgraph_multiverse.store.guarded import Guarding
-from langgraph_multiverse.store.ids import pack_name, unpack_name
+from langgraph_multiverse.store.db.database import Session, T, batches
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
-from langgraph_multiverse.store.nodes import MAX_VALUE_BYTES, pack, record
 from langgraph_multiverse.store.shared import Shared, Watcher
-from langgraph_multiverse.store.thawing import Frozen
 from langgraph_multiverse.store.threads import Selection, ThreadInfo
 from langgraph_multiverse.store.verification import Verification, verify
 

@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from langgraph_multiverse.store.database import Session
-from langgraph_multiverse.store.ids import moment, pack_name, unpack_name
+from langgraph_multiverse.store.codec.ids import moment, pack_name, unpack_name
+from langgraph_multiverse.store.db.database import Session
 
 
 class ThreadInfo(NamedTuple):

@@ -9,11 +9,11 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_multiverse.compat.checkpoints import Transcript, TranscriptEntry, TranscriptRef, TranscriptWrite
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.store.checkpoints import Stored, find, shape_of
-from langgraph_multiverse.store.freezing import Freezer
-from langgraph_multiverse.store.ids import pack_id, sort_key, unpack_id
+from langgraph_multiverse.store.codec.freezing import Freezer
+from langgraph_multiverse.store.codec.ids import pack_id, sort_key, unpack_id
+from langgraph_multiverse.store.codec.nodes import record
+from langgraph_multiverse.store.codec.thawing import thaw
 from langgraph_multiverse.store.log import TRANSCRIPT, TRANSCRIPT_SPACE, Log, Row
-from langgraph_multiverse.store.nodes import record
-from langgraph_multiverse.store.thawing import thaw
 
 
 class Part(NamedTuple):

@@ -7,13 +7,23 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from langgraph_multiverse.errors import NotFoundError, UsageError
 from langgraph_multiverse.store import checkpoints, documents
-from langgraph_multiverse.store.database import Session
-from langgraph_multiverse.store.ids import pack_name
+from langgraph_multiverse.store.codec.ids import pack_name
+from langgraph_multiverse.store.codec.nodes import (
+    ADDRESS_BYTES,
+    NO_LINKS,
+    Node,
+    fields_of,
+    join,
+    pack,
+    record,
+    split,
+    unpack,
+)
+from langgraph_multiverse.store.codec.thawing import Frozen
+from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.inspection import Inspector
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
-from langgraph_multiverse.store.nodes import ADDRESS_BYTES, NO_LINKS, Node, fields_of, join, pack, record, split, unpack
 from langgraph_multiverse.store.store import Store
-from langgraph_multiverse.store.thawing import Frozen
 
 _RUN_FIELD = {CHECKPOINT: 3, JOURNAL: 0}
 

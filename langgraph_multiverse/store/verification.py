@@ -6,10 +6,10 @@ from functools import partial
 
 from langgraph_multiverse.errors import StorageError
 from langgraph_multiverse.store import audit, documents
-from langgraph_multiverse.store.database import Database, Session
+from langgraph_multiverse.store.codec.sealing import damaged
+from langgraph_multiverse.store.db.database import Database, Session
 from langgraph_multiverse.store.journal import checksum
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, Log, Tools
-from langgraph_multiverse.store.sealing import damaged
 
 
 @dataclass

@@ -6,11 +6,11 @@ thread, or on one that was itself late.
 
 from collections.abc import Callable
 
+from langgraph_multiverse.store.codec.ids import pack_name, sort_key
+from langgraph_multiverse.store.codec.nodes import Node
 from langgraph_multiverse.store.committing import Change, Opening, logger
-from langgraph_multiverse.store.database import Session
-from langgraph_multiverse.store.ids import pack_name, sort_key
+from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
-from langgraph_multiverse.store.nodes import Node
 from langgraph_multiverse.store.store import Store
 
 Place = tuple[bytes, bytes]

@@ -27,7 +27,7 @@ from langgraph_multiverse import (
     UsageError,
 )
 from langgraph_multiverse.replay import export, export_file
-from langgraph_multiverse.store import nodes
+from langgraph_multiverse.store.codec import nodes
 from tests.support.fares import STUBS, Fares, refunds_the_fare
 from tests.support.shapes import World
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from langgraph_multiverse.store.compression import Stream, compress, decompress
+from langgraph_multiverse.store.codec.compression import Stream, compress, decompress
 
 pieces = st.builds(lambda data, times: data * times, st.binary(min_size=1, max_size=80), st.sampled_from([1, 5, 3000]))
 

@@ -13,7 +13,7 @@ from langchain_core.messages import HumanMessage
 
 from langgraph_multiverse.errors import StorageError
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.store import postgres
+from langgraph_multiverse.store.db import postgres
 from tests.support.postgres import new_database, server
 from tests.support.savers import chat, noise, processes, put, say, sql, texts, thread, values_at
 

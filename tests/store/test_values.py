@@ -25,7 +25,8 @@ from pydantic import BaseModel
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.errors import LimitError
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.store import InertSerializer, freezing, ids, nodes
+from langgraph_multiverse.store import InertSerializer
+from langgraph_multiverse.store.codec import freezing, ids, nodes
 from tests.support.savers import noise, put, stored_bytes, thread, values_at
 
 SERDE = JsonPlusSerializer(allowed_msgpack_modules=True)

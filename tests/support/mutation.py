@@ -4,7 +4,7 @@ import copy
 
 from ormsgpack import Ext
 
-from langgraph_multiverse.store import nodes
+from langgraph_multiverse.store.codec import nodes
 
 JSON_ODDITIES = [None, True, 0, 1, -1, 2**40, 1.5, "", "x", "/", "é\0", [], [[]], [None], ["x"], {}, {"x": None}]
 ODDITIES = [*JSON_ODDITIES, b"", b"x", float("inf"), 1e18]

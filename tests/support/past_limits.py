@@ -21,7 +21,7 @@ from ormsgpack import Ext
 from langgraph_multiverse import Multiverse, MultiverseSaver, StatePatch
 from langgraph_multiverse.analysis import experiment  # noqa: F401  Its import is no part of a refusal.
 from langgraph_multiverse.replay import export, export_file
-from langgraph_multiverse.store import nodes
+from langgraph_multiverse.store.codec import nodes
 from tests.support.shapes import World
 
 MIB = 2**20

@@ -17,7 +17,7 @@ from langgraph.store.base import Item, SearchItem
 from langgraph.types import Command, Interrupt, Overwrite, Send
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot, TranscriptRef
-from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, unpack
+from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES, unpack
 
 _CLASSES: list[Any] = [
     *MESSAGE_CLASSES,

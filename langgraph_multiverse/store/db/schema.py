@@ -6,8 +6,8 @@ from typing import NamedTuple
 from langgraph.checkpoint.serde.base import CipherProtocol
 
 from langgraph_multiverse.errors import CorruptionError, FormatVersionError, NotFoundError, StorageError
-from langgraph_multiverse.store.database import Database, Session
-from langgraph_multiverse.store.sealing import Sealer, damaged
+from langgraph_multiverse.store.codec.sealing import Sealer, damaged
+from langgraph_multiverse.store.db.database import Database, Session
 
 FORMAT_VERSION = 1
 

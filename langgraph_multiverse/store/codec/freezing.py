@@ -18,11 +18,11 @@ from xxhash import xxh3_64_intdigest
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.errors import LimitError
-from langgraph_multiverse.store import nodes
 from langgraph_multiverse.store.cache import Cache
-from langgraph_multiverse.store.ids import pack_id
-from langgraph_multiverse.store.nodes import NO_LINKS, Node, links_of, pack, tagged
-from langgraph_multiverse.store.sealing import Sealer
+from langgraph_multiverse.store.codec import nodes
+from langgraph_multiverse.store.codec.ids import pack_id
+from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node, links_of, pack, tagged
+from langgraph_multiverse.store.codec.sealing import Sealer
 
 INLINE_BYTES = 40  # A smaller value stays in its parent: a blob of its own would cost more than it saves.
 WHOLE_BYTES = 4096  # Plain data up to this size is not taken apart.

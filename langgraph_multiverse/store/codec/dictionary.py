@@ -1,6 +1,6 @@
 """The text that small blobs are compressed against. It is part of the format: never change it in place."""
 
-from langgraph_multiverse.store.nodes import pack
+from langgraph_multiverse.store.codec.nodes import pack
 
 _WORDS = (
     "https://www. .com/ @example.com @gmail.com Traceback (most recent call last): File line Error: "

@@ -13,8 +13,8 @@ from zstandard import (
     get_frame_parameters,
 )
 
-from langgraph_multiverse.store.dictionary import DICTIONARY
-from langgraph_multiverse.store.nodes import MAX_VALUE_BYTES
+from langgraph_multiverse.store.codec.dictionary import DICTIONARY
+from langgraph_multiverse.store.codec.nodes import MAX_VALUE_BYTES
 
 _RAW, _WHOLE, _OPENS, _CONTINUES = b"\0", b"\1", b"\2", b"\3"
 STREAM_BYTES = 2**19  # About what an open stream takes in memory.

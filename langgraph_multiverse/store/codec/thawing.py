@@ -7,9 +7,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Command, Overwrite, Send
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
-from langgraph_multiverse.store import nodes
-from langgraph_multiverse.store.ids import unpack_id
-from langgraph_multiverse.store.nodes import MESSAGE_CLASSES, POINTER, Links, Node, pack, unpack
+from langgraph_multiverse.store.codec import nodes
+from langgraph_multiverse.store.codec.ids import unpack_id
+from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES, POINTER, Links, Node, pack, unpack
 
 _BUILDERS: dict[int, Any] = {
     nodes.SEND: Send,

@@ -11,8 +11,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_multiverse.compat.checkpoints import listed_classes, schema_classes
-from langgraph_multiverse.store.freezing import speaks_msgpack
-from langgraph_multiverse.store.inert import InertSerializer
+from langgraph_multiverse.store.codec.freezing import speaks_msgpack
+from langgraph_multiverse.store.codec.inert import InertSerializer
 
 GUARDED = "guarded"
 """The serializer's type for such an object, in the place of `msgpack`."""

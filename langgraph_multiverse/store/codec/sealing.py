@@ -7,8 +7,8 @@ from typing import Any
 from langgraph.checkpoint.serde.base import CipherProtocol
 
 from langgraph_multiverse.errors import CorruptionError
-from langgraph_multiverse.store.compression import compress, decompress
-from langgraph_multiverse.store.nodes import ADDRESS_BYTES, pack
+from langgraph_multiverse.store.codec.compression import compress, decompress
+from langgraph_multiverse.store.codec.nodes import ADDRESS_BYTES, pack
 
 _CHECK_BYTES = 6
 _MASKED_BYTES = 4096

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from langgraph_multiverse.errors import CorruptionError, NotFoundError, StorageError, UsageError
-from langgraph_multiverse.store.database import Database, Job, Session, T
-from langgraph_multiverse.store.grouping import Line
+from langgraph_multiverse.store.db.database import Database, Job, Session, T
+from langgraph_multiverse.store.db.group_commit import Line
 
 Mode = Literal["ro", "rw", "rwc"]  # Read only, read and write, or create too.
 

@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
 from langgraph_multiverse.errors import StorageError, UsageError
-from langgraph_multiverse.store.database import Database, Job, Session, T
+from langgraph_multiverse.store.db.database import Database, Job, Session, T
 
 CONNECTIONS = 8
 _CONNECT_SECONDS = 10

@@ -1,0 +1,1 @@
+"""Between Python values and stored bytes: encoding, compression, encryption and hashes."""
