@@ -10,7 +10,7 @@ from langgraph_multiverse.adapters.langsmith import publish_comparison, trace_ur
 from langsmith import tracing_context
 
 from langgraph_multiverse import Multiverse, MultiverseSaver
-from langgraph_multiverse.capture.tracing import DOCUMENT
+from langgraph_multiverse.journal.tracing import DOCUMENT
 from tests.support.langsmith_server import LangSmith
 from tests.support.transcripts import Player, joined
 from tests.support.travel import Travel

@@ -8,9 +8,9 @@ from langgraph_multiverse.analysis.options import Options, whole_number
 from langgraph_multiverse.analysis.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.statistics import contrast, rate, tally
-from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.hashing import digest, link
+from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.interventions import InputPatch, Target
 from langgraph_multiverse.records.repair import Repair

@@ -1,1 +1,1 @@
-"""Recording a graph's run, and reading the record back as Merkle steps."""
+"""Recording a graph's run: the callback handler, effects, the memory store and the clock."""

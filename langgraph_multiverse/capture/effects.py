@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 from langgraph_multiverse.capture.exchanges import exchange, start_exchange
 from langgraph_multiverse.capture.frames import CallFrame, current_frame
-from langgraph_multiverse.capture.withheld import Withheld, shown
+from langgraph_multiverse.capture.redaction import Withheld, shown
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 

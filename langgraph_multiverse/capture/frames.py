@@ -9,7 +9,7 @@ from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from langgraph_multiverse.capture.entries import CallEntry, Kept, StepStart, call_label
+from langgraph_multiverse.journal.entries import CallEntry, Kept, StepStart, call_label
 from langgraph_multiverse.records.run import CallKind, Source
 
 T = TypeVar("T")

@@ -9,14 +9,14 @@ from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
 
-from langgraph_multiverse.capture.entries import Ending
 from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.capture.recording_store import RecordingStore
-from langgraph_multiverse.capture.requests import Conversation, without_secrets
-from langgraph_multiverse.capture.sinks import JournalSink
-from langgraph_multiverse.capture.tracing import trace_of
 from langgraph_multiverse.compat.graphs import DURABILITY, RUNTIME, is_default_recursion_limit
+from langgraph_multiverse.journal.entries import Ending
+from langgraph_multiverse.journal.requests import Conversation, without_secrets
+from langgraph_multiverse.journal.sinks import JournalSink
+from langgraph_multiverse.journal.tracing import trace_of
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.sync_async import Work, twin
 

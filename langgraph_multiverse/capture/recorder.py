@@ -17,8 +17,11 @@ from langgraph.func import entrypoint
 from langgraph.store.base import Item
 from langgraph.types import Command
 
-from langgraph_multiverse.capture import failures
-from langgraph_multiverse.capture.entries import (
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, Recent, StepFrame, new_token, wall_clock
+from langgraph_multiverse.compat.graphs import RESUME, START, is_interrupt_id, task_indices
+from langgraph_multiverse.hashing import digest, link, plain, request_digest
+from langgraph_multiverse.journal import failures
+from langgraph_multiverse.journal.entries import (
     CallEntry,
     Draw,
     Ending,
@@ -30,13 +33,10 @@ from langgraph_multiverse.capture.entries import (
     TurnKind,
     TurnStart,
 )
-from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, Recent, StepFrame, new_token, wall_clock
-from langgraph_multiverse.capture.requests import Conversation
-from langgraph_multiverse.capture.sinks import JournalSink, Sink
-from langgraph_multiverse.capture.tracing import index_trace
-from langgraph_multiverse.capture.tuples import find_tuples
-from langgraph_multiverse.compat.graphs import RESUME, START, is_interrupt_id, task_indices
-from langgraph_multiverse.hashing import digest, link, plain, request_digest
+from langgraph_multiverse.journal.requests import Conversation
+from langgraph_multiverse.journal.sinks import JournalSink, Sink
+from langgraph_multiverse.journal.tracing import index_trace
+from langgraph_multiverse.journal.tuples import find_tuples
 from langgraph_multiverse.records.run import CallKind, Source
 from langgraph_multiverse.sync_async import Work, blocking
 

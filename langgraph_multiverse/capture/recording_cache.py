@@ -6,8 +6,8 @@ from uuid import UUID
 
 from langgraph.cache.base import BaseCache, FullKey, Namespace
 
-from langgraph_multiverse.capture.entries import Draw, Entry, Kept
 from langgraph_multiverse.capture.frames import FRAMES
+from langgraph_multiverse.journal.entries import Draw, Entry, Kept
 
 _KIND = "cache"
 

@@ -8,13 +8,13 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_multiverse import listing
-from langgraph_multiverse.capture.state import address
 from langgraph_multiverse.cli.options import Program
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.wording import command_line
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions.aiming import step_index
+from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.run import Run, Step

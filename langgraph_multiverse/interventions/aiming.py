@@ -3,13 +3,13 @@
 import difflib
 from typing import Any
 
-from langgraph_multiverse.capture.tape import Tape, TapeCall
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.aim import Aim, Match, Place
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.survey import Base, Survey
+from langgraph_multiverse.journal.tree import Tape, TapeCall
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.base import index_in, nearest
 from langgraph_multiverse.records.run import Run

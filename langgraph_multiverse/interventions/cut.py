@@ -1,6 +1,6 @@
 """The fork point: what of the base run a branch keeps."""
 
-from langgraph_multiverse.capture.tape import Tape, TapeCall, TapeStep
+from langgraph_multiverse.journal.tree import Tape, TapeCall, TapeStep
 
 
 class Cut:

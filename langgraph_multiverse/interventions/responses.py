@@ -12,9 +12,6 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.store.base import Item
 from langgraph.types import Command
 
-from langgraph_multiverse.capture.failures import imported_exception, rebuild
-from langgraph_multiverse.capture.merkle import result_of
-from langgraph_multiverse.capture.message_ids import map_own_result
 from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.interventions.aim import Aim, Place, Subject, covering
 from langgraph_multiverse.interventions.objects import (
@@ -24,6 +21,9 @@ from langgraph_multiverse.interventions.objects import (
     with_fields,
     with_tool_calls,
 )
+from langgraph_multiverse.journal.failures import imported_exception, rebuild
+from langgraph_multiverse.journal.merkle import result_of
+from langgraph_multiverse.journal.message_ids import map_own_result
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.patch import PatchError, apply_payload
 from langgraph_multiverse.records.policy import ReplayPolicy

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from langchain_core.messages import BaseMessage
 from langgraph.channels import LastValue
 
-from langgraph_multiverse.capture.state import is_field
+from langgraph_multiverse.journal.state import is_field
 
 
 def state_types(channels: Mapping[str, Any], schema: Any = None) -> dict[str, Any]:

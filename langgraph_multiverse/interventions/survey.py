@@ -6,11 +6,6 @@ from typing import Any, Protocol
 from langchain_core.messages import AIMessage
 from langgraph.store.base import Item
 
-from langgraph_multiverse.capture.edits import edited_values
-from langgraph_multiverse.capture.merkle import answers_of, thaw
-from langgraph_multiverse.capture.message_ids import IdDealer, KnownIds
-from langgraph_multiverse.capture.requests import request_messages
-from langgraph_multiverse.capture.tape import Feed, Tape, TapeCall, TapeStep
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.interventions import responses
 from langgraph_multiverse.interventions.aim import Aim, Match, Place, Subject
@@ -18,6 +13,11 @@ from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.requests import REQUEST_KINDS, ModelRequest, edit_request
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action
 from langgraph_multiverse.interventions.states import STATE_KINDS, edit_input, edit_state
+from langgraph_multiverse.journal.edits import edited_values
+from langgraph_multiverse.journal.merkle import answers_of, thaw
+from langgraph_multiverse.journal.message_ids import IdDealer, KnownIds
+from langgraph_multiverse.journal.requests import request_messages
+from langgraph_multiverse.journal.tree import Feed, Tape, TapeCall, TapeStep
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.patch import check_pointer
 from langgraph_multiverse.records.run import Run

@@ -12,15 +12,15 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import ParentCommand
 
 from langgraph_multiverse.capture.frames import CallFrame
-from langgraph_multiverse.capture.merkle import result_of, thaw
-from langgraph_multiverse.capture.message_ids import map_own_result
 from langgraph_multiverse.capture.recorder import tokens_of
-from langgraph_multiverse.capture.tape import TapeCall
 from langgraph_multiverse.compat.graphs import current_task_writes
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_result, is_masked, policy_at
+from langgraph_multiverse.journal.merkle import result_of, thaw
+from langgraph_multiverse.journal.message_ids import map_own_result
+from langgraph_multiverse.journal.tree import TapeCall
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.replay import likeness, messages
 from langgraph_multiverse.replay.guard import ACTIVE

@@ -6,8 +6,8 @@ from typing import Any
 
 from langgraph.cache.base import BaseCache, FullKey, Namespace
 
-from langgraph_multiverse.capture.entries import Kept
 from langgraph_multiverse.capture.recording_cache import lookups_in, name_of, note_lookups
+from langgraph_multiverse.journal.entries import Kept
 from langgraph_multiverse.replay.session import Session
 
 

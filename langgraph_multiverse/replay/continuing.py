@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any
 
 from langgraph_multiverse.capture.live import settings_of
-from langgraph_multiverse.capture.merkle import exact_input, thaw
-from langgraph_multiverse.capture.requests import plain_request
-from langgraph_multiverse.capture.sinks import JournalSink
-from langgraph_multiverse.capture.state import snapshot_of
-from langgraph_multiverse.capture.tape import Tape, TapeCall, TapeStep
 from langgraph_multiverse.compat.graphs import subgraph_number
 from langgraph_multiverse.errors import ReplayError, UsageError
 from langgraph_multiverse.hashing import canonical
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.messages import edit_written
+from langgraph_multiverse.journal.merkle import exact_input, thaw
+from langgraph_multiverse.journal.requests import plain_request
+from langgraph_multiverse.journal.sinks import JournalSink
+from langgraph_multiverse.journal.state import snapshot_of
+from langgraph_multiverse.journal.tree import Tape, TapeCall, TapeStep
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay import messages

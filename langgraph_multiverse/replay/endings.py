@@ -6,9 +6,9 @@ from typing import Any
 
 from langgraph.errors import GraphInterrupt
 
-from langgraph_multiverse.capture.failures import rebuild
-from langgraph_multiverse.capture.tape import Scope, TapeStep
 from langgraph_multiverse.compat.graphs import ERROR_HANDLER
+from langgraph_multiverse.journal.failures import rebuild
+from langgraph_multiverse.journal.tree import Scope, TapeStep
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.sync_async import Work, sleep
 

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from langgraph.pregel import Pregel
 
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
-from langgraph_multiverse.capture.merkle import build_run
-from langgraph_multiverse.capture.sinks import AdoptingSink, JournalSink
-from langgraph_multiverse.capture.state import snapshot_of
 from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
 from langgraph_multiverse.errors import NotFoundError, ReplayError, UsageError
 from langgraph_multiverse.interventions.aim import Aim
 from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.journal.merkle import build_run
+from langgraph_multiverse.journal.sinks import AdoptingSink, JournalSink
+from langgraph_multiverse.journal.state import snapshot_of
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust

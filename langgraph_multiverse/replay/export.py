@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from langgraph_multiverse.capture.entries import Entry, TurnStart, decode
-from langgraph_multiverse.capture.state import address, snapshot_of
 from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
+from langgraph_multiverse.journal.entries import Entry, TurnStart, decode
+from langgraph_multiverse.journal.state import address, snapshot_of
 from langgraph_multiverse.records.base import Record, collector_paused, explain
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.files import write_bytes

@@ -14,10 +14,10 @@ from langgraph.types import Command
 from pydantic import ConfigDict, Field, StrictBool, StrictBytes, StrictInt, StrictStr, TypeAdapter
 from typing_extensions import TypedDict
 
-from langgraph_multiverse.capture.edits import edit_hash
-from langgraph_multiverse.capture.entries import CallEntry, Draw, Ending, Entry, StepEnd, TurnStart
-from langgraph_multiverse.capture.merkle import exact_input, exact_response, exact_update, thaw
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.journal.edits import edit_hash
+from langgraph_multiverse.journal.entries import CallEntry, Draw, Ending, Entry, StepEnd, TurnStart
+from langgraph_multiverse.journal.merkle import exact_input, exact_response, exact_update, thaw
 from langgraph_multiverse.records.run import CallKind, Source
 from langgraph_multiverse.records.targets import tool_name
 from langgraph_multiverse.store.codec.ids import sort_key, unpack_id

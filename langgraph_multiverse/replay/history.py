@@ -7,14 +7,14 @@ from uuid import UUID
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import StateSnapshot
 
-from langgraph_multiverse.capture import tracing
-from langgraph_multiverse.capture.entries import CallEntry, Entry, TurnStart
-from langgraph_multiverse.capture.merkle import build_run
-from langgraph_multiverse.capture.state import address, state_of
-from langgraph_multiverse.capture.tape import Checkpoints, Feed, Tape, TapeStep
-from langgraph_multiverse.capture.timeline import Timeline
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.interventions.aiming import step_index
+from langgraph_multiverse.journal import tracing
+from langgraph_multiverse.journal.entries import CallEntry, Entry, TurnStart
+from langgraph_multiverse.journal.merkle import build_run
+from langgraph_multiverse.journal.state import address, state_of
+from langgraph_multiverse.journal.timeline import Timeline
+from langgraph_multiverse.journal.tree import Checkpoints, Feed, Tape, TapeStep
 from langgraph_multiverse.records.base import Record, nearest
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.run import Run, Step, Trust

@@ -11,12 +11,12 @@ from langsmith import tracing_context, uuid7
 from langgraph_multiverse.capture.frames import Frame
 from langgraph_multiverse.capture.handler import RecordingHandler
 from langgraph_multiverse.capture.recording_store import RecordingStore
-from langgraph_multiverse.capture.state import snapshot_of
-from langgraph_multiverse.capture.tape import Feed, Tape
-from langgraph_multiverse.capture.tracing import trace_of
 from langgraph_multiverse.compat.graphs import copy_graph, graph_values
 from langgraph_multiverse.compat.loops import holds_whole_state
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.journal.state import snapshot_of
+from langgraph_multiverse.journal.tracing import trace_of
+from langgraph_multiverse.journal.tree import Feed, Tape
 from langgraph_multiverse.replay import durability, messages, seams
 from langgraph_multiverse.replay.cached import ReplayedCache
 from langgraph_multiverse.replay.overlay import OverlayStore

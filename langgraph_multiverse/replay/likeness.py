@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from pydantic import SecretBytes, SecretStr
 
-from langgraph_multiverse.capture.entries import CallEntry, Entry, Kept, StepEnd, TurnStart
 from langgraph_multiverse.capture.frames import CallFrame
-from langgraph_multiverse.capture.tape import Tape, TapeCall
-from langgraph_multiverse.capture.withheld import Marks, Part, Withheld
+from langgraph_multiverse.capture.redaction import Marks, Part, Withheld
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.journal.entries import CallEntry, Entry, Kept, StepEnd, TurnStart
+from langgraph_multiverse.journal.tree import Tape, TapeCall
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import Session
 

@@ -10,17 +10,17 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatResult, LLMResult
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from langgraph_multiverse.capture.entries import CallEntry
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame
 from langgraph_multiverse.capture.handler import PATCHED_SETTINGS
 from langgraph_multiverse.capture.recorder import tokens_of
-from langgraph_multiverse.capture.requests import plain_request, request_messages, without_secrets
-from langgraph_multiverse.capture.tape import TapeCall
 from langgraph_multiverse.compat.runnables import invocation_params
 from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.interventions.aim import Place
 from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_proposals, edit_reply, policy_at
+from langgraph_multiverse.journal.entries import CallEntry
+from langgraph_multiverse.journal.requests import plain_request, request_messages, without_secrets
+from langgraph_multiverse.journal.tree import TapeCall
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import LiveRequest

@@ -5,13 +5,13 @@ from typing import Any
 
 from langgraph.errors import ParentCommand
 
-from langgraph_multiverse.capture.failures import rebuild
-from langgraph_multiverse.capture.merkle import exact_update
-from langgraph_multiverse.capture.tape import TapeStep
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.hashing import canonical, digest
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.states import edit_state
+from langgraph_multiverse.journal.failures import rebuild
+from langgraph_multiverse.journal.merkle import exact_update
+from langgraph_multiverse.journal.tree import TapeStep
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.endings import end_as_recorded, let_siblings_finish, went_on_by_chance
 from langgraph_multiverse.replay.guard import ACTIVE

@@ -7,16 +7,16 @@ from typing import Any
 from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchItem, SearchOp
 from langgraph.store.memory import InMemoryStore
 
-from langgraph_multiverse.capture.entries import CallEntry, Entry
 from langgraph_multiverse.capture.exchanges import exchange, start_exchange
 from langgraph_multiverse.capture.frames import CallFrame, Frame, current_frame
-from langgraph_multiverse.capture.merkle import thaw
 from langgraph_multiverse.capture.recording_store import WrappedStore, describe, reads_first
-from langgraph_multiverse.capture.sinks import clone
-from langgraph_multiverse.capture.tape import TapeCall
 from langgraph_multiverse.errors import BlockedCallError
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.responses import Action, hide_memories
+from langgraph_multiverse.journal.entries import CallEntry, Entry
+from langgraph_multiverse.journal.merkle import thaw
+from langgraph_multiverse.journal.sinks import clone
+from langgraph_multiverse.journal.tree import TapeCall
 from langgraph_multiverse.replay.guard import ACTIVE
 from langgraph_multiverse.replay.playing import Playing
 from langgraph_multiverse.replay.session import Session

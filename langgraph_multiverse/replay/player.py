@@ -8,13 +8,7 @@ from typing import Any
 
 from langgraph.types import Command
 
-from langgraph_multiverse.capture.edits import edit_hash, edited_values, make_edit
-from langgraph_multiverse.capture.entries import TurnEnd, TurnStart
 from langgraph_multiverse.capture.frames import wall_clock
-from langgraph_multiverse.capture.merkle import answers_of, exact_input, thaw
-from langgraph_multiverse.capture.message_ids import mentions_old_messages, retarget
-from langgraph_multiverse.capture.state import address, snapshot_of
-from langgraph_multiverse.capture.tape import Feed
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest
@@ -23,6 +17,12 @@ from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
 from langgraph_multiverse.interventions.states import edit_input
 from langgraph_multiverse.interventions.survey import question_place
+from langgraph_multiverse.journal.edits import edit_hash, edited_values, make_edit
+from langgraph_multiverse.journal.entries import TurnEnd, TurnStart
+from langgraph_multiverse.journal.merkle import answers_of, exact_input, thaw
+from langgraph_multiverse.journal.message_ids import mentions_old_messages, retarget
+from langgraph_multiverse.journal.state import address, snapshot_of
+from langgraph_multiverse.journal.tree import Feed
 from langgraph_multiverse.records.run import Source
 from langgraph_multiverse.replay.actions import apart
 from langgraph_multiverse.replay.invoker import Invoker

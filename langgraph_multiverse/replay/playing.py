@@ -7,17 +7,17 @@ from typing import Any, NoReturn, TypeVar
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt, interrupt
 
-from langgraph_multiverse.capture.entries import CallEntry
-from langgraph_multiverse.capture.failures import rebuild
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
-from langgraph_multiverse.capture.merkle import exact_response
 from langgraph_multiverse.capture.recorder import repeatable
-from langgraph_multiverse.capture.tape import Scope, TapeCall, TapeStep
 from langgraph_multiverse.compat.graphs import skip_subgraphs, subgraph_number
 from langgraph_multiverse.hashing import request_digest
 from langgraph_multiverse.interventions.aim import Aim, Place
 from langgraph_multiverse.interventions.responses import Action, faults
 from langgraph_multiverse.interventions.survey import reaches
+from langgraph_multiverse.journal.entries import CallEntry
+from langgraph_multiverse.journal.failures import rebuild
+from langgraph_multiverse.journal.merkle import exact_response
+from langgraph_multiverse.journal.tree import Scope, TapeCall, TapeStep
 from langgraph_multiverse.replay.session import Detour, Session
 from langgraph_multiverse.sync_async import Work, sleep
 

@@ -4,8 +4,8 @@ from collections import deque
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from langgraph_multiverse.capture.merkle import Answer, answers_of
-from langgraph_multiverse.capture.tape import Feed, TapeStep
+from langgraph_multiverse.journal.merkle import Answer, answers_of
+from langgraph_multiverse.journal.tree import Feed, TapeStep
 
 
 class Question(NamedTuple):

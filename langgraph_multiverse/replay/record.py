@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from langgraph_multiverse.capture.edits import edited_values
 from langgraph_multiverse.capture.frames import CallFrame
-from langgraph_multiverse.capture.merkle import thaw
-from langgraph_multiverse.capture.message_ids import map_updates
-from langgraph_multiverse.capture.tape import Feed, TapeCall, TapeStep
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.journal.edits import edited_values
+from langgraph_multiverse.journal.merkle import thaw
+from langgraph_multiverse.journal.message_ids import map_updates
+from langgraph_multiverse.journal.tree import Feed, TapeCall, TapeStep
 from langgraph_multiverse.replay.source import Source
 
 

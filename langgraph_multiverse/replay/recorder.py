@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import UUID
 
-from langgraph_multiverse.capture.entries import Ending, Entry, StepEnd
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
-from langgraph_multiverse.capture.merkle import CUT_OFF
 from langgraph_multiverse.capture.recorder import Recorder
-from langgraph_multiverse.capture.sinks import JournalSink
 from langgraph_multiverse.interventions.responses import Action, edit_arguments
+from langgraph_multiverse.journal.entries import Ending, Entry, StepEnd
+from langgraph_multiverse.journal.merkle import CUT_OFF
+from langgraph_multiverse.journal.sinks import JournalSink
 from langgraph_multiverse.replay.actions import Attempt
 from langgraph_multiverse.replay.playing import Playing, playing_of
 from langgraph_multiverse.replay.session import Halt, Session

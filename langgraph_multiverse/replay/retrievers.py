@@ -8,8 +8,8 @@ from uuid import uuid4
 from langchain_core.runnables import ensure_config
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame
-from langgraph_multiverse.capture.merkle import thaw
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_documents, policy_at
+from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.records.interventions import RetrievalSubstitution
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.guard import ACTIVE

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
-from langgraph_multiverse.capture.entries import Entry
-from langgraph_multiverse.capture.message_ids import IdDealer, messages_in
 from langgraph_multiverse.capture.recorder import tokens_of
-from langgraph_multiverse.capture.requests import Conversation
-from langgraph_multiverse.capture.sinks import Sink
-from langgraph_multiverse.capture.state import bare
-from langgraph_multiverse.capture.tape import Feed, Tape, TapeCall, TapeStep
 from langgraph_multiverse.errors import BlockedCallError, DivergenceError, MultiverseError
 from langgraph_multiverse.interventions.aim import Aim, Place
 from langgraph_multiverse.interventions.cut import Cut
 from langgraph_multiverse.interventions.states import STATE_KINDS
+from langgraph_multiverse.journal.entries import Entry
+from langgraph_multiverse.journal.message_ids import IdDealer, messages_in
+from langgraph_multiverse.journal.requests import Conversation
+from langgraph_multiverse.journal.sinks import Sink
+from langgraph_multiverse.journal.state import bare
+from langgraph_multiverse.journal.tree import Feed, Tape, TapeCall, TapeStep
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay.guard import ACTIVE, Stopped

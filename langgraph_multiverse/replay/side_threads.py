@@ -14,7 +14,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore
 
 from langgraph_multiverse.capture.recording_store import RecordingStore
-from langgraph_multiverse.capture.state import address, self_contained_values
+from langgraph_multiverse.journal.state import address, self_contained_values
 from langgraph_multiverse.replay.overlay import OverlayStore
 from langgraph_multiverse.replay.playing import Playing
 

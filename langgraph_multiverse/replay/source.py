@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from langgraph_multiverse.capture.message_ids import KnownIds
-from langgraph_multiverse.capture.tape import Feed, Tape, TapeCall, TapeStep
 from langgraph_multiverse.errors import InterventionError, NotRecordedError
 from langgraph_multiverse.interventions.schemas import input_types, state_types
+from langgraph_multiverse.journal.message_ids import KnownIds
+from langgraph_multiverse.journal.tree import Feed, Tape, TapeCall, TapeStep
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.history import HOW_TO_RECORD, History
 

@@ -4,11 +4,11 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Any
 
-from langgraph_multiverse.capture.merkle import build_run
-from langgraph_multiverse.capture.sinks import MemorySink
 from langgraph_multiverse.errors import DivergenceError, ReplayError, UsageError
 from langgraph_multiverse.interventions.aim import Aim
 from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.journal.merkle import build_run
+from langgraph_multiverse.journal.sinks import MemorySink
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy

@@ -8,7 +8,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_multiverse.capture.sinks import Held
+from langgraph_multiverse.journal.sinks import Held
 
 
 class Redirected(BaseCheckpointSaver[Any]):

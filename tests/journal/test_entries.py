@@ -2,7 +2,7 @@
 
 import pytest
 
-from langgraph_multiverse.capture import entries
+from langgraph_multiverse.journal import entries
 
 RELEASED = [
     "turn kind time checkpoint_id input_hash input settings answers store_recorded virtual_time trace tuples awaited "

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from langgraph_multiverse.capture.edits import edit_hash, read_edit
-from langgraph_multiverse.capture.entries import Entry, StepStart, TurnEnd, TurnStart, decode
-from langgraph_multiverse.capture.state import address
-from langgraph_multiverse.capture.tape import Checkpoints
 from langgraph_multiverse.errors import NotFoundError
+from langgraph_multiverse.journal.edits import edit_hash, read_edit
+from langgraph_multiverse.journal.entries import Entry, StepStart, TurnEnd, TurnStart, decode
+from langgraph_multiverse.journal.state import address
+from langgraph_multiverse.journal.tree import Checkpoints
 from langgraph_multiverse.saver import MultiverseSaver
 
 Header = Any

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import ormsgpack
 from langchain_core.messages import BaseMessage, SystemMessage
 
-from langgraph_multiverse.capture.entries import CallEntry, Kept
-from langgraph_multiverse.capture.sinks import Sink
 from langgraph_multiverse.compat.runnables import is_automatic_id
 from langgraph_multiverse.hashing import digest, link, plain
+from langgraph_multiverse.journal.entries import CallEntry, Kept
+from langgraph_multiverse.journal.sinks import Sink
 from langgraph_multiverse.store.cache import Cache
 
 _SECRET = re.compile(

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from langgraph_multiverse.capture.entries import (
+from langgraph_multiverse.compat.graphs import ERROR_HANDLER, START
+from langgraph_multiverse.journal.entries import (
     CallEntry,
     Draw,
     Ending,
@@ -20,7 +21,6 @@ from langgraph_multiverse.capture.entries import (
     TurnStart,
     call_label,
 )
-from langgraph_multiverse.compat.graphs import ERROR_HANDLER, START
 
 Checkpoints = dict[Any, tuple[str, str, str]]
 """By id, and by namespace and superstep: a checkpoint's thread, id and namespace."""

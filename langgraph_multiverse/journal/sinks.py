@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from langchain_core.messages.base import TextAccessor
 from langgraph.types import Command
 
-from langgraph_multiverse.capture.entries import Entry, Kept, encode
+from langgraph_multiverse.journal.entries import Entry, Kept, encode
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES
 from langgraph_multiverse.store.codec.thawing import build_message

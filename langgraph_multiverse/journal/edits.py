@@ -11,9 +11,9 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, copy
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.graph.message import add_messages
 
-from langgraph_multiverse.capture.state import bare, is_field, self_contained_values
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.journal.state import bare, is_field, self_contained_values
 
 Saver = BaseCheckpointSaver[Any]
 

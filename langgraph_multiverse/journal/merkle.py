@@ -10,14 +10,14 @@ from uuid import UUID
 from langchain_core.messages import ToolMessage
 from langgraph.func import entrypoint
 
-from langgraph_multiverse.capture import failures
-from langgraph_multiverse.capture.edits import edited_values
-from langgraph_multiverse.capture.entries import CallEntry, Kept, StepEnd, TurnStart
-from langgraph_multiverse.capture.requests import plain_request
-from langgraph_multiverse.capture.tape import Feed, Scope, Tape, TapeCall, TapeStep
-from langgraph_multiverse.capture.tuples import restore_tuples
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.hashing import link, plain
+from langgraph_multiverse.journal import failures
+from langgraph_multiverse.journal.edits import edited_values
+from langgraph_multiverse.journal.entries import CallEntry, Kept, StepEnd, TurnStart
+from langgraph_multiverse.journal.requests import plain_request
+from langgraph_multiverse.journal.tree import Feed, Scope, Tape, TapeCall, TapeStep
+from langgraph_multiverse.journal.tuples import restore_tuples
 from langgraph_multiverse.records.base import NOTHING, Lazy
 from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
 
