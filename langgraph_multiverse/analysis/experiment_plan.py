@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
-from langgraph_multiverse.interventions.aiming import cut_before
-from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.binding import cut_before
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.experiment import BaseRun, ExperimentSpec, Hypothesis
 from langgraph_multiverse.records.interventions import CheckpointResume, Intervention

@@ -13,7 +13,7 @@ from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.wording import command_line
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import plain
-from langgraph_multiverse.interventions.aiming import step_index
+from langgraph_multiverse.interventions.binding import step_index
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from langgraph_multiverse.hashing import digest, role_of
-from langgraph_multiverse.interventions.aim import Aim, Place, Subject, covering
+from langgraph_multiverse.interventions.bound import Aim, Place, Subject, covering
 from langgraph_multiverse.interventions.objects import patch_message, with_tool_calls
 from langgraph_multiverse.journal.message_ids import map_messages, map_updates
 from langgraph_multiverse.records.interventions import MessagePatch

@@ -11,7 +11,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions import messages as edits
-from langgraph_multiverse.interventions.aim import Aim, Place, Subject, covering
+from langgraph_multiverse.interventions.bound import Aim, Place, Subject, covering
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.in_process import InProcess
 from langgraph_multiverse.records.patch import PatchError, apply_payload

@@ -13,7 +13,7 @@ from langgraph.store.base import Item
 from langgraph.types import Command
 
 from langgraph_multiverse.hashing import digest, plain
-from langgraph_multiverse.interventions.aim import Aim, Place, Subject, covering
+from langgraph_multiverse.interventions.bound import Aim, Place, Subject, covering
 from langgraph_multiverse.interventions.objects import (
     Payload,
     patch_message,

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from langgraph_multiverse.interventions.aim import Aim, Place, Subject, covering
+from langgraph_multiverse.interventions.bound import Aim, Place, Subject, covering
 from langgraph_multiverse.interventions.objects import blank, change_at, conform, patch_object
 from langgraph_multiverse.interventions.responses import as_text
 from langgraph_multiverse.records.interventions import InputPatch, StateMask, StatePatch

@@ -11,12 +11,12 @@ from langgraph.store.base import Item
 
 from langgraph_multiverse.analysis.inputs import NO_RESULT
 from langgraph_multiverse.hashing import plain, role_of
-from langgraph_multiverse.interventions.aim import Aim, Match, Place
-from langgraph_multiverse.interventions.aiming import cut_before
+from langgraph_multiverse.interventions.binding import cut_before
+from langgraph_multiverse.interventions.bound import Aim, Match, Place
+from langgraph_multiverse.interventions.dry_run import Survey
 from langgraph_multiverse.interventions.objects import patch_object
 from langgraph_multiverse.interventions.requests import ModelRequest, apply_to_request
 from langgraph_multiverse.interventions.responses import edit_reply
-from langgraph_multiverse.interventions.survey import Survey
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.records.patch import PatchError

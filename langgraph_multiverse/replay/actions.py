@@ -16,7 +16,7 @@ from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.compat.graphs import current_task_writes
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest, plain
-from langgraph_multiverse.interventions.aim import Place
+from langgraph_multiverse.interventions.bound import Place
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_result, is_masked, policy_at
 from langgraph_multiverse.journal.merkle import result_of, thaw
 from langgraph_multiverse.journal.message_ids import map_own_result

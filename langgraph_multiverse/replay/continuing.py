@@ -10,7 +10,7 @@ from langgraph_multiverse.capture.live import settings_of
 from langgraph_multiverse.compat.graphs import subgraph_number
 from langgraph_multiverse.errors import ReplayError, UsageError
 from langgraph_multiverse.hashing import canonical
-from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.journal.merkle import exact_input, thaw
 from langgraph_multiverse.journal.requests import plain_request

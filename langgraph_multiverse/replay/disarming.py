@@ -9,7 +9,7 @@ from typing import Any
 from langgraph_multiverse.compat.stack import is_user_code
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, UsageError
 from langgraph_multiverse.hashing import plain
-from langgraph_multiverse.interventions.aim import Aim
+from langgraph_multiverse.interventions.bound import Aim
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.in_process import InProcess, to_stored
 from langgraph_multiverse.records.interventions import Intervention, ModelConfigPatch, PolicyOverride

@@ -11,8 +11,8 @@ from langgraph.pregel import Pregel
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
 from langgraph_multiverse.errors import NotFoundError, ReplayError, UsageError
-from langgraph_multiverse.interventions.aim import Aim
-from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.bound import Aim
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.journal.merkle import build_run
 from langgraph_multiverse.journal.sinks import AdoptingSink, JournalSink
 from langgraph_multiverse.journal.state import snapshot_of

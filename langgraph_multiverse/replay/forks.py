@@ -8,9 +8,9 @@ from typing import Any
 from langgraph.types import StateSnapshot
 
 from langgraph_multiverse.errors import InterventionError, UsageError
-from langgraph_multiverse.interventions.aim import Aim
-from langgraph_multiverse.interventions.aiming import cut_before, find_call, step_index, take_aim
-from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.binding import cut_before, find_call, step_index, take_aim
+from langgraph_multiverse.interventions.bound import Aim
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.in_process import InProcess

@@ -8,7 +8,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import StateSnapshot
 
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
-from langgraph_multiverse.interventions.aiming import step_index
+from langgraph_multiverse.interventions.binding import step_index
 from langgraph_multiverse.journal import tracing
 from langgraph_multiverse.journal.entries import CallEntry, Entry, TurnStart
 from langgraph_multiverse.journal.merkle import build_run

@@ -15,7 +15,7 @@ from langgraph_multiverse.capture.handler import PATCHED_SETTINGS
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.compat.runnables import invocation_params
 from langgraph_multiverse.hashing import digest, plain
-from langgraph_multiverse.interventions.aim import Place
+from langgraph_multiverse.interventions.bound import Place
 from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_proposals, edit_reply, policy_at
 from langgraph_multiverse.journal.entries import CallEntry

@@ -12,11 +12,11 @@ from langgraph_multiverse.capture.frames import wall_clock
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.interventions.aim import Place
+from langgraph_multiverse.interventions.bound import Place
+from langgraph_multiverse.interventions.dry_run import question_place
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
 from langgraph_multiverse.interventions.states import edit_input
-from langgraph_multiverse.interventions.survey import question_place
 from langgraph_multiverse.journal.edits import edit_hash, edited_values, make_edit
 from langgraph_multiverse.journal.entries import TurnEnd, TurnStart
 from langgraph_multiverse.journal.merkle import answers_of, exact_input, thaw

@@ -11,9 +11,9 @@ from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import repeatable
 from langgraph_multiverse.compat.graphs import skip_subgraphs, subgraph_number
 from langgraph_multiverse.hashing import request_digest
-from langgraph_multiverse.interventions.aim import Aim, Place
+from langgraph_multiverse.interventions.bound import Aim, Place
+from langgraph_multiverse.interventions.dry_run import reaches
 from langgraph_multiverse.interventions.responses import Action, faults
-from langgraph_multiverse.interventions.survey import reaches
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_response

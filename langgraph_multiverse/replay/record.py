@@ -5,7 +5,7 @@ from typing import Any
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.journal.edits import edited_values
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.message_ids import map_updates

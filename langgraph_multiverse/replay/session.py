@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.errors import BlockedCallError, DivergenceError, MultiverseError
-from langgraph_multiverse.interventions.aim import Aim, Place
-from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.bound import Aim, Place
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.interventions.states import STATE_KINDS
 from langgraph_multiverse.journal.entries import Entry
 from langgraph_multiverse.journal.message_ids import IdDealer, messages_in

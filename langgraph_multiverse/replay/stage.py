@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from langgraph_multiverse.errors import DivergenceError, ReplayError, UsageError
-from langgraph_multiverse.interventions.aim import Aim
-from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.bound import Aim
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.journal.merkle import build_run
 from langgraph_multiverse.journal.sinks import MemorySink
 from langgraph_multiverse.records.branch import Branch

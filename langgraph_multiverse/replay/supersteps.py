@@ -7,7 +7,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.compat.graphs import START, graph_values, task_indices
 from langgraph_multiverse.compat.loops import loop_namespace, set_channels
-from langgraph_multiverse.interventions.aim import Place
+from langgraph_multiverse.interventions.bound import Place
 from langgraph_multiverse.interventions.schemas import state_types
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.journal.tree import TapeStep, attempt_address

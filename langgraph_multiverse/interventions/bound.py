@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.interventions.cut import Cut
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.records.interventions import (
     ContextMask,
     Intervention,

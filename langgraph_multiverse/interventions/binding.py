@@ -6,9 +6,9 @@ from typing import Any
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.interventions.aim import Aim, Match, Place
-from langgraph_multiverse.interventions.cut import Cut
-from langgraph_multiverse.interventions.survey import Base, Survey
+from langgraph_multiverse.interventions.bound import Aim, Match, Place
+from langgraph_multiverse.interventions.dry_run import Base, Survey
+from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.journal.tree import Tape, TapeCall
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.base import index_in, nearest

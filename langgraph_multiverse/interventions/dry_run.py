@@ -8,7 +8,7 @@ from langgraph.store.base import Item
 
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.interventions import responses
-from langgraph_multiverse.interventions.aim import Aim, Match, Place, Subject
+from langgraph_multiverse.interventions.bound import Aim, Match, Place, Subject
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.requests import REQUEST_KINDS, ModelRequest, edit_request
 from langgraph_multiverse.interventions.responses import UNANSWERED, Action
