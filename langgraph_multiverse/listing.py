@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import Any, Literal
 
 from langgraph_multiverse.errors import MultiverseError, NotFoundError, NotRecordedError, UsageError
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.run import Run, Status
 from langgraph_multiverse.render.digests import gist
-from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.store.threads import ThreadInfo
 
 RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "validation", "experiment")

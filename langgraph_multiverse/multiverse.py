@@ -5,14 +5,14 @@ from typing import Any
 
 from langgraph_multiverse.analysis.experiment_facade import Experiments
 from langgraph_multiverse.analysis.facade import Analyses
+from langgraph_multiverse.history.branches import PolicyLike
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair.facade import Repairs
 from langgraph_multiverse.replay.continuing import resume
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.forks import PolicyLike
-from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.replay.recorded_graph import recorded_graph
 from langgraph_multiverse.sync_async import iterate_async, iterate_sync, run_async, run_sync
 

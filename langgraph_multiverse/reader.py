@@ -10,12 +10,12 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
+from langgraph_multiverse.history.branches import At, Forks, Given, PolicyLike
+from langgraph_multiverse.history.diff import diff, unstable_actions
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.diff import Diff, UnstableAction
 from langgraph_multiverse.records.run import Run, Step
-from langgraph_multiverse.replay.diff import diff, unstable_actions
-from langgraph_multiverse.replay.forks import At, Forks, Given, PolicyLike
-from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
 from langgraph_multiverse.sync_async import run_sync
@@ -107,7 +107,7 @@ class Reader:
 
     def export(self, run: RunLike, path: str | Path) -> Path:
         """Write one portable file with the run's thread, its branches, snapshots and replays. It is not encrypted."""
-        from langgraph_multiverse.replay.export import write
+        from langgraph_multiverse.exports.bundle import write
 
         return write(self.history, self.run(run), Path(path))
 
@@ -117,7 +117,7 @@ class Reader:
         Unless the file is `trusted`, only safe types and the graph's own classes are ever built from it, and the
         models and addresses that it names must be given again. `live_tools` and `live_nodes` always must.
         """
-        from langgraph_multiverse.replay.export import read
+        from langgraph_multiverse.exports.bundle import read
 
         return read(self.history, Path(path), trusted=trusted)
 

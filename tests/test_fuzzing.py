@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from langchain_core.messages import HumanMessage, SystemMessage
 
 from langgraph_multiverse import FixFile, ModelRequest, MultiverseError, MultiverseSaver
-from langgraph_multiverse.replay import export, export_file
+from langgraph_multiverse.exports import bundle, file_format
 from tests.released.shop import shop
 from tests.support.mutation import mutate, mutate_export
 from tests.support.travel import PROMPT, Travel
@@ -35,18 +35,18 @@ def reads_of(mv, run):
     yield from (run.model_dump_json, run.targets, run.to_html)
     yield lambda: [mv.state(run, step, after=True) for step in run.steps]
     yield lambda: list(mv.saver.list(None))
-    yield lambda: export.dumps(mv.history, run)
+    yield lambda: bundle.dumps(mv.history, run)
     yield lambda: [(str(mv.diff(run, other)), other.model_dump_json(), other.targets()) for other in mv.replays(run)]
     yield lambda: [mv.replay(each) for each in (run, *mv.branches(run))]
 
 
 @seeded(100)
 def test_an_edited_export_with_a_right_checksum_is_refused_whole_or_can_be_read(chance):
-    mutate_export(content := export_file.decode(EXPORT.read_bytes()), chance)
+    mutate_export(content := file_format.decode(EXPORT.read_bytes()), chance)
     with MultiverseSaver(":memory:") as saver:
         mv = shop(saver)
         try:
-            run = export.loads(mv.history, export_file.encode(content, {}))
+            run = bundle.loads(mv.history, file_format.encode(content, {}))
         except MultiverseError:
             assert saver.store.threads() == mv.audit() == []
             return

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
+from langgraph_multiverse.history.base_run import Source
+from langgraph_multiverse.history.branches import Forks
 from langgraph_multiverse.interventions.binding import cut_before
 from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.records.branch import Branch
@@ -17,8 +19,6 @@ from langgraph_multiverse.records.interventions import CheckpointResume, Interve
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.records.spec_file import SpecFile, read_spec
-from langgraph_multiverse.replay.forks import Forks
-from langgraph_multiverse.replay.source import Source
 
 SpecLike = ExperimentSpec | Mapping[str, Any] | str | os.PathLike[str]
 

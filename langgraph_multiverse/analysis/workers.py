@@ -22,10 +22,10 @@ from langgraph.pregel import Pregel
 from langgraph_multiverse.analysis.meter import OUT_OF_BUDGET, Meter, Reading
 from langgraph_multiverse.analysis.outcomes import Arm
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.exports.bundle import dumps, loads
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.export import dumps, loads
 from langgraph_multiverse.replay.stage import Stage, open_stage
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking, run_sync, twin

@@ -1,10 +1,10 @@
 """A run's whole report, as one page."""
 
 from langgraph_multiverse.console.findings import Findings
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.views import diff_view, run_view
 from langgraph_multiverse.render.pages import document
-from langgraph_multiverse.replay.history import RunLike
 
 MOST_COMPARISONS = 3
 COMPARED_STEPS = 200

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.repair.options import RepairOptions
-from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.sync_async import Work, run_async, run_sync
 
 if TYPE_CHECKING:

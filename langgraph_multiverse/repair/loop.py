@@ -7,6 +7,7 @@ from langgraph_multiverse.analysis.options import Options, default_calls, refuse
 from langgraph_multiverse.analysis.outcomes import Outcome
 from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
 from langgraph_multiverse.errors import InterventionError, UsageError
+from langgraph_multiverse.history.branches import parse_all
 from langgraph_multiverse.records.repair import Repair, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import summaries
@@ -18,7 +19,6 @@ from langgraph_multiverse.repair.proposer import Proposer
 from langgraph_multiverse.repair.rules import scope_of
 from langgraph_multiverse.repair.vetting import Brief, Found
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.forks import parse_all
 from langgraph_multiverse.sync_async import Work, blocking
 
 

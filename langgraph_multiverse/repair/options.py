@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from langgraph_multiverse.analysis.options import Options
+from langgraph_multiverse.history.branches import Given
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.repair import Scope
-from langgraph_multiverse.replay.forks import Given
-from langgraph_multiverse.replay.history import RunLike
 
 MIN_RATE = 0.75
 ROUNDS = 3

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.exports import bundle
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.files import write_bytes
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.repair.fix_file import FixFile, is_request_edit
 from langgraph_multiverse.repair.preferences import pairs
-from langgraph_multiverse.replay import export
-from langgraph_multiverse.replay.history import History
 
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 _HEADING = "# A regression test, exported from a repair. It makes no live call.\n"
@@ -38,7 +38,7 @@ def export_test(history: History, fix: Repair, path: Path, graph: str, verifier:
             )
     if path.is_file() and not path.read_bytes().startswith(_HEADING.strip().encode()):
         raise UsageError(f"{path} exists, and is not an exported test. Name another file.")
-    record = export.write(history, history.base_of(branch), path.with_suffix(".run.json"))
+    record = bundle.write(history, history.base_of(branch), path.with_suffix(".run.json"))
     shippable = all(map(is_request_edit, fix.interventions))
     arguments = [repr(graph), repr(record.name), f"replay={passing!r}", *(["fixed=True"] if shippable else [])]
     arguments += ["verifier=verifier"] if verifier else []

@@ -10,6 +10,8 @@ from langgraph_multiverse.capture.live import settings_of
 from langgraph_multiverse.compat.graphs import subgraph_number
 from langgraph_multiverse.errors import ReplayError, UsageError
 from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.history.base_run import Source
+from langgraph_multiverse.history.runs import ReplayOf, RunLike
 from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.journal.merkle import exact_input, thaw
@@ -21,12 +23,10 @@ from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.history import ReplayOf, RunLike
 from langgraph_multiverse.replay.invoker import Venue
 from langgraph_multiverse.replay.player import Player
 from langgraph_multiverse.replay.record import Record
 from langgraph_multiverse.replay.session import Plan, Session, Stop
-from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.sync_async import Work, blocking
 

@@ -11,6 +11,15 @@ from langgraph.pregel import Pregel
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
 from langgraph_multiverse.errors import NotFoundError, ReplayError, UsageError
+from langgraph_multiverse.exports.untrusted import blaming_the_file, require_given
+from langgraph_multiverse.history.base_run import Source
+from langgraph_multiverse.history.branches import (
+    Forks,
+    PolicyLike,
+    as_policy,
+    require_in_process,
+)
+from langgraph_multiverse.history.runs import REPLAY_MARK, ReplayOf, RunLike, last_turn
 from langgraph_multiverse.interventions.bound import Aim
 from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.journal.merkle import build_run
@@ -19,18 +28,9 @@ from langgraph_multiverse.journal.state import snapshot_of
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
-from langgraph_multiverse.replay.disarming import blaming_the_file, require_given
-from langgraph_multiverse.replay.forks import (
-    Forks,
-    PolicyLike,
-    as_policy,
-    require_in_process,
-)
-from langgraph_multiverse.replay.history import REPLAY_MARK, ReplayOf, RunLike, last_turn
 from langgraph_multiverse.replay.invoker import Venue
 from langgraph_multiverse.replay.player import Player
 from langgraph_multiverse.replay.session import Plan, Session, Stop
-from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.replay.starts import first_feed, start_before
 from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.saver import MultiverseSaver

@@ -5,12 +5,12 @@ from typing import Any
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.history.base_run import Source
 from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.journal.edits import edited_values
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.message_ids import map_updates
 from langgraph_multiverse.journal.tree import Feed, TapeCall, TapeStep
-from langgraph_multiverse.replay.source import Source
 
 
 class Record:

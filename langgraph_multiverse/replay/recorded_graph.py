@@ -11,9 +11,9 @@ from langgraph_multiverse.capture.handler import MultiverseCallbackHandler
 from langgraph_multiverse.capture.recording_cache import RecordingCache
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import copy_graph
+from langgraph_multiverse.history.runs import REPLAY_MARK
 from langgraph_multiverse.replay.continuing import converse
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.history import REPLAY_MARK
 from langgraph_multiverse.sync_async import Work, blocking, iterate_async, iterate_sync, run_async, run_sync
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.errors import BlockedCallError, DivergenceError, MultiverseError
+from langgraph_multiverse.history.base_run import Source
 from langgraph_multiverse.interventions.bound import Aim, Place
 from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.interventions.states import STATE_KINDS
@@ -20,7 +21,6 @@ from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay.guard import ACTIVE, Stopped
 from langgraph_multiverse.replay.record import Record
-from langgraph_multiverse.replay.source import Source
 from langgraph_multiverse.sync_async import Work
 
 T = TypeVar("T")

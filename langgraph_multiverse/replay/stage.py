@@ -5,6 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from langgraph_multiverse.errors import DivergenceError, ReplayError, UsageError
+from langgraph_multiverse.exports.untrusted import require_given
+from langgraph_multiverse.history.branches import (
+    At,
+    Given,
+    PolicyLike,
+    as_policy,
+    parse_all,
+)
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.interventions.bound import Aim
 from langgraph_multiverse.interventions.fork_point import Cut
 from langgraph_multiverse.journal.merkle import build_run
@@ -14,16 +23,7 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.disarming import require_given
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.forks import (
-    At,
-    Given,
-    PolicyLike,
-    as_policy,
-    parse_all,
-)
-from langgraph_multiverse.replay.history import RunLike
 from langgraph_multiverse.replay.invoker import Venue
 from langgraph_multiverse.replay.player import Player
 from langgraph_multiverse.replay.session import Meter, Plan, Session, Stop

@@ -10,12 +10,12 @@ from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.compat.graphs import storable_values
 from langgraph_multiverse.compat.loops import has_untracked_value
 from langgraph_multiverse.errors import NotRecordedError
+from langgraph_multiverse.history.base_run import Source
+from langgraph_multiverse.history.runs import as_recorded
 from langgraph_multiverse.journal.entries import Entry
 from langgraph_multiverse.journal.sinks import Held, clone
 from langgraph_multiverse.journal.state import address, self_contained_values
 from langgraph_multiverse.journal.tree import Feed
-from langgraph_multiverse.replay.history import as_recorded
-from langgraph_multiverse.replay.source import Source
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ormsgpack import Ext
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, StatePatch
 from langgraph_multiverse.analysis import experiment  # noqa: F401  Its import is no part of a refusal.
-from langgraph_multiverse.replay import export, export_file
+from langgraph_multiverse.exports import bundle, file_format
 from langgraph_multiverse.store.codec import nodes
 from tests.support.shapes import World
 
@@ -63,7 +63,7 @@ def sparse_export(mv, path, size):
 def inflating_export(mv, path, size, claimed):
     compressor = zstandard.ZstdCompressor(level=1).compressobj()
     frame = b"".join([*(compressor.compress(bytes(MIB)) for _ in range(size // MIB)), compressor.flush()])
-    file = json.loads(export.dumps(mv.history, mv.run("t")))
+    file = json.loads(bundle.dumps(mv.history, mv.run("t")))
     content = [base64.b64encode(frame).decode()]
     path.write_text(json.dumps({**file, "size": claimed, "sha256": hashlib.sha256().hexdigest(), "content": content}))
     return partial(mv.load, path)
@@ -71,11 +71,11 @@ def inflating_export(mv, path, size, claimed):
 
 def pointing_export(mv, path, count, width):
     """Each added blob points at the one before, `width` times. The first is a MiB of text."""
-    content = export_file.decode(export.dumps(mv.history, mv.run("t")))
+    content = file_format.decode(bundle.dumps(mv.history, mv.run("t")))
     first = len(content["blobs"])
     pointers = (Ext(nodes.BLOB, number.to_bytes(nodes.ADDRESS_BYTES)) for number in range(first, first + count))
     content["blobs"] += [nodes.pack("x" * MIB), *(nodes.pack([pointer] * width) for pointer in pointers)]
-    path.write_bytes(export_file.encode(content, {}))
+    path.write_bytes(file_format.encode(content, {}))
     return partial(mv.load, path)
 
 

@@ -5,11 +5,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from langgraph_multiverse.errors import InterventionError, NotRecordedError
+from langgraph_multiverse.history.runs import HOW_TO_RECORD, History
 from langgraph_multiverse.interventions.schemas import input_types, state_types
 from langgraph_multiverse.journal.message_ids import KnownIds
 from langgraph_multiverse.journal.tree import Feed, Tape, TapeCall, TapeStep
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.replay.history import HOW_TO_RECORD, History
 
 
 class Source:

@@ -10,16 +10,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
+from langgraph_multiverse.exports import file_format
+from langgraph_multiverse.exports.checks import check_checkpoints, check_entries, check_transcripts
+from langgraph_multiverse.exports.untrusted import LOADED, destinations, disarmed
+from langgraph_multiverse.history.runs import History, ReplayOf, last_turn
 from langgraph_multiverse.journal.entries import Entry, TurnStart, decode
 from langgraph_multiverse.journal.state import address, snapshot_of
 from langgraph_multiverse.records.base import Record, collector_paused, explain
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.files import write_bytes
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.replay import export_file
-from langgraph_multiverse.replay.disarming import LOADED, destinations, disarmed
-from langgraph_multiverse.replay.export_checks import check_checkpoints, check_entries, check_transcripts
-from langgraph_multiverse.replay.history import History, ReplayOf, last_turn
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
 from langgraph_multiverse.store.log import JOURNAL
@@ -54,8 +54,8 @@ def write(history: History, run: Run, path: Path) -> Path:
 def read(history: History, path: Path, *, trusted: bool = False) -> Run:
     try:
         with path.open("rb") as file, _naming(f"Cannot load {path}"):
-            export_file.check_file_size(size := path.stat().st_size)
-            data = file.read(size or export_file.MAX_FILE_BYTES + 1)
+            file_format.check_file_size(size := path.stat().st_size)
+            data = file.read(size or file_format.MAX_FILE_BYTES + 1)
     except OSError as error:
         kind = NotFoundError if isinstance(error, FileNotFoundError) else UsageError
         raise kind(f"Cannot load {path}: {error.strerror}. Name a file that `mv.export` wrote.") from None
@@ -78,7 +78,7 @@ def dumps(history: History, run: Run, *, replays: bool = True) -> bytes:
     about = {**place, "status": run.status, "steps": len(run.steps)}
     about["branches"] = [branch["name"] for thread in threads for branch in thread["branches"]]
     with _naming(f"Cannot export run {run.thread_id!r}"):
-        return export_file.encode(content, about)
+        return file_format.encode(content, about)
 
 
 def _related(history: History, thread_id: str, replays: bool) -> list[dict[str, Any]]:
@@ -133,7 +133,7 @@ def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "
 def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, list[Thread]]:
     store = scratch.store
     try:
-        content = _Content.model_validate(export_file.decode(data))
+        content = _Content.model_validate(file_format.decode(data))
         _check_references(content)
         all_rows = transfer.unpacked(store, content.blobs, (t.rows for t in content.threads), trusted=trusted)
         threads = [_thread(store, *pair, trusted) for pair in zip(content.threads, all_rows, strict=True)]

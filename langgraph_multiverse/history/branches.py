@@ -8,6 +8,8 @@ from typing import Any
 from langgraph.types import StateSnapshot
 
 from langgraph_multiverse.errors import InterventionError, UsageError
+from langgraph_multiverse.history.base_run import Source
+from langgraph_multiverse.history.runs import History, RunLike, last_turn
 from langgraph_multiverse.interventions.binding import cut_before, find_call, step_index, take_aim
 from langgraph_multiverse.interventions.bound import Aim
 from langgraph_multiverse.interventions.fork_point import Cut
@@ -22,8 +24,6 @@ from langgraph_multiverse.records.interventions import (
 )
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run, Step
-from langgraph_multiverse.replay.history import History, RunLike, last_turn
-from langgraph_multiverse.replay.source import Source
 
 Given = Intervention | Mapping[str, Any]
 At = Step | Call | Snapshot | StateSnapshot | int | str | None

@@ -26,7 +26,7 @@ from langgraph_multiverse import (
     Reader,
     UsageError,
 )
-from langgraph_multiverse.replay import export, export_file
+from langgraph_multiverse.exports import bundle, file_format
 from langgraph_multiverse.store.codec import nodes
 from tests.support.fares import STUBS, Fares, refunds_the_fare
 from tests.support.shapes import World
@@ -172,7 +172,7 @@ def sample():
     run = fares.ask(user="ada")
     fares.mv.replay(fares.mv.fork(run, EXACT, policy=STUBS))
     fares.mv.snapshot(run, name="end")
-    return run, export.dumps(fares.mv.history, run)
+    return run, bundle.dumps(fares.mv.history, run)
 
 
 def pointer(number):
@@ -228,8 +228,8 @@ def own_parent(content):
     ],
 )
 def test_content_that_is_too_large_or_makes_no_sense_is_refused_before_anything_is_stored(change, error, says, path):
-    change(content := export_file.decode(sample()[1]))
-    path.write_bytes(export_file.encode(content, {}))
+    change(content := file_format.decode(sample()[1]))
+    path.write_bytes(file_format.encode(content, {}))
     reader = Reader.open(":memory:", create=True)
     with pytest.raises(error, match=says):
         reader.load(path)
@@ -240,13 +240,13 @@ def test_content_that_is_too_large_or_makes_no_sense_is_refused_before_anything_
 def test_a_file_cannot_claim_a_thread_of_the_store_as_its_replay(knows_its_rows, path):
     target = Fares()
     own = target.ask("a~b")
-    content = export_file.decode(export.dumps(target.mv.history, own))
-    theirs = export_file.decode(sample()[1])
+    content = file_format.decode(bundle.dumps(target.mv.history, own))
+    theirs = file_format.decode(sample()[1])
     origin = {**theirs["threads"][1]["replay_of"], "thread_id": "a~b", "base_thread_id": "x", "inherited": 0}
     mine = content["threads"][0]
     claimed = {**mine, "replay_of": origin, "rows": mine["rows"] if knows_its_rows else []}
     content.update(thread_id="x", threads=[{**mine, "name": "x"}, claimed])
-    path.write_bytes(export_file.encode(content, {}))
+    path.write_bytes(file_format.encode(content, {}))
     with pytest.raises(UsageError, match="different thread 'a~b'"):
         target.mv.load(path)
     assert [(thread.thread_id, thread.owner) for thread in target.saver.store.threads()] == [("a~b", None)]
@@ -287,7 +287,7 @@ def loads_whole_or_not_at_all(data):
     reader = Reader.open(":memory:", create=True)
     with reader.saver:
         try:
-            run = export.loads(reader.history, data)
+            run = bundle.loads(reader.history, data)
         except MultiverseError:
             assert reader.saver.store.threads() == []
         else:
@@ -312,9 +312,9 @@ def test_a_damaged_file_loads_whole_or_not_at_all(splice):
 @settings(max_examples=150)
 @given(st.integers(0, 2**16), splices)
 def test_damage_under_a_right_checksum_loads_whole_or_not_at_all(which, splice):
-    content = export_file.decode(sample()[1])
+    content = file_format.decode(sample()[1])
     places = [(content["blobs"], position) for position in range(len(content["blobs"]))]
     places += [(row, 3) for thread in content["threads"] for row in thread["rows"]]
     holder, position = places[which % len(places)]
     holder[position] = spliced(holder[position], splice)
-    loads_whole_or_not_at_all(export_file.encode(content, {}))
+    loads_whole_or_not_at_all(file_format.encode(content, {}))
