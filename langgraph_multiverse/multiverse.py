@@ -11,9 +11,9 @@ from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair.facade import Repairs
-from langgraph_multiverse.replay.continuing import resume
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.recorded_graph import recorded_graph
+from langgraph_multiverse.replay.resume import resume
 from langgraph_multiverse.sync_async import iterate_async, iterate_sync, run_async, run_sync
 
 

@@ -14,7 +14,7 @@ from langgraph_multiverse.analysis.ceiling import most_read, most_written, text_
 from langgraph_multiverse.analysis.deadline import Overdue, within
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.records.analysis import Budget
-from langgraph_multiverse.replay.session import LiveRequest, Stop
+from langgraph_multiverse.replay.state import LiveRequest, Stop
 from langgraph_multiverse.sync_async import Work, twin
 
 T = TypeVar("T")

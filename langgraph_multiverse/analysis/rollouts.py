@@ -23,8 +23,8 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.session import Stop
-from langgraph_multiverse.replay.stage import Stage, open_stage
+from langgraph_multiverse.replay.rollout_runner import Stage, open_stage
+from langgraph_multiverse.replay.state import Stop
 from langgraph_multiverse.sync_async import Work, blocking
 
 A = TypeVar("A", bound=Analysis)

@@ -15,7 +15,7 @@ from langgraph_multiverse.repair.decisions import borrowed
 from langgraph_multiverse.repair.masks import Masks, MaskSearch, single_sentences, whole_inputs
 from langgraph_multiverse.repair.proposer import Proposer, checked
 from langgraph_multiverse.repair.vetting import Brief, Vetting
-from langgraph_multiverse.replay.session import Stop
+from langgraph_multiverse.replay.state import Stop
 from langgraph_multiverse.sync_async import Work
 
 PART = 0.3

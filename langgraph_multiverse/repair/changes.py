@@ -23,7 +23,7 @@ from langgraph_multiverse.records.patch import PatchError
 from langgraph_multiverse.records.repair import Edit
 from langgraph_multiverse.records.targets import text_of, tool_name
 from langgraph_multiverse.repair import wording
-from langgraph_multiverse.replay.stage import Stage
+from langgraph_multiverse.replay.rollout_runner import Stage
 
 Fix = tuple[Intervention, ...]
 

@@ -29,10 +29,10 @@ from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay.invoker import Venue
-from langgraph_multiverse.replay.player import Player
-from langgraph_multiverse.replay.session import Plan, Session, Stop
 from langgraph_multiverse.replay.starts import first_feed, start_before
+from langgraph_multiverse.replay.state import Plan, Session, Stop
 from langgraph_multiverse.replay.tracing import trace_metadata
+from langgraph_multiverse.replay.turns import Player
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking, on_a_loop
 

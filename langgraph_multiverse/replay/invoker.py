@@ -17,12 +17,13 @@ from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.journal.state import snapshot_of
 from langgraph_multiverse.journal.tracing import trace_of
 from langgraph_multiverse.journal.tree import Feed, Tape
-from langgraph_multiverse.replay import durability, messages, seams
-from langgraph_multiverse.replay.cached import ReplayedCache
-from langgraph_multiverse.replay.overlay import OverlayStore
+from langgraph_multiverse.replay import durability, messages
+from langgraph_multiverse.replay.hooks.install import install
+from langgraph_multiverse.replay.memory_store import OverlayStore
+from langgraph_multiverse.replay.node_cache import ReplayedCache
 from langgraph_multiverse.replay.recorder import ReplayRecorder
-from langgraph_multiverse.replay.session import SESSION, Halt, Session
-from langgraph_multiverse.replay.threads import Redirected
+from langgraph_multiverse.replay.savers import Redirected
+from langgraph_multiverse.replay.state import SESSION, Halt, Session
 from langgraph_multiverse.sync_async import Abandoned, Emit, Twin, Work, blocking, twin
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Venue:
 
 class Invoker:
     def __init__(self, session: Session, venue: Venue) -> None:
-        seams.install()
+        install()
         self.session = session
         self.venue = venue
         self.head: str | None = None

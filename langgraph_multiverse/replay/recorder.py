@@ -10,9 +10,9 @@ from langgraph_multiverse.interventions.responses import Action, edit_arguments
 from langgraph_multiverse.journal.entries import Ending, Entry, StepEnd
 from langgraph_multiverse.journal.merkle import CUT_OFF
 from langgraph_multiverse.journal.sinks import JournalSink
-from langgraph_multiverse.replay.actions import Attempt
-from langgraph_multiverse.replay.playing import Playing, playing_of
-from langgraph_multiverse.replay.session import Halt, Session
+from langgraph_multiverse.replay.calls.tools import Attempt
+from langgraph_multiverse.replay.state import Halt, Session
+from langgraph_multiverse.replay.step import Playing, playing_of
 from langgraph_multiverse.sync_async import Work, twin
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any
 from langchain_core.tracers.langchain import LangChainTracer
 
 from langgraph_multiverse.capture.frames import CallFrame
-from langgraph_multiverse.replay.session import Plan
+from langgraph_multiverse.replay.state import Plan
 
 _NO_TOKENS = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 _PROVIDER_USAGE = ("token_usage", "usage")

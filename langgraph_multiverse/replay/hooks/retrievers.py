@@ -12,10 +12,10 @@ from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edi
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.records.interventions import RetrievalSubstitution
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.playing import Playing, playing_of
+from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.hooks.wrapping import Proceed, stand_in
+from langgraph_multiverse.replay.step import Playing, playing_of
 from langgraph_multiverse.replay.tracing import mark_in_trace
-from langgraph_multiverse.replay.wrapping import Proceed, stand_in
 from langgraph_multiverse.sync_async import Work, twin
 
 

@@ -9,12 +9,12 @@ from langchain_core.tools import BaseTool
 from langgraph_multiverse.capture.frames import CallFrame, current_frame, frame_under
 from langgraph_multiverse.compat.runnables import config_parameter, format_tool_output, visible_arguments
 from langgraph_multiverse.interventions.responses import Action, edit_arguments
-from langgraph_multiverse.replay.actions import Attempt
-from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.injected import sight_of
-from langgraph_multiverse.replay.playing import playing_of
+from langgraph_multiverse.replay.calls.injected_state import sight_of
+from langgraph_multiverse.replay.calls.tools import Attempt
+from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.hooks.wrapping import Proceed, refuse_unrecorded, stand_in
+from langgraph_multiverse.replay.step import playing_of
 from langgraph_multiverse.replay.tracing import mark_in_trace
-from langgraph_multiverse.replay.wrapping import Proceed, refuse_unrecorded, stand_in
 from langgraph_multiverse.sync_async import Work, complete, run_sync, twin
 
 # Their tools only hand over to another agent, or call the retriever or the store, which are recorded themselves.

@@ -22,8 +22,8 @@ from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.requests import plain_request, request_messages, without_secrets
 from langgraph_multiverse.journal.tree import TapeCall
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.playing import Playing
-from langgraph_multiverse.replay.session import LiveRequest
+from langgraph_multiverse.replay.state import LiveRequest
+from langgraph_multiverse.replay.step import Playing
 from langgraph_multiverse.sync_async import Work
 
 ASKED: ContextVar[tuple[Place, TapeCall | None] | None] = ContextVar("multiverse_model_call", default=None)

@@ -17,9 +17,9 @@ from langgraph_multiverse.journal.entries import CallEntry, Entry
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.sinks import clone
 from langgraph_multiverse.journal.tree import TapeCall
-from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.playing import Playing
-from langgraph_multiverse.replay.session import Session
+from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.state import Session
+from langgraph_multiverse.replay.step import Playing
 from langgraph_multiverse.sync_async import Work
 
 Key = tuple[tuple[str, ...], str]

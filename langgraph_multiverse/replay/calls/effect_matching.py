@@ -18,8 +18,8 @@ from langgraph_multiverse.capture.redaction import Marks, Part, Withheld
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.journal.entries import CallEntry, Entry, Kept, StepEnd, TurnStart
 from langgraph_multiverse.journal.tree import Tape, TapeCall
-from langgraph_multiverse.replay.playing import Playing
-from langgraph_multiverse.replay.session import Session
+from langgraph_multiverse.replay.state import Session
+from langgraph_multiverse.replay.step import Playing
 
 _KEY_NAME = re.compile(r"key|secret|credential|authorization|cookie|bearer|jwt|dsn", re.IGNORECASE)
 _KEY_LENGTH = 20

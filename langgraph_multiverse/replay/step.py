@@ -18,7 +18,7 @@ from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_response
 from langgraph_multiverse.journal.tree import Scope, TapeCall, TapeStep
-from langgraph_multiverse.replay.session import Detour, Session
+from langgraph_multiverse.replay.state import Detour, Session
 from langgraph_multiverse.sync_async import Work, sleep
 
 T = TypeVar("T")

@@ -19,18 +19,20 @@ from langgraph_multiverse.compat.graphs import count_body_steps, seams, with_dur
 from langgraph_multiverse.compat.loops import holds_whole_state, skip_exit_checkpoint
 from langgraph_multiverse.compat.runnables import MODEL_ANSWERS
 from langgraph_multiverse.compat.stack import in_model_or_handler
-from langgraph_multiverse.replay import durability, guard, models
-from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.nodes import RouterGuard, run_node
-from langgraph_multiverse.replay.playing import playing_of
-from langgraph_multiverse.replay.retrievers import call_retriever
-from langgraph_multiverse.replay.session import SESSION, LiveRequest, Session
-from langgraph_multiverse.replay.side_threads import side_saver, side_store
-from langgraph_multiverse.replay.streams import wrap_streams
-from langgraph_multiverse.replay.supersteps import before_superstep
-from langgraph_multiverse.replay.tools import call_tool
+from langgraph_multiverse.replay import durability
+from langgraph_multiverse.replay.guard import patches
+from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.hooks import models
+from langgraph_multiverse.replay.hooks.nodes import RouterGuard, run_node
+from langgraph_multiverse.replay.hooks.retrievers import call_retriever
+from langgraph_multiverse.replay.hooks.side_threads import side_saver, side_store
+from langgraph_multiverse.replay.hooks.streams import wrap_streams
+from langgraph_multiverse.replay.hooks.supersteps import before_superstep
+from langgraph_multiverse.replay.hooks.tools import call_tool
+from langgraph_multiverse.replay.hooks.wrapping import Proceed, is_active, refuse_unrecorded, wrap_pair
+from langgraph_multiverse.replay.state import SESSION, LiveRequest, Session
+from langgraph_multiverse.replay.step import playing_of
 from langgraph_multiverse.replay.tracing import mark_in_trace
-from langgraph_multiverse.replay.wrapping import Proceed, is_active, refuse_unrecorded, wrap_pair
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 _lock = threading.Lock()
@@ -42,7 +44,7 @@ def install() -> None:
     with _lock:
         if _installed:
             return
-        guard.install()
+        patches.install()
         sequence, loop = seams()
         wrap_pair(sequence, "invoke", "ainvoke", _node, _in_session)
         wrap_pair(BaseChatModel, "generate", "agenerate", _generate)

@@ -15,8 +15,8 @@ from langgraph.store.base import BaseStore
 
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.journal.state import address, self_contained_values
-from langgraph_multiverse.replay.overlay import OverlayStore
-from langgraph_multiverse.replay.playing import Playing
+from langgraph_multiverse.replay.memory_store import OverlayStore
+from langgraph_multiverse.replay.step import Playing
 
 
 class SideSaver(InMemorySaver):

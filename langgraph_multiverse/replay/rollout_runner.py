@@ -25,11 +25,11 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.invoker import Venue
-from langgraph_multiverse.replay.player import Player
-from langgraph_multiverse.replay.session import Meter, Plan, Session, Stop
+from langgraph_multiverse.replay.savers import Scratch
 from langgraph_multiverse.replay.starts import Start, first_feed, start_before, start_within
-from langgraph_multiverse.replay.threads import Scratch
+from langgraph_multiverse.replay.state import Meter, Plan, Session, Stop
 from langgraph_multiverse.replay.tracing import trace_metadata
+from langgraph_multiverse.replay.turns import Player
 from langgraph_multiverse.sync_async import Work, blocking
 
 MAX_STARTS = 200

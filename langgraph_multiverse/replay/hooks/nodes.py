@@ -13,10 +13,10 @@ from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_update
 from langgraph_multiverse.journal.tree import TapeStep
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.endings import end_as_recorded, let_siblings_finish, went_on_by_chance
-from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.playing import Playing
-from langgraph_multiverse.replay.session import Detour, Session
+from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.state import Detour, Session
+from langgraph_multiverse.replay.step import Playing
+from langgraph_multiverse.replay.unfinished_steps import end_as_recorded, let_siblings_finish, went_on_by_chance
 from langgraph_multiverse.sync_async import Work
 
 

@@ -8,7 +8,7 @@ from langgraph.cache.base import BaseCache, FullKey, Namespace
 
 from langgraph_multiverse.capture.recording_cache import lookups_in, name_of, note_lookups
 from langgraph_multiverse.journal.entries import Kept
-from langgraph_multiverse.replay.session import Session
+from langgraph_multiverse.replay.state import Session
 
 
 class ReplayedCache(BaseCache[Any]):

@@ -11,8 +11,8 @@ from langgraph_multiverse.interventions.bound import Place
 from langgraph_multiverse.interventions.schemas import state_types
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.journal.tree import TapeStep, attempt_address
-from langgraph_multiverse.replay.playing import playing_of
-from langgraph_multiverse.replay.session import Session
+from langgraph_multiverse.replay.state import Session
+from langgraph_multiverse.replay.step import playing_of
 
 
 def before_superstep(session: Session, loop: Any) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from langgraph_multiverse.replay.actions import unrecorded_action
-from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.session import Permit
+from langgraph_multiverse.replay.calls.tools import unrecorded_action
+from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.state import Permit
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 Proceed = Callable[..., Work[Any]]

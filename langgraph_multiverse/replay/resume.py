@@ -24,10 +24,10 @@ from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.invoker import Venue
-from langgraph_multiverse.replay.player import Player
-from langgraph_multiverse.replay.record import Record
-from langgraph_multiverse.replay.session import Plan, Session, Stop
+from langgraph_multiverse.replay.matcher import Record
+from langgraph_multiverse.replay.state import Plan, Session, Stop
 from langgraph_multiverse.replay.tracing import trace_metadata
+from langgraph_multiverse.replay.turns import Player
 from langgraph_multiverse.sync_async import Work, blocking
 
 _CHANCE = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\d\d:\d\d:\d\d\.\d{3,}|\b1\d{9}\.\d{3,}")

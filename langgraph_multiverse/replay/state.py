@@ -19,8 +19,8 @@ from langgraph_multiverse.journal.state import bare
 from langgraph_multiverse.journal.tree import Feed, Tape, TapeCall, TapeStep
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
-from langgraph_multiverse.replay.guard import ACTIVE, Stopped
-from langgraph_multiverse.replay.record import Record
+from langgraph_multiverse.replay.guard.patches import ACTIVE, Stopped
+from langgraph_multiverse.replay.matcher import Record
 from langgraph_multiverse.sync_async import Work
 
 T = TypeVar("T")

@@ -24,7 +24,7 @@ from langgraph_multiverse.journal.message_ids import mentions_old_messages, reta
 from langgraph_multiverse.journal.state import address, snapshot_of
 from langgraph_multiverse.journal.tree import Feed
 from langgraph_multiverse.records.run import Source
-from langgraph_multiverse.replay.actions import apart
+from langgraph_multiverse.replay.calls.tools import apart
 from langgraph_multiverse.replay.invoker import Invoker
 from langgraph_multiverse.replay.questions import Question, is_answered_later, match_answers, went_unanswered
 from langgraph_multiverse.replay.recorder import ReplayRecorder

@@ -22,12 +22,13 @@ from langgraph_multiverse.journal.merkle import result_of, thaw
 from langgraph_multiverse.journal.message_ids import map_own_result
 from langgraph_multiverse.journal.tree import TapeCall
 from langgraph_multiverse.records.policy import ReplayPolicy
-from langgraph_multiverse.replay import likeness, messages
-from langgraph_multiverse.replay.guard import ACTIVE
-from langgraph_multiverse.replay.injected import Sight
-from langgraph_multiverse.replay.models import chat_model
-from langgraph_multiverse.replay.playing import Playing
-from langgraph_multiverse.replay.session import LiveRequest, Session
+from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.calls import effect_matching
+from langgraph_multiverse.replay.calls.injected_state import Sight
+from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.hooks.models import chat_model
+from langgraph_multiverse.replay.state import LiveRequest, Session
+from langgraph_multiverse.replay.step import Playing
 from langgraph_multiverse.sync_async import Work, blocking, complete, twin
 
 SIMULATOR_PROMPT = (
@@ -55,7 +56,7 @@ class Attempt:
     """Where a tool was given a bare string, the parameter that takes it."""
     is_repeat: bool = False
     """It is served a pure tool's result that another call has had, or will."""
-    match: likeness.Match = likeness.Match(None)  # noqa: RUF009
+    match: effect_matching.Match = effect_matching.Match(None)  # noqa: RUF009
 
     @property
     def session(self) -> Session:
@@ -65,7 +66,7 @@ class Attempt:
         playing, frame, place, action = self.playing, self.frame, self.place, self.action
         policy = policy_at(self.session.aims, place, action, self.session.policy)
         if withheld := frame.scratch.get("withheld"):
-            self.match = likeness.match(playing, frame, self.hint, withheld)
+            self.match = effect_matching.match(playing, frame, self.hint, withheld)
         recorded = self.match.call if withheld else playing.lookup(frame, self.hint)
         aims = playing.aims_for(recorded)
         yield from playing.inject(frame, place, action, recorded)
@@ -87,7 +88,7 @@ class Attempt:
         session, name = self.session, self.frame.name
         pure = name in policy.pure_tools
         if recorded is None and pure:
-            recorded, self.is_repeat = likeness.any_like(session, self.frame), True
+            recorded, self.is_repeat = effect_matching.any_like(session, self.frame), True
         obstacle = self._obstacle(recorded, policy) if recorded else self.match.obstacle or _NOT_ON_RECORD
         if self.match.obstacle and session.is_real:
             arguments, where = plain(self.action.arguments), session.where(self.playing.step)
@@ -113,7 +114,7 @@ class Attempt:
         if name in policy.stubs:
             self.frame.source = "stub"
             arguments = {self.parameter: self.action.arguments["input"]} if self.parameter else self.action.arguments
-            arguments = {**likeness.wanted_by(policy.stubs[name], self.frame), **arguments}
+            arguments = {**effect_matching.wanted_by(policy.stubs[name], self.frame), **arguments}
             return (yield from stubbed(session, policy.stubs[name], arguments))
         if name in policy.live_tools or session.is_real:
             self.frame.source = "live"
