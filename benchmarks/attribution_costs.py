@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from langgraph_multiverse import Cost
-from langgraph_multiverse.analysis.rollouts import Rollouts
+from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
 from langgraph_multiverse.sync_async import run_sync
 from tests.support.worlds import RULES, Chain, Slip, is_right, quoting_agent
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from langgraph_multiverse.analysis.causes import find_causes
 from langgraph_multiverse.analysis.comparison import confirm
-from langgraph_multiverse.analysis.forks import Forks
+from langgraph_multiverse.analysis.decision_points import Forks
 from langgraph_multiverse.analysis.inputs import maskable
-from langgraph_multiverse.analysis.outcomes import Arm
-from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
-from langgraph_multiverse.analysis.search import Search
-from langgraph_multiverse.analysis.statistics import tally
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.stats.search import Search
+from langgraph_multiverse.analysis.stats.statistics import tally
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.interventions import (

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from langgraph_multiverse.analysis.comparison import confirm, shares
-from langgraph_multiverse.analysis.groups import Group, Guesses, shrink
 from langgraph_multiverse.analysis.inputs import Input
-from langgraph_multiverse.analysis.outcomes import Arm
-from langgraph_multiverse.analysis.rollouts import Rollouts
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
+from langgraph_multiverse.analysis.stats.groups import Group, Guesses, shrink
 from langgraph_multiverse.records.analysis import Cause
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.sync_async import Work

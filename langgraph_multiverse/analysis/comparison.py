@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import count
 
-from langgraph_multiverse.analysis.outcomes import Arm
-from langgraph_multiverse.analysis.rollouts import Rollouts
-from langgraph_multiverse.analysis.statistics import ALPHA, contrast, pair_evidence
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
+from langgraph_multiverse.analysis.stats.statistics import ALPHA, contrast, pair_evidence
 from langgraph_multiverse.records.analysis import Estimate, Tally
 from langgraph_multiverse.sync_async import Work
 

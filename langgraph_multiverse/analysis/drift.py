@@ -6,10 +6,10 @@ from typing import Any
 
 from scipy.optimize import isotonic_regression
 
-from langgraph_multiverse.analysis.forks import Forks
+from langgraph_multiverse.analysis.decision_points import Forks
 from langgraph_multiverse.analysis.options import whole_number
-from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
-from langgraph_multiverse.analysis.statistics import entropy
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.stats.statistics import entropy
 from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.errors import MultiverseError, UsageError
 from langgraph_multiverse.records.analysis import Drift, DriftPoint, Point

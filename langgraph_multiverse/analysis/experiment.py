@@ -7,11 +7,11 @@ from typing import Any, Literal, Unpack
 
 from scipy.stats import fisher_exact
 
-from langgraph_multiverse.analysis import statistics
 from langgraph_multiverse.analysis.experiment_plan import Case, SpecLike, cases, find_verifier, names, read_experiment
 from langgraph_multiverse.analysis.options import Options, checked
-from langgraph_multiverse.analysis.outcomes import Arm, Outcome
-from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.stats import statistics
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.experiment import (

@@ -113,7 +113,7 @@ class Analyses:
         return validate(self.engine, fix, verifier, list(cases), **options)
 
     def _analyse(self, task: str, run: Run | str, verifier: Check, options: Mapping[str, Any]) -> Work[Any]:
-        from langgraph_multiverse.analysis.rollouts import Rollouts
+        from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
 
         module, known = _ANALYSES[task]
         refuse_unknown(options, known.__optional_keys__)

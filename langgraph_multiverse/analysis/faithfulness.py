@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from langgraph_multiverse.analysis.options import whole_number
-from langgraph_multiverse.analysis.outcomes import Arm, Outcome, chosen, decisions, held, own_model_calls
-from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
-from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, tally
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome, chosen, decisions, held, own_model_calls
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, tally
 from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Estimate, Faithfulness, Reasoning
 from langgraph_multiverse.records.run import Call, Run, Step

@@ -5,13 +5,13 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from langgraph_multiverse.analysis import coalitions
-from langgraph_multiverse.analysis.coalitions import Coalition, Design
 from langgraph_multiverse.analysis.inputs import maskable
 from langgraph_multiverse.analysis.options import whole_number
-from langgraph_multiverse.analysis.outcomes import Arm, chosen, decisions, held, own_model_calls
-from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
-from langgraph_multiverse.analysis.statistics import ALPHA
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, chosen, decisions, held, own_model_calls
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.stats import coalitions
+from langgraph_multiverse.analysis.stats.coalitions import Coalition, Design
+from langgraph_multiverse.analysis.stats.statistics import ALPHA
 from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Cause, Shapley, Share
 from langgraph_multiverse.records.run import Run

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from langgraph_multiverse.analysis.options import Options, whole_number
-from langgraph_multiverse.analysis.outcomes import Arm
-from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
-from langgraph_multiverse.analysis.statistics import contrast, rate, tally
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.stats.statistics import contrast, rate, tally
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.hashing import digest, link
 from langgraph_multiverse.journal.state import address

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from langgraph_multiverse.analysis.comparison import shares
-from langgraph_multiverse.analysis.outcomes import Arm, Outcome
-from langgraph_multiverse.analysis.rollouts import Rollouts
-from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, evidence_better, running_rate, tally
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome
+from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
+from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, evidence_better, running_rate, tally
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.records.analysis import Point, Tally
 from langgraph_multiverse.records.interventions import Intervention, ToolMask

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from langgraph_multiverse.analysis.attribution import attribute
-from langgraph_multiverse.analysis.outcomes import Arm, decisions
-from langgraph_multiverse.analysis.rollouts import OutOfBudget
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, decisions
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.run import Run

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from langgraph_multiverse.analysis.options import Options, default_calls, refuse_unknown, whole_number
-from langgraph_multiverse.analysis.outcomes import Outcome
-from langgraph_multiverse.analysis.rollouts import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.rollouts.outcomes import Outcome
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.history.branches import parse_all
 from langgraph_multiverse.records.repair import Repair, Trial

@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.documents import Document
 
 from langgraph_multiverse.analysis.causes import NEEDED
-from langgraph_multiverse.analysis.groups import Guesses
 from langgraph_multiverse.analysis.inputs import Input, maskable
+from langgraph_multiverse.analysis.stats.groups import Guesses
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target

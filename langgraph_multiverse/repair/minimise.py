@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from langgraph_multiverse.analysis.groups import Group, shrink
+from langgraph_multiverse.analysis.stats.groups import Group, shrink
 from langgraph_multiverse.records.interventions import Intervention, ToolArgsPatch, ToolMask, ToolSchemaPatch
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.bench import Bench, Care

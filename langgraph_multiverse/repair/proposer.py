@@ -9,7 +9,7 @@ from typing import Any, Literal
 from langchain.chat_models import init_chat_model
 from pydantic import BaseModel, Field
 
-from langgraph_multiverse.analysis.meter import Meter
+from langgraph_multiverse.analysis.rollouts.budget import Meter
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.in_process import is_in_process

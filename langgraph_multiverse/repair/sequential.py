@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from langgraph_multiverse.analysis.statistics import ALPHA, Passed, evidence_above, pair_evidence, tally
+from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, evidence_above, pair_evidence, tally
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.repair import Result
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from langgraph_multiverse.analysis.rollouts import OutOfBudget
+from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.records.repair import Attempt, Origin, Result, Scope, Trial
 from langgraph_multiverse.repair.bench import Bench, Care

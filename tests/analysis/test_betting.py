@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from langgraph_multiverse.analysis.betting import Bets
+from langgraph_multiverse.analysis.stats.betting import Bets
 
 
 def wins(rates, rng):

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from langgraph_multiverse.analysis.fingerprint import MAX_OBJECTS, fingerprint
+from langgraph_multiverse.analysis.rollouts.fingerprint import MAX_OBJECTS, fingerprint
 
 
 class Checker:

@@ -7,7 +7,7 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
 
 from langgraph_multiverse import MultiverseSaver, PromptClauseMask
-from langgraph_multiverse.analysis import ledger
+from langgraph_multiverse.analysis.rollouts import cache
 from tests.support.models import ScriptedModel
 from tests.support.worlds import Chain, Slip, is_right, recorded
 
@@ -112,7 +112,7 @@ def test_what_reuse_false_replaced_does_not_come_back():
 def test_old_rollouts_expire(monkeypatch):
     chain = Chain(Slip(3, 1, again=0)).record()
     chain.mv.attribute(chain.run, chain.verifier())
-    monkeypatch.setattr(ledger, "LIFETIME_SECONDS", -1)
+    monkeypatch.setattr(cache, "LIFETIME_SECONDS", -1)
     assert chain.mv.attribute(chain.run, chain.verifier()).reused == 0
 
 

@@ -7,7 +7,7 @@ import pytest
 from langchain.agents import create_agent
 
 from langgraph_multiverse import MultiverseError, MultiverseSaver, UsageError
-from langgraph_multiverse.analysis.rollouts import Rollouts
+from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
 from langgraph_multiverse.sync_async import run_sync
 from tests.support.providers import Provider
 from tests.support.worlds import Chain, Scripted, Slip, is_right, recorded

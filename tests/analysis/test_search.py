@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from langgraph_multiverse.analysis.search import Sample, Search
+from langgraph_multiverse.analysis.stats.search import Sample, Search
 from tests.support.worlds import Decline, Slip, Slope, simulate
 
 

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from langgraph_multiverse import UsageError
-from langgraph_multiverse.analysis import coalitions
-from langgraph_multiverse.analysis.statistics import tally
+from langgraph_multiverse.analysis.stats import coalitions
+from langgraph_multiverse.analysis.stats.statistics import tally
 from tests.support.shapes import record_shape
 from tests.support.worlds import RULES, Chain, Scripted, is_right, quoting_agent
 

@@ -4,8 +4,8 @@ import random
 import pytest
 from scipy.stats import binomtest
 
-from langgraph_multiverse.analysis import statistics
-from langgraph_multiverse.analysis.statistics import contrast, pair_evidence, rate, running_rate, tally
+from langgraph_multiverse.analysis.stats import statistics
+from langgraph_multiverse.analysis.stats.statistics import contrast, pair_evidence, rate, running_rate, tally
 from langgraph_multiverse.records.analysis import Tally
 
 

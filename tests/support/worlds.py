@@ -16,7 +16,7 @@ from langgraph.graph import START, StateGraph
 from scipy.stats import binom
 
 from langgraph_multiverse import Multiverse, MultiverseSaver
-from langgraph_multiverse.analysis.search import Sample, Search
+from langgraph_multiverse.analysis.stats.search import Sample, Search
 from tests.support.models import ScriptedModel, call
 
 

@@ -19,8 +19,8 @@ from typing import Any
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from langgraph_multiverse.analysis.meter import OUT_OF_BUDGET, Meter, Reading
-from langgraph_multiverse.analysis.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts.budget import OUT_OF_BUDGET, Meter, Reading
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports.bundle import dumps, loads
 from langgraph_multiverse.records.analysis import Budget

@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from langgraph_multiverse.analysis.outcomes import decisions
-from langgraph_multiverse.analysis.rollouts import Rollouts
-from langgraph_multiverse.analysis.search import Sample, reached
-from langgraph_multiverse.analysis.statistics import rate
+from langgraph_multiverse.analysis.rollouts.outcomes import decisions
+from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
+from langgraph_multiverse.analysis.stats.search import Sample, reached
+from langgraph_multiverse.analysis.stats.statistics import rate
 from langgraph_multiverse.records.analysis import Point
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.sync_async import Work

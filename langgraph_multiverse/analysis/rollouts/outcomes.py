@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from langgraph_multiverse.analysis.meter import OUT_OF_BUDGET
+from langgraph_multiverse.analysis.rollouts.budget import OUT_OF_BUDGET
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target

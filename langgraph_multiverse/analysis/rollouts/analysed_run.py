@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from langgraph_multiverse.analysis.fingerprint import fingerprint
 from langgraph_multiverse.analysis.options import Settings, longest_rollout
-from langgraph_multiverse.analysis.outcomes import Arm, Outcome, decisions
+from langgraph_multiverse.analysis.rollouts.fingerprint import fingerprint
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome, decisions
 from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.errors import MultiverseError, UsageError
 from langgraph_multiverse.hashing import digest, link

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from langgraph_multiverse.analysis.outcomes import Outcome
-from langgraph_multiverse.analysis.statistics import odds_of_change, tally
+from langgraph_multiverse.analysis.rollouts.outcomes import Outcome
+from langgraph_multiverse.analysis.stats.statistics import odds_of_change, tally
 
 DOCUMENT = "rollouts"
 FLUSH_SECONDS = 1.0

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, Unpack
 
-from langgraph_multiverse.analysis.crew import Crew
-from langgraph_multiverse.analysis.ledger import Ledger
-from langgraph_multiverse.analysis.meter import Meter
 from langgraph_multiverse.analysis.options import Options, checked, default_calls
-from langgraph_multiverse.analysis.outcomes import CUT_SHORT, Arm, Outcome, undecided
-from langgraph_multiverse.analysis.statistics import tally
-from langgraph_multiverse.analysis.subject import Subject
+from langgraph_multiverse.analysis.rollouts.analysed_run import Subject
+from langgraph_multiverse.analysis.rollouts.budget import Meter
+from langgraph_multiverse.analysis.rollouts.cache import Ledger
+from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, undecided
+from langgraph_multiverse.analysis.rollouts.pool import Crew
+from langgraph_multiverse.analysis.rollouts.workers import WorkerLost, Workers
+from langgraph_multiverse.analysis.stats.statistics import tally
 from langgraph_multiverse.analysis.verifier import Verifier
-from langgraph_multiverse.analysis.workers import WorkerLost, Workers
 from langgraph_multiverse.errors import MultiverseError, NotFoundError
 from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Tally
 from langgraph_multiverse.records.interventions import Intervention

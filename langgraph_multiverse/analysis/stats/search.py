@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import entr
 
-from langgraph_multiverse.analysis.betting import Bets
-from langgraph_multiverse.analysis.curves import Floats, sample_curves
-from langgraph_multiverse.analysis.statistics import ALPHA, Passed, contrast, pair_evidence, tally
+from langgraph_multiverse.analysis.stats.betting import Bets
+from langgraph_multiverse.analysis.stats.curves import Floats, sample_curves
+from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, pair_evidence, tally
 from langgraph_multiverse.records.analysis import Estimate, Tally
 
 CURVES = 1000

@@ -6,7 +6,7 @@ no more than its stake. So the chance that any innocent decision's wealth ever r
 
 from dataclasses import dataclass, field
 
-from langgraph_multiverse.analysis.statistics import Passed, pair_evidence
+from langgraph_multiverse.analysis.stats.statistics import Passed, pair_evidence
 
 Bet = tuple[float, float]
 """The pass rates that are expected with the decision made otherwise, and with it kept."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
 
-from langgraph_multiverse.analysis.ceiling import most_read, most_written, text_size
-from langgraph_multiverse.analysis.deadline import Overdue, within
+from langgraph_multiverse.analysis.rollouts.deadline import Overdue, within
+from langgraph_multiverse.analysis.rollouts.token_limits import most_read, most_written, text_size
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.replay.state import LiveRequest, Stop

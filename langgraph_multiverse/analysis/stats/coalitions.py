@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from langgraph_multiverse.analysis.statistics import ALPHA
+from langgraph_multiverse.analysis.stats.statistics import ALPHA
 from langgraph_multiverse.records.analysis import Estimate, Tally
 
 Coalition = frozenset[int]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from langgraph_multiverse.analysis.curves import Floats
+from langgraph_multiverse.analysis.stats.curves import Floats
 from langgraph_multiverse.sync_async import Work
 
 Group = tuple[int, ...]

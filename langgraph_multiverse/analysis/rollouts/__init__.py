@@ -1,0 +1,1 @@
+"""Drawing rollouts: several at a time, paid from one budget, judged and stored."""
