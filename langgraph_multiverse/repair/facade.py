@@ -27,7 +27,7 @@ class Repairs:
 
     def save_fix(self, fix: Repair, path: str | Path) -> Path:
         """Write the fix as a YAML or JSON file, for `FixMiddleware` or another fork."""
-        from langgraph_multiverse.repair.shipping import save_fix
+        from langgraph_multiverse.repair.export import save_fix
 
         return save_fix(self.engine, fix, Path(path))
 
@@ -35,17 +35,17 @@ class Repairs:
         self, fix: Repair, path: str | Path, *, graph: str, verifier: str | None = None, reference_outputs: Any = None
     ) -> Path:
         """Write a pytest file, and the record beside it. `graph` and `verifier` are given as "module:name"."""
-        from langgraph_multiverse.repair.shipping import export_test
+        from langgraph_multiverse.repair.export import export_test
 
         return export_test(self.engine, fix, Path(path), graph, verifier, reference_outputs)
 
     def export_preferences(self, fixes: Repair | Iterable[Repair], path: str | Path) -> int:
         """Write a chosen and a rejected response for each fix, as JSON Lines. Returns how many pairs."""
-        from langgraph_multiverse.repair.shipping import export_preferences
+        from langgraph_multiverse.repair.export import export_preferences
 
         return export_preferences(self.engine, [fixes] if isinstance(fixes, Repair) else fixes, Path(path))
 
     def _repair(self, run: Runs, verifier: Callable[..., Any], options: RepairOptions) -> Work[Repair]:
-        from langgraph_multiverse.repair.loop import repair
+        from langgraph_multiverse.repair.search import repair
 
         return repair(self.engine, run, verifier, options)

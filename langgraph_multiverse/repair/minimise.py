@@ -7,8 +7,8 @@ from typing import Any
 from langgraph_multiverse.analysis.stats.groups import Group, shrink
 from langgraph_multiverse.records.interventions import Intervention, ToolArgsPatch, ToolMask, ToolSchemaPatch
 from langgraph_multiverse.repair import wording
-from langgraph_multiverse.repair.bench import Bench, Care
 from langgraph_multiverse.repair.changes import Change, Fix, reworded, texts
+from langgraph_multiverse.repair.evaluator import Bench, Care
 from langgraph_multiverse.sync_async import Work
 
 MAX_WORDS = 40

@@ -7,8 +7,8 @@ from langchain_core.messages import convert_to_openai_messages
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langgraph_multiverse.records.run import Call, Run
+from langgraph_multiverse.repair.candidates.decisions import side_by_side
 from langgraph_multiverse.repair.changes import shown
-from langgraph_multiverse.repair.decisions import side_by_side
 
 
 def pairs(failed: Run, passing: Run) -> Iterator[dict[str, Any]]:

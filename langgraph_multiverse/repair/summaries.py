@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from langgraph_multiverse.records.repair import Edit, Trial
-from langgraph_multiverse.repair.case import Case
+from langgraph_multiverse.repair.pipeline import Brief, Found
 from langgraph_multiverse.repair.rules import final_answer, scope_of
-from langgraph_multiverse.repair.vetting import Brief, Found
+from langgraph_multiverse.repair.run_search import Case
 
 _ORIGINS = {"candidate": "given candidate", "decision": "passing decision", "proposer": "proposal"}
 

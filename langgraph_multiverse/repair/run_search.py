@@ -9,12 +9,12 @@ from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.repair import evidence
-from langgraph_multiverse.repair.bench import Bench
-from langgraph_multiverse.repair.decisions import borrowed
-from langgraph_multiverse.repair.masks import Masks, MaskSearch, single_sentences, whole_inputs
-from langgraph_multiverse.repair.proposer import Proposer, checked
-from langgraph_multiverse.repair.vetting import Brief, Vetting
+from langgraph_multiverse.repair.candidates import evidence
+from langgraph_multiverse.repair.candidates.decisions import borrowed
+from langgraph_multiverse.repair.candidates.masks import Masks, MaskSearch, single_sentences, whole_inputs
+from langgraph_multiverse.repair.candidates.proposer import Proposer, checked
+from langgraph_multiverse.repair.evaluator import Bench
+from langgraph_multiverse.repair.pipeline import Brief, Vetting
 from langgraph_multiverse.replay.state import Stop
 from langgraph_multiverse.sync_async import Work
 

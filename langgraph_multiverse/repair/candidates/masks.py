@@ -12,8 +12,8 @@ from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.repair import wording
-from langgraph_multiverse.repair.bench import Bench
 from langgraph_multiverse.repair.changes import Fix, leaves, reworded, texts
+from langgraph_multiverse.repair.evaluator import Bench
 from langgraph_multiverse.sync_async import Work
 
 SENTENCE_NEEDED = 0.3

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.records.repair import Attempt, Origin, Result, Scope, Trial
-from langgraph_multiverse.repair.bench import Bench, Care
+from langgraph_multiverse.repair.candidates.proposer import Proposer
 from langgraph_multiverse.repair.changes import Fix
+from langgraph_multiverse.repair.evaluator import Bench, Care
 from langgraph_multiverse.repair.minimise import Shrinker
-from langgraph_multiverse.repair.proposer import Proposer
 from langgraph_multiverse.repair.rules import scope_of
 from langgraph_multiverse.sync_async import Work
 

@@ -11,13 +11,13 @@ from langgraph_multiverse.history.branches import parse_all
 from langgraph_multiverse.records.repair import Repair, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import summaries
-from langgraph_multiverse.repair.bench import Bench
-from langgraph_multiverse.repair.case import Case
+from langgraph_multiverse.repair.candidates.proposer import Proposer
 from langgraph_multiverse.repair.changes import Fix, diff
+from langgraph_multiverse.repair.evaluator import Bench
 from langgraph_multiverse.repair.options import MIN_RATE, ROUNDS, RepairOptions
-from langgraph_multiverse.repair.proposer import Proposer
+from langgraph_multiverse.repair.pipeline import Brief, Found
 from langgraph_multiverse.repair.rules import scope_of
-from langgraph_multiverse.repair.vetting import Brief, Found
+from langgraph_multiverse.repair.run_search import Case
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work, blocking
 

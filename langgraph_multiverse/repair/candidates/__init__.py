@@ -1,0 +1,1 @@
+"""Where candidate fixes come from: passing runs, masks and a proposer."""
