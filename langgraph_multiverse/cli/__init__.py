@@ -1,5 +1,5 @@
 """The `multiverse` command. Its modules import the rest of the package late, so that `--help` is quick."""
 
-from langgraph_multiverse.cli.app import main
+from langgraph_multiverse.cli.main import main
 
 __all__ = ["main"]

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from langgraph_multiverse.cli import finding_views, opening, progress, values
+from langgraph_multiverse.cli import resolve, values
 from langgraph_multiverse.cli.options import Study
 from langgraph_multiverse.cli.terminal import Terminal
+from langgraph_multiverse.cli.views import finding_views, progress
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 
@@ -16,7 +17,7 @@ class Analyst:
     def __init__(self, terminal: Terminal, study: Study, policy: ReplayPolicy | None = None) -> None:
         """`policy` stands between the graph's and the flags'."""
         self.terminal = terminal
-        self.mv = opening.open_multiverse(terminal, study.program)
+        self.mv = resolve.open_multiverse(terminal, study.program)
         self._judge = study.judge
         self._options = values.study(study, self.mv.engine.policy.overridden_by(policy))
 
@@ -25,7 +26,7 @@ class Analyst:
         return values.verifier(self._judge)
 
     def run(self, name: str) -> Run:
-        return opening.find_run(self.mv, name)
+        return resolve.find_run(self.mv, name)
 
     def tell(self, task: str, analysis: Callable[..., F], *arguments: Any, **own: Any) -> F:
         with progress.spending(self.terminal, task) as report:

@@ -9,9 +9,10 @@ from typing import Any, TextIO
 
 from jsonpointer import escape
 
-from langgraph_multiverse.cli import opening, replaying, run_views, step_views, values
+from langgraph_multiverse.cli import replaying, resolve, values
 from langgraph_multiverse.cli.options import Judge, Policy
 from langgraph_multiverse.cli.terminal import Terminal
+from langgraph_multiverse.cli.views import run_views, step_views
 from langgraph_multiverse.errors import MultiverseError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.multiverse import Multiverse
@@ -89,7 +90,7 @@ class Shell:
             _Prompt(self._names).interact(banner="", exitmsg="")
 
     def goto(self, step: int | str) -> None:
-        found = opening.find_step(self._run, step)
+        found = resolve.find_step(self._run, step)
         self._index = found.index
         self._names |= {"step": found, "calls": found.calls, "state": self._state(), "after": self._state(after=True)}
         self._terminal.line((step_views.title(self._run, found), "bold"))

@@ -1,10 +1,11 @@
 """One replay, as `multiverse replay` and the shell make it."""
 
 from langgraph_multiverse.analysis.verifier import Verifier
-from langgraph_multiverse.cli import documents, exits, opening, progress, run_views, values
+from langgraph_multiverse.cli import exits, resolve, values
 from langgraph_multiverse.cli.importing import users_code
 from langgraph_multiverse.cli.options import Judge, Policy
 from langgraph_multiverse.cli.terminal import Terminal
+from langgraph_multiverse.cli.views import documents, progress, run_views
 from langgraph_multiverse.errors import ReplayError
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.reader import Reader
@@ -37,7 +38,7 @@ def replay(terminal: Terminal, mv: Multiverse, of: Run | Branch, flags: Policy, 
     if terminal.as_json:
         terminal.document({**documents.run_document(run), "passed": passed})
     else:
-        run_views.replay(terminal, run, mv.diff(opening.base_of(mv, run), run), of, passed)
+        run_views.replay(terminal, run, mv.diff(resolve.base_of(mv, run), run), of, passed)
     must_match = isinstance(of, Run) and (flags.models is None or policy.models == "recorded")
     diverged = must_match and not (run.trust and run.trust.faithful)
     if diverged or passed is False:

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from langgraph_multiverse.cli.wording import command_line
+from langgraph_multiverse.cli.views.wording import command_line
 from langgraph_multiverse.render.formats import visible
 
 Cell = str | tuple[str, str] | Text
@@ -55,7 +55,7 @@ class Terminal:
 
     def document(self, value: Any) -> None:
         if self.as_json:
-            from langgraph_multiverse.cli.documents import dumps
+            from langgraph_multiverse.cli.views.documents import dumps
 
             print(dumps(value), file=self.stream, flush=True)
 

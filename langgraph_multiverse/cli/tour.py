@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from langgraph_multiverse import demo
-from langgraph_multiverse.cli import exits, finding_views, opening, progress, run_views, values
+from langgraph_multiverse.cli import exits, resolve, values
 from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.importing import users_code
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import command_line, toned
+from langgraph_multiverse.cli.views import finding_views, progress, run_views
+from langgraph_multiverse.cli.views.wording import command_line, toned
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Cost, Run
@@ -27,7 +28,7 @@ class Tour:
         chat_model = values.chat_model(model) if model else demo.ScriptedModel(dice=random.Random(demo.SEED))
         if Path(db).name == db and not os.access(".", os.W_OK):
             db = str(Path(tempfile.mkdtemp(prefix="multiverse-"), db))
-        saver = opening.held(terminal, MultiverseSaver(db, serde=opening.keyed(None)), None)
+        saver = resolve.held(terminal, MultiverseSaver(db, serde=resolve.keyed(None)), None)
         self.terminal, self.model, self.mv = terminal, model, demo.graph(saver, chat_model)
         # One rollout at a time makes the scripted model's dice, and so the whole story, the same each time.
         self.options: dict[str, Any] = {"budget": budget, "concurrency": None if model else 1}

@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from langgraph_multiverse.analysis.options import Options
 from langgraph_multiverse.console import actions, stepping, views
-from langgraph_multiverse.console.guard import Guard
+from langgraph_multiverse.console.access import Guard
 from langgraph_multiverse.console.web import route, templates, trouble
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, UsageError

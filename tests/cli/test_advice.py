@@ -11,7 +11,7 @@ import typer.main
 
 import langgraph_multiverse
 from langgraph_multiverse.cli.advice import RULES, in_flags
-from langgraph_multiverse.cli.app import app
+from langgraph_multiverse.cli.main import app
 
 PACKAGE = Path(langgraph_multiverse.__file__).parent
 FLAGS = {flag for command in typer.main.get_command(app).commands.values() for p in command.params for flag in p.opts}

@@ -28,14 +28,15 @@ def migrate(
       multiverse migrate checkpoints.sqlite runs.db
     """
     from langgraph_multiverse import migrate as migration
-    from langgraph_multiverse.cli import opening, progress
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import progress
 
     terminal.if_interrupted = "What was copied is kept: the same command copies the rest."
     with progress.bar(terminal, "migrating") as advance:
         done = migration.migrate(
             source,
-            target or opening.required(db),
-            serde=opening.keyed(None),
+            target or resolve.required(db),
+            serde=resolve.keyed(None),
             progress=lambda done, total: advance(f"{done:,} of {count(total, 'thread')}", done, total),
         )
     terminal.document(done)
@@ -55,9 +56,10 @@ def verify(terminal: "Terminal", db: Db = None) -> int:
     Example:
       multiverse verify --db runs.db
     """
-    from langgraph_multiverse.cli import opening, progress
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import progress
 
-    store = opening.open_reader(terminal, db).saver.store
+    store = resolve.open_reader(terminal, db).saver.store
     with progress.bar(terminal, "verifying"):
         found = store.verify()
     terminal.document({"ok": found.ok, **vars(found)})
@@ -87,9 +89,10 @@ def prune(
     Example:
       multiverse prune --db runs.db --older-than 30d
     """
-    from langgraph_multiverse.cli import opening, progress, values
+    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli.views import progress
 
-    age, store = values.age(older_than), opening.open_reader(terminal, db).saver.store
+    age, store = values.age(older_than), resolve.open_reader(terminal, db).saver.store
     if not (dry_run or yes) and sys.stdin.isatty() and (doomed := store.expire(age, dry_run=True)):
         question = f"Delete {len(doomed):,} of {count(store.count_threads(), 'thread')}?"
         if not typer.confirm(question, err=True):
@@ -116,9 +119,10 @@ def audit(
     Example:
       multiverse audit ticket-3 --db runs.db
     """
-    from langgraph_multiverse.cli import list_views, opening
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import list_views
 
-    reader = opening.open_reader(terminal, db)
+    reader = resolve.open_reader(terminal, db)
     entries = reader.saver.store.audit_trail(run) or reader.audit(run)
     terminal.document(entries)
     list_views.audit(terminal, entries)

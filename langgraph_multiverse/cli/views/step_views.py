@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import local_time, toned
+from langgraph_multiverse.cli.views.wording import local_time, toned
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.targets import tool_name
 from langgraph_multiverse.render.digests import compact, messages_in, sayings

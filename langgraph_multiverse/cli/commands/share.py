@@ -40,14 +40,14 @@ def serve(
       multiverse serve --db runs.db --graph agent:graph --verifier checks:passed
     """
     from langgraph_multiverse import console
-    from langgraph_multiverse.cli import opening, replaying, values
+    from langgraph_multiverse.cli import replaying, resolve, values
 
     def announce(url: str) -> None:
         terminal.document({"url": url})
         terminal.line("The Multiverse Console is at ", (url, "cyan"))
         terminal.note("Press Ctrl-C to stop it.")
 
-    reader = opening.open_either(terminal, study.program)
+    reader = resolve.open_either(terminal, study.program)
     console.serve(
         reader,
         port=port,
@@ -67,11 +67,11 @@ def report(terminal: "Terminal", run: RunName, db: Db = None, output: Output = N
       multiverse report ticket-3 --db runs.db -o ticket-3.html
     """
     from langgraph_multiverse import console
-    from langgraph_multiverse.cli import opening, values
+    from langgraph_multiverse.cli import resolve, values
     from langgraph_multiverse.records.files import write_bytes
 
-    reader = opening.open_reader(terminal, db)
-    found = opening.find_run(reader, run)
+    reader = resolve.open_reader(terminal, db)
+    found = resolve.find_run(reader, run)
     path = values.output_path(output, found.thread_id, ".html")
     write_bytes(path, console.report(reader, found).encode(errors="backslashreplace"))
     _wrote(terminal, found.thread_id, path)
@@ -86,10 +86,10 @@ def export(terminal: "Terminal", run: RunName, db: Db = None, output: Output = N
     Example:
       multiverse export ticket-3 --db runs.db -o ticket-3.json
     """
-    from langgraph_multiverse.cli import opening, values
+    from langgraph_multiverse.cli import resolve, values
 
-    reader = opening.open_reader(terminal, db)
-    found = opening.find_run(reader, run)
+    reader = resolve.open_reader(terminal, db)
+    found = resolve.find_run(reader, run)
     _wrote(terminal, found.thread_id, reader.export(found, values.output_path(output, found.thread_id, ".json")))
 
 
@@ -111,14 +111,14 @@ def load(
     Example:
       multiverse load ticket-3.json --db runs.db
     """
-    from langgraph_multiverse.cli import opening
+    from langgraph_multiverse.cli import resolve
     from langgraph_multiverse.reader import Reader
     from langgraph_multiverse.render.formats import count
 
     # A trial first, so that a bad file leaves no new database behind.
     with (trial := Reader.open(":memory:", create=True)).saver:
         trial.load(file, trusted=trusted)
-    reader = opening.open_reader(terminal, db, create=True)
+    reader = resolve.open_reader(terminal, db, create=True)
     found = reader.load(file, trusted=trusted)
     terminal.document(found.model_dump(mode="json", include={"thread_id", "status", "root_hash"}))
     terminal.text("Loaded ", (found.thread_id, "bold"), f": {count(len(found.steps), 'step')}, {found.status}.")
@@ -145,10 +145,11 @@ def publish(
       multiverse publish ticket-3 --db runs.db --verifier checks:passed
     """
     from langgraph_multiverse.adapters.langsmith import publish_comparison
-    from langgraph_multiverse.cli import opening, progress, values
+    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli.views import progress
 
-    reader = opening.open_either(terminal, program)
-    base, compared = opening.find_run(reader, run), [opening.find_run(reader, each) for each in others or ()]
+    reader = resolve.open_either(terminal, program)
+    base, compared = resolve.find_run(reader, run), [resolve.find_run(reader, each) for each in others or ()]
     judge = values.function(verifier, "--verifier") if verifier else None
     expected = values.reference(reference)
     terminal.if_interrupted = "The same command finishes it, and makes no duplicates."

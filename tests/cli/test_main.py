@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from langgraph_multiverse.cli.app import app
+from langgraph_multiverse.cli.main import app
 from tests.support.waiting import PATIENCE, interruptible, until
 
 COMMANDS = typer.main.get_command(app).commands

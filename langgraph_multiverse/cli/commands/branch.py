@@ -25,10 +25,10 @@ def replay(terminal: "Terminal", of: RunOrBranch, program: Program, judge: Judge
       multiverse replay "fresh fare" --db runs.db --graph agent:graph \\
         --stub refund=ok
     """
-    from langgraph_multiverse.cli import opening, replaying
+    from langgraph_multiverse.cli import replaying, resolve
 
-    mv = opening.open_multiverse(terminal, program)
-    return replaying.replay(terminal, mv, opening.run_or_branch(mv, of), policy, judge)
+    mv = resolve.open_multiverse(terminal, program)
+    return replaying.replay(terminal, mv, resolve.run_or_branch(mv, of), policy, judge)
 
 
 def fork(
@@ -52,10 +52,11 @@ def fork(
       multiverse fork ticket-3 --db runs.db --name "fresh fare" \\
         '{"kind": "tool_result_substitution", "tool": "get_fare", "value": 120}'
     """
-    from langgraph_multiverse.cli import list_views, opening, replaying, values
+    from langgraph_multiverse.cli import replaying, resolve, values
+    from langgraph_multiverse.cli.views import list_views
 
-    reader = opening.open_either(terminal, program)
-    found = opening.run_or_branch(reader, base)
+    reader = resolve.open_either(terminal, program)
+    found = resolve.run_or_branch(reader, base)
     stated = values.policy(policy, replaying.standing_policy(reader, found))
     branch = reader.fork(found, values.interventions(interventions), name=name, at=at, policy=stated)
     terminal.document(branch)
@@ -76,10 +77,10 @@ def snapshot(
     Example:
       multiverse snapshot ticket-3 "before refund" --db runs.db --at 6
     """
-    from langgraph_multiverse.cli import opening
+    from langgraph_multiverse.cli import resolve
 
-    reader = opening.open_reader(terminal, db)
-    found = opening.find_run(reader, run)
+    reader = resolve.open_reader(terminal, db)
+    found = resolve.find_run(reader, run)
     made = reader.snapshot(found, at, name=name)
     place = f"just before step {made.step}" if made.step < len(found.steps) else "at the end"
     terminal.document(made)
@@ -96,10 +97,11 @@ def resume(terminal: "Terminal", run: RunName, program: Program) -> int:
     Example:
       multiverse resume ticket-3 --db runs.db --graph agent:graph
     """
-    from langgraph_multiverse.cli import opening, progress, run_views
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import progress, run_views
 
-    mv = opening.open_multiverse(terminal, program)
-    before = opening.find_run(mv, run)
+    mv = resolve.open_multiverse(terminal, program)
+    before = resolve.find_run(mv, run)
     terminal.if_interrupted = "The finished calls are stored: the same command goes on from them."
     with progress.bar(terminal, "resuming"):
         after = mv.resume(before)

@@ -8,23 +8,23 @@ from typing import Annotated, Any
 
 import typer
 
-from langgraph_multiverse.cli import analysing, branching, fixing, keeping, looking, sharing, touring
-from langgraph_multiverse.cli.declaring import Command, Group, as_callback
+from langgraph_multiverse.cli.commands import analyse, branch, database, demo, fix, inspect, share
+from langgraph_multiverse.cli.commands.declaration import Command, Group, as_callback
 
 SECTIONS: dict[str, list[Any]] = {
-    "Try it": [touring.demo],
-    "Look": [looking.runs, looking.show, looking.branches, looking.diff, looking.targets, looking.shell, sharing.serve],
-    "Ask what if": [branching.replay, branching.fork, branching.snapshot, branching.resume, analysing.experiment],
+    "Try it": [demo.demo],
+    "Look": [inspect.runs, inspect.show, inspect.branches, inspect.diff, inspect.targets, inspect.shell, share.serve],
+    "Ask what if": [branch.replay, branch.fork, branch.snapshot, branch.resume, analyse.experiment],
     "Find the cause, and fix it": [
-        analysing.attribute,
-        analysing.shapley,
-        analysing.faithfulness,
-        analysing.drift,
-        fixing.repair,
-        fixing.validate,
+        analyse.attribute,
+        analyse.shapley,
+        analyse.faithfulness,
+        analyse.drift,
+        fix.repair,
+        fix.validate,
     ],
-    "Share": [sharing.report, sharing.export, sharing.load, sharing.publish],
-    "Keep the database": [keeping.migrate, keeping.verify, keeping.prune, keeping.audit],
+    "Share": [share.report, share.export, share.load, share.publish],
+    "Keep the database": [database.migrate, database.verify, database.prune, database.audit],
 }
 
 

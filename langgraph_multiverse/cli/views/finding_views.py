@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from langgraph_multiverse.cli import run_views
 from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
-from langgraph_multiverse.cli.wording import spent, toned
+from langgraph_multiverse.cli.views import run_views
+from langgraph_multiverse.cli.views.wording import spent, toned
 from langgraph_multiverse.records.analysis import Attribution, Drift, Estimate, Faithfulness, Point, Shapley, Tally
 from langgraph_multiverse.records.experiment import Experiment
 from langgraph_multiverse.records.repair import Repair, Trial

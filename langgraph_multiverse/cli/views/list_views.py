@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, get_args
 
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import ago, local_time, toned
+from langgraph_multiverse.cli.views.wording import ago, local_time, toned
 from langgraph_multiverse.listing import RunPage
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy

@@ -10,7 +10,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph_multiverse import listing
 from langgraph_multiverse.cli.options import Program
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.wording import command_line
+from langgraph_multiverse.cli.views.wording import command_line
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions.binding import step_index

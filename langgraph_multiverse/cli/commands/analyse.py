@@ -50,14 +50,14 @@ def shapley(
       multiverse shapley ticket-3 --db runs.db --graph agent:graph \\
         --verifier checks:passed --over inputs
     """
-    from langgraph_multiverse.cli import opening
+    from langgraph_multiverse.cli import resolve
     from langgraph_multiverse.cli.analyst import Analyst
 
     analyst, over = Analyst(terminal, study), over and over.lower()
     base = analyst.run(run)
     players: list[Any] = []
     for name in among or ():
-        players += opening.find_inputs(base, name) if over == "inputs" else [opening.find_step(base, name)]
+        players += resolve.find_inputs(base, name) if over == "inputs" else [resolve.find_step(base, name)]
     options = {"over": over, "among": players or None, "permutations": permutations, "repeats": repeats}
     return exits.of_verdict(analyst.tell("shapley", analyst.mv.shapley, base, analyst.verifier, **options).verdict)
 

@@ -27,9 +27,10 @@ def runs(
       multiverse runs --db runs.db --search ticket
     """
     from langgraph_multiverse import listing
-    from langgraph_multiverse.cli import list_views, opening
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import list_views
 
-    reader = opening.open_reader(terminal, db)
+    reader = resolve.open_reader(terminal, db)
     page = listing.list_runs(reader, search=search, limit=limit or None, offset=offset, replays=replays)
     terminal.document(page.runs)
     list_views.runs(terminal, page)
@@ -51,11 +52,12 @@ def show(
       multiverse show ticket-3 --db runs.db --step 5
     """
     from langgraph_multiverse import listing
-    from langgraph_multiverse.cli import documents, opening, run_views, step_views
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import documents, run_views, step_views
 
-    reader = opening.open_reader(terminal, db)
-    found = opening.find_run(reader, run)
-    chosen = None if step is None else opening.find_step(found, step)
+    reader = resolve.open_reader(terminal, db)
+    found = resolve.find_run(reader, run)
+    chosen = None if step is None else resolve.find_step(found, step)
     if trace_url:
         from langgraph_multiverse.adapters import langsmith
 
@@ -63,8 +65,8 @@ def show(
         terminal.line(url)
     elif chosen is not None:
         states = {
-            "state": opening.state(reader, found, chosen),
-            "state_after": opening.state(reader, found, chosen, True),
+            "state": resolve.state(reader, found, chosen),
+            "state_after": resolve.state(reader, found, chosen, True),
         }
         terminal.document({"thread_id": found.thread_id, **documents.step_document(chosen), **states})
         step_views.step(terminal, found, chosen, states["state"], full=full)
@@ -82,10 +84,11 @@ def branches(terminal: "Terminal", run: RunName, db: Db = None) -> None:
     Example:
       multiverse branches ticket-3 --db runs.db
     """
-    from langgraph_multiverse.cli import list_views, opening
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import list_views
 
-    reader = opening.open_reader(terminal, db)
-    base = opening.find_run(reader, run)
+    reader = resolve.open_reader(terminal, db)
+    base = resolve.find_run(reader, run)
     found = reader.branches(base)
     replays: dict[str | None, list[str]] = {branch.id: [] for branch in found}
     for replay in reader.history.replays(base):
@@ -108,15 +111,16 @@ def diff(
     Example:
       multiverse diff ticket-3 "fresh fare" --db runs.db
     """
-    from langgraph_multiverse.cli import opening, run_views
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import run_views
     from langgraph_multiverse.errors import UsageError
 
-    reader = opening.open_reader(terminal, db)
-    a = opening.find_run(reader, first)
+    reader = resolve.open_reader(terminal, db)
+    a = resolve.find_run(reader, first)
     if second is not None:
-        found = reader.diff(a, opening.find_run(reader, second))
+        found = reader.diff(a, resolve.find_run(reader, second))
     elif a.base_thread_id is not None:
-        found = reader.diff(opening.base_of(reader, a), a)
+        found = reader.diff(resolve.base_of(reader, a), a)
     else:
         raise UsageError(f"{a.thread_id!r} is no replay, so name a second run to compare it with.")
     terminal.document(found)
@@ -142,11 +146,12 @@ def targets(
     """
     from typing import get_args
 
-    from langgraph_multiverse.cli import list_views, opening, values
+    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli.views import list_views
     from langgraph_multiverse.records.targets import TargetKind
 
     wanted = kind and values.one_of(kind, get_args(TargetKind), "--kind")
-    listed = opening.find_run(opening.open_reader(terminal, db), run).targets(wanted or None)
+    listed = resolve.find_run(resolve.open_reader(terminal, db), run).targets(wanted or None)
     found = [target for target in listed if (search or "").casefold() in target.text.casefold()]
     terminal.document(found)
     list_views.targets(terminal, found)
@@ -161,11 +166,11 @@ def shell(terminal: "Terminal", run: RunName, program: Program, policy: Policy, 
     Example:
       multiverse shell ticket-3 --db runs.db --step 5
     """
-    from langgraph_multiverse.cli import opening
+    from langgraph_multiverse.cli import resolve
     from langgraph_multiverse.cli.repl import Shell
 
-    reader = opening.open_either(terminal, program)
-    found = opening.find_run(reader, run)
+    reader = resolve.open_either(terminal, program)
+    found = resolve.find_run(reader, run)
     session = Shell(terminal, reader, found, policy)
-    session.interact(opening.find_step(found, step or "-1").index)
+    session.interact(resolve.find_step(found, step or "-1").index)
     terminal.document(session.branches)

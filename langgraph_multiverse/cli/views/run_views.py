@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
-from langgraph_multiverse.cli.wording import local_time, spent, toned
+from langgraph_multiverse.cli.views.wording import local_time, spent, toned
 from langgraph_multiverse.listing import Result
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.diff import Diff

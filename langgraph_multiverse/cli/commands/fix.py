@@ -100,7 +100,7 @@ def validate(
       multiverse validate ticket-3 ticket-1 --cases tickets.yaml --db runs.db \\
         --graph agent:graph --verifier checks:passed
     """
-    from langgraph_multiverse.cli import opening, values
+    from langgraph_multiverse.cli import resolve, values
     from langgraph_multiverse.cli.analyst import Analyst
     from langgraph_multiverse.errors import UsageError
     from langgraph_multiverse.records.validation import Case
@@ -108,7 +108,7 @@ def validate(
     if bool(dataset) == bool(others or cases):
         raise UsageError("Say what to try the fix on: other runs and --cases FILE, or else --dataset NAME.")
     analyst = Analyst(terminal, study)
-    fix = opening.find_fix(analyst.mv, analyst.run(run))
+    fix = resolve.find_fix(analyst.mv, analyst.run(run))
     if dataset:
         from langgraph_multiverse.adapters.langsmith import validate_on_dataset
 
