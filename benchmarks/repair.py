@@ -3,7 +3,7 @@
 import argparse
 from statistics import mean, median
 
-from langgraph_multiverse.replay.rollout_runner import open_stage
+from langgraph_multiverse.replay.rollout_runner import open_runner
 from langgraph_multiverse.sync_async import run_sync
 from tests.support.faults import KINDS, Fault, World, booked_right, coin
 
@@ -12,8 +12,8 @@ CHECKS = 200
 
 def check(world, run, fix, verifier):
     """The pass rate of rollouts that the repair never saw, and one of them that passed."""
-    stage = run_sync(open_stage(world.mv.engine, run))
-    rolled = [run_sync(stage.rollout(fix.interventions)) for _ in range(CHECKS)]
+    runner = run_sync(open_runner(world.mv.engine, run))
+    rolled = [run_sync(runner.rollout(fix.interventions)) for _ in range(CHECKS)]
     passing = [each for each in rolled if each.status == "completed" and verifier(each.values)]
     return len(passing) / CHECKS, next(iter(passing), None)
 

@@ -71,7 +71,7 @@ def migrate(
                 f"{old.location} has no tables of LangGraph's SqliteSaver or PostgresSaver, "
                 "so there is nothing to migrate. Name the database that your graph has been using."
             )
-        source_threads = stock.Source(old, serde)
+        source_threads = stock.StockDatabase(old, serde)
         names = old.read(stock.thread_ids)
         # A missing key must show before the target is created, since that settles whether it is encrypted.
         for name in names[-1:]:

@@ -1,31 +1,51 @@
-"""The facade."""
+"""The facade. The analyses are imported when one is called, because they load numpy and scipy."""
 
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from langgraph_multiverse.analysis.experiment_facade import Experiments
-from langgraph_multiverse.analysis.facade import Analyses
+from langgraph_multiverse.analysis.options import (
+    AttributeOptions,
+    DriftOptions,
+    FaithfulnessOptions,
+    Options,
+    ShapleyOptions,
+    ValidateOptions,
+    refuse_unknown,
+)
+from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.history.branches import PolicyLike
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
+from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Shapley
 from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.repair.facade import Repairs
+from langgraph_multiverse.records.validation import Case, Validation
+from langgraph_multiverse.repair.options import RepairOptions
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.recorded_graph import recorded_graph
 from langgraph_multiverse.replay.resume import resume
-from langgraph_multiverse.sync_async import iterate_async, iterate_sync, run_async, run_sync
+from langgraph_multiverse.sync_async import Work, iterate_async, iterate_sync, run_async, run_sync
+
+if TYPE_CHECKING:
+    from langgraph_multiverse.analysis.experiment_plan import SpecLike
+    from langgraph_multiverse.records.experiment import Experiment
+
+T = TypeVar("T")
+Runs = RunLike | Iterable[RunLike]
 
 
-class Multiverse(Reader, Analyses, Experiments, Repairs):
+class Multiverse(Reader):
     """Replays, forks and analyses the runs of a graph that was compiled with a `MultiverseSaver`.
 
-    `context` is the runtime context for replays, since LangGraph does not checkpoint it.
+    `policy` says what its replays may do. `context` is their runtime context, which LangGraph does not checkpoint.
+    Each method that runs the graph has an async twin whose name begins with `a`.
     """
 
     def __init__(self, graph: Any, policy: PolicyLike = None, virtual_time: bool = False, context: Any = None) -> None:
         self.engine = Engine(graph, policy, virtual_time, context)
-        super().__init__(self.engine)
+        super().__init__(self.engine.history)
         self.graph = recorded_graph(self.engine)
         """The same graph, with the handler attached and its store recorded."""
 
@@ -34,6 +54,7 @@ class Multiverse(Reader, Analyses, Experiments, Repairs):
         return run_sync(self.engine.replay(of, policy))
 
     async def areplay(self, of: RunLike | Branch, *, policy: PolicyLike = None) -> Run:
+        """The async form of `replay`."""
         return await run_async(self.engine.replay(of, policy))
 
     def stream_replay(self, of: RunLike | Branch, *, policy: PolicyLike = None, **options: Any) -> Iterator[Any]:
@@ -41,6 +62,7 @@ class Multiverse(Reader, Analyses, Experiments, Repairs):
         return iterate_sync(self.engine.replay(of, policy, options))
 
     def astream_replay(self, of: RunLike | Branch, *, policy: PolicyLike = None, **options: Any) -> AsyncIterator[Any]:
+        """The async form of `stream_replay`."""
         return iterate_async(self.engine.replay(of, policy, options))
 
     def resume(self, run: RunLike) -> Run:
@@ -48,4 +70,149 @@ class Multiverse(Reader, Analyses, Experiments, Repairs):
         return run_sync(resume(self.engine, run))
 
     async def aresume(self, run: RunLike) -> Run:
+        """The async form of `resume`."""
         return await run_async(resume(self.engine, run))
+
+    def attribute(self, run: RunLike, verifier: VerifierLike, **options: Unpack[AttributeOptions]) -> Attribution:
+        """Find the step that lost a run or, if redoing never helps, the inputs that doom it."""
+        return run_sync(self._attribute(run, verifier, options))
+
+    async def aattribute(
+        self, run: RunLike, verifier: VerifierLike, **options: Unpack[AttributeOptions]
+    ) -> Attribution:
+        """The async form of `attribute`."""
+        return await run_async(self._attribute(run, verifier, options))
+
+    def shapley(self, run: RunLike, verifier: VerifierLike, **options: Unpack[ShapleyOptions]) -> Shapley:
+        """Share the blame for a failure among the run's steps, or among its inputs."""
+        return run_sync(self._shapley(run, verifier, options))
+
+    async def ashapley(self, run: RunLike, verifier: VerifierLike, **options: Unpack[ShapleyOptions]) -> Shapley:
+        """The async form of `shapley`."""
+        return await run_async(self._shapley(run, verifier, options))
+
+    def faithfulness(
+        self, run: RunLike, verifier: VerifierLike, **options: Unpack[FaithfulnessOptions]
+    ) -> Faithfulness:
+        """Mask the run's reasoning, to learn whether it caused the answer."""
+        return run_sync(self._faithfulness(run, verifier, options))
+
+    async def afaithfulness(
+        self, run: RunLike, verifier: VerifierLike, **options: Unpack[FaithfulnessOptions]
+    ) -> Faithfulness:
+        """The async form of `faithfulness`."""
+        return await run_async(self._faithfulness(run, verifier, options))
+
+    def drift(self, run: RunLike, verifier: VerifierLike, **options: Unpack[DriftOptions]) -> Drift:
+        """Chart the run's chance of success, and its health, from step to step."""
+        return run_sync(self._drift(run, verifier, options))
+
+    async def adrift(self, run: RunLike, verifier: VerifierLike, **options: Unpack[DriftOptions]) -> Drift:
+        """The async form of `drift`."""
+        return await run_async(self._drift(run, verifier, options))
+
+    def experiment(
+        self, spec: "SpecLike", verifier: VerifierLike | None = None, **options: Unpack[Options]
+    ) -> "Experiment":
+        """Roll out each hypothesis of a spec beside an unpatched control. The arguments override the spec.
+
+        `spec` is the path of a YAML or JSON file, a mapping or an `ExperimentSpec`. Rollouts are stored, so an
+        experiment that was interrupted continues where it stopped.
+        """
+        return run_sync(self._experiment(spec, verifier, options))
+
+    async def aexperiment(
+        self, spec: "SpecLike", verifier: VerifierLike | None = None, **options: Unpack[Options]
+    ) -> "Experiment":
+        """The async form of `experiment`."""
+        return await run_async(self._experiment(spec, verifier, options))
+
+    def repair(self, run: Runs, verifier: VerifierLike, **options: Unpack[RepairOptions]) -> Repair:
+        """Find, validate and minimise a fix for a failed run, or the one fix that mends the most of several."""
+        return run_sync(self._repair(run, verifier, options))
+
+    async def arepair(self, run: Runs, verifier: VerifierLike, **options: Unpack[RepairOptions]) -> Repair:
+        """The async form of `repair`."""
+        return await run_async(self._repair(run, verifier, options))
+
+    def validate(
+        self, fix: Repair, verifier: VerifierLike, cases: Iterable[Case], **options: Unpack[ValidateOptions]
+    ) -> Validation:
+        """Try a fix on other runs and on new inputs, each beside a control without it."""
+        return run_sync(self._validate(fix, verifier, cases, options))
+
+    async def avalidate(
+        self, fix: Repair, verifier: VerifierLike, cases: Iterable[Case], **options: Unpack[ValidateOptions]
+    ) -> Validation:
+        """The async form of `validate`."""
+        return await run_async(self._validate(fix, verifier, cases, options))
+
+    def save_fix(self, fix: Repair, path: str | Path) -> Path:
+        """Write the fix as a YAML or JSON file, for `FixMiddleware` or another fork."""
+        from langgraph_multiverse.repair.export import save_fix
+
+        return save_fix(self.history, fix, Path(path))
+
+    def export_test(
+        self, fix: Repair, path: str | Path, *, graph: str, verifier: str | None = None, reference_outputs: Any = None
+    ) -> Path:
+        """Write a pytest file, and the record beside it. `graph` and `verifier` are given as "module:name"."""
+        from langgraph_multiverse.repair.export import export_test
+
+        return export_test(self.history, fix, Path(path), graph, verifier, reference_outputs)
+
+    def export_preferences(self, fixes: Repair | Iterable[Repair], path: str | Path) -> int:
+        """Write a chosen and a rejected response for each fix, as JSON Lines. Returns how many pairs."""
+        from langgraph_multiverse.repair.export import export_preferences
+
+        return export_preferences(self.history, [fixes] if isinstance(fixes, Repair) else fixes, Path(path))
+
+    def _attribute(self, run: RunLike, verifier: VerifierLike, options: AttributeOptions) -> Work[Attribution]:
+        from langgraph_multiverse.analysis.attribution import attribute
+
+        return self._analyse(attribute, run, verifier, options, AttributeOptions.__optional_keys__)
+
+    def _shapley(self, run: RunLike, verifier: VerifierLike, options: ShapleyOptions) -> Work[Shapley]:
+        from langgraph_multiverse.analysis.shapley import shapley
+
+        return self._analyse(shapley, run, verifier, options, ShapleyOptions.__optional_keys__)
+
+    def _faithfulness(self, run: RunLike, verifier: VerifierLike, options: FaithfulnessOptions) -> Work[Faithfulness]:
+        from langgraph_multiverse.analysis.faithfulness import faithfulness
+
+        return self._analyse(faithfulness, run, verifier, options, FaithfulnessOptions.__optional_keys__)
+
+    def _drift(self, run: RunLike, verifier: VerifierLike, options: DriftOptions) -> Work[Drift]:
+        from langgraph_multiverse.analysis.drift import drift
+
+        return self._analyse(drift, run, verifier, options, DriftOptions.__optional_keys__)
+
+    def _analyse(
+        self,
+        analysis: Callable[..., Work[T]],
+        run: RunLike,
+        verifier: VerifierLike,
+        options: Mapping[str, Any],
+        known: Iterable[str],
+    ) -> Work[T]:
+        from langgraph_multiverse.analysis.rollouts.sampler import analyse
+
+        return analyse(self.engine, analysis, run, verifier, options, known)
+
+    def _experiment(self, spec: "SpecLike", verifier: VerifierLike | None, options: Options) -> "Work[Experiment]":
+        from langgraph_multiverse.analysis.experiment import experiment
+
+        return experiment(self.engine, spec, verifier, **options)
+
+    def _repair(self, run: Runs, verifier: VerifierLike, options: RepairOptions) -> Work[Repair]:
+        from langgraph_multiverse.repair.search import repair
+
+        return repair(self.engine, run, verifier, options)
+
+    def _validate(
+        self, fix: Repair, verifier: VerifierLike, cases: Iterable[Case], options: ValidateOptions
+    ) -> Work[Validation]:
+        from langgraph_multiverse.analysis.validation import validate
+
+        refuse_unknown(options, ValidateOptions.__optional_keys__)
+        return validate(self.engine, fix, verifier, list(cases), **options)

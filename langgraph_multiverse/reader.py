@@ -1,6 +1,6 @@
 """The part of the facade that needs no graph: reading, forking and comparing what a store holds."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,17 @@ from uuid import UUID
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_multiverse.analysis.verifier import Verifier
+from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
-from langgraph_multiverse.history.branches import At, Forks, Given, PolicyLike
+from langgraph_multiverse.history.branches import (
+    At,
+    Given,
+    PolicyLike,
+    fork,
+    snapshot,
+)
 from langgraph_multiverse.history.diff import diff, unstable_actions
-from langgraph_multiverse.history.runs import RunLike
+from langgraph_multiverse.history.runs import History, RunLike
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.diff import Diff, UnstableAction
 from langgraph_multiverse.records.run import Run, Step
@@ -22,13 +28,15 @@ from langgraph_multiverse.sync_async import run_sync
 
 
 class Reader:
-    def __init__(self, history: Forks) -> None:
+    """Reads, forks, compares and exports the runs of a database. It needs no graph, and runs none."""
+
+    def __init__(self, history: History) -> None:
         self.history = history
 
     @classmethod
     def open(cls, location: str | Path, *, serde: SerializerProtocol | None = None, create: bool = False) -> "Reader":
         """Open a database without its graph. No class that it names is imported or built."""
-        return Reader(Forks(MultiverseSaver(location, serde=serde or InertSerializer(), create=create)))
+        return Reader(History(MultiverseSaver(location, serde=serde or InertSerializer(), create=create)))
 
     @property
     def saver(self) -> MultiverseSaver:
@@ -42,7 +50,7 @@ class Reader:
         """The run that a LangSmith trace shows, and the step that the id or URL points at. It sends nothing."""
         return self.history.traced(str(id_or_url)) or (self.run(id_or_url), None)
 
-    def score(self, run: RunLike, verifier: Callable[..., Any], *, reference_outputs: Any = None) -> float | None:
+    def score(self, run: RunLike, verifier: VerifierLike, *, reference_outputs: Any = None) -> float | None:
         """A verifier's score for a stored run: 0 if the run failed, None if it has no outcome."""
         judge, run = Verifier(verifier, reference_outputs), self.run(run)
         if run.status == "failed" and not (run.trust and (run.trust.blocked or run.trust.live_error)):
@@ -69,7 +77,7 @@ class Reader:
         policy: PolicyLike = None,
     ) -> Branch:
         """Store a hypothesis about a run, or add to a branch's. Nothing is run and nothing copied."""
-        return self.history.fork(base, interventions, at=at, name=name, policy=policy)
+        return fork(self.history, base, interventions, at=at, name=name, policy=policy)
 
     def branch(self, id_or_name: str) -> Branch:
         return self.history.branch(id_or_name)
@@ -83,7 +91,7 @@ class Reader:
 
     def snapshot(self, run: RunLike, at: At = None, *, name: str) -> Snapshot:
         """Name the point just before a step, or the run's end."""
-        return self.history.snapshot(run, at, name)
+        return snapshot(self.history, run, at, name)
 
     def diff(self, a: RunLike, b: RunLike) -> Diff:
         """Any two runs, aligned. To compare across stores, pass a `Run` that the other store gave."""

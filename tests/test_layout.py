@@ -1,20 +1,24 @@
 import ast
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import langgraph_multiverse
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    ["errors", "twins", "internals"],
+    ["errors", "sync_async", "compat"],
     ["hashing"],
     ["render"],
     ["records"],
     ["store"],
     ["saver"],
-    ["migrate", "capture"],
+    ["migrate", "journal"],
+    ["capture"],
     ["interventions"],
+    ["history"],
+    ["exports"],
     ["replay"],
     ["analysis"],
     ["repair"],
@@ -68,14 +72,20 @@ def test_adapters_use_the_public_api_only():
     assert used - allowed == set()
 
 
-def test_private_langgraph_names_are_imported_in_one_module():
+def test_private_langgraph_names_are_imported_only_in_compat():
     users = {
-        path.name
-        for _, path in modules()
+        part
+        for part, path in modules()
         for name in imports(path)
         if name[0] in ("langgraph", "langchain", "langchain_core") and any(piece.startswith("_") for piece in name)
     }
-    assert users == {"internals.py"}
+    assert users == {"compat"}
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"]["packages"]
+    folders = {".".join(path.parent.relative_to(ROOT).parts) for _, path in modules()}
+    assert {name if name.startswith("langgraph") else f"langgraph_multiverse.{name}" for name in folders} == set(listed)
 
 
 def test_every_public_name_can_be_imported():

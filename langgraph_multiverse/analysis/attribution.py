@@ -6,7 +6,7 @@ from typing import Any
 
 from langgraph_multiverse.analysis.causes import find_causes
 from langgraph_multiverse.analysis.comparison import confirm
-from langgraph_multiverse.analysis.decision_points import Forks
+from langgraph_multiverse.analysis.decision_points import DecisionPoints
 from langgraph_multiverse.analysis.inputs import maskable
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
@@ -45,7 +45,7 @@ def attribute(
 
 
 def _by_redoing(rollouts: Rollouts, run: Run, *, reuse: bool = True) -> Work[Fields]:
-    forks, reused = Forks(rollouts, run, reuse=reuse), rollouts.reused
+    forks, reused = DecisionPoints(rollouts, run, reuse=reuse), rollouts.reused
     if not forks.steps:
         return {"verdict": "systematic", "summary": "The run made no model call, so no redo can change it."}
     greedy = all(c.news.get("params", {}).get("temperature") == 0 for c in run.calls if c.kind == "model")

@@ -19,14 +19,14 @@ SEARCH_CALLS = 900
 FEWEST_GROUPS, MOST_GROUPS = 40, 300
 
 
-class Found(NamedTuple):
+class FoundCauses(NamedTuple):
     inputs: list[Input]
     causes: tuple[Cause, ...]
     p_value: float
     arm: Arm
 
 
-def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input]) -> Work[Found | None]:
+def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input]) -> Work[FoundCauses | None]:
     """A set of inputs whose masking mends the run, and from which none can be left out. None if unproven."""
 
     def masking(group: Group) -> Arm:
@@ -68,5 +68,5 @@ def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input]) -> Work[Found
                 effect, p_value = confirmed
                 chosen = [inputs[member] for member in sorted(group)]
                 causes = tuple(Cause(input=i.target, intervention=i.mask, effect=effect) for i in chosen)
-                return Found(chosen, causes, p_value, arm)
+                return FoundCauses(chosen, causes, p_value, arm)
     return None

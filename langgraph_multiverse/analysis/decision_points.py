@@ -12,7 +12,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.sync_async import Work
 
 
-class Forks:
+class DecisionPoints:
     def __init__(self, rollouts: Rollouts, run: Run, *, reuse: bool = True) -> None:
         self.steps = decisions(run)
         self._rollouts = rollouts

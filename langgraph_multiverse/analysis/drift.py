@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy.optimize import isotonic_regression
 
-from langgraph_multiverse.analysis.decision_points import Forks
+from langgraph_multiverse.analysis.decision_points import DecisionPoints
 from langgraph_multiverse.analysis.options import whole_number
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats.statistics import entropy
@@ -29,7 +29,7 @@ def drift(
 ) -> Work[Drift]:
     whole_number("repeats", repeats, FEWEST)
     base = yield from rollouts.check(run)
-    forks = Forks(rollouts, run)
+    forks = DecisionPoints(rollouts, run)
     health: Sequence[float | None] = [None] * len(forks.arms)
     if state_scorer is not None:
         scorer = Verifier(state_scorer, rollouts.options.reference_outputs, role="state_scorer")
@@ -93,7 +93,7 @@ def _health(rollouts: Rollouts, run: Run, steps: list[int], scorer: Verifier) ->
     scores = []
     for step in steps:
         # With no live call allowed, a rollout stops at its fork point, with the state that the run had there.
-        there = yield from rollouts.stage(run).rollout(at=step, policy=ReplayPolicy(max_model_calls=0))
+        there = yield from rollouts.runner(run).rollout(at=step, policy=ReplayPolicy(max_model_calls=0))
         try:
             scores.append((yield from scorer.score(there)))
         except MultiverseError:

@@ -1,17 +1,26 @@
 """Running an experiment: each hypothesis beside a control that is resampled from the same point."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Unpack
 
 from scipy.stats import fisher_exact
 
-from langgraph_multiverse.analysis.experiment_plan import Case, SpecLike, cases, find_verifier, names, read_experiment
+from langgraph_multiverse.analysis.experiment_plan import (
+    PlannedHypothesis,
+    SpecLike,
+    cases,
+    find_verifier,
+    names,
+    read_experiment,
+)
 from langgraph_multiverse.analysis.options import Options, checked
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats import statistics
+from langgraph_multiverse.analysis.verifier import VerifierLike
+from langgraph_multiverse.history.branches import fork
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.experiment import (
@@ -45,10 +54,10 @@ class _Branching:
 
 
 def experiment(
-    engine: Engine, given: SpecLike, verifier: Callable[..., Any] | None, **options: Unpack[Options]
+    engine: Engine, given: SpecLike, verifier: VerifierLike | None, **options: Unpack[Options]
 ) -> Work[Experiment]:
     spec, file = yield from blocking(read_experiment, given)
-    planned = yield from blocking(cases, engine, spec, file, checked(options).policy)
+    planned = yield from blocking(cases, engine.history, spec, file, checked(options).policy)
     stated: Any = {name: getattr(spec, name) for name in _SPEC_OPTIONS}
     stated |= {name: value for name, value in options.items() if value is not None}
     references = [case.reference_outputs if spec.base_runs else None for case in planned]
@@ -75,12 +84,12 @@ def experiment(
     return result
 
 
-def _branches(engine: Engine, case: Case) -> tuple[Branch, Branch]:
+def _branches(engine: Engine, case: PlannedHypothesis) -> tuple[Branch, Branch]:
     place = case.at.id if isinstance(case.at, Call) else case.at
     return _branch(engine, case, case.name, case.own), _branch(engine, case, f"control at step {place}", ())
 
 
-def _branch(engine: Engine, case: Case, name: str, own: Sequence[Intervention]) -> Branch:
+def _branch(engine: Engine, case: PlannedHypothesis, name: str, own: Sequence[Intervention]) -> Branch:
     """The branch that an earlier call of this experiment made, or else a new one."""
     parent, run = case.parent, case.run
     wanted = {
@@ -94,8 +103,8 @@ def _branch(engine: Engine, case: Case, name: str, own: Sequence[Intervention]) 
     }
     for stored in engine.store.documents("branch", parent.base_run_id if parent else run.thread_id):
         if wanted.items() <= stored.items():
-            return engine.branch(stored["id"])
-    return engine.fork(parent or run, own, at=case.at, name=name, policy=case.policy)
+            return engine.history.branch(stored["id"])
+    return fork(engine.history, parent or run, own, at=case.at, name=name, policy=case.policy)
 
 
 def _draw(rollouts: Rollouts, sides: list[_Branching], repetitions: int) -> Work[bool]:
@@ -112,7 +121,7 @@ def _draw(rollouts: Rollouts, sides: list[_Branching], repetitions: int) -> Work
         except OutOfBudget:
             return False
         for arm, outcome in zip(arms, outcomes, strict=True):
-            if outcome.run is not None and outcome.run.tape is not None and not outcome.accident:
+            if outcome.run is not None and outcome.run.tree is not None and not outcome.accident:
                 samples[arm].setdefault(outcome.passed, outcome.run)
     return not any(outcome.accident for arm in samples for outcome in rollouts.outcomes(arm))
 
@@ -139,8 +148,8 @@ def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
             if rollouts.meter.lacking(arm.price):
                 return None
             # Its rollouts ran in another process, or in a call that was interrupted.
-            stage = rollouts.stage(arm.run)
-            rolled = yield from stage.rollout(arm.interventions, at=arm.at, policy=arm.policy, meter=rollouts.meter)
+            runner = rollouts.runner(arm.run)
+            rolled = yield from runner.rollout(arm.interventions, at=arm.at, policy=arm.policy, meter=rollouts.meter)
         kept = yield from rollouts.keep(arm, role, rolled, branch=side.branch)
     return kept.thread_id
 
@@ -154,7 +163,7 @@ def _side(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 def _result(
     rollouts: Rollouts,
     spec: ExperimentSpec,
-    planned: Sequence[Case],
+    planned: Sequence[PlannedHypothesis],
     pairs: Sequence[tuple[_Branching, _Branching]],
     complete: bool,
 ) -> Experiment:
@@ -181,7 +190,11 @@ def _result(
 
 
 def _hypothesis(
-    rollouts: Rollouts, name: str, planned: Sequence[Case], pairs: Sequence[tuple[_Branching, _Branching]], alpha: float
+    rollouts: Rollouts,
+    name: str,
+    planned: Sequence[PlannedHypothesis],
+    pairs: Sequence[tuple[_Branching, _Branching]],
+    alpha: float,
 ) -> HypothesisResult:
     runs = []
     for case, pair in zip(planned, pairs, strict=True):

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
-from langgraph_multiverse.history.base_run import Source
-from langgraph_multiverse.history.branches import Forks
-from langgraph_multiverse.interventions.binding import cut_before
-from langgraph_multiverse.interventions.fork_point import Cut
+from langgraph_multiverse.history.base_run import BaseRun
+from langgraph_multiverse.history.branches import bind_all, bindings_of, fork_point_at
+from langgraph_multiverse.history.runs import History
+from langgraph_multiverse.interventions.binding import fork_point_before
+from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.records.branch import Branch
-from langgraph_multiverse.records.experiment import BaseRun, ExperimentSpec, Hypothesis
+from langgraph_multiverse.records.experiment import BaseRunSpec, ExperimentSpec, Hypothesis
 from langgraph_multiverse.records.interventions import CheckpointResume, Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run
@@ -23,7 +24,7 @@ from langgraph_multiverse.records.spec_file import SpecFile, read_spec
 SpecLike = ExperimentSpec | Mapping[str, Any] | str | os.PathLike[str]
 
 
-class Case(NamedTuple):
+class PlannedHypothesis(NamedTuple):
     """One hypothesis on one base run."""
 
     name: str
@@ -63,18 +64,20 @@ def find_verifier(spec: ExperimentSpec, file: SpecFile) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def cases(forks: Forks, spec: ExperimentSpec, file: SpecFile, policy: ReplayPolicy | None) -> list[Case]:
+def cases(
+    history: History, spec: ExperimentSpec, file: SpecFile, policy: ReplayPolicy | None
+) -> list[PlannedHypothesis]:
     """`policy` is the call's, which overrides the spec's."""
-    found: list[Case] = []
+    found: list[PlannedHypothesis] = []
     for number, base in enumerate(spec.base_runs or [spec]):
         place = ("base_runs", number) if spec.base_runs else ()
-        source, parent, default = _base(forks, base, file, place)
+        base_run, parent, default = _base(history, base, file, place)
         for position, (name, hypothesis) in enumerate(zip(names(spec), spec.hypotheses, strict=True)):
-            own, at = _aimed(forks, source, parent, default, hypothesis, file, position)
+            own, at = _aimed(history, base_run, parent, default, hypothesis, file, position)
             stated = parent.policy if parent else ReplayPolicy()
             for override in (spec.replay_policy, hypothesis.replay_policy, policy, ReplayPolicy(models="resample")):
                 stated = stated.overridden_by(override)
-            found.append(Case(name, source.run, base.reference_outputs, parent, own, at, stated))
+            found.append(PlannedHypothesis(name, base_run.run, base.reference_outputs, parent, own, at, stated))
     return found
 
 
@@ -96,15 +99,15 @@ def _at(file: SpecFile, *place: str | int) -> Iterator[None]:
 
 
 def _base(
-    forks: Forks, base: BaseRun, file: SpecFile, place: Sequence[str | int]
-) -> tuple[Source, Branch | None, Cut | None]:
+    history: History, base: BaseRunSpec, file: SpecFile, place: Sequence[str | int]
+) -> tuple[BaseRun, Branch | None, ForkPoint | None]:
     with _at(file, *place, "base_run_id"):
-        run = forks.run(base.given_run or base.base_run_id) if base.base_run_id else None
+        run = history.run(base.given_run or base.base_run_id) if base.base_run_id else None
     with _at(file, *place, "parent_branch_id"):
-        parent = forks.branch(base.parent_branch_id, base.base_run_id) if base.parent_branch_id else None
+        parent = history.branch(base.parent_branch_id, base.base_run_id) if base.parent_branch_id else None
         if parent and run and parent.base_run_id != run.thread_id:
             raise UsageError(f"this is a branch of run {parent.base_run_id!r}, not of {run.thread_id!r}.")
-        run = forks.base_of(parent) if parent else run
+        run = history.base_of(parent) if parent else run
     assert run is not None
     with _at(file, *place, "expected_base_hash"):
         if not run.root_hash.startswith((base.expected_base_hash or "").strip().lower()):
@@ -112,17 +115,17 @@ def _base(
                 f"run {run.thread_id!r} has changed: its root hash is now {run.root_hash}. "
                 "See that the hypotheses still fit it, then put that hash here."
             )
-    source = forks.source(run)
-    source.require_whole()
+    base_run = BaseRun(history, run)
+    base_run.require_whole()
     with _at(file, *place, "checkpoint_id"):
-        return source, parent, forks.cut_at(source, base.checkpoint_id)
+        return base_run, parent, fork_point_at(base_run, base.checkpoint_id)
 
 
 def _aimed(
-    forks: Forks,
-    source: Source,
+    history: History,
+    base_run: BaseRun,
     parent: Branch | None,
-    cut: Cut | None,
+    fork_point: ForkPoint | None,
     hypothesis: Hypothesis,
     file: SpecFile,
     position: int,
@@ -131,41 +134,52 @@ def _aimed(
     is_listed = not isinstance(file.data, dict) or "hypotheses" in map(str.lower, file.data)
     place = ("hypotheses", position) if is_listed else ()
     with _at(file, *place, "at"):
-        cut = forks.cut_at(source, hypothesis.at) or cut
+        fork_point = fork_point_at(base_run, hypothesis.at) or fork_point
     own = tuple(each for each in hypothesis.interventions if not isinstance(each, CheckpointResume))
     firsts = []
     for number, each in sorted(enumerate(hypothesis.interventions), key=lambda pair: pair[1] in own):
         with _at(file, *place, "interventions", number):
             if isinstance(each, CheckpointResume):
-                cut = _resumed(forks, source, each, has_company=bool(own))
+                fork_point = _resumed(history, base_run, each, has_company=bool(own))
             else:
-                firsts.append(forks.aim(source, [each], cut, whole=False)[1])
-    cut = min(firsts, key=lambda first: first.order)
+                firsts.append(bind_all(base_run, [each], fork_point, whole=False)[1])
+    fork_point = min(firsts, key=lambda first: first.order)
     if parent:
         with _at(file, *place):
-            cut = _shared(source, forks, [(parent.interventions, forks.aims_of(parent, source)[1]), (own, cut)])
-    return own, source.run.steps[cut.index].calls[cut.call.step.calls.index(cut.call)] if cut.call else cut.index
+            fork_point = _shared(
+                base_run,
+                history,
+                [(parent.interventions, bindings_of(parent, base_run)[1]), (own, fork_point)],
+            )
+    return own, base_run.run.steps[fork_point.index].calls[
+        fork_point.call.step.calls.index(fork_point.call)
+    ] if fork_point.call else fork_point.index
 
 
-def _resumed(forks: Forks, source: Source, resume: CheckpointResume, *, has_company: bool) -> Cut:
-    snapshot = forks.find_snapshot(str(resume.target.snapshot), source.run.thread_id)
-    if snapshot.thread_id != source.run.thread_id:
+def _resumed(history: History, base_run: BaseRun, resume: CheckpointResume, *, has_company: bool) -> ForkPoint:
+    snapshot = history.find_snapshot(str(resume.target.snapshot), base_run.run.thread_id)
+    if snapshot.thread_id != base_run.run.thread_id:
         raise InterventionError(
             f"the control starts at this snapshot too, so make {snapshot.thread_id!r} the base run."
         )
     if not has_company:
         raise InterventionError("the control starts at this snapshot too, so add an intervention to tell them apart.")
-    return Cut(source.tape, snapshot.step)
+    return ForkPoint(base_run.tree, snapshot.step)
 
 
-def _shared(source: Source, forks: Forks, parts: Sequence[tuple[Sequence[Intervention], Cut]]) -> Cut:
+def _shared(
+    base_run: BaseRun, history: History, parts: Sequence[tuple[Sequence[Intervention], ForkPoint]]
+) -> ForkPoint:
     """The earliest of the fork points, provided that no intervention would then fire before its own."""
-    earliest = min((cut for _, cut in parts), key=lambda cut: cut.order)
-    for interventions, cut in parts:
-        for aim in forks.aim(source, interventions, earliest, whole=False)[0] if cut is not earliest else ():
-            if aim.first and cut_before(source.tape, aim.first.place).order < cut.order:
+    earliest = min((fork_point for _, fork_point in parts), key=lambda fork_point: fork_point.order)
+    for interventions, fork_point in parts:
+        for binding in (
+            bind_all(base_run, interventions, earliest, whole=False)[0] if fork_point is not earliest else ()
+        ):
+            if binding.first and fork_point_before(base_run.tree, binding.first.location).order < fork_point.order:
                 raise InterventionError(
-                    f"with the parent branch, rollouts start at step {earliest.index}, where {aim.intervention} would "
-                    f"fire before step {cut.index}. Narrow its target with `step` or `occurrence`."
+                    f"with the parent branch, rollouts start at step {earliest.index}, "
+                    f"where {binding.intervention} would "
+                    f"fire before step {fork_point.index}. Narrow its target with `step` or `occurrence`."
                 )
     return earliest

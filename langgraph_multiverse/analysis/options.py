@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Budget, Progress
 from langgraph_multiverse.records.base import nearest
 from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.run import Step
 
 CONCURRENCY = 4
 MAX_CONCURRENCY = 1_024
@@ -31,6 +32,34 @@ class Options(TypedDict, total=False):
     seed: int | None
     trace: bool
     reuse: bool
+
+
+class AttributeOptions(Options, total=False):
+    forced: Mapping[int, Any] | None
+    search_inputs: bool
+
+
+class ShapleyOptions(Options, total=False):
+    over: Literal["steps", "inputs"]
+    among: Iterable[Any] | None
+    permutations: int
+    repeats: int
+
+
+class FaithfulnessOptions(Options, total=False):
+    steps: Iterable[Step | int] | None
+    mask: str | Callable[[str], str]
+    answer: Callable[[Any], Any] | None
+    repeats: int
+
+
+class DriftOptions(Options, total=False):
+    state_scorer: Callable[..., Any] | None
+    repeats: int
+
+
+class ValidateOptions(Options, total=False):
+    repeats: int
 
 
 class Settings(NamedTuple):

@@ -1,13 +1,14 @@
 """Trying a fix on other runs and on new inputs."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 from langgraph_multiverse.analysis.options import Options, whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats.statistics import contrast, rate, tally
+from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.hashing import digest, link
 from langgraph_multiverse.journal.state import address
@@ -26,7 +27,7 @@ MAX_CASES = 10_000
 def validate(
     engine: Engine,
     fix: Repair,
-    verifier: Callable[..., Any],
+    verifier: VerifierLike,
     cases: Sequence[Case],
     repeats: int = REPEATS,
     **options: Unpack[Options],
@@ -41,7 +42,7 @@ def validate(
     template = yield from blocking(_first_turn, engine, fix.thread_id)
     pairs = []
     for case, reference in zip(cases, references, strict=True):
-        run = template if case.run is None else (yield from blocking(engine.run, case.run))
+        run = template if case.run is None else (yield from blocking(engine.history.run, case.run))
         yield from rollouts.check(run, reference if case.run else None)
         pairs.append(_arms(rollouts, run, fix, case, reference))
     if not any(pairs):
@@ -71,11 +72,11 @@ def _refuse_misuse(fix: Repair, cases: Sequence[Case]) -> None:
 
 def _first_turn(engine: Engine, thread_id: str) -> Run:
     """A new input takes the place of a run's first. Its later turns answered something else, so they are left out."""
-    run = engine.run(thread_id)
-    later = next((feed for feed in run.tape.feeds[1:] if feed.start.kind == "input"), None)
+    run = engine.history.run(thread_id)
+    later = next((turn for turn in run.tree.turns[1:] if turn.start.kind == "input"), None)
     if later is None:
         return run
-    return engine.run(address(thread_id, later.start.checkpoint_id), later.previous.starts[-1].turn.hex())
+    return engine.history.run(address(thread_id, later.start.checkpoint_id), later.previous.starts[-1].turn.hex())
 
 
 def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any) -> list[Arm]:

@@ -10,6 +10,8 @@ from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.sync_async import Work, blocking, on_a_loop, twin
 
+VerifierLike = Callable[..., Any]
+
 _EVALUATOR_NAMES = ("outputs", "inputs", "reference_outputs")
 _NAMES = (*_EVALUATOR_NAMES, "calls", "steps")
 

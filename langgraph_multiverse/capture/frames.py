@@ -74,7 +74,7 @@ class Recent(dict[str, list["StepFrame"]]):
 
 
 class StepFrame(Frame):
-    __slots__ = ("claimed", "cut", "entry", "identical", "ns", "open_calls", "patch", "path", "recent", "replay")
+    __slots__ = ("claimed", "entry", "identical", "is_cut_off", "ns", "open_calls", "patch", "path", "recent", "replay")
 
     def __init__(self, recorder: Any, run_id: UUID, entry: StepStart, ns: str, path: tuple[str, ...]) -> None:
         super().__init__(recorder, run_id, self)
@@ -86,7 +86,7 @@ class StepFrame(Frame):
         self.claimed = 0
         """How many of the task's channel writes belong to tool calls that have ended."""
         self.patch: dict[str, Any] | None = None
-        self.cut = False
+        self.is_cut_off = False
         self.recent = Recent()
         self.replay: Any = None
         """What a replay knows about this step."""

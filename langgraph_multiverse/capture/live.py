@@ -30,7 +30,7 @@ _OTHERS_METADATA = ("ls_", "lc_", "langgraph_", "multiverse_", "session_id", "co
 Conversations = dict[tuple[str, ...], Conversation]
 
 
-class _Memory:
+class _RecentRequests:
     """The last requests of recent threads, so that a new turn need not hash its whole history again."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class _Memory:
 
 _lingering: deque[UUID] = deque()
 _lingering_lock = threading.Lock()
-_MEMORIES: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
+_MEMORIES: WeakKeyDictionary[Any, _RecentRequests] = WeakKeyDictionary()
 
 
 class LiveRecorder(Recorder):
@@ -113,8 +113,8 @@ class LiveRecorder(Recorder):
         return super().end_turn(error)
 
     @property
-    def _memory(self) -> _Memory:
-        return _MEMORIES.get(self.store.shared) or _MEMORIES.setdefault(self.store.shared, _Memory())
+    def _memory(self) -> _RecentRequests:
+        return _MEMORIES.get(self.store.shared) or _MEMORIES.setdefault(self.store.shared, _RecentRequests())
 
 
 def settings_of(config: RunnableConfig) -> dict[str, Any]:

@@ -187,7 +187,7 @@ class Recorder:
         if frame.entry.node == START:
             update = None  # It passes on the input, which is on record already.
         questions = self._questions(error)
-        status: Ending = "stopped" if frame.cut else _ending(error) if error else "completed"
+        status: Ending = "stopped" if frame.is_cut_off else _ending(error) if error else "completed"
         described = self.describe(error) if error and status != "interrupted" else ()
         if is_final := isinstance(update, entrypoint.final):
             update = {"value": update.value, "save": update.save}

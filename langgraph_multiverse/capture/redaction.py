@@ -34,7 +34,7 @@ _SECRETS = (SecretStr, SecretBytes)
 _COLLECTIONS = (list, tuple, set, frozenset)
 
 
-class Part(NamedTuple):
+class WithheldPart(NamedTuple):
     name: str
     value: Any
     """As it was given."""
@@ -75,14 +75,14 @@ class Withheld:
         before, after = self.marks.values, self._marks(self._parts())
         return self.marks._replace(changed=[name for name in before | after if before.get(name) != after.get(name)])
 
-    def _parts(self) -> dict[bytes, Part]:
+    def _parts(self) -> dict[bytes, WithheldPart]:
         found = (pair for name, value in self.given.items() for pair in _spread(name, value))
         return {
-            self._mark(name, _NAME_BYTES): Part(name, value, list(islice(_leaves(value), MAX_LEAVES + 1)))
+            self._mark(name, _NAME_BYTES): WithheldPart(name, value, list(islice(_leaves(value), MAX_LEAVES + 1)))
             for name, value in found
         }
 
-    def _marks(self, parts: dict[bytes, Part]) -> dict[bytes, bytes]:
+    def _marks(self, parts: dict[bytes, WithheldPart]) -> dict[bytes, bytes]:
         return {
             name: b"" if len(part.leaves) > MAX_LEAVES else self._mark((part.name, part.leaves), _VALUE_BYTES)
             for name, part in parts.items()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from langgraph_multiverse.cli import resolve, values
-from langgraph_multiverse.cli.options import Study
+from langgraph_multiverse.cli.options import AnalysisFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views import finding_views, progress
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -14,7 +14,7 @@ F = TypeVar("F", bound=finding_views.Finding)
 
 
 class Analyst:
-    def __init__(self, terminal: Terminal, study: Study, policy: ReplayPolicy | None = None) -> None:
+    def __init__(self, terminal: Terminal, study: AnalysisFlags, policy: ReplayPolicy | None = None) -> None:
         """`policy` stands between the graph's and the flags'."""
         self.terminal = terminal
         self.mv = resolve.open_multiverse(terminal, study.program)

@@ -26,13 +26,13 @@ VerifierName = Annotated[
     option("--verifier", "MODULE:NAME", "The function that judges a run.", _VERIFIER, envvar="MULTIVERSE_VERIFIER"),
 ]
 Repeats = Annotated[int | None, option("--repeats", "N", "Rollouts for each point or case.")]
-Proposer = Annotated[
+ProposerFlag = Annotated[
     str | None, option("--proposer", "MODEL", "The model that suggests fixes: provider:name, or module:attribute.")
 ]
 
 
 @dataclass(frozen=True)
-class Policy:
+class PolicyFlags:
     models: Annotated[
         str | None,
         option("--models", "MODE", "recorded (none live), reuse (live if new) or resample (all live).", _POLICY),
@@ -67,7 +67,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Program:
+class GraphFlags:
     db: Db = None
     graph: Annotated[
         str | None,
@@ -88,7 +88,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Judge:
+class VerifierFlags:
     verifier: VerifierName = None
     reference: Reference = None
     threshold: Annotated[
@@ -97,7 +97,7 @@ class Judge:
 
 
 @dataclass(frozen=True)
-class Spending:
+class SpendingFlags:
     budget: Annotated[int | None, option("--budget", "CALLS", "The most live model calls in all.", _SPENDING)] = None
     budget_tokens: Annotated[int | None, option("--budget-tokens", "N", "The most tokens in all.", _SPENDING)] = None
     budget_seconds: Annotated[float | None, option("--budget-seconds", "N", "The longest time.", _SPENDING)] = None
@@ -108,10 +108,10 @@ class Spending:
 
 
 @dataclass(frozen=True)
-class Study:
+class AnalysisFlags:
     """What every analysis takes."""
 
-    program: Program
-    judge: Judge
-    spending: Spending
-    policy: Policy
+    program: GraphFlags
+    judge: VerifierFlags
+    spending: SpendingFlags
+    policy: PolicyFlags

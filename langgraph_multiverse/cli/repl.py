@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from jsonpointer import escape
 
 from langgraph_multiverse.cli import replaying, resolve, values
-from langgraph_multiverse.cli.options import Judge, Policy
+from langgraph_multiverse.cli.options import PolicyFlags, VerifierFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views import run_views, step_views
 from langgraph_multiverse.errors import MultiverseError, NotRecordedError, UsageError
@@ -61,7 +61,7 @@ class _Prompt(code.InteractiveConsole):
 
 
 class Shell:
-    def __init__(self, terminal: Terminal, reader: Reader, run: Run, flags: Policy) -> None:
+    def __init__(self, terminal: Terminal, reader: Reader, run: Run, flags: PolicyFlags) -> None:
         self.branches: list[Branch] = []
         # Under --json the conversation goes to standard error, which is where sys.stdout then leads.
         self._terminal = Terminal(sys.stdout)
@@ -111,7 +111,7 @@ class Shell:
     def fork(self, *interventions: Any, name: str | None = None, policy: Any = None) -> Branch:
         stated = policy or values.policy(self._flags, replaying.standing_policy(self._reader))
         # The run is read again, since the one in the namespace may have been played with.
-        base = self._reader.run(self._run.model_copy(update={"tape": None}))
+        base = self._reader.run(self._run.model_copy(update={"tree": None}))
         branch = self._reader.fork(base, *self._edits(), *interventions, name=name, at=self._index, policy=stated)
         self.branches.append(branch)
         return branch
@@ -121,7 +121,7 @@ class Shell:
             raise UsageError("Replaying needs your graph. Start the shell with --graph.")
         if not (chosen := branch or next(reversed(self.branches), None)):
             raise UsageError("There is no branch to replay yet. Make one with fork().")
-        replaying.replay(self._terminal, self._reader, chosen, self._flags, Judge())
+        replaying.replay(self._terminal, self._reader, chosen, self._flags, VerifierFlags())
         return self._reader.run(self._reader.history.replays(chosen)[-1].thread_id)
 
     def _state(self, *, after: bool = False) -> Any:

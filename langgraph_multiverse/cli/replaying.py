@@ -3,7 +3,7 @@
 from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.cli import exits, resolve, values
 from langgraph_multiverse.cli.importing import users_code
-from langgraph_multiverse.cli.options import Judge, Policy
+from langgraph_multiverse.cli.options import PolicyFlags, VerifierFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views import documents, progress, run_views
 from langgraph_multiverse.errors import ReplayError
@@ -20,7 +20,7 @@ def standing_policy(reader: Reader, of: Run | Branch | None = None) -> ReplayPol
     return graphs.overridden_by(of.policy if isinstance(of, Branch) else None)
 
 
-def replay(terminal: Terminal, mv: Multiverse, of: Run | Branch, flags: Policy, judge: Judge) -> int:
+def replay(terminal: Terminal, mv: Multiverse, of: Run | Branch, flags: PolicyFlags, judge: VerifierFlags) -> int:
     verifier = judge.verifier and Verifier(values.verifier(judge), **values.judging(judge))
     policy = values.policy(flags, standing_policy(mv, of))
     try:

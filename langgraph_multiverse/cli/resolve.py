@@ -8,7 +8,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_multiverse import listing
-from langgraph_multiverse.cli.options import Program
+from langgraph_multiverse.cli.options import GraphFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views.wording import command_line
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
@@ -56,7 +56,7 @@ def open_reader(terminal: Terminal, db: str | None, *, create: bool = False) -> 
     return reader
 
 
-def open_multiverse(terminal: Terminal, program: Program) -> "Multiverse":
+def open_multiverse(terminal: Terminal, program: GraphFlags) -> "Multiverse":
     """The user's graph on the saver of --db. Without --db, on its own saver if that is one of ours."""
     from langgraph_multiverse.cli.graphs import find_graph
     from langgraph_multiverse.cli.values import value_or_object
@@ -84,7 +84,7 @@ def open_multiverse(terminal: Terminal, program: Program) -> "Multiverse":
     return Multiverse(copy_graph(found, checkpointer=saver), **settings)
 
 
-def open_either(terminal: Terminal, program: Program) -> Reader:
+def open_either(terminal: Terminal, program: GraphFlags) -> Reader:
     """For commands that can do more with a graph, and import nothing without one."""
     return open_multiverse(terminal, program) if program.graph else open_reader(terminal, program.db)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from langgraph_multiverse.cli.importing import REFERENCE, imported, is_users_own, users_code
-from langgraph_multiverse.cli.options import Judge, Policy, Study
+from langgraph_multiverse.cli.options import AnalysisFlags, PolicyFlags, VerifierFlags
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.base import Spec, nearest
@@ -97,7 +97,7 @@ def cases(path: Path | None) -> list[Case]:
     return [Case(**dict(spec.parse(_WrittenCase, position))) for position in range(len(spec.data))]
 
 
-def policy(flags: Policy, standing: ReplayPolicy | None = None) -> ReplayPolicy:
+def policy(flags: PolicyFlags, standing: ReplayPolicy | None = None) -> ReplayPolicy:
     """What the flags state. Names and stubs add to the standing ones: dropping a stub could let its tool run."""
     standing = standing or ReplayPolicy()
     stated = {name: given for name, given in vars(flags).items() if given is not None}
@@ -122,7 +122,7 @@ def _stub(text: str) -> tuple[str, Any]:
     return name.strip(), value_or_object(result, f"--stub {name}")
 
 
-def verifier(judge: Judge) -> Any:
+def verifier(judge: VerifierFlags) -> Any:
     if not judge.verifier:
         raise UsageError(
             "This command needs a function that says whether a run passed. "
@@ -135,11 +135,11 @@ def reference(text: str | None) -> Any:
     return None if text is None else value(text, "--reference")
 
 
-def judging(judge: Judge) -> dict[str, Any]:
+def judging(judge: VerifierFlags) -> dict[str, Any]:
     return stated(reference_outputs=reference(judge.reference), threshold=judge.threshold)
 
 
-def study(given: Study, standing: ReplayPolicy) -> dict[str, Any]:
+def study(given: AnalysisFlags, standing: ReplayPolicy) -> dict[str, Any]:
     """The options that every analysis takes."""
     flags = given.spending
     limits = flags.budget, flags.budget_tokens, flags.budget_seconds

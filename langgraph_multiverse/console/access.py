@@ -44,7 +44,7 @@ HEADERS = {
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
-class Guard:
+class AccessCheck:
     def __init__(self, app: ASGIApp, token: str) -> None:
         self.app = app
         self.token = token

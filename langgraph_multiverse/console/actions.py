@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
-from langgraph_multiverse.console.edits import Place, editable
+from langgraph_multiverse.console.edits import EditLocation, editable
 from langgraph_multiverse.console.jobs import Job
 from langgraph_multiverse.console.web import url
 from langgraph_multiverse.console.workspace import Workspace
@@ -24,12 +24,12 @@ TASKS = {
 }
 
 
-def open_editor(workspace: Workspace, place: Place) -> Answer:
+def open_editor(workspace: Workspace, place: EditLocation) -> Answer:
     edit = editable(workspace, workspace.run(place.id), place)
     return {"text": edit.text, "is_json": edit.is_json or edit.holds_json, "kind": edit.kind}
 
 
-def fork(workspace: Workspace, place: Place, text: str, name: str = "") -> Answer:
+def fork(workspace: Workspace, place: EditLocation, text: str, name: str = "") -> Answer:
     run = workspace.run(place.id)
     edit = editable(workspace, run, place)
     branch = workspace.multiverse.fork(run, edit.changed_to(text), name=name.strip() or f"edited {edit.label}")

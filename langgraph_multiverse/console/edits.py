@@ -22,7 +22,7 @@ _REPLACES_RESPONSE = {
 }
 
 
-class Place(Record):
+class EditLocation(Record):
     """Where a value stands on a page."""
 
     id: str
@@ -77,7 +77,7 @@ def parse_json(text: str) -> Any:
         raise UsageError("This JSON is nested too deeply, or has too long a number.") from None
 
 
-def editable(workspace: Workspace, run: Run, place: Place) -> Editable:
+def editable(workspace: Workspace, run: Run, place: EditLocation) -> Editable:
     step = workspace.step(run, place.step)
     try:
         if place.part == "state":
@@ -117,7 +117,7 @@ def _spoken(message: dict[str, Any]) -> Any:
     return {"content": message["content"], "tool_calls": calls} if calls else message["content"]
 
 
-def _of_call(call: Call, place: Place) -> Editable:
+def _of_call(call: Call, place: EditLocation) -> Editable:
     target = {"call": call.id}
     if place.part == "request":
         return Editable(f"the arguments of {call.name}", "tool_args_patch", target, call.request)

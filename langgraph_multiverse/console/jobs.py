@@ -17,7 +17,7 @@ MOST_RUNNING = 4
 MOST_KEPT = 50
 
 
-class Stopped(BaseException):
+class JobStopped(BaseException):
     """Ends a job as Ctrl-C would, past every `except Exception` on its way."""
 
 
@@ -41,7 +41,7 @@ class Job:
 
     def carry_on(self) -> None:
         if self.is_stopping:
-            raise Stopped
+            raise JobStopped
 
     def report(self, progress: Progress) -> None:
         self.progress = progress
@@ -83,7 +83,7 @@ class Jobs:
 def _do(job: Job, work: Callable[[], str]) -> None:
     try:
         job.destination = work()
-    except Stopped:
+    except JobStopped:
         pass
     except MultiverseError as error:
         trust = getattr(getattr(error, "run", None), "trust", None)

@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from langgraph_multiverse.analysis.options import Options
 from langgraph_multiverse.console import actions, stepping, views
-from langgraph_multiverse.console.access import Guard
+from langgraph_multiverse.console.access import AccessCheck
 from langgraph_multiverse.console.web import route, templates, trouble
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, UsageError
@@ -97,7 +97,7 @@ class Console:
     def stop(self) -> None:
         self._server.should_exit = True
 
-    def _application(self) -> Guard:
+    def _application(self) -> AccessCheck:
         workspace = self.workspace
 
         def unknown(request: Request, error: Exception) -> Response:
@@ -108,7 +108,7 @@ class Console:
             *(route(workspace, path, action, "POST") for path, action in ACTIONS.items()),
             Mount("/static", StaticFiles(packages=[(package, "static") for package in _STYLED])),
         ]
-        return Guard(Starlette(routes=routes, exception_handlers={404: unknown}), self.token)
+        return AccessCheck(Starlette(routes=routes, exception_handlers={404: unknown}), self.token)
 
 
 def _print_url(url: str) -> None:

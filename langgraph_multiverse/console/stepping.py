@@ -14,7 +14,7 @@ from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.changes import changes
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.views import abridged, changes_view, detail, head, outline
-from langgraph_multiverse.render.tree import Node
+from langgraph_multiverse.render.tree import StateItem
 
 TIMELINE_STEPS = 300
 """The timeline holds this many steps around the open one, and moves along with it."""
@@ -49,7 +49,7 @@ def state_level(
     except JsonPointerException:
         raise NotFoundError(f"The state at step {step} has nothing at {pointer!r}.") from None
     source, place = _state_links(workspace, run, run.steps[step], after)
-    return piece("state.html", "inside", Node("", pointer, value), source, place, 1, skip)
+    return piece("state.html", "inside", StateItem("", pointer, value), source, place, 1, skip)
 
 
 def earlier_messages(workspace: Workspace, id: str, step: int, call: NonNegativeInt, end: NonNegativeInt) -> Response:
@@ -90,7 +90,7 @@ def _shown(workspace: Workspace, run: Run, step: Step, findings: Findings, query
         "wrote": step.update if step.kind == "input" else abridged(step),
         "changes": changes_view(list(changes(*_with_fields(*states)))) if is_held else None,
         "is_parallel": sum(other.layer == step.layer for other in run.steps) > 1,
-        "state": None if isinstance(states[after], NotRecordedError) else Node("", "", states[after]),
+        "state": None if isinstance(states[after], NotRecordedError) else StateItem("", "", states[after]),
         "no_state": str(states[after]) if isinstance(states[after], NotRecordedError) else None,
         "query": query.strip(),
         "source": source,

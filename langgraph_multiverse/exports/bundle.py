@@ -23,7 +23,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
 from langgraph_multiverse.store.log import JOURNAL
-from langgraph_multiverse.store.transfer import Document, PackedRow, Row, Thread
+from langgraph_multiverse.store.transfer import Document, PackedRow, PortableRow, Thread
 
 
 class _Thread(Record):
@@ -116,7 +116,7 @@ def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "
         collector_paused(),
     ):
         content, threads = _checked(History(scratch), data, trusted)
-        if (graph := getattr(history, "graph", None)) is not None:
+        if (graph := history.graph) is not None:
             _check_states(graph, history.saver, scratch, content)
     store = history.store
     threads = [
@@ -190,7 +190,7 @@ def _check_states(graph: Any, target: MultiverseSaver, scratch: MultiverseSaver,
             ) from None
 
 
-def _thread(store: Store, given: _Thread, rows: list[Row], trusted: bool) -> Thread:
+def _thread(store: Store, given: _Thread, rows: list[PortableRow], trusted: bool) -> Thread:
     entries = [decode(entry) for row in rows if row.kind == JOURNAL for entry in transfer.entries_of(store, row)]
     check_entries(entries, trusted=trusted)
     check_transcripts(rows)

@@ -24,7 +24,7 @@ from langgraph_multiverse.store.codec.ids import sort_key, unpack_id
 from langgraph_multiverse.store.codec.nodes import fields_of
 from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.log import TRANSCRIPT
-from langgraph_multiverse.store.transfer import Row
+from langgraph_multiverse.store.transfer import PortableRow
 
 _Time = Annotated[float, Field(strict=True, ge=0, lt=1e11)]
 _Count = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
@@ -204,7 +204,7 @@ def check_checkpoints(hollow: Iterable[CheckpointTuple]) -> None:
         _require(_Metadata, saved.metadata)
 
 
-def check_transcripts(rows: Iterable[Row]) -> None:
+def check_transcripts(rows: Iterable[PortableRow]) -> None:
     """Reading one follows its parents, so they must come to an end."""
     lineage = TopologicalSorter[tuple[bytes, bytes]]()
     for row in rows:

@@ -10,7 +10,7 @@ from langgraph_multiverse.compat.stack import is_user_code
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.runs import History
-from langgraph_multiverse.interventions.bound import Aim
+from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.in_process import InProcess, to_stored
 from langgraph_multiverse.records.interventions import Intervention, ModelConfigPatch, PolicyOverride
@@ -54,12 +54,12 @@ def _policy(fields: dict[str, Any], trusted: bool) -> dict[str, Any]:
 
 def _intervention(intervention: Intervention, trusted: bool) -> dict[str, Any]:
     whole = intervention.to_mapping()
-    aim = {key: value for key, value in whole.items() if key not in ("value", "merge", "ops")}
+    head = {key: value for key, value in whole.items() if key not in ("value", "merge", "ops")}
     if isinstance(intervention, PolicyOverride):
         fields = _policy(intervention.policy.to_mapping(), trusted)
-        return {**aim, "merge" if fields else "value": fields}
+        return {**head, "merge" if fields else "value": fields}
     if isinstance(intervention, ModelConfigPatch) and not trusted and (risky := _risky(intervention)):
-        return {**aim, "value": _withheld(risky)}
+        return {**head, "value": _withheld(risky)}
     return whole
 
 
@@ -109,18 +109,22 @@ def blaming_the_file(history: History, run: Run) -> Iterator[None]:
         ) from error
 
 
-def require_given(history: History, run: Run, policy: ReplayPolicy, aims: Sequence[Aim], graph: Any) -> None:
+def require_given(
+    history: History, run: Run, policy: ReplayPolicy, bindings: Sequence[BoundIntervention], graph: Any
+) -> None:
     """A replay that makes no live call needs a loaded run's config as it is. Any other needs the user's word."""
-    overrides = (aim.intervention.policy for aim in aims if isinstance(aim.intervention, PolicyOverride))
+    overrides = (
+        binding.intervention.policy for binding in bindings if isinstance(binding.intervention, PolicyOverride)
+    )
     if all(p.models == "recorded" and not (p.live_tools or p.live_nodes) for p in (policy, *overrides)):
         return
-    if "destinations" not in run.tape.notes:
+    if "destinations" not in run.tree.notes:
         marks = (history.store.document(LOADED, thread) for thread in history.ancestry(run.thread_id))
-        run.tape.notes["destinations"] = [pair for mark in marks for pair in mark or ()]
+        run.tree.notes["destinations"] = [pair for mark in marks for pair in mark or ()]
     given = (graph.config or {}).get("configurable", {})
-    for key, value in run.tape.notes["destinations"]:
+    for key, value in run.tree.notes["destinations"]:
         if plain(given.get(key)) != value:
-            del run.tape.notes["destinations"]
+            del run.tree.notes["destinations"]
             raise UsageError(
                 f"Run {run.thread_id!r} came from a file, and its config has {key!r}: {value!r:.200}, where a live "
                 "call could be sent. If that is what you want, load the file with trusted=True, or give the value "

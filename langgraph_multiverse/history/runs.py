@@ -12,9 +12,9 @@ from langgraph_multiverse.interventions.binding import step_index
 from langgraph_multiverse.journal import tracing
 from langgraph_multiverse.journal.entries import CallEntry, Entry, TurnStart
 from langgraph_multiverse.journal.merkle import build_run
-from langgraph_multiverse.journal.state import address, state_of
+from langgraph_multiverse.journal.state import address, snapshot_of, state_of
 from langgraph_multiverse.journal.timeline import Timeline
-from langgraph_multiverse.journal.tree import Checkpoints, Feed, Tape, TapeStep
+from langgraph_multiverse.journal.tree import Checkpoints, RunTree, TreeStep, Turn
 from langgraph_multiverse.records.base import Record, nearest
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.run import Run, Step, Trust
@@ -45,7 +45,7 @@ class ReplayOf(Record):
 
 
 def last_turn(run: Run) -> str:
-    token: bytes = run.tape.feeds[-1].starts[-1].turn
+    token: bytes = run.tree.turns[-1].starts[-1].turn
     return token.hex()
 
 
@@ -59,7 +59,11 @@ def as_recorded(entry: Entry) -> Entry:
 
 
 class History:
-    def __init__(self, saver: MultiverseSaver) -> None:
+    """The runs of one store. Given their graph, it reads states with that graph's own channels and reducers."""
+
+    def __init__(self, saver: MultiverseSaver, graph: Any = None) -> None:
+        self.graph = graph
+        self.schema = getattr(getattr(graph, "builder", None), "state_schema", None)
         self.saver = saver
         self.store = saver.store
         self.in_process: dict[str, Branch] = {}
@@ -67,11 +71,16 @@ class History:
 
     def specs_at(self, path: tuple[str, ...]) -> Mapping[str, Any] | None:
         """The channels of the graph or subgraph that these nodes lead to, where they are known."""
-        return None
+        graph = self.graph
+        for name in path:
+            subgraphs = getattr(getattr(graph, "nodes", {}).get(name), "subgraphs", [])
+            graph = subgraphs[0] if len(subgraphs) == 1 else None
+        channels: Mapping[str, Any] | None = getattr(graph, "channels", None)
+        return channels
 
     def run(self, given: RunLike, turn: str | None = None) -> Run:
         if isinstance(given, Run):
-            return given if given.tape is not None else self.run(address(given.thread_id, given.checkpoint_id))
+            return given if given.tree is not None else self.run(address(given.thread_id, given.checkpoint_id))
         thread_id, checkpoint_id = _coordinates(given)
         timeline = Timeline(self.saver, thread_id, checkpoint_id)
         origin = self.replay_of(thread_id)
@@ -89,14 +98,14 @@ class History:
             raise NotRecordedError(
                 f"Thread {thread_id!r} has checkpoints, but no recorded steps or calls. {HOW_TO_RECORD}"
             )
-        tape = Tape(entries)
-        tape.gaps.extend(timeline.gaps)
-        tape.checkpoints = checkpoints
+        tree = RunTree(entries)
+        tree.gaps.extend(timeline.gaps)
+        tree.checkpoints = checkpoints
         # Only without an id does LangGraph apply the writes of a superstep that did not finish.
         latest = next((header.id for header in reversed(timeline.headers) if not header.ns), None)
         values = self.final_values(thread_id, None if turn and checkpoint_id == latest else checkpoint_id)
         lineage = origin.model_dump(include={"base_thread_id", "branch_id", "trust"}) if origin else {}
-        return build_run(tape, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
+        return build_run(tree, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
 
     def traced(self, reference: str) -> tuple[Run, Step | None] | None:
         """The run and step behind a LangSmith trace's id or URL."""
@@ -122,6 +131,8 @@ class History:
         return [*map(as_recorded, inherited[: origin.inherited]), *own]
 
     def final_values(self, thread_id: str, checkpoint_id: str | None) -> Any:
+        if self.graph is not None:
+            return snapshot_of(self.graph, thread_id, checkpoint_id).values
         saved = self.saver.get_tuple(address(thread_id, checkpoint_id))
         return state_of(self.saver, saved, None) if saved else {}
 
@@ -141,45 +152,45 @@ class History:
         return next(filter(None, found), None)
 
     def checkpoints(self, run: Run) -> Checkpoints:
-        tape: Tape = run.tape
-        if tape.checkpoints is None:  # A replay that has just ended was not read from the store.
+        tree: RunTree = run.tree
+        if tree.checkpoints is None:  # A replay that has just ended was not read from the store.
             is_stored = run.checkpoint_id is not None
-            tape.checkpoints = self.run(address(run.thread_id, run.checkpoint_id)).tape.checkpoints if is_stored else {}
-        return tape.checkpoints or {}
+            tree.checkpoints = self.run(address(run.thread_id, run.checkpoint_id)).tree.checkpoints if is_stored else {}
+        return tree.checkpoints or {}
 
-    def locate(self, run: Run, part: Feed | TapeStep) -> tuple[str, str, str] | None:
+    def locate(self, run: Run, part: Turn | TreeStep) -> tuple[str, str, str] | None:
         """The thread, checkpoint id and namespace of the state before a step, if a checkpoint holds it."""
         places = self.checkpoints(run)
-        if isinstance(part, Feed):
+        if isinstance(part, Turn):
             return places.get(part.start.checkpoint_id)
         return places.get((part.start.ns, part.start.superstep - 1))
 
-    def state_before(self, run: Run, part: Feed | TapeStep) -> Any:
+    def state_before(self, run: Run, part: Turn | TreeStep) -> Any:
         """None where no checkpoint holds it, as within a turn that ran with `durability="exit"`."""
-        if isinstance(part, Feed) and part.start.checkpoint_id is None:
+        if isinstance(part, Turn) and part.start.checkpoint_id is None:
             return {}
-        return self._state_at(self.locate(run, part), () if isinstance(part, Feed) else part.path[:-1])
+        return self._state_at(self.locate(run, part), () if isinstance(part, Turn) else part.path[:-1])
 
-    def state_after(self, run: Run, part: Feed | TapeStep) -> Any:
+    def state_after(self, run: Run, part: Turn | TreeStep) -> Any:
         """The state once the step, and those parallel to it, have written."""
-        if isinstance(part, TapeStep) and part.status != "completed":
+        if isinstance(part, TreeStep) and part.status != "completed":
             return self.state_before(run, part)
-        if isinstance(part, TapeStep):
+        if isinstance(part, TreeStep):
             return self._state_at(self.checkpoints(run).get((part.start.ns, part.start.superstep)), part.path[:-1])
-        feeds = run.tape.feeds
+        turns = run.tree.turns
         following = next((step for step in part.root.walk() if step.is_shown), None)
-        if following is None and part is feeds[-1]:
+        if following is None and part is turns[-1]:
             return run.values
-        return self.state_before(run, following or feeds[part.position + 1])
+        return self.state_before(run, following or turns[part.position + 1])
 
     def _state_at(self, place: tuple[str, str, str] | None, path: tuple[str, ...]) -> Any:
         saved = self.saver.get_tuple(address(*place)) if place else None
         return state_of(self.saver, saved, self.specs_at(path)) if saved else None
 
-    def part(self, run: Run, step: Step | int | str) -> Feed | TapeStep:
+    def part(self, run: Run, step: Step | int | str) -> Turn | TreeStep:
         index = step.index if isinstance(step, Step) else step_index(run, step)
-        tape: Tape = run.tape
-        return tape.by_index.get(index) or tape.feed_at(index)
+        tree: RunTree = run.tree
+        return tree.by_index.get(index) or tree.turn_at(index)
 
     def branch(self, given: Branch | str, thread_id: str | None = None) -> Branch:
         """A branch by its id, or by its name."""

@@ -6,34 +6,36 @@ from typing import Any
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.interventions.bound import Aim, Match, Place
-from langgraph_multiverse.interventions.dry_run import Base, Survey
-from langgraph_multiverse.interventions.fork_point import Cut
-from langgraph_multiverse.journal.tree import Tape, TapeCall
+from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Match
+from langgraph_multiverse.interventions.dry_run import Base, DryRun
+from langgraph_multiverse.interventions.fork_point import ForkPoint
+from langgraph_multiverse.journal.tree import RunTree, TreeCall
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.base import index_in, nearest
 from langgraph_multiverse.records.run import Run
 
 
-def take_aim(base: Base, intervention: kinds.Intervention, position: int, cut: Cut | None, *, whole: bool) -> Aim:
+def bind(
+    base: Base, intervention: kinds.Intervention, position: int, fork_point: ForkPoint | None, *, whole: bool
+) -> BoundIntervention:
     """Resolve a target against the base run, or refuse it. Without `whole`, stop at the first match."""
-    aim = Aim(intervention, position)
-    aim.cut = cut
-    _resolve_place(base, aim)
+    binding = BoundIntervention(intervention, position)
+    binding.fork_point = fork_point
+    _resolve_location(base, binding)
     occurrence = intervention.target.occurrence
     whole = occurrence is not None or (whole and isinstance(intervention, kinds.MessagePatch | kinds.ToolArgsPatch))
     matches: list[Match] = []
-    for match in Survey(base, aim).of_run():
+    for match in DryRun(base, binding).of_run():
         matches.append(match)
-        if not whole and not match.misfit and not aim.is_before_cut(match.place):
+        if not whole and not match.misfit and not binding.is_before_fork(match.location):
             break
     if occurrence is not None and matches:
-        matches = _pick(aim, matches)
+        matches = _pick(binding, matches)
     if not matches:
         raise InterventionError(
-            f"{intervention.brief} matches nothing in run {base.run.thread_id!r}. {_offer(base, aim)}"
+            f"{intervention.brief} matches nothing in run {base.run.thread_id!r}. {_offer(base, binding)}"
         )
-    later = [match for match in matches if not aim.is_before_cut(match.place)]
+    later = [match for match in matches if not binding.is_before_fork(match.location)]
     if not later:
         raise InterventionError(
             f"{intervention.brief} matches only before the fork point. Fork earlier, or leave out at=."
@@ -41,22 +43,22 @@ def take_aim(base: Base, intervention: kinds.Intervention, position: int, cut: C
     fitting = [match for match in later if not match.misfit]
     if not fitting:
         raise InterventionError(f"{intervention.brief} does not fit what it matches: {later[0].misfit}")
-    aim.first = fitting[0]
+    binding.first = fitting[0]
     if isinstance(intervention, kinds.ToolArgsPatch):
-        aim.proposals = {match.key for match in matches if match.place.call_kind == "model"}
+        binding.proposals = {match.key for match in matches if match.location.call_kind == "model"}
     if isinstance(intervention, kinds.MessagePatch):
-        aim.in_requests = any(match.place.moment == "call" for match in fitting)
-    _check_hash(base, aim, aim.first)
-    return aim
+        binding.in_requests = any(match.location.moment == "call" for match in fitting)
+    _check_hash(base, binding, binding.first)
+    return binding
 
 
-def cut_before(tape: Tape, place: Place) -> Cut:
-    if feed := tape.feed_by_address.get(place.address):
-        return Cut(tape, feed.index)
-    if (step := tape.by_address.get(place.address)) is None:
-        return Cut(tape, tape.length)  # A question that is still open.
-    call = next((call for call in step.calls[1:] if call.label == place.call), None)
-    return Cut(tape, step.index, call)
+def fork_point_before(tree: RunTree, location: Location) -> ForkPoint:
+    if turn := tree.turn_by_address.get(location.address):
+        return ForkPoint(tree, turn.index)
+    if (step := tree.by_address.get(location.address)) is None:
+        return ForkPoint(tree, tree.length)  # A question that is still open.
+    call = next((call for call in step.calls[1:] if call.label == location.call), None)
+    return ForkPoint(tree, step.index, call)
 
 
 def step_index(run: Run, step: int | str) -> int:
@@ -72,8 +74,8 @@ def step_index(run: Run, step: int | str) -> int:
     return found[0]
 
 
-def find_call(run: Run, id: str) -> TapeCall | None:
-    """The recorded call with this id; None for a human's answer, which is part of a feed."""
+def find_call(run: Run, id: str) -> TreeCall | None:
+    """The recorded call with this id; None for a human's answer, which is part of a turn."""
     index = index_in(id.partition(".")[0], len(run.steps))
     calls = () if index is None else run.steps[index].calls
     call = next((call for call in calls if call.id == id), None)
@@ -83,13 +85,13 @@ def find_call(run: Run, id: str) -> TapeCall | None:
         )
     if call.kind == "human":
         return None
-    tape: Tape = run.tape
-    step = tape.by_index.get(call.step) or tape.by_address[f"{run.steps[call.step].address}/0:{START}"]
+    tree: RunTree = run.tree
+    step = tree.by_index.get(call.step) or tree.by_address[f"{run.steps[call.step].address}/0:{START}"]
     return step.calls[int(id.partition(".")[2])]
 
 
-def _resolve_place(base: Base, aim: Aim) -> None:
-    target, run = aim.target, base.run
+def _resolve_location(base: Base, binding: BoundIntervention) -> None:
+    target, run = binding.target, base.run
     indices = [step_index(run, target.step)] if target.step is not None else []
     if target.snapshot is not None:
         indices.append(base.snapshot_step(target.snapshot))
@@ -97,44 +99,46 @@ def _resolve_place(base: Base, aim: Aim) -> None:
         call = find_call(run, target.call)
         index, _, position = target.call.partition(".")
         indices.append(int(index))
-        aim.label = call.label if call else f"human-{position}"
-        aim.address = call.step.address if call else None
+        binding.label = call.label if call else f"human-{position}"
+        binding.address = call.step.address if call else None
     if len(set(indices)) > 1:
-        raise InterventionError(f"{aim.intervention.brief} matches nothing: its keys name different steps.")
-    if indices and aim.address is None:
-        aim.address = run.steps[indices[0]].address
+        raise InterventionError(f"{binding.intervention.brief} matches nothing: its keys name different steps.")
+    if indices and binding.address is None:
+        binding.address = run.steps[indices[0]].address
 
 
-def _pick(aim: Aim, matches: list[Match]) -> list[Match]:
+def _pick(binding: BoundIntervention, matches: list[Match]) -> list[Match]:
     distinct: dict[Any, Match] = {}
     for match in matches:
         distinct.setdefault(match.key, match)
-    occurrence, ordered = aim.target.occurrence or 0, list(distinct.values())
+    occurrence, ordered = binding.target.occurrence or 0, list(distinct.values())
     if not -len(ordered) <= occurrence < len(ordered):
-        raise InterventionError(f"{aim.intervention.brief} has only {len(ordered)} matches; occurrence counts from 0.")
-    aim.ordinal = occurrence % len(ordered)
-    aim.pinned, aim.earlier = ordered[aim.ordinal], ordered[: aim.ordinal]
-    return [match for match in matches if match.key == aim.pinned.key]
+        raise InterventionError(
+            f"{binding.intervention.brief} has only {len(ordered)} matches; occurrence counts from 0."
+        )
+    binding.ordinal = occurrence % len(ordered)
+    binding.pinned, binding.earlier = ordered[binding.ordinal], ordered[: binding.ordinal]
+    return [match for match in matches if match.key == binding.pinned.key]
 
 
-def _check_hash(base: Base, aim: Aim, match: Match) -> None:
-    if (expected := aim.intervention.expected_base_hash) is None:
+def _check_hash(base: Base, binding: BoundIntervention, match: Match) -> None:
+    if (expected := binding.intervention.expected_base_hash) is None:
         return
-    step = base.run.steps[min(cut_before(base.tape, match.place).index, len(base.run.steps) - 1)]
+    step = base.run.steps[min(fork_point_before(base.tree, match.location).index, len(base.run.steps) - 1)]
     current = [digest(match.value), step.hash, step.action_hash, step.output_hash, base.run.root_hash]
     current += [found for call in step.calls for found in (call.request_hash, call.response_hash)]
     if len(expected) < 8 or not any(found.startswith(expected.lower()) for found in current):
         raise InterventionError(
-            f"{aim.intervention.brief} is stale: it expects hash {expected}, but what it matches in step "
+            f"{binding.intervention.brief} is stale: it expects hash {expected}, but what it matches in step "
             f"{step.index} now has {current[0]}. Check that the change still makes sense, then update "
             "expected_base_hash."
         )
 
 
-def _offer(base: Base, aim: Aim) -> str:
+def _offer(base: Base, binding: BoundIntervention) -> str:
     """Name the nearest things that do exist."""
-    target, run = aim.target, base.run
-    if isinstance(aim.intervention, kinds.MemoryMask) and not any(f.start.store_recorded for f in base.tape.feeds):
+    target, run = binding.target, base.run
+    if isinstance(binding.intervention, kinds.MemoryMask) and not any(f.start.store_recorded for f in base.tree.turns):
         return "Its store was not recorded: run the graph through mv.graph."
     listed = run.targets()
     known: dict[str, list[str]] = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.interventions.fork_point import Cut
+from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.records.interventions import (
     ContextMask,
     Intervention,
@@ -21,7 +21,7 @@ from langgraph_multiverse.records.patch import PatchError
 T = TypeVar("T")
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where in a run something happens."""
 
     moment: Literal["start", "call", "end"] = "call"
@@ -51,19 +51,19 @@ class Subject(NamedTuple):
 
 
 class Match(NamedTuple):
-    place: Place
+    location: Location
     key: Hashable
     value: Any
     misfit: PatchError | None
 
 
-class Aim:
+class BoundIntervention:
     def __init__(self, intervention: Intervention, position: int = 0) -> None:
         self.intervention = intervention
         self.target = intervention.target
         self.payload = intervention.payload
         self.position = position
-        self.cut: Cut | None = None
+        self.fork_point: ForkPoint | None = None
         self.inherited = False
         """It shaped the record that is being replayed, so what is served from there is patched already."""
         self.address: str | None = None
@@ -88,20 +88,20 @@ class Aim:
         self._chosen: Hashable | None = None
         self._lock = threading.RLock()
 
-    def for_replay(self, skipped: Cut | None = None, *, inherited: bool = False) -> "Aim":
+    def for_replay(self, skipped: ForkPoint | None = None, *, inherited: bool = False) -> "BoundIntervention":
         """A copy with no history of its own. What `skipped` keeps counts towards `occurrence` unseen."""
-        aim = copy.copy(self)
-        aim._reset()
-        aim.inherited = inherited or self.inherited
+        binding = copy.copy(self)
+        binding._reset()
+        binding.inherited = inherited or self.inherited
         for match in self.earlier if skipped else ():
-            if skipped and skipped.keeps(match.place.address):
-                aim._ordinals.setdefault(match.key, len(aim._ordinals))
-        return aim
+            if skipped and skipped.keeps(match.location.address):
+                binding._ordinals.setdefault(match.key, len(binding._ordinals))
+        return binding
 
-    def for_survey(self) -> "Aim":
-        aim = self.for_replay()
-        aim.matches = []
-        return aim
+    def for_dry_run(self) -> "BoundIntervention":
+        binding = self.for_replay()
+        binding.matches = []
+        return binding
 
     @property
     def reads_content(self) -> bool:
@@ -114,38 +114,38 @@ class Aim:
         once = isinstance(self.intervention, StatePatch | StateMask) and self.target.node is None
         return not once and (self.target.occurrence is None or isinstance(self.intervention, ContextMask))
 
-    def patches_answer_at(self, place: Place) -> bool:
+    def patches_answer_at(self, location: Location) -> bool:
         """Whether its first match is the answer of this model call, or a message that the call's step wrote."""
-        first = self.first.place if self.first else None
-        if first is None or first.address != place.address:
+        first = self.first.location if self.first else None
+        if first is None or first.address != location.address:
             return False
         if isinstance(self.intervention, ModelResponseSubstitution | ToolArgsPatch):
-            return first.call == place.call
+            return first.call == location.call
         return isinstance(self.intervention, MessagePatch) and first.moment == "end"
 
-    def is_before_cut(self, place: Place) -> bool:
-        if self.cut is None:
+    def is_before_fork(self, location: Location) -> bool:
+        if self.fork_point is None:
             return False
-        if place.moment == "call":
-            return self.cut.keeps_call(place.address, place.call)
-        return (self.cut.keeps_start if place.moment == "start" else self.cut.keeps)(place.address)
+        if location.moment == "call":
+            return self.fork_point.keeps_call(location.address, location.call)
+        return (self.fork_point.keeps_start if location.moment == "start" else self.fork_point.keeps)(location.address)
 
-    def covers(self, place: Place) -> bool:
+    def covers(self, location: Location) -> bool:
         """Whether the target's keys of place hold. A step or node includes what runs inside it."""
-        target, exact = self.target, place.moment == "start" or self.label is not None
-        if self.address is not None and place.address != self.address:
-            # A feed's address leads those of all its steps, but the step that it names is the input alone.
-            inside = place.address.startswith(f"{self.address}/")
-            if exact or not inside or ("/" not in self.address and not place.address.endswith("0:__start__")):
+        target, exact = self.target, location.moment == "start" or self.label is not None
+        if self.address is not None and location.address != self.address:
+            # A turn's address leads those of all its steps, but the step that it names is the input alone.
+            inside = location.address.startswith(f"{self.address}/")
+            if exact or not inside or ("/" not in self.address and not location.address.endswith("0:__start__")):
                 return False
         if target.node is not None:
-            route = f"/{'/'.join(place.path)}/"
-            if not (route.endswith(f"/{target.node}/") if place.moment == "start" else f"/{target.node}/" in route):
+            route = f"/{'/'.join(location.path)}/"
+            if not (route.endswith(f"/{target.node}/") if location.moment == "start" else f"/{target.node}/" in route):
                 return False
         return (
-            (self.label is None or self.label == place.call)
-            and target.turn in (None, place.turn)
-            and target.call_kind in (None, place.call_kind)
+            (self.label is None or self.label == location.call)
+            and target.turn in (None, location.turn)
+            and target.call_kind in (None, location.call_kind)
         )
 
     def selects(self, subject: Subject) -> bool:
@@ -162,14 +162,14 @@ class Aim:
             and (target.artifact is None or target.artifact == digest(subject.value))
         )
 
-    def apply(self, place: Place, subject: Subject, change: Callable[[], T], otherwise: T) -> T:
+    def apply(self, location: Location, subject: Subject, change: Callable[[], T], otherwise: T) -> T:
         """`change()` if the target picks this subject and the payload fits it. The caller checks `covers`."""
         if not self.selects(subject):
             return otherwise
         with self._lock:
             counted = self.matches is not None or self.target.occurrence is not None
-            key = self._key(place, subject) if counted else None
-            if self.matches is None and (not self._is_the_occurrence(place, key) or self.is_before_cut(place)):
+            key = self._key(location, subject) if counted else None
+            if self.matches is None and (not self._is_the_occurrence(location, key) or self.is_before_fork(location)):
                 return otherwise
             try:
                 changed, misfit = change(), None
@@ -177,27 +177,29 @@ class Aim:
             except PatchError as error:
                 changed, misfit = otherwise, error
             if self.matches is not None:
-                self.matches.append(Match(place, key, subject.value, misfit))
+                self.matches.append(Match(location, key, subject.value, misfit))
             return changed
 
-    def hits(self, place: Place, subject: Subject) -> bool:
-        return self.apply(place, subject, lambda: True, False)
+    def hits(self, location: Location, subject: Subject) -> bool:
+        return self.apply(location, subject, lambda: True, False)
 
-    def _key(self, place: Place, subject: Subject) -> Hashable:
+    def _key(self, location: Location, subject: Subject) -> Hashable:
         if subject.identity:
             return subject.identity()
-        site = place.address, place.call
+        site = location.address, location.call
         self._counts[site] = self._counts.get(site, -1) + 1
         return *site, self._counts[site]
 
-    def _is_the_occurrence(self, place: Place, key: Hashable) -> bool:
+    def _is_the_occurrence(self, location: Location, key: Hashable) -> bool:
         if self.target.occurrence is None:
             return True
         ordinal = self._ordinals.setdefault(key, len(self._ordinals))
         if self._chosen is None:
             # Counting follows a run that took another route, but parallel steps arrive in any order.
             pinned = self.pinned
-            by_key = pinned and (not place.diverged or (isinstance(key, tuple) and _parallel(place, pinned.place)))
+            by_key = pinned and (
+                not location.diverged or (isinstance(key, tuple) and _parallel(location, pinned.location))
+            )
             if (
                 key == pinned.key
                 if pinned and by_key
@@ -207,9 +209,9 @@ class Aim:
         return key == self._chosen
 
 
-def _parallel(one: Place, other: Place) -> bool:
+def _parallel(one: Location, other: Location) -> bool:
     return one.address.partition(":")[0] == other.address.partition(":")[0] and one.call is not None
 
 
-def covering(aims: Sequence[Aim], kind: Any, place: Place) -> list[Aim]:
-    return [aim for aim in aims if isinstance(aim.intervention, kind) and aim.covers(place)]
+def covering(bindings: Sequence[BoundIntervention], kind: Any, location: Location) -> list[BoundIntervention]:
+    return [binding for binding in bindings if isinstance(binding.intervention, kind) and binding.covers(location)]

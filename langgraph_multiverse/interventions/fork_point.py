@@ -1,18 +1,18 @@
 """The fork point: what of the base run a branch keeps."""
 
-from langgraph_multiverse.journal.tree import Tape, TapeCall, TapeStep
+from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep
 
 
-class Cut:
+class ForkPoint:
     """Just before the step with this index or, given a call of that step, just before the call."""
 
-    def __init__(self, tape: Tape, index: int, call: TapeCall | None = None) -> None:
-        self.tape = tape
+    def __init__(self, tree: RunTree, index: int, call: TreeCall | None = None) -> None:
+        self.tree = tree
         self.index = index
         self.call = call
         self.open: dict[str, tuple[int, str]] = {}
-        """Steps that are under way at the cut: the id before which their calls are kept, and where the cut lies."""
-        step = call.step if call else tape.by_index.get(index)
+        """Steps that are under way here: the id before which their calls are kept, and the call or subgraph within."""
+        step = call.step if call else tree.by_index.get(index)
         if call:
             self.open[call.step.address] = call.entry.id, call.entry.inside
         while step is not None and step.outer is not None:
@@ -31,22 +31,22 @@ class Cut:
         return address in self.open or self.keeps(address)
 
     def keeps(self, address: str) -> bool:
-        """Whether the step or feed at this address lies wholly before the cut."""
+        """Whether the step or turn at this address lies wholly before the fork point."""
         if not self.index or address in self.open:
             return False
-        found = self.tape.by_address.get(address) or self.tape.feed_by_address.get(address)
+        found = self.tree.by_address.get(address) or self.tree.turn_by_address.get(address)
         return found is not None and found.index < self.index
 
     def keeps_call(self, address: str, label: str | None) -> bool:
         if address not in self.open:
             return self.keeps(address)
         before, inside = self.open[address]
-        step: TapeStep = self.tape.by_address[address]
+        step: TreeStep = self.tree.by_address[address]
         return any(call.label == label and call.entry.id < before and not _holds(call, inside) for call in step.calls)
 
-    def lies_within(self, call: TapeCall) -> bool:
+    def lies_within(self, call: TreeCall) -> bool:
         return call.step.address in self.open and _holds(call, self.open[call.step.address][1])
 
 
-def _holds(call: TapeCall, inside: str) -> bool:
+def _holds(call: TreeCall, inside: str) -> bool:
     return call.holds(inside) or any(_holds(inner, inside) for inner in call.inner_calls)

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from langgraph_multiverse.hashing import digest, role_of
-from langgraph_multiverse.interventions.bound import Aim, Place, Subject, covering
+from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.interventions.objects import patch_message, with_tool_calls
 from langgraph_multiverse.journal.message_ids import map_messages, map_updates
 from langgraph_multiverse.records.interventions import MessagePatch
@@ -16,11 +16,11 @@ from langgraph_multiverse.records.patch import PatchError, map_text
 from langgraph_multiverse.records.targets import clauses, text_of
 
 
-def subject_of(aim: Aim, message: BaseMessage) -> Subject:
+def subject_of(binding: BoundIntervention, message: BaseMessage) -> Subject:
     calls: Sequence[Any] = ()
     if isinstance(message, ToolMessage):
         calls = [{"name": message.name, "id": message.tool_call_id}]
-    elif isinstance(message, AIMessage) and aim.target.role == "assistant":
+    elif isinstance(message, AIMessage) and binding.target.role == "assistant":
         calls = message.tool_calls
     role = role_of(message)
     return Subject(
@@ -34,10 +34,10 @@ def subject_of(aim: Aim, message: BaseMessage) -> Subject:
     )
 
 
-def edit_written(aims: Sequence[Aim], place: Place, update: Any) -> Any:
+def edit_written(bindings: Sequence[BoundIntervention], location: Location, update: Any) -> Any:
     """A node's result, or a turn's input, with its messages patched."""
-    for aim in covering(aims, MessagePatch, place):
-        edit = partial(_patch_once, aim, place)
+    for binding in covering(bindings, MessagePatch, location):
+        edit = partial(_patch_once, binding, location)
         update = map_updates(update, lambda name, value: _edit_write(name, value, edit))  # noqa: B023
     return update
 
@@ -56,60 +56,66 @@ def _like(old: Any, new: Any) -> Any:
     return {**old, "content": new.content} if isinstance(old, dict) else type(old)((old[0], new.content))
 
 
-def _patch_once(aim: Aim, place: Place, message: BaseMessage) -> BaseMessage:
+def _patch_once(binding: BoundIntervention, location: Location, message: BaseMessage) -> BaseMessage:
     """A subgraph hands its whole history on to its parent, patched messages included."""
-    subject = subject_of(aim, message)
-    if not aim.selects(subject) or digest(message) in aim.done:
+    subject = subject_of(binding, message)
+    if not binding.selects(subject) or digest(message) in binding.done:
         return message
-    patched = aim.apply(place, subject, partial(patch_message, aim.payload, message), message)
-    if patched is not message and aim.matches is None:
-        aim.done.add(digest(patched))
-    elif patched is not message and not aim.is_before_cut(place):
-        aim.done.add(("written", digest(message)))
+    patched = binding.apply(location, subject, partial(patch_message, binding.payload, message), message)
+    if patched is not message and binding.matches is None:
+        binding.done.add(digest(patched))
+    elif patched is not message and not binding.is_before_fork(location):
+        binding.done.add(("written", digest(message)))
     return patched
 
 
-def patch_requested(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
+def patch_requested(binding: BoundIntervention, location: Location, messages: list[BaseMessage]) -> list[BaseMessage]:
     """Patch the messages that never entered state under this intervention."""
 
     def patch(message: BaseMessage) -> BaseMessage:
-        subject = subject_of(aim, message)
-        if not aim.selects(subject) or (content := digest(message)) in aim.done or ("written", content) in aim.done:
+        subject = subject_of(binding, message)
+        if (
+            not binding.selects(subject)
+            or (content := digest(message)) in binding.done
+            or ("written", content) in binding.done
+        ):
             return message
-        return aim.apply(place, subject, partial(patch_message, aim.payload, message), message)
+        return binding.apply(location, subject, partial(patch_message, binding.payload, message), message)
 
-    only_in_state = aim.first is not None and aim.matches is None and not aim.in_requests
+    only_in_state = binding.first is not None and binding.matches is None and not binding.in_requests
     return messages if only_in_state else [patch(message) for message in messages]
 
 
-def mask_context(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
-    return [message for message in messages if not aim.hits(place, subject_of(aim, message))]
+def mask_context(binding: BoundIntervention, location: Location, messages: list[BaseMessage]) -> list[BaseMessage]:
+    return [message for message in messages if not binding.hits(location, subject_of(binding, message))]
 
 
-def patch_prompt(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
+def patch_prompt(binding: BoundIntervention, location: Location, messages: list[BaseMessage]) -> list[BaseMessage]:
     def patch(message: BaseMessage) -> BaseMessage:
-        subject = subject_of(aim, message)._replace(identity=None)
-        return aim.apply(place, subject, partial(patch_message, aim.payload, message), message)
+        subject = subject_of(binding, message)._replace(identity=None)
+        return binding.apply(location, subject, partial(patch_message, binding.payload, message), message)
 
-    return _on_prompts(aim, messages, patch)
+    return _on_prompts(binding, messages, patch)
 
 
-def mask_clause(aim: Aim, place: Place, messages: list[BaseMessage]) -> list[BaseMessage]:
+def mask_clause(binding: BoundIntervention, location: Location, messages: list[BaseMessage]) -> list[BaseMessage]:
     def mask(message: BaseMessage) -> BaseMessage:
-        subject = subject_of(aim, message)._replace(identity=None)
-        for clause in [aim.target.text] if aim.target.text else clauses(subject.text):
-            message = aim.apply(place, subject._replace(value=clause), partial(_without, clause, message), message)
+        subject = subject_of(binding, message)._replace(identity=None)
+        for clause in [binding.target.text] if binding.target.text else clauses(subject.text):
+            message = binding.apply(
+                location, subject._replace(value=clause), partial(_without, clause, message), message
+            )
         return message
 
-    return _on_prompts(aim, messages, mask)
+    return _on_prompts(binding, messages, mask)
 
 
-def _on_prompts(aim: Aim, messages: list[BaseMessage], change: Any) -> list[BaseMessage]:
+def _on_prompts(binding: BoundIntervention, messages: list[BaseMessage], change: Any) -> list[BaseMessage]:
     """A hand-written node may have no system message, and put its instructions in a user message."""
-    unprompted = aim.reads_content and not any(role_of(message) == "system" for message in messages)
+    unprompted = binding.reads_content and not any(role_of(message) == "system" for message in messages)
     edited = []
     for message in messages:
-        is_prompt = aim.target.role or role_of(message) == ("user" if unprompted else "system")
+        is_prompt = binding.target.role or role_of(message) == ("user" if unprompted else "system")
         changed = change(message) if is_prompt else message
         if changed is message or changed.content:
             edited.append(changed)
@@ -124,11 +130,11 @@ def _without(clause: str, message: BaseMessage) -> BaseMessage:
         re.M,
     )
 
-    def cut(text: str) -> str:
+    def fork_point(text: str) -> str:
         shorter = pattern.sub("", text)
         return shorter if text.endswith("\n") or shorter == text else shorter.rstrip("\r\n")
 
-    content = map_text(message.content, cut)
+    content = map_text(message.content, fork_point)
     if content == message.content:
         raise PatchError("the clause spans several content blocks; mask each part.")
     if isinstance(content, list):

@@ -11,7 +11,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions import messages as edits
-from langgraph_multiverse.interventions.bound import Aim, Place, Subject, covering
+from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.in_process import InProcess
 from langgraph_multiverse.records.patch import PatchError, apply_payload
@@ -47,26 +47,33 @@ def apply_to_request(
 
     There is no run here, so a target's keys of place (`step`, `node`, `call`, `turn`) are not looked at.
     """
-    aims = [Aim(kinds.parse_intervention(given)) for given in interventions]
-    return _edit(aims, Place(call_kind="model"), request), [aim.intervention for aim in aims if aim.fired]
+    bindings = [BoundIntervention(kinds.parse_intervention(given)) for given in interventions]
+    return _edit(bindings, Location(call_kind="model"), request), [
+        binding.intervention for binding in bindings if binding.fired
+    ]
 
 
-def edit_request(aims: Sequence[Aim], place: Place, request: ModelRequest) -> ModelRequest:
-    return _edit(covering(aims, REQUEST_KINDS, place), place, request)
+def edit_request(bindings: Sequence[BoundIntervention], location: Location, request: ModelRequest) -> ModelRequest:
+    return _edit(covering(bindings, REQUEST_KINDS, location), location, request)
 
 
-def _edit(aims: Sequence[Aim], place: Place, request: ModelRequest) -> ModelRequest:
+def _edit(bindings: Sequence[BoundIntervention], location: Location, request: ModelRequest) -> ModelRequest:
     messages = request.messages
-    for aim in aims:
-        if edit := _MESSAGE_EDITS.get(type(aim.intervention)):
-            messages = edit(aim, place, messages)
-        elif isinstance(aim.intervention, kinds.ToolMask):
-            request = replace(request, tools=[tool for tool in request.tools if not _masks(aim, place, tool)])
-        elif isinstance(aim.intervention, kinds.ToolSchemaPatch):
-            tools = [aim.apply(place, _subject(t), partial(_patch_schema, aim.payload, t), t) for t in request.tools]
+    for binding in bindings:
+        if edit := _MESSAGE_EDITS.get(type(binding.intervention)):
+            messages = edit(binding, location, messages)
+        elif isinstance(binding.intervention, kinds.ToolMask):
+            request = replace(request, tools=[tool for tool in request.tools if not _masks(binding, location, tool)])
+        elif isinstance(binding.intervention, kinds.ToolSchemaPatch):
+            tools = [
+                binding.apply(location, _subject(t), partial(_patch_schema, binding.payload, t), t)
+                for t in request.tools
+            ]
             request = replace(request, tools=tools)
-        elif isinstance(aim.intervention, kinds.ModelConfigPatch):
-            request = aim.apply(place, Subject(request.params), partial(_reconfigure, aim.payload, request), request)
+        elif isinstance(binding.intervention, kinds.ModelConfigPatch):
+            request = binding.apply(
+                location, Subject(request.params), partial(_reconfigure, binding.payload, request), request
+            )
     if _shape(messages) != _shape(request.messages):
         messages = edits.paired(messages)
     return replace(request, messages=messages)
@@ -87,10 +94,10 @@ def _subject(tool: Any) -> Subject:
     return Subject(definition, description, tools=[name], identity=lambda: name)
 
 
-def _masks(aim: Aim, place: Place, tool: Any) -> bool:
+def _masks(binding: BoundIntervention, location: Location, tool: Any) -> bool:
     subject = _subject(tool)
-    if hit := aim.hits(place, subject):
-        aim.done.update(subject.tools)
+    if hit := binding.hits(location, subject):
+        binding.done.update(subject.tools)
     return hit
 
 

@@ -13,7 +13,7 @@ from langgraph.store.base import Item
 from langgraph.types import Command
 
 from langgraph_multiverse.hashing import digest, plain
-from langgraph_multiverse.interventions.bound import Aim, Place, Subject, covering
+from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.interventions.objects import (
     Payload,
     patch_message,
@@ -33,7 +33,7 @@ UNANSWERED: Any = object()
 """Stands for a response that is not known yet. Only an intervention that need not see it can replace it."""
 
 
-class Action(NamedTuple):
+class CallDetails(NamedTuple):
     """A call, as far as targets can tell."""
 
     name: str | None = None
@@ -53,23 +53,25 @@ def _has_text(data: Any) -> bool:
     return isinstance(data, list) and any(isinstance(block, dict) and block.get("type") == "text" for block in data)
 
 
-def _applicable(aims: Sequence[Aim], kind: Any, place: Place, response: Any) -> list[Aim]:
+def _applicable(
+    bindings: Sequence[BoundIntervention], kind: Any, location: Location, response: Any
+) -> list[BoundIntervention]:
     """Those that give a value whatever the response go first, and save the call; the rest wait for it."""
 
-    def blind(aim: Aim) -> bool:
-        of_reply = kind is kinds.ModelResponseSubstitution and (aim.target.tool or aim.target.tool_call_id)
-        return "value" in aim.payload and not aim.reads_content and not of_reply
+    def blind(binding: BoundIntervention) -> bool:
+        of_reply = kind is kinds.ModelResponseSubstitution and (binding.target.tool or binding.target.tool_call_id)
+        return "value" in binding.payload and not binding.reads_content and not of_reply
 
-    found = covering(aims, kind, place)
-    return [aim for aim in found if aim.matches is not None or blind(aim) == (response is UNANSWERED)]
+    found = covering(bindings, kind, location)
+    return [binding for binding in found if binding.matches is not None or blind(binding) == (response is UNANSWERED)]
 
 
-def edit_reply(aims: Sequence[Aim], place: Place, reply: Any) -> Any:
-    for aim in _applicable(aims, kinds.ModelResponseSubstitution, place, reply):
+def edit_reply(bindings: Sequence[BoundIntervention], location: Location, reply: Any) -> Any:
+    for binding in _applicable(bindings, kinds.ModelResponseSubstitution, location, reply):
         old = reply if isinstance(reply, AIMessage) else AIMessage("")
         calls = old.tool_calls
         subject = Subject(old, old.text, "assistant", old.id, [c["name"] for c in calls], [c["id"] for c in calls])
-        reply = aim.apply(place, subject, partial(_replace_reply, aim.payload, old), reply)
+        reply = binding.apply(location, subject, partial(_replace_reply, binding.payload, old), reply)
     return reply
 
 
@@ -81,57 +83,63 @@ def _replace_reply(payload: Payload, reply: AIMessage) -> BaseMessage:
     return with_fields(AIMessage("", id=reply.id), fields)
 
 
-def edit_proposals(aims: Sequence[Aim], place: Place, reply: Any) -> Any:
+def edit_proposals(bindings: Sequence[BoundIntervention], location: Location, reply: Any) -> Any:
     """Patch the arguments of the tool calls that a model proposed."""
-    for aim in aims:
-        if not isinstance(aim.intervention, kinds.ToolArgsPatch) or not isinstance(reply, AIMessage):
+    for binding in bindings:
+        if not isinstance(binding.intervention, kinds.ToolArgsPatch) or not isinstance(reply, AIMessage):
             continue
         calls = list(reply.tool_calls)
         for position, call in enumerate(calls):
-            key = place.address, place.call, position
-            if key in aim.proposals or (aim.covers(place) and not aim.is_before_cut(place)):
-                aim.done.add(call["id"])
-                arguments = _patch_arguments(aim, place, Action(call["name"], call["id"], call["args"]), key)
+            key = location.address, location.call, position
+            if key in binding.proposals or (binding.covers(location) and not binding.is_before_fork(location)):
+                binding.done.add(call["id"])
+                arguments = _patch_arguments(
+                    binding, location, CallDetails(call["name"], call["id"], call["args"]), key
+                )
                 calls[position] = {**call, "args": arguments}
         if calls != reply.tool_calls:
             reply = with_tool_calls(reply, calls)
     return reply
 
 
-def edit_arguments(aims: Sequence[Aim], place: Place, action: Action) -> Any:
+def edit_arguments(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails) -> Any:
     """Patch the arguments of a call whose proposal was not."""
-    for aim in covering(aims, kinds.ToolArgsPatch, place):
-        if action.tool_call_id is None or (action.tool_call_id not in aim.done and not aim.inherited):
-            action = action._replace(arguments=_patch_arguments(aim, place, action))
-    return action.arguments
+    for binding in covering(bindings, kinds.ToolArgsPatch, location):
+        if details.tool_call_id is None or (details.tool_call_id not in binding.done and not binding.inherited):
+            details = details._replace(arguments=_patch_arguments(binding, location, details))
+    return details.arguments
 
 
-def _patch_arguments(aim: Aim, place: Place, action: Action, key: Any = None) -> Any:
+def _patch_arguments(binding: BoundIntervention, location: Location, details: CallDetails, key: Any = None) -> Any:
     def patch() -> Any:
-        patched = patch_object(aim.payload, action.arguments)
+        patched = patch_object(binding.payload, details.arguments)
         if not isinstance(patched, dict):
             raise PatchError("a tool's arguments must be a mapping.")
         return patched
 
-    subject = action.subject(action.arguments, as_text(action.arguments))
-    return aim.apply(place, subject._replace(identity=key and (lambda: key)), patch, action.arguments)
+    subject = details.subject(details.arguments, as_text(details.arguments))
+    return binding.apply(location, subject._replace(identity=key and (lambda: key)), patch, details.arguments)
 
 
-def is_masked(aims: Sequence[Aim], place: Place, action: Action) -> bool:
+def is_masked(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails) -> bool:
     """A mask that is aimed at a model call also holds for the tool call that may follow."""
-    for aim in aims:
-        if isinstance(aim.intervention, kinds.ToolMask):
-            subject = action.subject()._replace(identity=lambda: action.name)
-            if action.name in aim.done or (not aim.reads_content and aim.covers(place) and aim.hits(place, subject)):
+    for binding in bindings:
+        if isinstance(binding.intervention, kinds.ToolMask):
+            subject = details.subject()._replace(identity=lambda: details.name)
+            if details.name in binding.done or (
+                not binding.reads_content and binding.covers(location) and binding.hits(location, subject)
+            ):
                 return True
     return False
 
 
-def edit_result(aims: Sequence[Aim], place: Place, action: Action, result: Any) -> Any:
-    for aim in _applicable(aims, kinds.ToolResultSubstitution, place, result):
+def edit_result(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails, result: Any) -> Any:
+    for binding in _applicable(bindings, kinds.ToolResultSubstitution, location, result):
         content = None if result is UNANSWERED else result_of(result)
-        text = f"{as_text(content)}\n{as_text(action.arguments)}" if aim.target.text else ""
-        result = aim.apply(place, action.subject(content, text), partial(_replace_result, aim.payload, result), result)
+        text = f"{as_text(content)}\n{as_text(details.arguments)}" if binding.target.text else ""
+        result = binding.apply(
+            location, details.subject(content, text), partial(_replace_result, binding.payload, result), result
+        )
     return result
 
 
@@ -151,16 +159,18 @@ def _replace_result(payload: Payload, result: Any) -> Any:
     return patched
 
 
-def edit_documents(aims: Sequence[Aim], place: Place, documents: Any) -> Any:
-    for aim in _applicable(aims, kinds.RetrievalSubstitution, place, documents):
-        if aim.reads_content:
+def edit_documents(bindings: Sequence[BoundIntervention], location: Location, documents: Any) -> Any:
+    for binding in _applicable(bindings, kinds.RetrievalSubstitution, location, documents):
+        if binding.reads_content:
             chunks = [
-                aim.apply(place, _chunk_subject(chunk), partial(_replace_chunk, aim.payload, chunk), [chunk])
+                binding.apply(location, _chunk_subject(chunk), partial(_replace_chunk, binding.payload, chunk), [chunk])
                 for chunk in documents
             ]
             documents = [chunk for replaced in chunks for chunk in replaced]
         else:
-            documents = aim.apply(place, Subject(documents), partial(_replace_all, aim.payload, documents), documents)
+            documents = binding.apply(
+                location, Subject(documents), partial(_replace_all, binding.payload, documents), documents
+            )
     return documents
 
 
@@ -192,27 +202,27 @@ def _documents(value: Any, metadata: Mapping[str, Any] | None = None) -> list[Do
     return documents
 
 
-def hide_memories(aims: Sequence[Aim], place: Place, result: Any) -> Any:
+def hide_memories(bindings: Sequence[BoundIntervention], location: Location, result: Any) -> Any:
     def hidden(item: Any) -> bool:
         if not isinstance(item, Item):
             return False
         name = "/".join([*item.namespace, item.key])
         subject = Subject(item, as_text(item.value), namespace=item.namespace, key=item.key, identity=lambda: name)
-        return sum(aim.hits(place, subject) for aim in masks) > 0
+        return sum(binding.hits(location, subject) for binding in masks) > 0
 
-    masks = covering(aims, kinds.MemoryMask, place)
+    masks = covering(bindings, kinds.MemoryMask, location)
     if not masks or not isinstance(result, list):
         return None if masks and hidden(result) else result
     shown = [item for item in result if not hidden(item)]
     return result if len(shown) == len(result) else shown
 
 
-def edit_answer(aims: Sequence[Aim], place: Place, question: Any, answer: Any) -> Any:
-    for aim in covering(aims, kinds.HumanDecisionSubstitution, place):
-        if answer is not UNANSWERED or "value" in aim.payload:
+def edit_answer(bindings: Sequence[BoundIntervention], location: Location, question: Any, answer: Any) -> Any:
+    for binding in covering(bindings, kinds.HumanDecisionSubstitution, location):
+        if answer is not UNANSWERED or "value" in binding.payload:
             known = None if answer is UNANSWERED else answer
             subject = Subject(known, f"{as_text(question)}\n{as_text(known)}")
-            answer = aim.apply(place, subject, partial(patch_object, aim.payload, known), answer)
+            answer = binding.apply(location, subject, partial(patch_object, binding.payload, known), answer)
     return answer
 
 
@@ -221,11 +231,13 @@ class Fault(NamedTuple):
     error: Exception | None
 
 
-def faults(aims: Sequence[Aim], place: Place, action: Action) -> list[Fault]:
+def faults(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails) -> list[Fault]:
     found = [
-        aim.apply(place, action.subject(), partial(_fault, aim.payload.get("merge") or aim.payload["value"]), None)
-        for aim in covering(aims, kinds.LatencyOrErrorInjection, place)
-        if place.call_kind != "store" or aim.target.call_kind or aim.label
+        binding.apply(
+            location, details.subject(), partial(_fault, binding.payload.get("merge") or binding.payload["value"]), None
+        )
+        for binding in covering(bindings, kinds.LatencyOrErrorInjection, location)
+        if location.call_kind != "store" or binding.target.call_kind or binding.label
     ]
     return [fault for fault in found if fault]
 
@@ -252,9 +264,11 @@ def _fault(spec: Any) -> Fault:
     return Fault(delay, rebuild([short, message, f"{short}({message!r})", [path], {}]))
 
 
-def policy_at(aims: Sequence[Aim], place: Place, action: Action, policy: ReplayPolicy) -> ReplayPolicy:
-    for aim in covering(aims, kinds.PolicyOverride, place):
-        if not aim.inherited and isinstance(aim.intervention, kinds.PolicyOverride):
-            override = aim.intervention.policy
-            policy = aim.apply(place, action.subject(), partial(policy.overridden_by, override), policy)
+def policy_at(
+    bindings: Sequence[BoundIntervention], location: Location, details: CallDetails, policy: ReplayPolicy
+) -> ReplayPolicy:
+    for binding in covering(bindings, kinds.PolicyOverride, location):
+        if not binding.inherited and isinstance(binding.intervention, kinds.PolicyOverride):
+            override = binding.intervention.policy
+            policy = binding.apply(location, details.subject(), partial(policy.overridden_by, override), policy)
     return policy

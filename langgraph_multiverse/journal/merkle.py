@@ -1,4 +1,4 @@
-"""A tape as the public `Run`: Merkle steps with their calls."""
+"""A tree as the public `Run`: Merkle steps with their calls."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,19 +16,19 @@ from langgraph_multiverse.journal import failures
 from langgraph_multiverse.journal.edits import edited_values
 from langgraph_multiverse.journal.entries import CallEntry, Kept, StepEnd, TurnStart
 from langgraph_multiverse.journal.requests import plain_request
-from langgraph_multiverse.journal.tree import Feed, Scope, Tape, TapeCall, TapeStep
+from langgraph_multiverse.journal.tree import RunTree, Scope, TreeCall, TreeStep, Turn
 from langgraph_multiverse.journal.tuples import restore_tuples
 from langgraph_multiverse.records.base import NOTHING, Lazy
 from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
 
 CUT_OFF = "The run was cut off, or is still running."
-FEED_NODES = {"input": START, "continue": START, "resume": "__resume__", "edit": "__edit__"}
+TURN_NODES = {"input": START, "continue": START, "resume": "__resume__", "edit": "__edit__"}
 
 
 class Answer(NamedTuple):
     """A question that `interrupt()` asked, with the answer that a resume gave."""
 
-    asker: TapeStep
+    asker: TreeStep
     question: Kept
     question_hash: str
     answer: Kept
@@ -36,29 +36,29 @@ class Answer(NamedTuple):
     source: Source
 
 
-def answers_of(feed: Feed) -> list[Answer]:
-    asked: Any = feed.previous.open_questions() if feed.previous and feed.start.answers else {}
+def answers_of(turn: Turn) -> list[Answer]:
+    asked: Any = turn.previous.open_questions() if turn.previous and turn.start.answers else {}
     answers = []
-    for id, *answer in feed.start.answers:
+    for id, *answer in turn.start.answers:
         if found := asked.get(id) if id else next(iter(asked.values()), None):
             answers.append(Answer(found[0], found[1][1], found[1][2], *answer))
     return sorted(answers, key=lambda answer: answer.asker.address)
 
 
-def build_run(tape: Tape, thread_id: str, values: Callable[[], Any], **fields: Any) -> Run:
-    last = tape.feeds[-1]
-    builder = _Builder(tape)
+def build_run(tree: RunTree, thread_id: str, values: Callable[[], Any], **fields: Any) -> Run:
+    last = tree.turns[-1]
+    builder = _Builder(tree)
     tips: tuple[str, ...] = ()
-    for feed in tape.feeds:
-        tips = builder.feed(feed, tips)
+    for turn in tree.turns:
+        tips = builder.turn(turn, tips)
     ended = last.status in ("failed", "stopped")
     error = failures.summary(last.end.error) if last.end else CUT_OFF
-    first = next((feed.start.input for feed in tape.feeds if feed.start.kind == "input"), None)
+    first = next((turn.start.input for turn in tree.turns if turn.start.kind == "input"), None)
     known = {
         "status": last.status,
         "error": error if ended else None,
-        "cost": _cost(tape),
-        "gaps": tuple(tape.gaps),
+        "cost": _cost(tree),
+        "gaps": tuple(tree.gaps),
     }
     return Run(
         thread_id=thread_id,
@@ -66,7 +66,7 @@ def build_run(tape: Tape, thread_id: str, values: Callable[[], Any], **fields: A
         steps=tuple(builder.steps[index] for index in range(len(builder.steps))),
         lazy_values=Lazy(values),
         lazy_inputs=Lazy(partial(thaw, first)),
-        tape=tape,
+        tree=tree,
         **{**known, **fields},
     )
 
@@ -96,14 +96,14 @@ def result_of(response: Any) -> Any:
     return response.content if isinstance(response, ToolMessage) else response
 
 
-def _cost(tape: Tape) -> Cost:
-    paid = [entry for entry in tape.entries if type(entry) is CallEntry and entry.source != "recorded"]
+def _cost(tree: RunTree) -> Cost:
+    paid = [entry for entry in tree.entries if type(entry) is CallEntry and entry.source != "recorded"]
     spent = [
         entry.tokens if entry.kind == "model" and entry.source == "live" else (entry.extra or {}).get("paid")
         for entry in paid
     ]
     tokens = [count for count in spent if count is not None]
-    turns = [(start, feed.ends.get(start.turn)) for feed in tape.feeds for start in feed.starts]
+    turns = [(start, turn.ends.get(start.turn)) for turn in tree.turns for start in turn.starts]
     seconds = sum(end.time - start.time for start, end in turns if end)
     return Cost(model_calls=len(tokens), tokens=sum(tokens), seconds=seconds)
 
@@ -127,25 +127,25 @@ def _trace(start: TurnStart, run_id: bytes | None) -> dict[str, Any]:
 
 
 class _Builder:
-    def __init__(self, tape: Tape) -> None:
-        self.turns = {start.turn: start for feed in tape.feeds for start in feed.starts}
+    def __init__(self, tree: RunTree) -> None:
+        self.turns = {start.turn: start for turn in tree.turns for start in turn.starts}
         self.steps: dict[int, Step] = {}
         self.layers = itertools.count()
-        tape.steps  # noqa: B018  Reading it numbers the steps.
+        tree.steps  # noqa: B018  Reading it numbers the steps.
 
-    def feed(self, feed: Feed, parents: tuple[str, ...]) -> tuple[str, ...]:
-        start = feed.start
-        node = FEED_NODES[start.kind]
-        routed = [call for step in feed.root.layers.get(0, {}).get(((), START), ()) for call in step.calls]
-        calls = (*self._human_calls(feed), *_calls(routed, feed.index))
+    def turn(self, turn: Turn, parents: tuple[str, ...]) -> tuple[str, ...]:
+        start = turn.start
+        node = TURN_NODES[start.kind]
+        routed = [call for step in turn.root.layers.get(0, {}).get(((), START), ()) for call in step.calls]
+        calls = (*self._human_calls(turn), *_calls(routed, turn.index))
         action, output = _action_hash(node, calls), link(start.input_hash, *_observations(calls))
         step = Step(
-            index=feed.index,
+            index=turn.index,
             node=node,
             path=(node,),
             kind="input" if start.kind == "continue" else start.kind,
-            turn=feed.turn,
-            address=feed.root.address,
+            turn=turn.number,
+            address=turn.root.address,
             layer=next(self.layers),
             parent_hashes=parents,
             action_hash=action,
@@ -156,8 +156,8 @@ class _Builder:
             lazy_update=Lazy(partial(_fed, start)),
             **_trace(start, start.trace[1] if start.trace else None),
         )
-        self.steps[feed.index] = step
-        return self.scope(feed.root, (step.hash,))
+        self.steps[turn.index] = step
+        return self.scope(turn.root, (step.hash,))
 
     def scope(self, scope: Scope, parents: tuple[str, ...]) -> tuple[str, ...]:
         """Build a graph invocation's steps, and return the hashes of its last layer."""
@@ -176,7 +176,7 @@ class _Builder:
             parents = tuple(tips) or parents
         return parents
 
-    def step(self, taped: TapeStep, parents: tuple[str, ...], linked: str, layer: int) -> Step:
+    def step(self, taped: TreeStep, parents: tuple[str, ...], linked: str, layer: int) -> Step:
         start, end = taped.start, taped.end
         calls = _calls(taped.calls, taped.index)
         inner = sorted(link(*self.scope(scope, parents)) for scope in taped.scopes.values() if scope.layers)
@@ -188,7 +188,7 @@ class _Builder:
             node=start.node,
             path=taped.path,
             status=taped.status,
-            turn=taped.feed.turn,
+            turn=taped.turn.number,
             address=taped.address,
             layer=layer,
             enclosing=taped.outer.index if taped.outer else None,
@@ -206,17 +206,17 @@ class _Builder:
         )
         return step
 
-    def _human_calls(self, feed: Feed) -> Iterator[Call]:
-        for position, answer in enumerate(answers_of(feed)):
+    def _human_calls(self, turn: Turn) -> Iterator[Call]:
+        for position, answer in enumerate(answers_of(turn)):
             yield Call(
-                id=f"{feed.index}.{position}",
+                id=f"{turn.index}.{position}",
                 kind="human",
                 name=answer.asker.start.node,
                 source=answer.source,
-                step=feed.index,
+                step=turn.index,
                 request_hash=answer.question_hash,
                 response_hash=answer.answer_hash,
-                time=_moment(feed.start.time),
+                time=_moment(turn.start.time),
                 lazy_request=_lazy_plain(answer.question),
                 lazy_response=_lazy_plain(answer.answer),
             )
@@ -227,14 +227,14 @@ def _fed(start: TurnStart) -> Any:
     return plain(edited_values(fed) if start.kind == "edit" else fed)
 
 
-def _update(taped: TapeStep) -> Any:
+def _update(taped: TreeStep) -> Any:
     if taped.end and taped.end.questions:
         return {"__interrupt__": [plain(question[1].thaw()) for question in taped.end.questions]}
     update = plain(thaw(taped.end.update)) if taped.end else None
     return update.get("$plain", update) if isinstance(update, dict) else update
 
 
-def _calls(taped: Sequence[TapeCall], index: int) -> tuple[Call, ...]:
+def _calls(taped: Sequence[TreeCall], index: int) -> tuple[Call, ...]:
     ids = {call.label: f"{index}.{position}" for position, call in enumerate(taped)}
     return tuple(_call(call.entry, ids[call.label], index, ids.get(call.entry.inside)) for call in taped)
 

@@ -18,7 +18,7 @@ from langgraph_multiverse.hashing import as_message, digest
 from langgraph_multiverse.journal.entries import CallEntry, Entry, StepEnd, TurnStart
 from langgraph_multiverse.journal.merkle import exact_input, exact_update
 from langgraph_multiverse.journal.requests import request_messages
-from langgraph_multiverse.journal.tree import Feed, Tape, TapeStep
+from langgraph_multiverse.journal.tree import RunTree, TreeStep, Turn
 
 
 def map_updates(update: Any, change: Callable[[str, Any], Any]) -> Any:
@@ -93,7 +93,7 @@ def _is_uuid(id: str | None) -> bool:
 class KnownIds:
     """The ids of a run's messages, by content, in the order in which they appeared."""
 
-    def __init__(self, tape: Tape, final: Any, state_before: Callable[[Feed | TapeStep], Any]) -> None:
+    def __init__(self, tree: RunTree, final: Any, state_before: Callable[[Turn | TreeStep], Any]) -> None:
         self.fields = {"messages"}
         self.by_content: dict[str, list[str]] = {}
         self.all: set[str] = set()
@@ -101,8 +101,8 @@ class KnownIds:
         self._nameless: list[tuple[str, str]] = []
         """The type and content of each message that was written as a string, tuple or mapping."""
         rewritten: list[BaseMessage] = []
-        feeds = {feed.start.turn: feed for feed in tape.feeds}
-        for entry in tape.entries:
+        turns = {turn.start.turn: turn for turn in tree.turns}
+        for entry in tree.entries:
             if type(entry) is CallEntry and entry.response and entry.kind in ("model", "tool", "effect"):
                 # These come with the call when it is served, so no other message may be given them.
                 self.all.update(m.id for m in messages_in(entry.response.thaw()) if m.id and m.type != "human")
@@ -110,9 +110,9 @@ class KnownIds:
             written = list(messages_in(update))
             self._note_nameless(update)
             if any(isinstance(message, RemoveMessage) for message in written):
-                writer = tape.step_of(entry.turn, entry.id) if type(entry) is StepEnd else feeds[entry.turn]
+                writer = tree.step_of(entry.turn, entry.id) if type(entry) is StepEnd else turns[entry.turn]
                 if (state := state_before(writer)) is None:
-                    self._learn_requests(tape)
+                    self._learn_requests(tree)
                 self._learn_state(state)
             if type(entry) is TurnStart:
                 self.all.update(m.id for m in written if m.id and not isinstance(m, RemoveMessage))
@@ -143,11 +143,11 @@ class KnownIds:
                 lost.remove(original)
                 self.by_content.setdefault(original[1], []).append(message.id)
 
-    def _learn_requests(self, tape: Tape) -> None:
+    def _learn_requests(self, tree: RunTree) -> None:
         """With no checkpoint to tell what a removal removed, a model may have seen it."""
         if not self._has_read_requests:
             self._has_read_requests = True
-            for entry in tape.entries:
+            for entry in tree.entries:
                 if type(entry) is CallEntry and entry.kind == "model":
                     self._learn(m for m in request_messages(entry, only_new=True) if m.type == "human")
 
@@ -164,32 +164,32 @@ class KnownIds:
                 self.by_content.setdefault(digest(message), []).append(message.id)
 
 
-class IdDealer:
+class IdAssigner:
     """Deals a run's known ids out to one replay, each once."""
 
     def __init__(self, known: KnownIds) -> None:
         self.known = known
         self.taken: set[str] = set()
-        self.is_dealing = bool(known.by_content)
+        self.is_assigning = bool(known.by_content)
         self.next: dict[str, int] = {}
         self._written: dict[int, tuple[Any, Any]] = {}
 
     def stop(self) -> None:
         """From here on messages are new, whatever their content."""
-        self.is_dealing = False
+        self.is_assigning = False
 
-    def deal(self, update: Any) -> Any:
-        if not self.is_dealing:
+    def assign(self, update: Any) -> Any:
+        if not self.is_assigning:
             return update
         renamed: dict[str, str] = {}
         with_id = partial(self._with_id, renamed)
-        dealt = map_updates(
+        assigned = map_updates(
             update, lambda name, value: map_messages(value, with_id, loose=True) if name in self.known.fields else value
         )
-        if dealt is not update and not renamed:
-            self._written[id(dealt)] = dealt, update
+        if assigned is not update and not renamed:
+            self._written[id(assigned)] = assigned, update
         # A node may note its new message's id in another field.
-        return map_updates(dealt, lambda _, value: _rename(value, renamed)) if renamed else dealt
+        return map_updates(assigned, lambda _, value: _rename(value, renamed)) if renamed else assigned
 
     def as_written(self, update: Any) -> Any:
         """What was dealt, before its strings and tuples became messages."""

@@ -74,7 +74,7 @@ class MemorySink:
         return Held(kept.value + clone(list(items)))
 
     def append(self, entry: Entry) -> None:
-        """A replay's tape holds its entries already."""
+        """A replay's tree holds its entries already."""
 
 
 def clone(value: Any) -> Any:

@@ -1,6 +1,6 @@
-"""A run's entries as a tree of feeds, steps and calls, with the addresses by which runs are compared.
+"""A run's entries as a tree of turns, steps and calls, with the addresses by which runs are compared.
 
-An address is `turn.feed/layer:node[indices]`, then `#attempt` after a failure, then `/scope/layer:node...` for
+An address is `turn.part/layer:node[indices]`, then `#attempt` after a failure, then `/scope/layer:node...` for
 each subgraph. It holds nothing random, and no superstep number: time travel and crashes shift those.
 """
 
@@ -26,10 +26,10 @@ Checkpoints = dict[Any, tuple[str, str, str]]
 """By id, and by namespace and superstep: a checkpoint's thread, id and namespace."""
 
 
-class TapeCall:
+class TreeCall:
     __slots__ = ("entry", "label", "step")
 
-    def __init__(self, entry: CallEntry, step: "TapeStep") -> None:
+    def __init__(self, entry: CallEntry, step: "TreeStep") -> None:
         self.entry = entry
         self.step = step
         self.label = call_label(entry.name, entry.request_hash, entry.nth)
@@ -50,10 +50,10 @@ class TapeCall:
             yield from call.namespaces()
 
     @property
-    def inner_calls(self) -> list["TapeCall"]:
+    def inner_calls(self) -> list["TreeCall"]:
         return [call for call in self.step.calls if call.entry.inside == self.label]
 
-    def nested_calls(self) -> Iterator["TapeCall"]:
+    def nested_calls(self) -> Iterator["TreeCall"]:
         """Every call made while this one ran, at any depth."""
         for call in self.inner_calls:
             yield call
@@ -61,19 +61,18 @@ class TapeCall:
         for step in self.nested_steps():
             yield from step.calls
 
-    def nested_steps(self) -> Iterator["TapeStep"]:
+    def nested_steps(self) -> Iterator["TreeStep"]:
         for label, scope in self.step.scopes.items():
             if self.holds(label):
                 yield from scope.walk()
 
 
-class TapeStep:
+class TreeStep:
     __slots__ = (
         "address",
         "calls",
         "draws",
         "end",
-        "feed",
         "index",
         "leftovers",
         "outer",
@@ -82,20 +81,21 @@ class TapeStep:
         "scope",
         "scopes",
         "start",
+        "turn",
     )
 
-    def __init__(self, start: StepStart, address: str, scope: "Scope", outer: "TapeStep | None", feed: "Feed") -> None:
+    def __init__(self, start: StepStart, address: str, scope: "Scope", outer: "TreeStep | None", turn: "Turn") -> None:
         self.start = start
         self.end: StepEnd | None = None
         self.address = address
         self.scope = scope
         self.outer = outer
-        self.feed = feed
+        self.turn = turn
         self.path: tuple[str, ...] = (*outer.path, start.node) if outer else (start.node,)
-        self.calls: list[TapeCall] = []
+        self.calls: list[TreeCall] = []
         self.draws: list[Draw] = []
         self.scopes: dict[str, Scope] = {}
-        self.leftovers: list[TapeStep] = []
+        self.leftovers: list[TreeStep] = []
         """Earlier executions that a crash cut off, or whose writes it lost."""
         self.patch: dict[str, Any] | None = None
         """While it runs in a replay: the state fields that an intervention set before it."""
@@ -117,7 +117,7 @@ class TapeStep:
     def is_shown(self) -> bool:
         return self.start.node != START or (self.outer is not None and bool(self.calls))
 
-    def walk(self) -> Iterator["TapeStep"]:
+    def walk(self) -> Iterator["TreeStep"]:
         yield self
         for label in sorted(self.scopes, key=lambda label: self.scopes[label].first_id):
             yield from self.scopes[label].walk()
@@ -129,10 +129,10 @@ class Scope:
     def __init__(self, address: str, first_id: int = 0) -> None:
         self.address = address
         self.first_id = first_id
-        self.layers: dict[int, dict[tuple[tuple[int, ...], str], list[TapeStep]]] = {}
+        self.layers: dict[int, dict[tuple[tuple[int, ...], str], list[TreeStep]]] = {}
         self._numbers: dict[int, int] = {}
 
-    def slot(self, superstep: int, node: str, indices: Sequence[int]) -> tuple[str, list[TapeStep]]:
+    def slot(self, superstep: int, node: str, indices: Sequence[int]) -> tuple[str, list[TreeStep]]:
         """The address of a task's first attempt, and its attempts so far."""
         # `__start__` is seen only where it has a router, so it takes no number from the others.
         number = 0 if node == START else self._numbers.setdefault(superstep, len(self._numbers) + 1)
@@ -144,13 +144,13 @@ class Scope:
         """The number that a superstep's layer has, or will get."""
         return self._numbers.get(superstep, len(self._numbers) + 1)
 
-    def ordered_layers(self) -> Iterator[list[list[TapeStep]]]:
+    def ordered_layers(self) -> Iterator[list[list[TreeStep]]]:
         for number in sorted(self.layers):
             layer = self.layers[number]
             if tasks := [layer[task] for task in sorted(layer, key=_handlers_last) if layer[task]]:
                 yield tasks
 
-    def walk(self) -> Iterator[TapeStep]:
+    def walk(self) -> Iterator[TreeStep]:
         for layer in self.ordered_layers():
             for attempts in layer:
                 for step in attempts:
@@ -161,19 +161,22 @@ class Scope:
         return len(self._numbers)
 
 
-class Feed:
-    """An input, a resume or an edit, and all that ran until the next. Carrying on with `None` feeds nothing."""
+class Turn:
+    """An input, a resume or an edit, and all that ran until the next. Going on with `None` begins no new turn.
 
-    def __init__(self, start: TurnStart, previous: "Feed | None", position: int, offset: int) -> None:
+    `number` counts the inputs, and `part` the resumes and edits since the last input.
+    """
+
+    def __init__(self, start: TurnStart, previous: "Turn | None", position: int, offset: int) -> None:
         self.start = start
         self.previous = previous
         self.position = position
         self.offset = offset
         """How many entries come before it."""
         fresh = previous is None or start.kind == "input"
-        self.turn: int = (previous.turn + fresh) if previous else 0
-        self.number: int = 0 if fresh or previous is None else previous.number + 1
-        self.root = Scope(f"{self.turn}.{self.number}")
+        self.number: int = (previous.number + fresh) if previous else 0
+        self.part: int = 0 if fresh or previous is None else previous.part + 1
+        self.root = Scope(f"{self.number}.{self.part}")
         self.starts = [start]
         self.ends: dict[bytes, TurnEnd] = {}
         self.index = -1
@@ -188,11 +191,11 @@ class Feed:
             return self.previous.status if self.previous else "completed"
         return self.end.status if self.end else "stopped"
 
-    def open_questions(self) -> dict[str, tuple[TapeStep, Sequence[object]]]:
-        """By interrupt id, the questions that waited when this feed ended, each with the step that asked."""
+    def open_questions(self) -> dict[str, tuple[TreeStep, Sequence[object]]]:
+        """By interrupt id, the questions that waited when this turn ended, each with the step that asked."""
         if self.start.kind == "edit" and len(self.starts) == 1:
             return self.previous.open_questions() if self.previous else {}
-        asked: dict[str, tuple[TapeStep, Sequence[object]]] = {}
+        asked: dict[str, tuple[TreeStep, Sequence[object]]] = {}
         for layer in list(self.root.ordered_layers())[-1:]:
             for step in (
                 step for attempts in layer if attempts[-1].status == "interrupted" for step in attempts[-1].walk()
@@ -201,36 +204,36 @@ class Feed:
         return asked
 
 
-class Tape:
+class RunTree:
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries: list[Entry] = []
-        self.feeds: list[Feed] = []
+        self.turns: list[Turn] = []
         self.gaps: list[str] = []
         self.checkpoints: Checkpoints | None = None
-        self.by_address: dict[str, TapeStep] = {}
-        self.by_index: dict[int, TapeStep] = {}
-        self.feed_by_address: dict[str, Feed] = {}
+        self.by_address: dict[str, TreeStep] = {}
+        self.by_index: dict[int, TreeStep] = {}
+        self.turn_by_address: dict[str, Turn] = {}
         """Filled when the steps are numbered."""
         self.notes: dict[str, Any] = {}
-        """What readers of a whole tape have worked out about it, for the next reader."""
-        self._turns: dict[bytes, Feed] = {}
-        self._steps: dict[tuple[bytes, int], TapeStep] = {}
+        """What readers of a whole tree have worked out about it, for the next reader."""
+        self._turns: dict[bytes, Turn] = {}
+        self._steps: dict[tuple[bytes, int], TreeStep] = {}
         for entry in entries:
             self.add(entry)
 
-    def step_of(self, turn: bytes, id: int) -> TapeStep:
+    def step_of(self, turn: bytes, id: int) -> TreeStep:
         return self._steps[turn, id]
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
         if type(entry) is TurnStart:
             self._add_turn(entry)
-        elif (feed := self._turns.get(entry.turn)) is None:
+        elif (turn := self._turns.get(entry.turn)) is None:
             return
         elif type(entry) is StepStart:
-            self._add_step(entry, feed)
+            self._add_step(entry, turn)
         elif type(entry) is TurnEnd:
-            feed.ends[entry.turn] = entry
+            turn.ends[entry.turn] = entry
             self.gaps.extend(entry.gaps)
         elif type(entry) is StepEnd:
             if step := self._steps.get((entry.turn, entry.id)):
@@ -239,59 +242,59 @@ class Tape:
             if type(entry) is Draw:
                 step.draws.append(entry)
             elif type(entry) is CallEntry:
-                step.calls.append(TapeCall(entry, step))
+                step.calls.append(TreeCall(entry, step))
                 if len(step.calls) > 1 and step.calls[-2].entry.id > entry.id:
                     step.calls.sort(key=lambda call: call.entry.id)
 
     def _add_turn(self, start: TurnStart) -> None:
-        if start.kind == "continue" and self.feeds:
-            self.feeds[-1].starts.append(start)
+        if start.kind == "continue" and self.turns:
+            self.turns[-1].starts.append(start)
         else:
-            previous = self.feeds[-1] if self.feeds else None
-            self.feeds.append(Feed(start, previous, len(self.feeds), len(self.entries) - 1))
-        self._turns[start.turn] = self.feeds[-1]
+            previous = self.turns[-1] if self.turns else None
+            self.turns.append(Turn(start, previous, len(self.turns), len(self.entries) - 1))
+        self._turns[start.turn] = self.turns[-1]
 
-    def scope_in(self, outer: TapeStep | None, label: str, first_id: int = 0) -> Scope:
+    def scope_in(self, outer: TreeStep | None, label: str, first_id: int = 0) -> Scope:
         if outer is None:
-            return self.feeds[-1].root
+            return self.turns[-1].root
         return outer.scopes.get(label) or outer.scopes.setdefault(label, Scope(f"{outer.address}/{label}", first_id))
 
-    def _add_step(self, start: StepStart, feed: Feed) -> None:
+    def _add_step(self, start: StepStart, turn: Turn) -> None:
         outer = None if start.enclosing is None else self._steps.get((start.turn, start.enclosing))
         if start.enclosing is not None and outer is None:
             return
-        scope = self.scope_in(outer, start.scope, start.id) if outer else feed.root
+        scope = self.scope_in(outer, start.scope, start.id) if outer else turn.root
         first, attempts = scope.slot(start.superstep, start.node, start.indices)
         lost = attempts.pop() if _was_lost(attempts, start.turn) else None
-        step = TapeStep(start, attempt_address(first, len(attempts)), scope, outer, feed)
+        step = TreeStep(start, attempt_address(first, len(attempts)), scope, outer, turn)
         if lost:
             step.leftovers, step.scopes = [*lost.leftovers, lost], lost.scopes
         attempts.append(step)
         self._steps[start.turn, start.id] = step
 
     @cached_property
-    def steps(self) -> list[TapeStep]:
-        """In the order of the run's steps, which this numbers. Only for a tape that is whole."""
+    def steps(self) -> list[TreeStep]:
+        """In the order of the run's steps, which this numbers. Only for a tree that is whole."""
         steps, index = [], 0
-        for feed in self.feeds:
-            feed.index = index
+        for turn in self.turns:
+            turn.index = index
             index += 1
-            for step in feed.root.walk():
-                step.index = index if step.is_shown else (step.outer or feed).index
+            for step in turn.root.walk():
+                step.index = index if step.is_shown else (step.outer or turn).index
                 index += step.is_shown
                 steps.append(step)
         self.by_address = {step.address: step for step in steps}
         self.by_index = {step.index: step for step in steps if step.is_shown}
-        self.feed_by_address = {feed.root.address: feed for feed in self.feeds}
+        self.turn_by_address = {turn.root.address: turn for turn in self.turns}
         return steps
 
     @property
     def length(self) -> int:
         """How many steps the run has."""
-        return len(self.by_index) + len(self.feeds)
+        return len(self.by_index) + len(self.turns)
 
-    def feed_at(self, index: int) -> Feed:
-        return self.feeds[bisect_right(self.feeds, index, key=lambda feed: feed.index) - 1]
+    def turn_at(self, index: int) -> Turn:
+        return self.turns[bisect_right(self.turns, index, key=lambda turn: turn.index) - 1]
 
 
 def _handlers_last(task: tuple[tuple[int, ...], str]) -> tuple[object, ...]:
@@ -303,5 +306,5 @@ def attempt_address(first: str, earlier_attempts: int) -> str:
     return f"{first}#{earlier_attempts}" if earlier_attempts else first
 
 
-def _was_lost(attempts: list[TapeStep], turn: bytes) -> bool:
+def _was_lost(attempts: list[TreeStep], turn: bytes) -> bool:
     return bool(attempts) and attempts[-1].start.turn != turn and attempts[-1].status in ("completed", "stopped")

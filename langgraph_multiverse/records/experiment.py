@@ -26,7 +26,7 @@ class _Written(Spec):
     model_config = ConfigDict(coerce_numbers_to_str=True, use_attribute_docstrings=True)
 
 
-class BaseRun(_Written):
+class BaseRunSpec(_Written):
     """A run to test the hypotheses on. Its thread id alone will do."""
 
     base_run_id: str | None = None
@@ -67,12 +67,12 @@ class Hypothesis(_Written):
         return {**own, "interventions": [data]}
 
 
-class ExperimentSpec(BaseRun):
+class ExperimentSpec(BaseRunSpec):
     """Hypotheses, each tried on each base run beside an unpatched control."""
 
     name: str = "experiment"
     description: str | None = None
-    base_runs: tuple[BaseRun, ...] = Field((), max_length=MAX_BASE_RUNS)
+    base_runs: tuple[BaseRunSpec, ...] = Field((), max_length=MAX_BASE_RUNS)
     """Several base runs, in the place of `base_run_id`."""
     hypotheses: tuple[Hypothesis, ...] = Field(min_length=1, max_length=MAX_HYPOTHESES)
     repetitions: int = Field(10, ge=1, le=MAX_REPETITIONS)
@@ -105,7 +105,7 @@ class ExperimentSpec(BaseRun):
             data["hypotheses"] = [{"interventions": h} if isinstance(h, Intervention | list) else h for h in given]
         if "base_runs" in data:
             given = _listed(data["base_runs"])
-            data["base_runs"] = [run if isinstance(run, dict | BaseRun) else {"base_run_id": run} for run in given]
+            data["base_runs"] = [run if isinstance(run, dict | BaseRunSpec) else {"base_run_id": run} for run in given]
         if isinstance(data.get("budget"), int):
             data["budget"] = {"calls": data["budget"]}
         return super().normalised(data)

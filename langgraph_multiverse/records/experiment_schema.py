@@ -40,10 +40,10 @@ def json_schema() -> dict[str, Any]:
         "properties": {**intervention["properties"], **hypothesis["properties"]},
     }
     del models["LoneIntervention"]["properties"]["interventions"]
-    for holder in (top, models["BaseRun"]["properties"]):
+    for holder in (top, models["BaseRunSpec"]["properties"]):
         holder["base_run_id"] = {"type": ["string", "integer"], "description": holder["base_run_id"]["description"]}
     top["hypotheses"]["items"] = {"anyOf": [_ref("Hypothesis"), _ref("LoneIntervention")]}
-    top["base_runs"]["items"] = {"anyOf": [{"type": ["string", "integer"]}, _ref("BaseRun")]}
+    top["base_runs"]["items"] = {"anyOf": [{"type": ["string", "integer"]}, _ref("BaseRunSpec")]}
     top["budget"]["anyOf"].append({"type": "integer", "minimum": 0})
     top["verifier"]["type"] = "string"
     top["$schema"] = {"type": "string"}

@@ -170,7 +170,7 @@ class Run(LazyRecord, Viewable):
     """These three are set on replays."""
     lazy_values: Lazy = Field(default=NOTHING, exclude=True)
     lazy_inputs: Lazy = Field(default=NOTHING, exclude=True)
-    tape: Any = Field(default=None, exclude=True)
+    tree: Any = Field(default=None, exclude=True)
     """The exact record, which replays are served from."""
 
     @property
@@ -216,9 +216,9 @@ class Run(LazyRecord, Viewable):
         return {**data, "lazy_values": Lazy.of(data["values"])} if isinstance(data, dict) and "values" in data else data
 
     def __getstate__(self) -> dict[Any, Any]:
-        """The tape belongs to an open store. Without it, a replay reads the run again."""
+        """The tree belongs to an open store. Without it, a replay reads the run again."""
         state = super().__getstate__()
-        return {**state, "__dict__": {**state["__dict__"], "tape": None}}
+        return {**state, "__dict__": {**state["__dict__"], "tree": None}}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and self._identity == other._identity

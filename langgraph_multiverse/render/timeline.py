@@ -20,7 +20,7 @@ MOST_BRANCHES = 4
 Data = Mapping[str, Any]
 
 
-class Row(NamedTuple):
+class TimelineRow(NamedTuple):
     x: int
     y: int
     step: Data | None = None
@@ -29,8 +29,8 @@ class Row(NamedTuple):
     parallel: int = 1
 
 
-class Timeline(NamedTuple):
-    rows: list[Row]
+class TimelineLayout(NamedTuple):
+    rows: list[TimelineRow]
     rails: str
     inner_rails: str
     forks: str
@@ -38,7 +38,7 @@ class Timeline(NamedTuple):
     height: int
 
 
-def lay_out(steps: Sequence[Data], branches: Sequence[Data] = ()) -> Timeline:
+def lay_out(steps: Sequence[Data], branches: Sequence[Data] = ()) -> TimelineLayout:
     """`steps` is any stretch of a run's, in order. Each branch leaves just before its `step`."""
     return _Layout(steps, branches).timeline()
 
@@ -65,11 +65,11 @@ class _Layout:
             self.height += ROW * (min(len(self.forks[step["index"]]), MOST_BRANCHES) + 1)
             self.y[step["index"]] = self.height - ROW // 2
             self.inside[step["enclosing"] if step["enclosing"] in self.y else None].append(step)
-        self.placed: dict[int, Row] = {}
+        self.placed: dict[int, TimelineRow] = {}
         self.trunk_x: dict[int, int] = {}
         self.paths: dict[bool, list[str]] = {False: [], True: []}
 
-    def timeline(self) -> Timeline:
+    def timeline(self) -> TimelineLayout:
         if self.steps:
             self.graph(None, 0, self.y[self.steps[0]["index"]])
         fork_x = max((row.x for row in self.placed.values()), default=MARGIN) + LANE + 4
@@ -87,13 +87,17 @@ class _Layout:
                 x, top = self.trunk_x.get(row.branch["step"], MARGIN), row.y - ROW // 2
                 forks.append(f"M{x} {top}{_bend(x, top, row.x, row.y)}")
         width = max((row.x for row in rows), default=0) + MARGIN - 4
-        return Timeline(rows, "".join(self.paths[False]), "".join(self.paths[True]), "".join(forks), width, self.height)
+        return TimelineLayout(
+            rows, "".join(self.paths[False]), "".join(self.paths[True]), "".join(forks), width, self.height
+        )
 
-    def branch_rows(self, index: int, x: int, last_y: int) -> list[Row]:
+    def branch_rows(self, index: int, x: int, last_y: int) -> list[TimelineRow]:
         shown = self.forks[index][-MOST_BRANCHES:]
         left_out = len(self.forks[index]) - len(shown)
         return [
-            Row(x, last_y - ROW * (len(shown) - 1 - position), branch=branch, more=left_out * (branch is shown[-1]))
+            TimelineRow(
+                x, last_y - ROW * (len(shown) - 1 - position), branch=branch, more=left_out * (branch is shown[-1])
+            )
             for position, branch in enumerate(shown)
         ]
 
@@ -108,7 +112,7 @@ class _Layout:
             paths.append(f"M{trunk} {bottom}V{max(top, bottom)}")
             for step in layer:
                 index, x = step["index"], _x(lane + min(addresses[step["address"]], width - 1))
-                self.placed[index] = Row(x, self.y[index], step, parallel=len(addresses))
+                self.placed[index] = TimelineRow(x, self.y[index], step, parallel=len(addresses))
                 self.trunk_x[index] = trunk
                 bottom = self.y[index] + ROW // 2
                 if self.inside[index]:

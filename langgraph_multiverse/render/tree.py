@@ -17,7 +17,7 @@ SHORT = 90
 _CONTEXT = 50
 
 
-class Node(NamedTuple):
+class StateItem(NamedTuple):
     key: str
     pointer: str
     value: Any
@@ -44,19 +44,19 @@ class Node(NamedTuple):
 
 
 class Level(NamedTuple):
-    nodes: list[Node]
+    nodes: list[StateItem]
     left: int
     """How many are on later pages. A list is paged from its end, where its news is."""
 
 
-class Match(NamedTuple):
-    node: Node
+class SearchHit(NamedTuple):
+    node: StateItem
     before: str
     text: str
     after: str
 
 
-def level(node: Node, skip: int = 0, *, is_paged: bool = False) -> Level:
+def level(node: StateItem, skip: int = 0, *, is_paged: bool = False) -> Level:
     """Where more can be loaded, a list begins with so few items that its last is in sight."""
     size = len(node.value)
     page = LATEST if is_paged and not skip and isinstance(node.value, list) else PAGE
@@ -65,25 +65,27 @@ def level(node: Node, skip: int = 0, *, is_paged: bool = False) -> Level:
     return Level(list(_children(node, start, end)), left)
 
 
-def search(root: Node, query: str) -> tuple[list[Match], bool]:
+def search(root: StateItem, query: str) -> tuple[list[SearchHit], bool]:
     """The keys and values that hold the text, in any letter case, and whether there are more."""
     found = list(islice(_matches(root, re.compile(re.escape(query), re.IGNORECASE)), MOST_MATCHES + 1))
     return found[:MOST_MATCHES], len(found) > MOST_MATCHES
 
 
-def _children(node: Node, start: int = 0, end: int | None = None) -> Iterator[Node]:
+def _children(node: StateItem, start: int = 0, end: int | None = None) -> Iterator[StateItem]:
     items = node.value.items() if isinstance(node.value, dict) else enumerate(node.value)
-    return (Node(str(key), f"{node.pointer}/{escape(str(key))}", value) for key, value in islice(items, start, end))
+    return (
+        StateItem(str(key), f"{node.pointer}/{escape(str(key))}", value) for key, value in islice(items, start, end)
+    )
 
 
-def _matches(node: Node, pattern: re.Pattern[str]) -> Iterator[Match]:
+def _matches(node: StateItem, pattern: re.Pattern[str]) -> Iterator[SearchHit]:
     text = "" if node.is_branch else compact(node.value)
     if found := pattern.search(text):
         start, end = max(found.start() - _CONTEXT, 0), found.end() + _CONTEXT
         before = "…" * (start > 0) + text[start : found.start()]
-        yield Match(node, before, found[0], text[found.end() : end] + "…" * (end < len(text)))
+        yield SearchHit(node, before, found[0], text[found.end() : end] + "…" * (end < len(text)))
     elif not node.key.isdecimal() and pattern.search(node.key):
-        yield Match(node, node.preview, "", "")
+        yield SearchHit(node, node.preview, "", "")
     if node.is_branch:
         for child in _children(node):
             yield from _matches(child, pattern)

@@ -11,9 +11,10 @@ from langgraph.store.base import Item
 
 from langgraph_multiverse.analysis.inputs import NO_RESULT
 from langgraph_multiverse.hashing import plain, role_of
-from langgraph_multiverse.interventions.binding import cut_before
-from langgraph_multiverse.interventions.bound import Aim, Match, Place
-from langgraph_multiverse.interventions.dry_run import Survey
+from langgraph_multiverse.history.branches import bind_all
+from langgraph_multiverse.interventions.binding import fork_point_before
+from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Match
+from langgraph_multiverse.interventions.dry_run import DryRun
 from langgraph_multiverse.interventions.objects import patch_object
 from langgraph_multiverse.interventions.requests import ModelRequest, apply_to_request
 from langgraph_multiverse.interventions.responses import edit_reply
@@ -23,7 +24,7 @@ from langgraph_multiverse.records.patch import PatchError
 from langgraph_multiverse.records.repair import Edit
 from langgraph_multiverse.records.targets import text_of, tool_name
 from langgraph_multiverse.repair import wording
-from langgraph_multiverse.replay.rollout_runner import Stage
+from langgraph_multiverse.replay.rollout_runner import RolloutRunner
 
 Fix = tuple[Intervention, ...]
 
@@ -43,7 +44,7 @@ _LABELS = {
 }
 
 
-class Change(NamedTuple):
+class TextChange(NamedTuple):
     intervention: Intervention
     step: int
     old: Any
@@ -76,19 +77,19 @@ class Change(NamedTuple):
         return Edit(label=label, step=self.step, before=self.before, after=self.after)
 
 
-def changes(stage: Stage, intervention: Intervention) -> list[Change]:
+def changes(runner: RolloutRunner, intervention: Intervention) -> list[TextChange]:
     """One for each different thing that it matches, in order. An `InterventionError` if there is none."""
-    aims, cut = stage.engine.aim(stage.source, [intervention], None, whole=False)
-    if not aims or aims[0].first is None:
-        return [Change(intervention, cut.index, None, None)]
-    aim, matches = aims[0], [aims[0].first]
+    bindings, fork_point = bind_all(runner.base_run, [intervention], None, whole=False)
+    if not bindings or bindings[0].first is None:
+        return [TextChange(intervention, fork_point.index, None, None)]
+    binding, matches = bindings[0], [bindings[0].first]
     if intervention.target.occurrence is None:
-        matches += [match for match in Survey(stage.source, aim).of_run() if not match.misfit]
-    found: dict[str, Change] = {}
+        matches += [match for match in DryRun(runner.base_run, binding).of_run() if not match.misfit]
+    found: dict[str, TextChange] = {}
     for match in matches:
         if (before := shown(match.value)) not in found:
-            step = cut_before(stage.source.tape, match.place).index
-            found[before] = Change(intervention, step, match.value, _patched(intervention, match))
+            step = fork_point_before(runner.base_run.tree, match.location).index
+            found[before] = TextChange(intervention, step, match.value, _patched(intervention, match))
     return list(found.values())
 
 
@@ -116,7 +117,7 @@ def leaves(data: Any) -> Iterator[str]:
             yield from leaves(item)
 
 
-def texts(change: Change) -> tuple[str, str] | None:
+def texts(change: TextChange) -> tuple[str, str] | None:
     """The text before and after, if `reworded` can make the change again with less of it."""
     intervention, old, new = change.intervention, change.old, change.new
     if isinstance(intervention, kinds.ToolSchemaPatch):
@@ -131,7 +132,7 @@ def texts(change: Change) -> tuple[str, str] | None:
     return (change.before, "" if change.is_mask else change.after) if wordy and change.before else None
 
 
-def reworded(change: Change, before: str, after: str) -> Intervention:
+def reworded(change: TextChange, before: str, after: str) -> Intervention:
     intervention, operations = change.intervention, wording.replacements(before, after)
     if not change.is_mask:
         # A given value saves the call, which may be one that a replay cannot make.
@@ -165,8 +166,8 @@ def _patched(intervention: Intervention, match: Match) -> Any:
     if isinstance(intervention, kinds.ToolSchemaPatch):
         return apply_to_request([intervention], ModelRequest([], [match.value]))[0].tools[0]
     if isinstance(intervention, kinds.ModelResponseSubstitution):
-        unplaced = Aim(kinds.ModelResponseSubstitution(**payload)).for_survey()
-        return edit_reply([unplaced], Place(), match.value)
+        unplaced = BoundIntervention(kinds.ModelResponseSubstitution(**payload)).for_dry_run()
+        return edit_reply([unplaced], Location(), match.value)
     if payload and (isinstance(match.value, BaseMessage) or "value" not in payload):
         with suppress(PatchError):
             return patch_object(payload, match.value)

@@ -12,7 +12,7 @@ from langgraph_multiverse.records.analysis import Point, Tally
 from langgraph_multiverse.records.interventions import Intervention, ToolMask
 from langgraph_multiverse.records.repair import Result, Trial
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.repair.changes import Change, Fix, changes
+from langgraph_multiverse.repair.changes import Fix, TextChange, changes
 from langgraph_multiverse.repair.rules import Rules, scope_of
 from langgraph_multiverse.repair.sequential import Confirmation, Screen
 from langgraph_multiverse.sync_async import Work
@@ -33,7 +33,7 @@ _FINDINGS: dict[Result, str] = {
 }
 
 
-class Bench:
+class FixEvaluator:
     def __init__(self, rollouts: Rollouts, run: Run, min_rate: float, allow: Collection[str]) -> None:
         self.rollouts = rollouts
         self.run = run
@@ -44,12 +44,12 @@ class Bench:
         """What would settle the screened rollouts that passed on a result that may be stale."""
         self._rules = Rules(run, allow)
         self._shares = shares()
-        self._changes: dict[Intervention, list[Change]] = {}
+        self._changes: dict[Intervention, list[TextChange]] = {}
         self._trials: dict[Fix, Trial] = {}
 
-    def changes(self, intervention: Intervention) -> list[Change]:
+    def changes(self, intervention: Intervention) -> list[TextChange]:
         if intervention not in self._changes:
-            self._changes[intervention] = changes(self.rollouts.stage(self.run), intervention)
+            self._changes[intervention] = changes(self.rollouts.runner(self.run), intervention)
         return self._changes[intervention]
 
     def objection(self, fix: Fix) -> str | None:

@@ -1,4 +1,4 @@
-"""Delta debugging of a fix: over its interventions, then within each one. `Bench.order` says what is smaller."""
+"""Delta debugging of a fix: over its interventions, then within each one. `FixEvaluator.order` says what is smaller."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Any
 from langgraph_multiverse.analysis.stats.groups import Group, shrink
 from langgraph_multiverse.records.interventions import Intervention, ToolArgsPatch, ToolMask, ToolSchemaPatch
 from langgraph_multiverse.repair import wording
-from langgraph_multiverse.repair.changes import Change, Fix, reworded, texts
-from langgraph_multiverse.repair.evaluator import Bench, Care
+from langgraph_multiverse.repair.changes import Fix, TextChange, reworded, texts
+from langgraph_multiverse.repair.evaluator import Care, FixEvaluator
 from langgraph_multiverse.sync_async import Work
 
 MAX_WORDS = 40
@@ -26,10 +26,10 @@ Parts = tuple[int, Callable[[Group], Intervention]]
 class Shrinker:
     """Invariant: `fix` works, and each new one is smaller than the last."""
 
-    def __init__(self, bench: Bench, fix: Fix, works: Works) -> None:
+    def __init__(self, evaluator: FixEvaluator, fix: Fix, works: Works) -> None:
         self.fix = fix
         self.finished = True
-        self._bench = bench
+        self._evaluator = evaluator
         self._works = works
         self._tried: set[Fix] = set()
 
@@ -44,7 +44,7 @@ class Shrinker:
             for position in range(len(last)):
                 yield from self._keep_tool(position)
                 for split in (_fields, _sentences, _words):
-                    change = self._bench.changes(self.fix[position])[0]
+                    change = self._evaluator.changes(self.fix[position])[0]
                     for count, build in split(change):
                         yield from self._reduce(count, partial(_swapped, self.fix, position, build), optional=True)
 
@@ -73,11 +73,15 @@ class Shrinker:
                 kept, self.fix = rest, build(tuple(sorted(rest)))
 
     def _is_better(self, fix: Fix, care: Care, *, optional: bool) -> Work[bool]:
-        bench = self._bench
-        if bench.fitting(fix) != fix or bench.objection(fix) or bench.order(fix) >= bench.order(self.fix):
+        evaluator = self._evaluator
+        if (
+            evaluator.fitting(fix) != fix
+            or evaluator.objection(fix)
+            or evaluator.order(fix) >= evaluator.order(self.fix)
+        ):
             return False
         if optional and fix not in self._tried:
-            if len(self._tried) >= MAX_TRIES or bench.rollouts.meter.lacking(RESERVE * bench.arm(fix).price):
+            if len(self._tried) >= MAX_TRIES or evaluator.rollouts.meter.lacking(RESERVE * evaluator.arm(fix).price):
                 self.finished = False
                 return False
             self._tried.add(fix)
@@ -88,7 +92,7 @@ def _swapped(fix: Fix, position: int, build: Callable[[Group], Intervention], ke
     return (*fix[:position], build(kept), *fix[position + 1 :])
 
 
-def _fields(change: Change) -> Iterator[Parts]:
+def _fields(change: TextChange) -> Iterator[Parts]:
     """The keys of a merge, or the operations of a patch that is not on text."""
     intervention = change.intervention
     merged = intervention.merge
@@ -104,15 +108,15 @@ def _fields(change: Change) -> Iterator[Parts]:
     yield len(items), build
 
 
-def _sentences(change: Change) -> Iterator[Parts]:
+def _sentences(change: TextChange) -> Iterator[Parts]:
     return _pieces(change, wording.by_sentence)
 
 
-def _words(change: Change) -> Iterator[Parts]:
+def _words(change: TextChange) -> Iterator[Parts]:
     return (parts for parts in _pieces(change, wording.by_word) if parts[0] <= MAX_WORDS)
 
 
-def _pieces(change: Change, split: Callable[[str, str], list[wording.Piece]]) -> Iterator[Parts]:
+def _pieces(change: TextChange, split: Callable[[str, str], list[wording.Piece]]) -> Iterator[Parts]:
     if both := texts(change):
         pieces = split(*both)
         changed = [position for position, piece in enumerate(pieces) if wording.differs(piece)]

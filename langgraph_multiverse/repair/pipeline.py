@@ -8,13 +8,13 @@ from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.records.repair import Attempt, Origin, Result, Scope, Trial
 from langgraph_multiverse.repair.candidates.proposer import Proposer
 from langgraph_multiverse.repair.changes import Fix
-from langgraph_multiverse.repair.evaluator import Bench, Care
+from langgraph_multiverse.repair.evaluator import Care, FixEvaluator
 from langgraph_multiverse.repair.minimise import Shrinker
 from langgraph_multiverse.repair.rules import scope_of
 from langgraph_multiverse.sync_async import Work
 
 
-class Brief(NamedTuple):
+class RepairSettings(NamedTuple):
     """What the caller asked for."""
 
     candidates: Sequence[Fix]
@@ -24,7 +24,7 @@ class Brief(NamedTuple):
     allow: frozenset[str]
 
 
-class Found(NamedTuple):
+class ConfirmedFix(NamedTuple):
     fix: Fix
     origin: Origin
     minimal: bool
@@ -32,24 +32,24 @@ class Found(NamedTuple):
     guards: tuple[Trial, ...]
 
 
-class Vetting:
-    def __init__(self, bench: Bench, guards: Sequence[Bench], brief: Brief) -> None:
-        self.found: Found | None = None
+class CandidatePipeline:
+    def __init__(self, evaluator: FixEvaluator, guards: Sequence[FixEvaluator], settings: RepairSettings) -> None:
+        self.found: ConfirmedFix | None = None
         self.attempts: list[Attempt] = []
-        self._bench = bench
+        self._evaluator = evaluator
         self._guards = guards
-        self._brief = brief
-        self._rollouts = bench.rollouts
+        self._settings = settings
+        self._rollouts = evaluator.rollouts
         self._tried: set[Fix] = set()
         self._judged: set[Fix] = set()
 
     @property
     def is_solved(self) -> bool:
-        return self.found is not None and (self._brief.scope == "run" or scope_of(self.found.fix) == "agent")
+        return self.found is not None and (self._settings.scope == "run" or scope_of(self.found.fix) == "agent")
 
     @property
     def wants_run_fix(self) -> bool:
-        return self.found is None and self._brief.scope != "agent"
+        return self.found is None and self._settings.scope != "agent"
 
     def is_wanted(self, fix: Fix) -> bool:
         return not self.is_solved and (self.wants_run_fix or scope_of(fix) == "agent")
@@ -61,17 +61,17 @@ class Vetting:
                 continue
             self._tried.add(fix)
             try:
-                objection = self._bench.objection(fix)
+                objection = self._evaluator.objection(fix)
             except InterventionError as error:
                 self.note(fix, origin, "invalid", str(error))
                 continue
-            if self._brief.scope == "agent" and scope_of(fix) == "run" and origin != "decision":
+            if self._settings.scope == "agent" and scope_of(fix) == "run" and origin != "decision":
                 objection = objection or "It would mend this run only, and a fix for the agent is wanted."
             if objection:
                 self.note(fix, origin, "refused", objection)
             else:
                 usable.append(fix)
-        for fix in sorted(usable, key=self._bench.order):
+        for fix in sorted(usable, key=self._evaluator.order):
             if self.is_wanted(fix):
                 yield from self.try_one(fix, origin)
 
@@ -84,15 +84,15 @@ class Vetting:
 
     def _validate(self, fix: Fix, origin: Origin) -> Work[None]:
         """Shrink on quick screens, so that only one fix need be confirmed. If it fails, shrink with more care."""
-        bench = self._bench
+        evaluator = self._evaluator
         for careful, whole_text in ((False, False), (True, False), (True, True)):
             self._rollouts.phase = "screening a candidate"
-            if not (yield from bench.screen(fix, "strict" if careful else "fair")):
+            if not (yield from evaluator.screen(fix, "strict" if careful else "fair")):
                 if not careful:
-                    self.note(fix, origin, (trial := bench.screened(fix)).result, trial.note)
+                    self.note(fix, origin, (trial := evaluator.screened(fix)).result, trial.note)
                 return
             self._rollouts.phase = "minimising"
-            shrinker = Shrinker(bench, fix, self._works_safely if careful else bench.screen)
+            shrinker = Shrinker(evaluator, fix, self._works_safely if careful else evaluator.screen)
             yield from shrinker.drop_interventions() if whole_text else shrinker.shrink_everything()
             if shrinker.fix not in self._judged and (yield from self._judge(shrinker, origin, whole_text)):
                 return
@@ -100,7 +100,7 @@ class Vetting:
                 return
 
     def _works_safely(self, fix: Fix, care: Care) -> Work[bool]:
-        if not (yield from self._bench.screen(fix, "strict")):
+        if not (yield from self._evaluator.screen(fix, "strict")):
             return False
         return all(trial.result == "fixed" for trial in (yield from self._guard(fix)))
 
@@ -114,7 +114,7 @@ class Vetting:
 
     def _judge(self, shrinker: Shrinker, origin: Origin, whole_text: bool) -> Work[bool]:
         self._judged.add(fix := shrinker.fix)
-        if need := self._bench.missing_stub(fix):
+        if need := self._evaluator.missing_stub(fix):
             self.note(fix, origin, "undecided", need)
             return False
         self._rollouts.phase = "checking the guards"
@@ -123,13 +123,13 @@ class Vetting:
             self.note(fix, origin, last.result, f"On the guard {last.thread_id!r}: {last.note}")
             return False
         self._rollouts.phase = "confirming the fix"
-        trial = yield from self._bench.confirm(fix)
+        trial = yield from self._evaluator.confirm(fix)
         self.note(fix, origin, trial.result, trial.note)
         if trial.result == "fixed":
-            self.found = Found(fix, origin, shrinker.finished and not whole_text, trial, tuple(guards))
+            self.found = ConfirmedFix(fix, origin, shrinker.finished and not whole_text, trial, tuple(guards))
         return trial.result == "fixed"
 
     def note(self, fix: Fix, origin: Origin, result: Result, note: str) -> None:
-        counts = {} if result in ("invalid", "refused") else {"tally": self._bench.tally(fix)}
+        counts = {} if result in ("invalid", "refused") else {"tally": self._evaluator.tally(fix)}
         scope = scope_of(fix)
         self.attempts.append(Attempt(origin=origin, interventions=fix, scope=scope, result=result, note=note, **counts))

@@ -10,7 +10,7 @@ from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.repair import Scope
 from langgraph_multiverse.records.run import Call, Run
-from langgraph_multiverse.repair.changes import Change, leaves, shown
+from langgraph_multiverse.repair.changes import TextChange, leaves, shown
 
 _CARRIED_OVER = (
     kinds.PromptPatch,
@@ -55,7 +55,7 @@ class Rules:
         self._endings = {shown(ending) for ending in [*endings, self._answer and self._answer.response]} - {""}
         self._last_decision = max((call.step for call in run.calls if call.kind == "model"), default=0)
 
-    def objection(self, changes: Iterable[Change]) -> str | None:
+    def objection(self, changes: Iterable[TextChange]) -> str | None:
         for change in changes:
             if "task" not in self._allow and self._rewrites_task(change):
                 return 'It rewrites the user\'s task. allow="task" permits that.'
@@ -63,7 +63,7 @@ class Rules:
                 return 'It writes the final answer itself. allow="answer" permits that.'
         return None
 
-    def _rewrites_task(self, change: Change) -> bool:
+    def _rewrites_task(self, change: TextChange) -> bool:
         intervention, task, before = change.intervention, self._task, change.before.strip()
         if isinstance(intervention, kinds.InputPatch):
             return True
@@ -77,7 +77,7 @@ class Rules:
             task in text for text in leaves(plain(change.new))
         )
 
-    def _forges_answer(self, change: Change) -> bool:
+    def _forges_answer(self, change: TextChange) -> bool:
         intervention = change.intervention
         if isinstance(intervention, _SEEN_BY_MODELS):
             return False

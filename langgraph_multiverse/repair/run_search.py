@@ -13,8 +13,8 @@ from langgraph_multiverse.repair.candidates import evidence
 from langgraph_multiverse.repair.candidates.decisions import borrowed
 from langgraph_multiverse.repair.candidates.masks import Masks, MaskSearch, single_sentences, whole_inputs
 from langgraph_multiverse.repair.candidates.proposer import Proposer, checked
-from langgraph_multiverse.repair.evaluator import Bench
-from langgraph_multiverse.repair.pipeline import Brief, Vetting
+from langgraph_multiverse.repair.evaluator import FixEvaluator
+from langgraph_multiverse.repair.pipeline import CandidatePipeline, RepairSettings
 from langgraph_multiverse.replay.state import Stop
 from langgraph_multiverse.sync_async import Work
 
@@ -27,51 +27,51 @@ QUICK, THOROUGH = (0.08, 24), (0.03, 100)
 """When a search of masks stops: the chance left that it missed the causes, and the most groups."""
 
 
-class Case:
-    def __init__(self, bench: Bench, guards: Sequence[Bench], brief: Brief) -> None:
-        self.bench = bench
+class RunSearch:
+    def __init__(self, evaluator: FixEvaluator, guards: Sequence[FixEvaluator], settings: RepairSettings) -> None:
+        self.evaluator = evaluator
         self.attribution: Attribution | None = None
         self.searches: list[MaskSearch] = []
         self.needs: list[str] = []
-        self.vetting = Vetting(bench, guards, brief)
+        self.pipeline = CandidatePipeline(evaluator, guards, settings)
         self._guards = guards
-        self._brief = brief
-        self._rollouts = bench.rollouts
+        self._settings = settings
+        self._rollouts = evaluator.rollouts
 
     def solve(self) -> Work[None]:
         """Cheapest first. A fix for this run alone is held while the search goes on for one that carries over."""
         stages = (self._try_given, self._isolate, self._try_decisions, self._try_masks, self._ask, self._try_harder)
         for stage in stages:
-            if not self.vetting.is_solved:
+            if not self.pipeline.is_solved:
                 yield from stage()
 
     def _try_given(self) -> Work[None]:
-        yield from self.vetting.try_each(self._brief.candidates, "candidate")
+        yield from self.pipeline.try_each(self._settings.candidates, "candidate")
 
     def _isolate(self) -> Work[None]:
         """A sure culprit is worth less than a fix, so most of the budget is held back."""
         with self._rollouts.sparing(PART):
-            self.attribution = yield from attribute(self._rollouts, self.bench.run, search_inputs=False)
-        self.bench.curve = self.attribution.curve
+            self.attribution = yield from attribute(self._rollouts, self.evaluator.run, search_inputs=False)
+        self.evaluator.curve = self.attribution.curve
 
     def _try_decisions(self) -> Work[None]:
-        run, rollouts, found = self.bench.run, self._rollouts, self.attribution
+        run, rollouts, found = self.evaluator.run, self._rollouts, self.attribution
         steps = [found.culprit] if found and found.culprit else decisions(run)
         arms = [arm for step in steps if rollouts.tally(arm := rollouts.arm(run, at=step.index)).passes]
         if found and found.passing:
             yield from self._borrow(found.passing, same_task=True)
-        elif arms and self.vetting.wants_run_fix:
+        elif arms and self.pipeline.wants_run_fix:
             yield from self._borrow((yield from rollouts.keep_passing(arms[-1], "redone")), same_task=True)
         for guard in self._guards:
             yield from self._borrow(guard.run, same_task=False)
         # One rollout may have passed in spite of its decision.
-        if arms and any(attempt.origin == "decision" for attempt in self.vetting.attempts):
+        if arms and any(attempt.origin == "decision" for attempt in self.pipeline.attempts):
             yield from self._redo(arms[-1], DRAWS_FOR_DONORS)
 
     def _redo(self, arm: Arm, draws: int) -> Work[None]:
         self._rollouts.phase, donors = "looking for a passing rollout", 0
         for _ in range(draws):
-            if self.vetting.wants_run_fix and donors < DONORS:
+            if self.pipeline.wants_run_fix and donors < DONORS:
                 [outcome] = yield from self._rollouts.draw([arm])
                 if outcome.passed:
                     donors += 1
@@ -80,75 +80,77 @@ class Case:
 
     def _borrow(self, donor: Run | None, *, same_task: bool) -> Work[None]:
         if donor is not None:
-            options = {"same_task": same_task, "with_answer": "answer" in self._brief.allow}
-            yield from self.vetting.try_each(borrowed(self.bench.run, donor, **options), "decision")
+            options = {"same_task": same_task, "with_answer": "answer" in self._settings.allow}
+            yield from self.pipeline.try_each(borrowed(self.evaluator.run, donor, **options), "decision")
 
     def _try_masks(self) -> Work[None]:
-        held, masks = self.vetting.found, whole_inputs(self.bench)
+        held, masks = self.pipeline.found, whole_inputs(self.evaluator)
         doubt, most = QUICK
-        if self._brief.proposer:
+        if self._settings.proposer:
             # On a long run, these few groups could take the whole budget before the proposer is asked.
-            price = self._rollouts.arm(self.bench.run).price
+            price = self._rollouts.arm(self.evaluator.run).price
             most = min(most, int(self._rollouts.meter.calls_left * PART) // max(price, 1))
         yield from self._search(self._new_search(masks), doubt, most)
-        if self.vetting.found is not held and not self.vetting.is_solved:
+        if self.pipeline.found is not held and not self.pipeline.is_solved:
             yield from self._search(self._new_search(masks), *QUICK)
 
     def _try_harder(self) -> Work[None]:
         if self._rollouts.undecided > (self._rollouts.cost.rollouts + self._rollouts.reused) / 2:
             return
-        sentences = self._new_search(single_sentences(self.bench))
+        sentences = self._new_search(single_sentences(self.evaluator))
         yield from self._search(sentences, *QUICK)
         # A pass too rare for attribution to count on still shows the way, if redoing varies at all.
-        for step in decisions(run := self.bench.run)[:1]:
+        for step in decisions(run := self.evaluator.run)[:1]:
             seen = self._rollouts.outcomes(arm := self._rollouts.arm(run, at=step.index))
-            borrowed_any = any(attempt.origin == "decision" for attempt in self.vetting.attempts)
+            borrowed_any = any(attempt.origin == "decision" for attempt in self.pipeline.attempts)
             if any(each.departed < len(run.steps) for each in seen) and not borrowed_any:
                 yield from self._redo(arm, DRAWS_FOR_LUCK)
-        for search in self.searches if self.vetting.found is None else ():
+        for search in self.searches if self.pipeline.found is None else ():
             yield from self._search(search, *THOROUGH)
 
     def _new_search(self, masks: Masks) -> MaskSearch:
-        wanted = {mask: needed for mask, needed in masks.items() if self.vetting.is_wanted((mask,))}
-        self.searches.append(MaskSearch(self.bench, wanted))
+        wanted = {mask: needed for mask, needed in masks.items() if self.pipeline.is_wanted((mask,))}
+        self.searches.append(MaskSearch(self.evaluator, wanted))
         return self.searches[-1]
 
     def _search(self, search: MaskSearch, doubt: float, most: int) -> Work[None]:
         # Where plain redoing passes that often, no mask can be told from luck at a fair price.
-        if self.bench.background() >= self.bench.min_rate:
+        if self.evaluator.background() >= self.evaluator.min_rate:
             return
-        held = self.vetting.found
+        held = self.pipeline.found
         for _ in range(FALSE_LEADS if held is None else 1):
             self._rollouts.phase = f"masking groups of {len(search.masks)} inputs"
             if (
-                self.vetting.is_solved
-                or self.vetting.found is not held
+                self.pipeline.is_solved
+                or self.pipeline.found is not held
                 or not (fix := (yield from search.next_promising(doubt, most)))
             ):
                 return
-            yield from self.vetting.try_one(fix, "mask")
+            yield from self.pipeline.try_one(fix, "mask")
 
     def _ask(self) -> Work[None]:
-        proposer, held = self._brief.proposer, self.vetting.found
-        for _ in range(self._brief.rounds):
-            if proposer is None or self.vetting.found is not held:
+        proposer, held = self._settings.proposer, self.pipeline.found
+        for _ in range(self._settings.rounds):
+            if proposer is None or self.pipeline.found is not held:
                 return
             self._rollouts.phase = "asking the proposer"
             fixes = []
             for answer in (yield from self._answers(proposer)):
                 try:
-                    fixes.append(checked(answer, self.bench.run))
+                    fixes.append(checked(answer, self.evaluator.run))
                 except InterventionError as error:
-                    self.vetting.note((), "proposer", "invalid", f"{answer!r:.300} is not usable. {error}")
-            yield from self.vetting.try_each(fixes, "proposer")
+                    self.pipeline.note((), "proposer", "invalid", f"{answer!r:.300} is not usable. {error}")
+            yield from self.pipeline.try_each(fixes, "proposer")
 
     def _answers(self, proposer: Proposer) -> Work[list[Any]]:
         try:
-            return (yield from proposer.ask(evidence.gather(self.bench.run, self.attribution, self.vetting.attempts)))
+            return (
+                yield from proposer.ask(evidence.gather(self.evaluator.run, self.attribution, self.pipeline.attempts))
+            )
         except Stop as stop:
             raise OutOfBudget(f"{stop} Run the repair again with a larger budget=: it continues from here.") from None
         except InterventionError as error:
-            self.vetting.note((), "proposer", "invalid", str(error))
+            self.pipeline.note((), "proposer", "invalid", str(error))
         except Exception as error:
             problem = f"The proposer raised {type(error).__name__}: {error!s:.300}"
             if not proposer.is_model:

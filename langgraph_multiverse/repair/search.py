@@ -1,30 +1,34 @@
 """The repair of one or more runs, from the caller's options to the stored result."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from langgraph_multiverse.analysis.options import Options, default_calls, refuse_unknown, whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Outcome
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.errors import InterventionError, UsageError
-from langgraph_multiverse.history.branches import parse_all
+from langgraph_multiverse.history.branches import (
+    fork,
+    parse_all,
+)
 from langgraph_multiverse.records.repair import Repair, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import summaries
 from langgraph_multiverse.repair.candidates.proposer import Proposer
 from langgraph_multiverse.repair.changes import Fix, diff
-from langgraph_multiverse.repair.evaluator import Bench
+from langgraph_multiverse.repair.evaluator import FixEvaluator
 from langgraph_multiverse.repair.options import MIN_RATE, ROUNDS, RepairOptions
-from langgraph_multiverse.repair.pipeline import Brief, Found
+from langgraph_multiverse.repair.pipeline import ConfirmedFix, RepairSettings
 from langgraph_multiverse.repair.rules import scope_of
-from langgraph_multiverse.repair.run_search import Case
+from langgraph_multiverse.repair.run_search import RunSearch
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work, blocking
 
 
 class Winner(NamedTuple):
-    case: Case
-    found: Found
+    case: RunSearch
+    found: ConfirmedFix
     trials: dict[str, Trial]
     """By thread id, its own run first."""
 
@@ -33,7 +37,7 @@ class Winner(NamedTuple):
         return [thread_id for thread_id, trial in self.trials.items() if trial.result == "fixed"]
 
 
-def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: RepairOptions) -> Work[Repair]:
+def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOptions) -> Work[Repair]:
     refuse_unknown(options, RepairOptions.__optional_keys__)
     min_rate = MIN_RATE if (asked := options.get("min_rate")) is None else asked
     if not isinstance(min_rate, float) or not 0.1 <= min_rate <= 0.95:
@@ -43,7 +47,7 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
     if not runs:
         raise UsageError("There is no run to repair. Give a run, a thread id, or a list of them.")
     rollouts = _rollouts(engine, verifier, options, [*runs, *guards])
-    brief, references = _brief(options, rollouts), options.get("references") or {}
+    settings, references = _settings(options, rollouts), options.get("references") or {}
     outcomes = {}
     for run in (*runs, *guards):
         outcomes[run] = yield from rollouts.check(run, references.get(run.thread_id))
@@ -53,17 +57,17 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
             "its own, give that in references={thread_id: ...}."
         )
     rollouts.allow(2 * default_calls(sum(call.kind == "model" for run in outcomes for call in run.calls)))
-    search = yield from rollouts.conduct(lambda: _Search(rollouts, outcomes, min_rate, brief).run())
+    search = yield from rollouts.conduct(lambda: _Search(rollouts, outcomes, min_rate, settings).run())
     failed = search.failed
     fields = rollouts.findings() | {"thread_id": runs[0].thread_id, "min_rate": min_rate}
-    fields["attempts"] = tuple(attempt for case in search.cases for attempt in case.vetting.attempts)
+    fields["attempts"] = tuple(attempt for case in search.cases for attempt in case.pipeline.attempts)
     if winner := search.winner:
         fields |= yield from _fixed(winner, failed, search.needs)
     else:
         # Attribution may have used up its part of the budget. If the whole ran out, `search.needs` says so.
         needs = [*search.needs, *(need for need in rollouts.needs if "budget" not in need)]
-        needs += [need for bench in failed for need in bench.stale_passes]
-        fields |= summaries.without_fix(search.cases, needs, brief)
+        needs += [need for evaluator in failed for need in evaluator.stale_passes]
+        fields |= summaries.without_fix(search.cases, needs, settings)
     mended = winner.mended if winner else ()
     unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]
     result = Repair.model_validate(fields | {"mended": mended, "unmended": unmended, "cost": rollouts.cost})
@@ -76,19 +80,21 @@ def repair(engine: Engine, given: Any, verifier: Callable[..., Any], options: Re
 class _Search:
     """Looks for a fix on each run that none found so far mends, and tries it on all the others."""
 
-    def __init__(self, rollouts: Rollouts, outcomes: Mapping[Run, Outcome], min_rate: float, brief: Brief) -> None:
-        benches = {run: Bench(rollouts, run, min_rate, brief.allow) for run in outcomes}
-        self.cases: list[Case] = []
+    def __init__(
+        self, rollouts: Rollouts, outcomes: Mapping[Run, Outcome], min_rate: float, settings: RepairSettings
+    ) -> None:
+        evaluators = {run: FixEvaluator(rollouts, run, min_rate, settings.allow) for run in outcomes}
+        self.cases: list[RunSearch] = []
         self.needs = [outcome.need for outcome in outcomes.values() if outcome.need]
-        self.failed = [bench for run, bench in benches.items() if outcomes[run].passed is False]
-        self._guards = [bench for run, bench in benches.items() if outcomes[run].passed]
+        self.failed = [evaluator for run, evaluator in evaluators.items() if outcomes[run].passed is False]
+        self._guards = [evaluator for run, evaluator in evaluators.items() if outcomes[run].passed]
         self._rollouts = rollouts
-        self._brief = brief
+        self._settings = settings
         self._winners: list[Winner] = []
 
     @property
     def winner(self) -> Winner | None:
-        return min(self._winners, key=lambda w: (-len(w.mended), w.case.bench.order(w.found.fix)), default=None)
+        return min(self._winners, key=lambda w: (-len(w.mended), w.case.evaluator.order(w.found.fix)), default=None)
 
     def run(self) -> Work[Self]:
         try:
@@ -100,41 +106,43 @@ class _Search:
         return self
 
     def _solve_each(self) -> Work[None]:
-        for bench in self.failed:
-            if any(bench.run.thread_id in winner.mended for winner in self._winners):
+        for evaluator in self.failed:
+            if any(evaluator.run.thread_id in winner.mended for winner in self._winners):
                 continue
             # A fix for one run only could not beat the one in hand.
-            case = Case(bench, self._guards, self._brief._replace(scope="agent") if self._winners else self._brief)
+            case = RunSearch(
+                evaluator, self._guards, self._settings._replace(scope="agent") if self._winners else self._settings
+            )
             self.cases.append(case)
             try:
                 yield from case.solve()
             finally:
                 self.needs += case.needs
-                if found := case.vetting.found:
-                    self._winners.append(Winner(case, found, {bench.run.thread_id: found.trial}))
+                if found := case.pipeline.found:
+                    self._winners.append(Winner(case, found, {evaluator.run.thread_id: found.trial}))
             for other in self.failed if found and scope_of(found.fix) == "agent" else ():
-                if other is not bench:
-                    bench.rollouts.phase = f"trying the fix on {other.run.thread_id}"
+                if other is not evaluator:
+                    evaluator.rollouts.phase = f"trying the fix on {other.run.thread_id}"
                     winner = self._winners[-1]
                     winner.trials[other.run.thread_id] = yield from other.mends(winner.found.fix)
 
 
-def _fixed(winner: Winner, failed: Sequence[Bench], needs: Sequence[str]) -> Work[dict[str, Any]]:
-    bench, found = winner.case.bench, winner.found
-    rollouts, arm, engine = bench.rollouts, bench.arm(found.fix), bench.rollouts.engine
+def _fixed(winner: Winner, failed: Sequence[FixEvaluator], needs: Sequence[str]) -> Work[dict[str, Any]]:
+    evaluator, found = winner.case.evaluator, winner.found
+    rollouts, arm, engine = evaluator.rollouts, evaluator.arm(found.fix), evaluator.rollouts.engine
     passing = yield from rollouts.keep_passing(arm, "fix")
     if passing and passing.branch_id:
-        branch = yield from blocking(engine.branch, passing.branch_id)
+        branch = yield from blocking(engine.history.branch, passing.branch_id)
     else:
-        branch = yield from blocking(engine.fork, bench.run, found.fix, name="fix", policy=arm.policy)
-    edits = [bench.changes(each)[0].edit for each in found.fix]
-    size = bench.order(found.fix)[2]
-    text = sum(len(target.text) for target in bench.run.targets() if target.kind not in ("clause", "state"))
+        branch = yield from blocking(fork, engine.history, evaluator.run, found.fix, name="fix", policy=arm.policy)
+    edits = [evaluator.changes(each)[0].edit for each in found.fix]
+    size = evaluator.order(found.fix)[2]
+    text = sum(len(target.text) for target in evaluator.run.targets() if target.kind not in ("clause", "state"))
     trials = list(winner.trials.values())
     return {
         "verdict": "fixed",
-        "thread_id": bench.run.thread_id,
-        "summary": summaries.of_fix(found, edits, bench.min_rate, trials, [each.run.thread_id for each in failed]),
+        "thread_id": evaluator.run.thread_id,
+        "summary": summaries.of_fix(found, edits, evaluator.min_rate, trials, [each.run.thread_id for each in failed]),
         "needs": tuple(dict.fromkeys([*needs, *(trial.note for trial in trials if trial.result == "undecided")])),
         "interventions": found.fix,
         "scope": scope_of(found.fix),
@@ -154,10 +162,10 @@ def _fixed(winner: Winner, failed: Sequence[Bench], needs: Sequence[str]) -> Wor
 
 def _runs(engine: Engine, given: Any) -> list[Run]:
     several = isinstance(given, Iterable) and not isinstance(given, Run | str | Mapping)
-    return list(dict.fromkeys(map(engine.run, given if several else [given])))
+    return list(dict.fromkeys(map(engine.history.run, given if several else [given])))
 
 
-def _rollouts(engine: Engine, verifier: Callable[..., Any], options: RepairOptions, runs: list[Run]) -> Rollouts:
+def _rollouts(engine: Engine, verifier: VerifierLike, options: RepairOptions, runs: list[Run]) -> Rollouts:
     shared: dict[str, Any] = {name: value for name, value in options.items() if name in Options.__optional_keys__}
     if references := options.get("references"):
         known = [run.thread_id for run in runs]
@@ -170,7 +178,7 @@ def _rollouts(engine: Engine, verifier: Callable[..., Any], options: RepairOptio
     return Rollouts(engine, verifier, task="repair", **shared)
 
 
-def _brief(options: RepairOptions, rollouts: Rollouts) -> Brief:
+def _settings(options: RepairOptions, rollouts: Rollouts) -> RepairSettings:
     scope, allowed, proposer = options.get("scope"), options.get("allow") or (), options.get("proposer")
     allow = frozenset([allowed] if isinstance(allowed, str) else allowed)
     if scope not in (None, "agent", "run"):
@@ -179,7 +187,7 @@ def _brief(options: RepairOptions, rollouts: Rollouts) -> Brief:
         raise UsageError(f'allow= takes "task", "answer" or both, not {allowed!r}.')
     rounds = whole_number("rounds", ROUNDS if (asked := options.get("rounds")) is None else asked)
     asker = None if proposer is None else Proposer(proposer, rollouts.meter)
-    return Brief(_candidates(options.get("candidates")), asker, rounds, scope, allow)
+    return RepairSettings(_candidates(options.get("candidates")), asker, rounds, scope, allow)
 
 
 def _candidates(given: Any) -> list[Fix]:

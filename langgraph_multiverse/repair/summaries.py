@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from langgraph_multiverse.records.repair import Edit, Trial
-from langgraph_multiverse.repair.pipeline import Brief, Found
+from langgraph_multiverse.repair.pipeline import ConfirmedFix, RepairSettings
 from langgraph_multiverse.repair.rules import final_answer, scope_of
-from langgraph_multiverse.repair.run_search import Case
+from langgraph_multiverse.repair.run_search import RunSearch
 
 _ORIGINS = {"candidate": "given candidate", "decision": "passing decision", "proposer": "proposal"}
 
 
-def of_fix(found: Found, edits: Sequence[Edit], min_rate: float, trials: Sequence[Trial], failed: list[str]) -> str:
+def of_fix(
+    found: ConfirmedFix, edits: Sequence[Edit], min_rate: float, trials: Sequence[Trial], failed: list[str]
+) -> str:
     changed = " and ".join(dict.fromkeys(f"the {edit.label}" for edit in edits))
     reach = "for the agent" if scope_of(found.fix) == "agent" else "for this run only"
     sentences = [f"Fixed {reach} by changing {changed}.", found.trial.note]
@@ -28,8 +30,8 @@ def of_fix(found: Found, edits: Sequence[Edit], min_rate: float, trials: Sequenc
     return " ".join(sentences)
 
 
-def without_fix(cases: Sequence[Case], needs: Sequence[str], brief: Brief) -> dict[str, Any]:
-    attempts = [attempt for case in cases for attempt in case.vetting.attempts]
+def without_fix(cases: Sequence[RunSearch], needs: Sequence[str], settings: RepairSettings) -> dict[str, Any]:
+    attempts = [attempt for case in cases for attempt in case.pipeline.attempts]
     doubts = [attempt.note for attempt in attempts if attempt.result == "undecided"]
     doubts += [
         f"{' + '.join(map(str, attempt.interventions)):.300}: {attempt.note}"
@@ -40,7 +42,7 @@ def without_fix(cases: Sequence[Case], needs: Sequence[str], brief: Brief) -> di
     if not cases and not open_questions:
         return {"verdict": "no_fix", "summary": "The run passes the verifier: there is nothing to repair."}
     found = cases[0].attribution if cases else None
-    steps = open_questions or _next_steps(cases[0], brief)
+    steps = open_questions or _next_steps(cases[0], settings)
     opening = "No fix could be confirmed." if open_questions else "No fix was found."
     sentences = [opening, found.summary if found and found.verdict != "inconclusive" else "", _tried(cases), steps[0]]
     return {
@@ -51,8 +53,8 @@ def without_fix(cases: Sequence[Case], needs: Sequence[str], brief: Brief) -> di
     }
 
 
-def _tried(cases: Sequence[Case]) -> str:
-    origins = Counter(attempt.origin for case in cases for attempt in case.vetting.attempts)
+def _tried(cases: Sequence[RunSearch]) -> str:
+    origins = Counter(attempt.origin for case in cases for attempt in case.pipeline.attempts)
     parts = [_counted(origins[origin], name) for origin, name in _ORIGINS.items() if origins[origin]]  # type: ignore[index]
     searches = [search for case in cases for search in case.searches if search.groups]
     if searches:
@@ -61,18 +63,18 @@ def _tried(cases: Sequence[Case]) -> str:
     return f"Tried: {', '.join(parts)}." if parts else ""
 
 
-def _next_steps(case: Case, brief: Brief) -> tuple[str, ...]:
-    steps, results = [], {attempt.result: attempt for attempt in case.vetting.attempts}
-    culprit, answer = case.attribution and case.attribution.culprit, final_answer(case.bench.run)
+def _next_steps(case: RunSearch, settings: RepairSettings) -> tuple[str, ...]:
+    steps, results = [], {attempt.result: attempt for attempt in case.pipeline.attempts}
+    culprit, answer = case.attribution and case.attribution.culprit, final_answer(case.evaluator.run)
     if "breaks_guard" in results:
         steps.append(f"{results['breaks_guard'].note} Look for a narrower change that spares it.")
-    if "no_better" in results or case.bench.background() >= case.bench.min_rate:
+    if "no_better" in results or case.evaluator.background() >= case.evaluator.min_rate:
         steps.append("The run mostly passes when it is only redone, so a retry may be all that it needs.")
     if culprit and answer and culprit.index == answer.step:
         steps.append("The slip is in the final answer, which a repair never writes. Change the prompt or the model.")
     if "refused" in results:
         steps.append(f"A candidate was not tried. {results['refused'].note}")
-    if brief.proposer is None:
+    if settings.proposer is None:
         steps.append("Give proposer= a chat model, which can add what is missing, or try your own candidates=.")
     else:
         steps.append("Try a stronger proposer, more rounds= or your own candidates=.")

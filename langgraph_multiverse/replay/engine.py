@@ -12,25 +12,26 @@ from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
 from langgraph_multiverse.errors import NotFoundError, ReplayError, UsageError
 from langgraph_multiverse.exports.untrusted import blaming_the_file, require_given
-from langgraph_multiverse.history.base_run import Source
+from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import (
-    Forks,
     PolicyLike,
     as_policy,
+    bindings_of,
+    inherited_bindings,
     require_in_process,
 )
-from langgraph_multiverse.history.runs import REPLAY_MARK, ReplayOf, RunLike, last_turn
-from langgraph_multiverse.interventions.bound import Aim
-from langgraph_multiverse.interventions.fork_point import Cut
+from langgraph_multiverse.history.runs import REPLAY_MARK, History, ReplayOf, RunLike, last_turn
+from langgraph_multiverse.interventions.bound import BoundIntervention
+from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.merkle import build_run
 from langgraph_multiverse.journal.sinks import AdoptingSink, JournalSink
 from langgraph_multiverse.journal.state import snapshot_of
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
-from langgraph_multiverse.replay.invoker import Venue
-from langgraph_multiverse.replay.starts import first_feed, start_before
-from langgraph_multiverse.replay.state import Plan, Session, Stop
+from langgraph_multiverse.replay.invoker import GraphTarget
+from langgraph_multiverse.replay.starts import first_turn, start_before
+from langgraph_multiverse.replay.state import Plan, ReplayState, Stop
 from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.replay.turns import Player
 from langgraph_multiverse.saver import MultiverseSaver
@@ -39,7 +40,9 @@ from langgraph_multiverse.sync_async import Work, blocking, on_a_loop
 T = TypeVar("T")
 
 
-class Engine(Forks):
+class Engine:
+    """A graph with its store, and the settings that all its replays share."""
+
     def __init__(self, graph: Any, policy: PolicyLike = None, virtual_time: bool = False, context: Any = None) -> None:
         if not isinstance(graph, Pregel):
             raise UsageError(
@@ -52,13 +55,13 @@ class Engine(Forks):
                 f"This graph {has}. Compile it with checkpointer=MultiverseSaver('runs.db'). "
                 "`multiverse migrate` copies the threads of a stock SQLite or PostgreSQL saver."
             )
-        super().__init__(saver_of(graph))
+        self.history = History(saver_of(graph), graph)
+        self.saver, self.store = self.history.saver, self.history.store
         self.graph: Any = graph
         self.store.shared.schemas.add(graph)
         self.policy = as_policy(policy)
         self.virtual_time = virtual_time
         self.context = context
-        self.schema = getattr(getattr(graph, "builder", None), "state_schema", None)
         if virtual_time:
             real_clock_patch.install()
 
@@ -73,28 +76,23 @@ class Engine(Forks):
         ]
         return any(map(lacks_sync_form, parts))
 
-    def specs_at(self, path: tuple[str, ...]) -> Mapping[str, Any] | None:
-        graph = self.graph
-        for name in path:
-            subgraphs = getattr(graph.nodes.get(name), "subgraphs", [])
-            if len(subgraphs) != 1 or not isinstance(graph := subgraphs[0], Pregel):
-                return None
-        channels: Mapping[str, Any] = graph.channels
-        return channels
-
-    def final_values(self, thread_id: str, checkpoint_id: str | None) -> Any:
-        return snapshot_of(self.graph, thread_id, checkpoint_id).values
-
-    def runnable(self, source: Source, work: Work[T]) -> Work[T]:
+    def runnable(self, base_run: BaseRun, work: Work[T]) -> Work[T]:
         """Work that runs the graph, fit for a sync caller even if the graph's nodes are async."""
-        return on_a_loop(work) if source.was_awaited or self.is_async_only else work
+        return on_a_loop(work) if base_run.was_awaited or self.is_async_only else work
 
-    def plan(self, source: Source, policy: ReplayPolicy, cut: Cut, aims: list[Aim], **options: Any) -> Plan:
-        source.require_whole()
-        require_in_process(policy, aims)
-        require_given(self, source.run, policy, aims, self.graph)
-        virtual = self.virtual_time or any(feed.start.virtual_time for feed in source.tape.feeds)
-        return self.with_clock(Plan(source, policy, cut, aims, virtual_time=virtual, **options))
+    def plan(
+        self,
+        base_run: BaseRun,
+        policy: ReplayPolicy,
+        fork_point: ForkPoint,
+        bindings: list[BoundIntervention],
+        **options: Any,
+    ) -> Plan:
+        base_run.require_whole()
+        require_in_process(policy, bindings)
+        require_given(self.history, base_run.run, policy, bindings, self.graph)
+        virtual = self.virtual_time or any(turn.start.virtual_time for turn in base_run.tree.turns)
+        return self.with_clock(Plan(base_run, policy, fork_point, bindings, virtual_time=virtual, **options))
 
     def with_clock(self, plan: Plan) -> Plan:
         if plan.virtual_time:
@@ -104,32 +102,36 @@ class Engine(Forks):
     def plan_replay(self, of: RunLike | Branch, policy: PolicyLike) -> Plan:
         if isinstance(of, str) and not self.store.thread(of):
             with suppress(NotFoundError):
-                of = self.branch(of)
+                of = self.history.branch(of)
         if isinstance(of, Branch):
-            source = self.source(self.base_of(of))
-            aims, cut = self.aims_of(of, source)
+            base_run = BaseRun(self.history, self.history.base_of(of))
+            bindings, fork_point = bindings_of(of, base_run)
             stated = self.policy.overridden_by(of.policy).overridden_by(as_policy(policy))
-            return self.plan(source, stated, cut, aims, branch_id=of.id)
-        source = self.source(self.run(of))
+            return self.plan(base_run, stated, fork_point, bindings, branch_id=of.id)
+        base_run = BaseRun(self.history, self.history.run(of))
         stated = self.policy.overridden_by(ReplayPolicy(models="recorded")).overridden_by(as_policy(policy))
-        aims, strict = self.inherited_aims(source.run), stated.models == "recorded"
-        return self.plan(source, stated, Cut(source.tape, 0), aims, branch_id=source.run.branch_id, strict=strict)
+        bindings, strict = inherited_bindings(self.history, base_run.run), stated.models == "recorded"
+        return self.plan(
+            base_run, stated, ForkPoint(base_run.tree, 0), bindings, branch_id=base_run.run.branch_id, strict=strict
+        )
 
     def replay(
         self, of: RunLike | Branch, policy: PolicyLike = None, stream: Mapping[str, Any] | None = None
     ) -> Work[Run]:
         plan = yield from blocking(self.plan_replay, of, policy)
-        with blaming_the_file(self, plan.source.run):
+        with blaming_the_file(self.history, plan.base_run.run):
             return (yield from self.play_stored(plan, stream=stream))
 
     def play_stored(self, plan: Plan, *, base: Run | None = None, stream: Mapping[str, Any] | None = None) -> Work[Run]:
         """Replay into a new thread. `base` is the stored run behind a rollout that is being kept."""
-        source, kept = plan.source, base is not None
-        stored = self.source(base) if base else source
-        start = yield from blocking(start_before, stored, first_feed(stored, plan.cut.index), self.graph.channels)
-        base = base or source.run
+        base_run, kept = plan.base_run, base is not None
+        stored = BaseRun(self.history, base) if base else base_run
+        start = yield from blocking(
+            start_before, stored, first_turn(stored, plan.fork_point.index), self.graph.channels
+        )
+        base = base or base_run.run
         origin = ReplayOf(
-            thread_id=f"{source.visible_thread_id}{REPLAY_MARK}{secrets.token_hex(5)}",
+            thread_id=f"{base_run.visible_thread_id}{REPLAY_MARK}{secrets.token_hex(5)}",
             base_thread_id=base.thread_id,
             base_checkpoint_id=base.checkpoint_id,
             base_turn=last_turn(base),
@@ -137,21 +139,21 @@ class Engine(Forks):
             inherited=len(start.entries),
         )
         yield from blocking(self._open_thread, origin)
-        session = Session(plan, (AdoptingSink if kept else JournalSink)(self.store, origin.thread_id), start.entries)
-        venue = Venue(self.graph, self.saver, origin.thread_id, self.context, traced=not kept, stream=stream)
-        venue.metadata = trace_metadata(plan)
+        replay = ReplayState(plan, (AdoptingSink if kept else JournalSink)(self.store, origin.thread_id), start.entries)
+        target = GraphTarget(self.graph, self.saver, origin.thread_id, self.context, traced=not kept, stream=stream)
+        target.metadata = trace_metadata(plan)
         try:
-            playing = Player(session, venue).play(start)
-            yield from self.runnable(source, playing)
+            running = Player(replay, target).play(start)
+            yield from self.runnable(base_run, running)
         finally:
-            session.is_over = True
+            replay.is_over = True
         run = yield from blocking(
-            self.close_thread, origin, session, (lambda own: source.run.trust or own) if kept else None
+            self.close_thread, origin, replay, (lambda own: base_run.run.trust or own) if kept else None
         )
-        if isinstance(session.ending, ReplayError):
-            session.ending.run = run
-        if isinstance(session.ending, Exception) and not isinstance(session.ending, Stop):
-            raise session.ending
+        if isinstance(replay.ending, ReplayError):
+            replay.ending.run = run
+        if isinstance(replay.ending, Exception) and not isinstance(replay.ending, Stop):
+            raise replay.ending
         return run
 
     def _open_thread(self, origin: ReplayOf) -> None:
@@ -161,15 +163,17 @@ class Engine(Forks):
             "replay", origin.base_thread_id, {"thread_id": origin.thread_id, "branch_id": origin.branch_id}
         )
 
-    def close_thread(self, origin: ReplayOf, session: Session, revise: Callable[[Trust], Trust] | None = None) -> Run:
+    def close_thread(
+        self, origin: ReplayOf, replay: ReplayState, revise: Callable[[Trust], Trust] | None = None
+    ) -> Run:
         """Write out what a replay has recorded, and how far it can be trusted."""
         thread_id = origin.thread_id
         self.store.flush(thread_id)
         state = snapshot_of(self.graph, thread_id)
         lineage = {"base_thread_id": origin.base_thread_id, "branch_id": origin.branch_id}
         head = state.config["configurable"].get("checkpoint_id")
-        run = build_run(session.own, thread_id, lambda: state.values, checkpoint_id=head, **lineage)
-        trust = revise(session.trust(run)) if revise else session.trust(run)
+        run = build_run(replay.own, thread_id, lambda: state.values, checkpoint_id=head, **lineage)
+        trust = revise(replay.trust(run)) if revise else replay.trust(run)
         closed = origin.model_copy(update={"trust": trust})
         self.store.put_document("replay", thread_id, thread_id, closed.model_dump(mode="json"))
         return run.model_copy(update={"trust": trust})

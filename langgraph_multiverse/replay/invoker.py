@@ -16,14 +16,14 @@ from langgraph_multiverse.compat.loops import holds_whole_state
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.journal.state import snapshot_of
 from langgraph_multiverse.journal.tracing import trace_of
-from langgraph_multiverse.journal.tree import Feed, Tape
+from langgraph_multiverse.journal.tree import RunTree, Turn
 from langgraph_multiverse.replay import durability, messages
 from langgraph_multiverse.replay.hooks.install import install
 from langgraph_multiverse.replay.memory_store import OverlayStore
 from langgraph_multiverse.replay.node_cache import ReplayedCache
 from langgraph_multiverse.replay.recorder import ReplayRecorder
 from langgraph_multiverse.replay.savers import Redirected
-from langgraph_multiverse.replay.state import SESSION, Halt, Session
+from langgraph_multiverse.replay.state import REPLAY_KEY, Halt, ReplayState
 from langgraph_multiverse.sync_async import Abandoned, Emit, Twin, Work, blocking, twin
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ _END: Any = object()
 
 
 @dataclasses.dataclass
-class Venue:
+class GraphTarget:
     """Where and how a replay's graph runs."""
 
     graph: Any
@@ -48,26 +48,26 @@ class Venue:
 
 
 class Invoker:
-    def __init__(self, session: Session, venue: Venue) -> None:
+    def __init__(self, replay: ReplayState, target: GraphTarget) -> None:
         install()
-        self.session = session
-        self.venue = venue
+        self.replay = replay
+        self.target = target
         self.head: str | None = None
-        self.recorder = ReplayRecorder(session)
+        self.recorder = ReplayRecorder(replay)
         self.error: Exception | None = None
         """What the graph raised in the last turn."""
-        self.shown = venue.thread_id if session.is_real else session.source.visible_thread_id
+        self.shown = target.thread_id if replay.is_real else replay.base_run.visible_thread_id
         self.saver = (
-            venue.saver if venue.in_memory else Redirected(venue.saver, self.shown, venue.thread_id, self._saved)
+            target.saver if target.in_memory else Redirected(target.saver, self.shown, target.thread_id, self._saved)
         )
-        store = venue.graph.store
+        store = target.graph.store
         if store is not None:
             store = store.inner if isinstance(store, RecordingStore) else store
-            store = session.store_view = OverlayStore(store, session, session.own.entries)
-        config = {k: v for k, v in (venue.graph.config or {}).items() if k != "callbacks" or venue.traced}
-        self.cache = None if venue.graph.cache is None else ReplayedCache(session)
+            store = replay.store_view = OverlayStore(store, replay, replay.own.entries)
+        config = {k: v for k, v in (target.graph.config or {}).items() if k != "callbacks" or target.traced}
+        self.cache = None if target.graph.cache is None else ReplayedCache(replay)
         self.graph = copy_graph(
-            venue.graph, checkpointer=self.saver, store=store, cache=self.cache, config=config, auto_validate=False
+            target.graph, checkpointer=self.saver, store=store, cache=self.cache, config=config, auto_validate=False
         )
 
     def _saved(self, checkpoint_id: str) -> None:
@@ -75,58 +75,58 @@ class Invoker:
         self.recorder.saved(checkpoint_id)
 
     def _stored(self, function: Any, *args: Any, **kwargs: Any) -> Work[Any]:
-        if self.venue.in_memory:
+        if self.target.in_memory:
             return function(*args, **kwargs)
         return (yield from blocking(function, *args, **kwargs))
 
     @property
-    def _own(self) -> Feed | None:
-        return self.session.own.feeds[-1] if self.session.own.feeds else None
+    def _own(self) -> Turn | None:
+        return self.replay.own.turns[-1] if self.replay.own.turns else None
 
     def final_values(self) -> Callable[[], Any]:
         """Reads the state from the graph's own channels where it can, which spares a round trip to the saver."""
-        if (loop := self.session.loop) is not None and holds_whole_state(loop):
+        if (loop := self.replay.loop) is not None and holds_whole_state(loop):
             return partial(graph_values, loop.channels, self.graph.stream_channels_asis)
         return lambda: snapshot_of(self.graph, self.shown).values
 
     def turn(self, fed: Any, settings: Any, sources: Any = None, config: Mapping[str, Any] | None = None) -> Work[None]:
-        """Invoke the graph once. What it raises is an outcome, which the tape then holds."""
-        session, venue, settings = self.session, self.venue, settings or {}
-        recorder = self.recorder = ReplayRecorder(session)
+        """Invoke the graph once. What it raises is an outcome, which the tree then holds."""
+        replay, target, settings = self.replay, self.target, settings or {}
+        recorder = self.recorder = ReplayRecorder(replay)
         recorder.handler, run_id, self.error = _HANDLER, uuid7(), None
-        session.ends_in_memory = venue.in_memory and session.feed is session.source.tape.feeds[-1]
-        session.durability_of_subgraphs = durability.of_subgraphs(settings.get("durability"), in_memory=venue.in_memory)
-        recorder.had_context = venue.context is not None
+        replay.ends_in_memory = target.in_memory and replay.turn is replay.base_run.tree.turns[-1]
+        replay.durability_of_subgraphs = durability.of_subgraphs(settings.get("durability"), in_memory=target.in_memory)
+        recorder.had_context = target.context is not None
         if self.cache:
             self.cache.recorder = recorder
         given = dict(config or {})
         run_config: Any = {
             **{name: value for name, value in settings.items() if name != "durability"},
             **given,
-            "configurable": {**settings.get("configurable", {}), "thread_id": self.shown, SESSION: session},
+            "configurable": {**settings.get("configurable", {}), "thread_id": self.shown, REPLAY_KEY: replay},
             "callbacks": _with_handler(given.get("callbacks")),
             "metadata": {
                 **settings.get("metadata", {}),
                 **given.get("metadata", {}),
-                **venue.metadata,
-                "thread_id": venue.thread_id,
+                **target.metadata,
+                "thread_id": target.thread_id,
             },
             "run_id": run_id,
         }
-        trace = trace_of(run_config | _own_callbacks(self.graph, given), run_id) if venue.traced else ()
-        recorded = bool(session.store_view and session.store_view.is_recorded)
+        trace = trace_of(run_config | _own_callbacks(self.graph, given), run_id) if target.traced else ()
+        recorded = bool(replay.store_view and replay.store_view.is_recorded)
         # As the user spelled it, so that its hash, and a verifier's `inputs`, are the same in every run.
-        noted = session.dealer.as_written(fed)
+        noted = replay.id_assigner.as_written(fed)
         recorder.start_turn(noted, self.head, settings, store_recorded=recorded, trace=trace, sources=sources)
         recorder.enter(run_id, Frame(recorder, run_id, None))
         options = {
-            "context": venue.context,
-            "durability": durability.of_graph(in_memory=venue.in_memory),
-            **(venue.stream or {}),
+            "context": target.context,
+            "durability": durability.of_graph(in_memory=target.in_memory),
+            **(target.stream or {}),
         }
         try:
-            with nullcontext() if venue.traced else tracing_context(enabled=False):
-                if venue.stream is None:
+            with nullcontext() if target.traced else tracing_context(enabled=False):
+                if target.stream is None:
                     invoke = twin(self.graph.invoke, self.graph.ainvoke, fed, run_config, stream_mode=[], **options)
                     yield from self._watching_handlers(invoke)
                 else:
@@ -134,25 +134,25 @@ class Invoker:
         except Halt:
             pass
         except BaseException as error:
-            if session.ending is None and not isinstance(error, Exception):
+            if replay.ending is None and not isinstance(error, Exception):
                 raise
             self.error = error if isinstance(error, Exception) else None
-            if session.ending is None and recorder.turn not in session.own.feeds[-1].ends:
+            if replay.ending is None and recorder.turn not in replay.own.turns[-1].ends:
                 raise  # The graph refused to start, which is no outcome of the run.
-            if venue.context is None and "'NoneType'" in str(error) and _needs_context(session.source.tape):
-                session.ending = session.ending or UsageError(messages.lacks_context(error))
+            if target.context is None and "'NoneType'" in str(error) and _needs_context(replay.base_run.tree):
+                replay.ending = replay.ending or UsageError(messages.lacks_context(error))
         finally:
-            if recorder.turn not in session.own.feeds[-1].ends:
+            if recorder.turn not in replay.own.turns[-1].ends:
                 recorder.end_turn(Halt())
 
     def _watching_handlers(self, work: Work[T]) -> Work[T]:
         """The graph's own callback handlers also run outside its nodes, where the guard is otherwise off."""
-        return self.session.in_permit(lambda: work) if (self.graph.config or {}).get("callbacks") else work
+        return self.replay.in_permit(lambda: work) if (self.graph.config or {}).get("callbacks") else work
 
 
-def _needs_context(tape: Tape) -> bool:
-    had_one = any(feed.start.had_context for feed in tape.feeds)
-    return had_one and not any(feed.end and "'NoneType'" in str(feed.end.error) for feed in tape.feeds)
+def _needs_context(tree: RunTree) -> bool:
+    had_one = any(turn.start.had_context for turn in tree.turns)
+    return had_one and not any(turn.end and "'NoneType'" in str(turn.end.error) for turn in tree.turns)
 
 
 def _relay(

@@ -5,57 +5,57 @@ from typing import Any
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.history.base_run import Source
-from langgraph_multiverse.interventions.fork_point import Cut
+from langgraph_multiverse.history.base_run import BaseRun
+from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.edits import edited_values
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.message_ids import map_updates
-from langgraph_multiverse.journal.tree import Feed, TapeCall, TapeStep
+from langgraph_multiverse.journal.tree import TreeCall, TreeStep, Turn
 
 
-class Record:
+class CallMatcher:
     """The base run's calls, each served at most once."""
 
-    def __init__(self, source: Source, cut: Cut) -> None:
-        self.source = source
-        self.cut = cut
-        self.used: set[TapeCall] = set()
+    def __init__(self, base_run: BaseRun, fork_point: ForkPoint) -> None:
+        self.base_run = base_run
+        self.fork_point = fork_point
+        self.used: set[TreeCall] = set()
         self.acted_otherwise = False
         """A tool or effect was called in a way that the base run never did."""
         self._unskipped = 0
         self._writes: dict[int, dict[str, str]] = {}
 
-    def counterpart(self, step: TapeStep) -> TapeStep | None:
+    def counterpart(self, step: TreeStep) -> TreeStep | None:
         """The recorded step that a replay's step stands for."""
-        return self.source.tape.by_address.get(step.address)
+        return self.base_run.tree.by_address.get(step.address)
 
-    def is_kept(self, call: TapeCall) -> bool:
-        return self.cut.keeps_call(call.step.address, call.label)
+    def is_kept(self, call: TreeCall) -> bool:
+        return self.fork_point.keeps_call(call.step.address, call.label)
 
-    def find(self, frame: CallFrame, step: TapeStep, hint: TapeCall | None) -> TapeCall | None:
+    def find(self, frame: CallFrame, step: TreeStep, hint: TreeCall | None) -> TreeCall | None:
         """The unused call with this request: of this very step if there is one, else the first of the nearest."""
         if hint and hint.entry.request_hash == frame.request_hash and hint not in self.used:
             return hint
         best, best_rank = None, -1
-        for call in self.source.by_request.get((frame.name, frame.request_hash), ()):
+        for call in self.base_run.by_request.get((frame.name, frame.request_hash), ()):
             if call in self.used or call.entry.kind != frame.kind:
                 continue
             if call.step.address == step.address:
                 return call
             same_node = call.step.path == step.path
-            rank = same_node * 2 + (call.step.feed.turn == step.feed.turn)
+            rank = same_node * 2 + (call.step.turn.number == step.turn.number)
             if rank > best_rank and (same_node or frame.kind != "model") and not self.is_kept(call):
                 best, best_rank = call, rank
         return best
 
-    def of_name(self, name: str) -> list[TapeCall]:
-        return [call for call in self.source.actions if call.entry.name == name]
+    def of_name(self, name: str) -> list[TreeCall]:
+        return [call for call in self.base_run.actions if call.entry.name == name]
 
-    def is_stale(self, call: TapeCall, pure: Collection[str]) -> bool:
+    def is_stale(self, call: TreeCall, pure: Collection[str]) -> bool:
         """Whether the world that the call saw was shaped by other actions than this replay's."""
         if self.acted_otherwise:
             return True
-        actions = self.source.actions
+        actions = self.base_run.actions
         while self._unskipped < len(actions):
             action = actions[self._unskipped]
             if not (action in self.used or action.entry.error or action.entry.name in pure or self.is_kept(action)):
@@ -65,7 +65,7 @@ class Record:
             self._unskipped += 1
         return False
 
-    def same_state(self, step: TapeStep, recorded: TapeStep, fields: Collection[str] | None) -> bool:
+    def same_state(self, step: TreeStep, recorded: TreeStep, fields: Collection[str] | None) -> bool:
         """Whether these fields, or all, were written alike up to the two steps. Reducers are deterministic."""
         if step.outer or recorded.outer:
             outers = step.outer, recorded.outer
@@ -86,7 +86,7 @@ class Record:
         )
         return self._written(now[alike:], fields) == self._written(then[alike:], fields)
 
-    def _written(self, writers: Iterable[Feed | TapeStep], fields: Collection[str] | None) -> dict[str, list[str]]:
+    def _written(self, writers: Iterable[Turn | TreeStep], fields: Collection[str] | None) -> dict[str, list[str]]:
         history: dict[str, list[str]] = {}
         for writer in writers:
             if id(writer) not in self._writes:
@@ -101,10 +101,10 @@ def _only(patch: Any, fields: Collection[str] | None) -> dict[str, Any]:
     return {name: value for name, value in (patch or {}).items() if fields is None or name in fields}
 
 
-def _ran_before(one: TapeStep, other: TapeStep) -> bool:
+def _ran_before(one: TreeStep, other: TreeStep) -> bool:
     """Parallel steps, and a step and its own subgraph, are in no order."""
-    if one.feed is not other.feed:
-        return one.feed.position < other.feed.position
+    if one.turn is not other.turn:
+        return one.turn.position < other.turn.position
     ours, theirs = list(_outward(one))[::-1], list(_outward(other))[::-1]
     for a, b in zip(ours, theirs, strict=False):
         if a is not b:
@@ -112,20 +112,20 @@ def _ran_before(one: TapeStep, other: TapeStep) -> bool:
     return False
 
 
-def _outward(step: TapeStep | None) -> Iterator[TapeStep]:
+def _outward(step: TreeStep | None) -> Iterator[TreeStep]:
     while step:
         yield step
         step = step.outer
 
 
-def _writers(step: TapeStep) -> Iterator[Feed | TapeStep]:
+def _writers(step: TreeStep) -> Iterator[Turn | TreeStep]:
     """What wrote to the step's graph before it."""
-    feeds: list[Feed] = []
-    feed: Feed | None = None if step.outer else step.feed
-    while feed:
-        feeds.append(feed)
-        feed = feed.previous
-    for owner in reversed(feeds) if feeds else [None]:
+    turns: list[Turn] = []
+    turn: Turn | None = None if step.outer else step.turn
+    while turn:
+        turns.append(turn)
+        turn = turn.previous
+    for owner in reversed(turns) if turns else [None]:
         if owner:
             yield owner
         scope = owner.root if owner else step.scope
@@ -135,9 +135,9 @@ def _writers(step: TapeStep) -> Iterator[Feed | TapeStep]:
             yield from (attempts[-1] for attempts in layer if attempts[-1].status == "completed")
 
 
-def _same(one: Feed | TapeStep, other: Feed | TapeStep) -> bool:
-    if isinstance(one, Feed) or isinstance(other, Feed):
-        return isinstance(one, Feed) and isinstance(other, Feed) and one.start.input_hash == other.start.input_hash
+def _same(one: Turn | TreeStep, other: Turn | TreeStep) -> bool:
+    if isinstance(one, Turn) or isinstance(other, Turn):
+        return isinstance(one, Turn) and isinstance(other, Turn) and one.start.input_hash == other.start.input_hash
     sent = [
         [c.entry.response_hash for c in s.calls if c.entry.extra and "writes" in c.entry.extra] for s in (one, other)
     ]
@@ -145,14 +145,14 @@ def _same(one: Feed | TapeStep, other: Feed | TapeStep) -> bool:
     return ends[0] == ends[1] and sent[0] == sent[1]
 
 
-def _write_hashes(writer: Feed | TapeStep) -> dict[str, str]:
+def _write_hashes(writer: Turn | TreeStep) -> dict[str, str]:
     writes: dict[str, list[Any]] = {}
 
     def note(name: str, value: Any) -> Any:
         writes.setdefault(name, []).append(value)
         return value
 
-    if isinstance(writer, Feed):
+    if isinstance(writer, Turn):
         fed = thaw(writer.start.input)
         map_updates(edited_values(fed) if writer.start.kind == "edit" else fed, note)
     elif writer.end:

@@ -12,14 +12,14 @@ from langgraph_multiverse.capture.frames import CallFrame, Frame, current_frame
 from langgraph_multiverse.capture.recording_store import WrappedStore, describe, reads_first
 from langgraph_multiverse.errors import BlockedCallError
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.interventions.responses import Action, hide_memories
+from langgraph_multiverse.interventions.responses import CallDetails, hide_memories
 from langgraph_multiverse.journal.entries import CallEntry, Entry
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.sinks import clone
-from langgraph_multiverse.journal.tree import TapeCall
-from langgraph_multiverse.replay.guard.patches import ACTIVE
-from langgraph_multiverse.replay.state import Session
-from langgraph_multiverse.replay.step import Playing
+from langgraph_multiverse.journal.tree import TreeCall
+from langgraph_multiverse.replay.guard.scope import SCOPE, current_scope
+from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.step import StepReplay
 from langgraph_multiverse.sync_async import Work
 
 Key = tuple[tuple[str, ...], str]
@@ -30,13 +30,13 @@ _ALL = 1_000_000
 
 
 class OverlayStore(WrappedStore):
-    def __init__(self, inner: BaseStore, session: Session, earlier: Iterable[Entry]) -> None:
+    def __init__(self, inner: BaseStore, replay: ReplayState, earlier: Iterable[Entry]) -> None:
         super().__init__(inner)
-        self.session = session
+        self.replay = replay
         self.written: Values = {}
         self.wrote_anew = False
         _divert(type(inner))
-        self.is_recorded = any(feed.start.store_recorded for feed in session.source.tape.feeds)
+        self.is_recorded = any(turn.start.store_recorded for turn in replay.base_run.tree.turns)
         for entry in earlier:
             if type(entry) is CallEntry and entry.kind == "store":
                 self.repeat(entry)
@@ -60,24 +60,24 @@ class OverlayStore(WrappedStore):
         return results
 
     def real(self, op: Op) -> Work[Any]:
-        token = ACTIVE.set(None)
+        token = SCOPE.set(None)
         try:
             return (yield from super().real(op))
         finally:
-            ACTIVE.reset(token)
+            SCOPE.reset(token)
 
-    def answer(self, playing: Playing, frame: CallFrame, op: Op) -> Work[Any]:
-        session = self.session
-        hint = playing.stands_for("store", frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash)
-        place = session.place(playing.step, "call", "store", hint)
-        recorded = playing.lookup(frame, hint)
-        yield from playing.inject(frame, place, Action(), recorded)
+    def answer(self, running: StepReplay, frame: CallFrame, op: Op) -> Work[Any]:
+        replay = self.replay
+        hint = running.stands_for("store", frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash)
+        location = replay.location(running.step, "call", "store", hint)
+        recorded = running.lookup(frame, hint)
+        yield from running.inject(frame, location, CallDetails(), recorded)
         if recorded is None:
-            playing.leave_record()
-            frame.source = "live" if session.is_real or not isinstance(op, PutOp) else "patched"
+            running.leave_record()
+            frame.source = "live" if replay.is_real or not isinstance(op, PutOp) else "patched"
             result = yield from self._unrecorded(op)
         else:
-            result = playing.serve(frame, recorded)
+            result = running.serve(frame, recorded)
             if scores := (recorded.entry.extra or {}).get("scores"):
                 result = [_scored(item, score) for item, score in zip(result, scores, strict=True)]
             if isinstance(op, PutOp):
@@ -85,21 +85,21 @@ class OverlayStore(WrappedStore):
             elif self._may_differ(recorded) and (changed := self._since(recorded)):
                 merged = _merge(op, result, changed)
                 if digest(merged) != digest(result):
-                    playing.patched(frame)
+                    running.patched(frame)
                     result = merged
-        if (shown := hide_memories(session.aims, place, result)) is not result:
-            playing.patched(frame)
+        if (shown := hide_memories(replay.bindings, location, result)) is not result:
+            running.patched(frame)
         return shown
 
-    def _may_differ(self, read: TapeCall) -> bool:
+    def _may_differ(self, read: TreeCall) -> bool:
         """Until then reads are served as they were, in whatever order parallel steps now come to them."""
-        session = self.session
-        if session.is_real or not session.diverged or session.record.is_kept(read):
+        replay = self.replay
+        if replay.is_real or not replay.diverged or replay.matcher.is_kept(read):
             return False
-        return self.wrote_anew or not session.plan.strict
+        return self.wrote_anew or not replay.plan.strict
 
     def _unrecorded(self, op: Op) -> Work[Any]:
-        if self.session.is_real:
+        if self.replay.is_real:
             return (yield from self.real(op))
         if isinstance(op, PutOp):
             self.written[tuple(op.namespace), op.key] = clone(op.value)
@@ -115,7 +115,7 @@ class OverlayStore(WrappedStore):
         try:
             found = yield from self.real(wider)
         except BlockedCallError as error:  # A store that cannot be read from here is no failure of the graph.
-            self.session.block("the store", str(error))
+            self.replay.block("the store", str(error))
         if isinstance(op, ListNamespacesOp):
             found = yield from self._still_inhabited(found, changed)
         return _merge(op, found, changed, offset=getattr(op, "offset", 0))
@@ -133,21 +133,21 @@ class OverlayStore(WrappedStore):
 
     def _before_run(self) -> Values:
         """What the keys that the base run wrote held before it did."""
-        source = self.session.source
-        if "store before" not in source.tape.notes:
+        base_run = self.replay.base_run
+        if "store before" not in base_run.tree.notes:
             before: Values = {}
-            for thread_source in source.with_bases():
+            for thread_source in base_run.with_bases():
                 for call in reversed(thread_source.store_writes):
                     item = thaw((call.entry.extra or {}).get("before"))
                     if call.entry.source == "live":
                         before[_write_of(call.entry)[0]] = item and item["value"]
-            source.tape.notes["store before"] = before
-        known: Values = source.tape.notes["store before"]
+            base_run.tree.notes["store before"] = before
+        known: Values = base_run.tree.notes["store before"]
         return known
 
-    def _since(self, recorded: TapeCall) -> Values:
+    def _since(self, recorded: TreeCall) -> Values:
         """How the store differs, in this replay, from what a recorded read saw."""
-        earlier = (call for call in self.session.source.store_writes if call.entry.time <= recorded.entry.time)
+        earlier = (call for call in self.replay.base_run.store_writes if call.entry.time <= recorded.entry.time)
         then = dict(_write_of(call.entry) for call in earlier)
         now = {**{key: self._before_run().get(key) for key in then}, **self.written}
         return {key: value for key, value in now.items() if key not in then or digest(then[key]) != digest(value)}
@@ -169,8 +169,8 @@ def _divert(kind: type[BaseStore]) -> None:
     def diverted(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
         def called(store: BaseStore, /, *args: Any, **kwargs: Any) -> Any:
-            overlay = active.session.store_view if (active := ACTIVE.get()) else None
-            if overlay is None or overlay.inner is not store or overlay.session.is_real:
+            overlay = active.replay.store_view if (active := current_scope()) else None
+            if overlay is None or overlay.inner is not store or overlay.replay.is_real:
                 return original(store, *args, **kwargs)
             return getattr(_HeldStore(overlay), name)(*args, **kwargs)
 

@@ -8,24 +8,24 @@ from langgraph.cache.base import BaseCache, FullKey, Namespace
 
 from langgraph_multiverse.capture.recording_cache import lookups_in, name_of, note_lookups
 from langgraph_multiverse.journal.entries import Kept
-from langgraph_multiverse.replay.state import Session
+from langgraph_multiverse.replay.state import ReplayState
 
 
 class ReplayedCache(BaseCache[Any]):
     """Any other cached result would go round both the record and the interventions."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, replay: ReplayState) -> None:
         super().__init__()
-        self.session = session
+        self.replay = replay
         self.recorder: Any = None
         self.answers: defaultdict[str, deque[Kept | None]] = defaultdict(deque)
-        made = sum(1 for _ in lookups_in(session.own.entries))
-        for name, writes in list(lookups_in(session.source.tape.entries))[made:]:
+        made = sum(1 for _ in lookups_in(replay.own.entries))
+        for name, writes in list(lookups_in(replay.base_run.tree.entries))[made:]:
             self.answers[name].append(writes)
 
     def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
         found = {}
-        with self.session.lock:
+        with self.replay.lock:
             for key in keys:
                 if (answers := self.answers[name_of(key)]) and (writes := answers.popleft()) is not None:
                     found[key] = [tuple(write) for write in writes.thaw()]

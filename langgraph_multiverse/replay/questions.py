@@ -5,12 +5,12 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.journal.merkle import Answer, answers_of
-from langgraph_multiverse.journal.tree import Feed, TapeStep
+from langgraph_multiverse.journal.tree import TreeStep, Turn
 
 
 class Question(NamedTuple):
     id: str
-    asker: TapeStep
+    asker: TreeStep
     value: Any
     hash: str
 
@@ -31,21 +31,21 @@ def match_answers(recorded: list[Answer], asked: list[Question]) -> dict[str, tu
     return matched
 
 
-def _indices(step: TapeStep) -> tuple[Any, ...]:
+def _indices(step: TreeStep) -> tuple[Any, ...]:
     return *(_indices(step.outer) if step.outer else ()), tuple(step.start.indices)
 
 
-def is_answered_later(asked: list[Question], feeds: deque[Feed]) -> bool:
+def is_answered_later(asked: list[Question], turns: deque[Turn]) -> bool:
     wanted = {question.hash for question in asked}
-    for feed in list(feeds)[1:]:
-        if feed.start.kind == "input":
+    for turn in list(turns)[1:]:
+        if turn.start.kind == "input":
             break
-        if any(answer.question_hash in wanted for answer in answers_of(feed)):
+        if any(answer.question_hash in wanted for answer in answers_of(turn)):
             return True
     return False
 
 
-def went_unanswered(asked: list[Question], upcoming: Feed | None) -> bool:
+def went_unanswered(asked: list[Question], upcoming: Turn | None) -> bool:
     """Whether the base run, asked the same, edited the state or moved on instead of answering."""
     if upcoming is None or upcoming.start.answers or upcoming.previous is None:
         return False

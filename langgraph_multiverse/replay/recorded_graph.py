@@ -59,7 +59,9 @@ def _noting_cache(graph: Any, fed: Any, config: Any) -> tuple[Any, Any, Any]:
 def _conversation(engine: Engine, own: Any, fed: Any, config: Any, options: dict[str, Any]) -> Work[Work[None] | None]:
     if options.get("context") is None and engine.context is not None:
         options["context"] = engine.context
-    place = {**(own or {}).get("configurable", {}), **(config or {}).get("configurable", {})}
-    thread_id = str(place.get("thread_id", ""))
-    origin = (yield from blocking(engine.replay_of, thread_id)) if REPLAY_MARK in thread_id else None
-    return converse(engine, origin, fed, {**(config or {}), "configurable": place}, dict(options)) if origin else None
+    location = {**(own or {}).get("configurable", {}), **(config or {}).get("configurable", {})}
+    thread_id = str(location.get("thread_id", ""))
+    origin = (yield from blocking(engine.history.replay_of, thread_id)) if REPLAY_MARK in thread_id else None
+    return (
+        converse(engine, origin, fed, {**(config or {}), "configurable": location}, dict(options)) if origin else None
+    )

@@ -10,22 +10,23 @@ from langgraph_multiverse.capture.live import settings_of
 from langgraph_multiverse.compat.graphs import subgraph_number
 from langgraph_multiverse.errors import ReplayError, UsageError
 from langgraph_multiverse.hashing import canonical
-from langgraph_multiverse.history.base_run import Source
+from langgraph_multiverse.history.base_run import BaseRun
+from langgraph_multiverse.history.branches import inherited_bindings
 from langgraph_multiverse.history.runs import ReplayOf, RunLike
-from langgraph_multiverse.interventions.fork_point import Cut
+from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.journal.merkle import exact_input, thaw
 from langgraph_multiverse.journal.requests import plain_request
 from langgraph_multiverse.journal.sinks import JournalSink
 from langgraph_multiverse.journal.state import snapshot_of
-from langgraph_multiverse.journal.tree import Tape, TapeCall, TapeStep
+from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.invoker import Venue
-from langgraph_multiverse.replay.matcher import Record
-from langgraph_multiverse.replay.state import Plan, Session, Stop
+from langgraph_multiverse.replay.invoker import GraphTarget
+from langgraph_multiverse.replay.matcher import CallMatcher
+from langgraph_multiverse.replay.state import Plan, ReplayState, Stop
 from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.replay.turns import Player
 from langgraph_multiverse.sync_async import Work, blocking
@@ -34,21 +35,21 @@ _CHANCE = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\d\d:\d\d:\d\
 """A uuid, or a time so exact that only a clock gives it."""
 
 
-class _Leftovers(Record):
+class _Leftovers(CallMatcher):
     """What the steps that no checkpoint holds had got done, by the task that did it."""
 
-    def __init__(self, source: Source, last_saved: int) -> None:
-        super().__init__(source, Cut(source.tape, 0))
-        self.tasks: dict[tuple[Any, ...], list[TapeStep]] = {}
-        for layer in source.tape.feeds[-1].root.ordered_layers():
+    def __init__(self, base_run: BaseRun, last_saved: int) -> None:
+        super().__init__(base_run, ForkPoint(base_run.tree, 0))
+        self.tasks: dict[tuple[Any, ...], list[TreeStep]] = {}
+        for layer in base_run.tree.turns[-1].root.ordered_layers():
             for attempt in (step for attempts in layer for step in attempts if step.start.superstep > last_saved):
                 for step in attempt.walk():
                     self.tasks.setdefault(_task(step), []).extend([step, *reversed(step.leftovers)])
 
-    def counterpart(self, step: TapeStep) -> TapeStep | None:
+    def counterpart(self, step: TreeStep) -> TreeStep | None:
         return max(self.tasks.get(_task(step), ()), key=lambda earlier: len(earlier.draws), default=None)
 
-    def find(self, frame: Any, step: TapeStep, hint: TapeCall | None) -> TapeCall | None:
+    def find(self, frame: Any, step: TreeStep, hint: TreeCall | None) -> TreeCall | None:
         calls = [call for earlier in self.tasks.get(_task(step), ()) for call in earlier.calls]
         if same := [call for call in calls if call.label == frame.label]:
             return next(filter(_is_finished, same), None)
@@ -60,24 +61,24 @@ class _Leftovers(Record):
             frame.take_request_of(hint.entry)
             return hint
         if frame.kind in ("tool", "effect"):
-            session = frame.recorder.session
-            session.block(frame.name, messages.resumed_otherwise(session.where(step), frame.name, now, then))
+            replay = frame.recorder.replay
+            replay.block(frame.name, messages.resumed_otherwise(replay.where(step), frame.name, now, then))
         return None
 
 
-def _is_finished(call: TapeCall) -> bool:
+def _is_finished(call: TreeCall) -> bool:
     return not call.entry.error and "questions" not in (call.entry.extra or {})
 
 
-def _has_no_lost_calls(call: TapeCall) -> bool:
+def _has_no_lost_calls(call: TreeCall) -> bool:
     """Whether no call that began before it in its step can have been under way at the crash, and so left no entry."""
-    steps = [step for top in call.step.feed.root.walk() for step in (top, *top.leftovers)]
+    steps = [step for top in call.step.turn.root.walk() for step in (top, *top.leftovers)]
     entries: list[Any] = [entry for step in steps for entry in (step.start, *(each.entry for each in step.calls))]
     known = {entry.id for entry in entries if entry.turn == call.entry.turn}
     return known.issuperset(range(call.step.start.id, call.entry.id))
 
 
-def _task(step: TapeStep) -> tuple[Any, ...]:
+def _task(step: TreeStep) -> tuple[Any, ...]:
     """The same for each attempt at a task. An address is not: a resumed subgraph counts only what runs again."""
     start = step.start
     call, _, invocation = start.scope.rpartition("/")
@@ -86,17 +87,17 @@ def _task(step: TapeStep) -> tuple[Any, ...]:
     return step.outer and _task(step.outer), call, invocation, start.superstep, start.node, tuple(start.indices)
 
 
-class _Resuming(Session):
+class _Resuming(ReplayState):
     is_real = True
 
 
 def resume(engine: Engine, given: RunLike) -> Work[Run]:
-    thread_id = yield from blocking(engine.thread_id_of, given)
-    run = yield from blocking(engine.run, thread_id)
+    thread_id = yield from blocking(engine.history.thread_id_of, given)
+    run = yield from blocking(engine.history.run, thread_id)
     if run.base_thread_id is not None:
         raise UsageError(f"{thread_id!r} is a replay. Go on in it with mv.graph, or replay its branch again.")
     state = yield from blocking(snapshot_of, engine.graph, thread_id)
-    feed, head = run.tape.feeds[-1], state.config["configurable"].get("checkpoint_id")
+    turn, head = run.tree.turns[-1], state.config["configurable"].get("checkpoint_id")
     if run.status == "completed":
         return run
     if run.status == "interrupted" and state.interrupts:
@@ -105,34 +106,34 @@ def resume(engine: Engine, given: RunLike) -> Work[Run]:
             "Give it one: mv.graph.invoke(Command(resume=...), config)."
         )
     fed = None
-    if head == feed.start.checkpoint_id and (feed.start.kind == "input" or state.interrupts):
+    if head == turn.start.checkpoint_id and (turn.start.kind == "input" or state.interrupts):
         # It was cut off before its input reached a checkpoint.
-        fed = exact_input(feed.start)
-        if answers := feed.start.answers:
+        fed = exact_input(turn.start)
+        if answers := turn.start.answers:
             by_id = {id: answer.thaw() for id, answer, *_ in answers}
             fed = dataclasses.replace(fed, resume=by_id.get(None, by_id))
-    source = engine.source(run)
+    base_run = BaseRun(engine.history, run)
     plan = Plan(
-        source,
+        base_run,
         ReplayPolicy(),
-        Cut(source.tape, 0),
-        virtual_time=engine.virtual_time or feed.start.virtual_time,
+        ForkPoint(base_run.tree, 0),
+        virtual_time=engine.virtual_time or turn.start.virtual_time,
     )
-    session = _Resuming(engine.with_clock(plan), JournalSink(engine.store, thread_id), run.tape.entries)
-    session.record = _Leftovers(source, (state.metadata or {}).get("step", -2))
-    session.dealer.stop()
-    player = Player(session, Venue(engine.graph, engine.saver, thread_id, engine.context))
+    replay = _Resuming(engine.with_clock(plan), JournalSink(engine.store, thread_id), run.tree.entries)
+    replay.matcher = _Leftovers(base_run, (state.metadata or {}).get("step", -2))
+    replay.id_assigner.stop()
+    player = Player(replay, GraphTarget(engine.graph, engine.saver, thread_id, engine.context))
     player.head = head
     yield from blocking(engine.store.audit, "resume", thread_id, {})
     try:
-        yield from engine.runnable(source, player.turn(fed, thaw(feed.starts[-1].settings)))
+        yield from engine.runnable(base_run, player.turn(fed, thaw(turn.starts[-1].settings)))
     finally:
-        session.is_over = True
-    resumed = yield from blocking(engine.run, thread_id)
-    if isinstance(session.ending, ReplayError):
-        session.ending.run = resumed
-    if session.ending is not None:
-        raise session.ending
+        replay.is_over = True
+    resumed = yield from blocking(engine.history.run, thread_id)
+    if isinstance(replay.ending, ReplayError):
+        replay.ending.run = resumed
+    if replay.ending is not None:
+        raise replay.ending
     return resumed
 
 
@@ -142,25 +143,25 @@ def converse(
     """One more turn in a replay's thread, under its branch's interventions and policy. Yields the graph's chunks."""
     if config["configurable"].get("checkpoint_id"):
         raise UsageError("A replay's thread goes on from its end only. To go back in it, use mv.fork(run, at=...).")
-    run = yield from blocking(engine.run, origin.thread_id)
+    run = yield from blocking(engine.history.run, origin.thread_id)
     plan = yield from blocking(_plan_conversation, engine, run)
-    session = Session(plan, JournalSink(engine.store, origin.thread_id), run.tape.entries)
-    session.diverged = session.record.acted_otherwise = True
-    session.dealer.stop()
+    replay = ReplayState(plan, JournalSink(engine.store, origin.thread_id), run.tree.entries)
+    replay.diverged = replay.matcher.acted_otherwise = True
+    replay.id_assigner.stop()
     context = options.pop("context", None) or engine.context
     options = {name: value for name, value in options.items() if value is not None}
-    player = Player(session, Venue(engine.graph, engine.saver, origin.thread_id, context, stream=options))
-    player.venue.metadata, player.head = trace_metadata(plan), run.checkpoint_id
-    place = player.next_place()
+    player = Player(replay, GraphTarget(engine.graph, engine.saver, origin.thread_id, context, stream=options))
+    player.target.metadata, player.head = trace_metadata(plan), run.checkpoint_id
+    place = player.next_location()
     try:
-        yield from player.turn(edit_written(session.aims, place, fed), settings_of(config), config=config)  # type: ignore[arg-type]
+        yield from player.turn(edit_written(replay.bindings, place, fed), settings_of(config), config=config)  # type: ignore[arg-type]
     finally:
-        session.is_over = True
-    after = yield from blocking(engine.close_thread, origin, session, partial(_continued, run.trust))
-    if isinstance(session.ending, ReplayError):
-        session.ending.run = after
-    if session.ending is not None and not isinstance(session.ending, Stop):
-        raise session.ending
+        replay.is_over = True
+    after = yield from blocking(engine.close_thread, origin, replay, partial(_continued, run.trust))
+    if isinstance(replay.ending, ReplayError):
+        replay.ending.run = after
+    if replay.ending is not None and not isinstance(replay.ending, Stop):
+        raise replay.ending
     if player.error is not None:
         raise player.error
 
@@ -177,11 +178,11 @@ def _continued(before: Trust | None, now: Trust) -> Trust:
 
 def _plan_conversation(engine: Engine, run: Run) -> Plan:
     """Its own record is all in the past, so the whole of it is kept and none of it served."""
-    source = engine.source(run)
-    tape: Tape = source.tape
-    branch = engine.branch(run.branch_id) if run.branch_id else None
+    base_run = BaseRun(engine.history, run)
+    tree: RunTree = base_run.tree
+    branch = engine.history.branch(run.branch_id) if run.branch_id else None
     policy = engine.policy.overridden_by(branch.policy if branch else None)
-    aims = [aim for aim in engine.inherited_aims(run) if aim.is_standing]
-    for aim in aims:
-        aim.inherited = False
-    return engine.plan(source, policy, Cut(tape, tape.length), aims, branch_id=run.branch_id)
+    bindings = [binding for binding in inherited_bindings(engine.history, run) if binding.is_standing]
+    for binding in bindings:
+        binding.inherited = False
+    return engine.plan(base_run, policy, ForkPoint(tree, tree.length), bindings, branch_id=run.branch_id)

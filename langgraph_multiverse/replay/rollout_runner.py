@@ -6,16 +6,20 @@ from typing import Any
 
 from langgraph_multiverse.errors import DivergenceError, ReplayError, UsageError
 from langgraph_multiverse.exports.untrusted import require_given
+from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import (
     At,
     Given,
     PolicyLike,
     as_policy,
+    bind_all,
+    fork,
+    fork_point_at,
     parse_all,
 )
 from langgraph_multiverse.history.runs import RunLike
-from langgraph_multiverse.interventions.bound import Aim
-from langgraph_multiverse.interventions.fork_point import Cut
+from langgraph_multiverse.interventions.bound import BoundIntervention
+from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.merkle import build_run
 from langgraph_multiverse.journal.sinks import MemorySink
 from langgraph_multiverse.records.branch import Branch
@@ -24,10 +28,10 @@ from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.invoker import Venue
+from langgraph_multiverse.replay.invoker import GraphTarget
 from langgraph_multiverse.replay.savers import Scratch
-from langgraph_multiverse.replay.starts import Start, first_feed, start_before, start_within
-from langgraph_multiverse.replay.state import Meter, Plan, Session, Stop
+from langgraph_multiverse.replay.starts import Start, first_turn, start_before, start_within
+from langgraph_multiverse.replay.state import Meter, Plan, ReplayState, Stop
 from langgraph_multiverse.replay.tracing import trace_metadata
 from langgraph_multiverse.replay.turns import Player
 from langgraph_multiverse.sync_async import Work, blocking
@@ -36,51 +40,51 @@ MAX_STARTS = 200
 """How many copies of the state a stage keeps. A rollout between two runs the kept steps again, from the record."""
 
 
-class Stage:
+class RolloutRunner:
     """A run that is known to replay, from which rollouts start at any step without paying for those before it."""
 
     def __init__(self, engine: Engine, plan: Plan, policy: ReplayPolicy) -> None:
         self.engine = engine
         self.strict_plan = plan
-        self.source = plan.source
-        self.run = plan.source.run
+        self.base_run = plan.base_run
+        self.run = plan.base_run.run
         self.policy = policy
         self.starts: dict[int, Start] = {}
         """By the index of the step that they come just before."""
         self._indices: list[int] = []
-        self._aims: dict[Any, tuple[list[Aim], Cut]] = {}
+        self._bindings: dict[Any, tuple[list[BoundIntervention], ForkPoint]] = {}
 
     def rehearse(self) -> Work[None]:
-        source, engine = self.source, self.engine
-        first = yield from blocking(start_before, source, source.tape.feeds[0], engine.graph.channels)
+        base_run, engine = self.base_run, self.engine
+        first = yield from blocking(start_before, base_run, base_run.tree.turns[0], engine.graph.channels)
         self.starts[0] = first
-        session = Session(self.strict_plan, MemorySink())
-        player = self._player(session, trace=False)
+        replay = ReplayState(self.strict_plan, MemorySink())
+        player = self._player(replay, trace=False)
         stride = len(self.run.steps) // MAX_STARTS + 1
 
         def keep_start(loop: Any) -> None:
-            feed = session.feed
-            number = session.own.feeds[-1].root.number_of(loop.step)
-            layer = feed.root.layers.get(number) if feed and number > session.own.feeds[-1].root.depth else None
-            if feed and layer and not source.has_stateful_subgraph:
+            turn = replay.turn
+            number = replay.own.turns[-1].root.number_of(loop.step)
+            layer = turn.root.layers.get(number) if turn and number > replay.own.turns[-1].root.depth else None
+            if turn and layer and not base_run.has_stateful_subgraph:
                 index = min(attempts[0].index for attempts in layer.values())
                 due = index >= next(reversed(self.starts)) + stride
-                if due and (start := start_within(loop, feed, tuple(session.own.entries), player.carried_on)):
+                if due and (start := start_within(loop, turn, tuple(replay.own.entries), player.carried_on)):
                     self.starts[index] = start
 
-        session.on_superstep = keep_start
+        replay.on_superstep = keep_start
         replayed = yield from self._play(player, first)
-        if isinstance(session.ending, Exception) and not isinstance(session.ending, Stop):
-            if isinstance(session.ending, ReplayError):
-                session.ending.run = replayed
-            raise session.ending
+        if isinstance(replay.ending, Exception) and not isinstance(replay.ending, Stop):
+            if isinstance(replay.ending, ReplayError):
+                replay.ending.run = replayed
+            raise replay.ending
         if replayed.root_hash != self.run.root_hash:
             raise DivergenceError(messages.unfaithful(self.run, replayed), replayed)
         self._indices = sorted(self.starts)
 
-    def _player(self, session: Session, *, trace: bool) -> Player:
+    def _player(self, replay: ReplayState, *, trace: bool) -> Player:
         engine = self.engine
-        venue = Venue(
+        target = GraphTarget(
             engine.graph,
             Scratch(engine.saver),
             self.run.thread_id,
@@ -88,27 +92,27 @@ class Stage:
             in_memory=True,
             traced=trace,
         )
-        venue.metadata = trace_metadata(session.plan) if trace else {}
-        return Player(session, venue)
+        target.metadata = trace_metadata(replay.plan) if trace else {}
+        return Player(replay, target)
 
     def _play(self, player: Player, start: Start) -> Work[Run]:
-        session = player.session
+        replay = player.replay
         try:
-            yield from self.engine.runnable(session.source, player.play(start))
+            yield from self.engine.runnable(replay.base_run, player.play(start))
         finally:
-            session.is_over = True
-        run = build_run(session.own, self.run.thread_id, player.final_values(), base_thread_id=self.run.thread_id)
-        return run.model_copy(update={"trust": session.trust(run)})
+            replay.is_over = True
+        run = build_run(replay.own, self.run.thread_id, player.final_values(), base_thread_id=self.run.thread_id)
+        return run.model_copy(update={"trust": replay.trust(run)})
 
-    def _aim(self, interventions: tuple[Intervention, ...], at: At) -> tuple[list[Aim], Cut]:
-        cut = self.engine.cut_at(self.source, at)
-        key = interventions, cut and cut.order
-        if key not in self._aims:
-            self._aims[key] = self.engine.aim(self.source, interventions, cut, whole=True)
-        return self._aims[key]
+    def _bind(self, interventions: tuple[Intervention, ...], at: At) -> tuple[list[BoundIntervention], ForkPoint]:
+        fork_point = fork_point_at(self.base_run, at)
+        key = interventions, fork_point and fork_point.order
+        if key not in self._bindings:
+            self._bindings[key] = bind_all(self.base_run, interventions, fork_point, whole=True)
+        return self._bindings[key]
 
     def fork_point(self, interventions: Iterable[Given]) -> int:
-        return self._aim(parse_all(interventions), None)[1].index
+        return self._bind(parse_all(interventions), None)[1].index
 
     def rollout(
         self,
@@ -120,36 +124,36 @@ class Stage:
         trace: bool = False,
     ) -> Work[Run]:
         own = parse_all(interventions)
-        aims, cut = self._aim(own, at)
+        bindings, fork_point = self._bind(own, at)
         stated = self.policy if policy is None else self.policy.overridden_by(as_policy(policy))
-        plan = self.engine.plan(self.source, stated, cut, [*self.strict_plan.aims, *aims], meter=meter)
-        start = self.starts[self._indices[bisect_right(self._indices, cut.index) - 1]]
-        session = Session(plan, MemorySink(), start.entries)
-        run = yield from self._play(self._player(session, trace=trace), start)
-        if isinstance(session.ending, UsageError):
-            raise session.ending
-        run.tape.notes["rollout"] = own, cut, stated
+        plan = self.engine.plan(self.base_run, stated, fork_point, [*self.strict_plan.bindings, *bindings], meter=meter)
+        start = self.starts[self._indices[bisect_right(self._indices, fork_point.index) - 1]]
+        replay = ReplayState(plan, MemorySink(), start.entries)
+        run = yield from self._play(self._player(replay, trace=trace), start)
+        if isinstance(replay.ending, UsageError):
+            raise replay.ending
+        run.tree.notes["rollout"] = own, fork_point, stated
         return run
 
     def keep(self, rolled: Run, name: str | None = None, branch: Branch | None = None) -> Work[Run]:
         """Store a rollout as a replay of a branch, new unless one is given. It makes no live call."""
         engine = self.engine
-        own, cut, policy = rolled.tape.notes["rollout"]
+        own, fork_point, policy = rolled.tree.notes["rollout"]
         if branch is None:
-            at = cut.call_id or cut.index
-            branch = yield from blocking(engine.fork, self.run, own, at=at, name=name or "rollout", policy=policy)
-        aims = [
-            aim.for_replay(inherited=True)
-            for aim in (*self.strict_plan.aims, *self._aim(own, branch.call or branch.step)[0])
-        ]
-        source = engine.source(rolled)
+            at = fork_point.call_id or fork_point.index
+            branch = yield from blocking(
+                fork, engine.history, self.run, own, at=at, name=name or "rollout", policy=policy
+            )
+        shaping = (*self.strict_plan.bindings, *self._bind(own, branch.call or branch.step)[0])
+        bindings = [binding.for_replay(inherited=True) for binding in shaping]
+        base_run = BaseRun(engine.history, rolled)
         # A rollout's own turns have no stored checkpoints, but those before its fork point are the base run's.
-        first = first_feed(self.source, cut.index)
+        first = first_turn(self.base_run, fork_point.index)
         plan = engine.plan(
-            source,
+            base_run,
             ReplayPolicy(models="recorded"),
-            Cut(rolled.tape, first.index),
-            aims,
+            ForkPoint(rolled.tree, first.index),
+            bindings,
             branch_id=branch.id,
             strict=True,
             keeps_sources=True,
@@ -161,11 +165,13 @@ class Stage:
             return partial_run
 
 
-def open_stage(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[Stage]:
+def open_runner(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[RolloutRunner]:
     """Raises unless the run replays as it was recorded."""
     given = as_policy(policy)
     plan = yield from blocking(engine.plan_replay, run, given.overridden_by(ReplayPolicy(models="recorded")))
-    stage = Stage(engine, plan, engine.policy.overridden_by(ReplayPolicy(models="resample")).overridden_by(given))
-    require_given(engine, stage.run, stage.policy, (), engine.graph)
-    yield from stage.rehearse()
-    return stage
+    runner = RolloutRunner(
+        engine, plan, engine.policy.overridden_by(ReplayPolicy(models="resample")).overridden_by(given)
+    )
+    require_given(engine.history, runner.run, runner.policy, (), engine.graph)
+    yield from runner.rehearse()
+    return runner

@@ -7,25 +7,25 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.errors import BlockedCallError, DivergenceError, MultiverseError
-from langgraph_multiverse.history.base_run import Source
-from langgraph_multiverse.interventions.bound import Aim, Place
-from langgraph_multiverse.interventions.fork_point import Cut
+from langgraph_multiverse.history.base_run import BaseRun
+from langgraph_multiverse.interventions.bound import BoundIntervention, Location
+from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.interventions.states import STATE_KINDS
 from langgraph_multiverse.journal.entries import Entry
-from langgraph_multiverse.journal.message_ids import IdDealer, messages_in
+from langgraph_multiverse.journal.message_ids import IdAssigner, messages_in
 from langgraph_multiverse.journal.requests import Conversation
 from langgraph_multiverse.journal.sinks import Sink
 from langgraph_multiverse.journal.state import bare
-from langgraph_multiverse.journal.tree import Feed, Tape, TapeCall, TapeStep
+from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep, Turn
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
-from langgraph_multiverse.replay.guard.patches import ACTIVE, Stopped
-from langgraph_multiverse.replay.matcher import Record
+from langgraph_multiverse.replay.guard.scope import SCOPE, Action, Stopped
+from langgraph_multiverse.replay.matcher import CallMatcher
 from langgraph_multiverse.sync_async import Work
 
 T = TypeVar("T")
 
-SESSION = "__multiverse_session"
+REPLAY_KEY = "__multiverse_session"
 """The `configurable` key under which a graph's nodes and subgraphs find the replay that they run in."""
 
 
@@ -37,7 +37,7 @@ class Halt(Stopped):
     """Carries the end of a replay out of the graph."""
 
 
-class Detour(Stopped):
+class NodeStopped(Stopped):
     """Leaves a node's code just before it reaches outside."""
 
 
@@ -57,10 +57,10 @@ class Meter(Protocol):
 class Plan:
     """What to replay, and how."""
 
-    source: Source
+    base_run: BaseRun
     policy: ReplayPolicy
-    cut: Cut
-    aims: Sequence[Aim] = ()
+    fork_point: ForkPoint
+    bindings: Sequence[BoundIntervention] = ()
     branch_id: str | None = None
     strict: bool = False
     """The run itself rather than a branch: it ends where the record ends."""
@@ -71,7 +71,7 @@ class Plan:
 
 
 @dataclass
-class Tally:
+class ReplayCounts:
     model_calls: int = 0
     tokens: int = 0
     steps: int = 0
@@ -82,31 +82,35 @@ class Tally:
     live_error: str | None = None
 
 
-class Session:
+class ReplayState:
     is_real = False
     """Whether this goes on in the real thread, where all that is not served is live."""
 
     def __init__(self, plan: Plan, sink: Sink, prefix: Sequence[Entry] = ()) -> None:
         self.plan = plan
-        self.source = plan.source
+        self.base_run = plan.base_run
         self.policy = plan.policy
         self.sink = sink
-        self.own = Tape(prefix)
-        self.record = Record(plan.source, plan.cut)
-        skipped = Cut(plan.source.tape, self.own_length()) if prefix and any(a.earlier for a in plan.aims) else None
-        self.aims = [aim.for_replay(skipped) for aim in plan.aims]
-        self.new_aims = [aim for aim in self.aims if not aim.inherited]
-        self.edits_state = any(isinstance(aim.intervention, STATE_KINDS) for aim in self.aims)
-        self.dealer = IdDealer(plan.source.ids)
+        self.own = RunTree(prefix)
+        self.matcher = CallMatcher(plan.base_run, plan.fork_point)
+        skipped = (
+            ForkPoint(plan.base_run.tree, self.own_length())
+            if prefix and any(a.earlier for a in plan.bindings)
+            else None
+        )
+        self.bindings = [binding.for_replay(skipped) for binding in plan.bindings]
+        self.new_bindings = [binding for binding in self.bindings if not binding.inherited]
+        self.edits_state = any(isinstance(binding.intervention, STATE_KINDS) for binding in self.bindings)
+        self.id_assigner = IdAssigner(plan.base_run.ids)
         self.conversations: dict[tuple[str, ...], Conversation] = {}
         self.lock = threading.RLock()
-        self.tally = Tally()
+        self.counts = ReplayCounts()
         self.diverged = False
         self.ending: MultiverseError | Stop | None = None
-        self.feed: Feed | None = None
-        """The recorded feed that is being played."""
-        self.cut_off: Feed | None = None
-        """That feed, once the replay has come to where a crash or a cancellation ended it."""
+        self.turn: Turn | None = None
+        """The recorded turn that is being played."""
+        self.cut_off: Turn | None = None
+        """That turn, once the replay has come to where a crash or a cancellation ended it."""
         self.loop: Any = None
         self.ends_in_memory = False
         """Whether the turn under way is a rollout's last, whose final checkpoint nothing would read."""
@@ -135,23 +139,25 @@ class Session:
     def take_ids(self, checkpoint: Any) -> None:
         """Note the message ids that the state holds when the replay starts."""
         values = [bare(value) for value in checkpoint["channel_values"].values()] if checkpoint else []
-        self.dealer.taken.update(message.id for message in messages_in(values) if message.id)
+        self.id_assigner.taken.update(message.id for message in messages_in(values) if message.id)
 
     def own_length(self) -> int:
-        return sum(1 + sum(step.is_shown for step in feed.root.walk()) for feed in self.own.feeds)
+        return sum(1 + sum(step.is_shown for step in turn.root.walk()) for turn in self.own.turns)
 
-    def place(self, step: TapeStep, moment: Any, kind: str | None = None, call: TapeCall | None = None) -> Place:
-        return Place(moment, step.address, step.path, step.feed.turn, kind, call.label if call else None, self.diverged)
+    def location(self, step: TreeStep, moment: Any, kind: str | None = None, call: TreeCall | None = None) -> Location:
+        return Location(
+            moment, step.address, step.path, step.turn.number, kind, call.label if call else None, self.diverged
+        )
 
-    def where(self, step: TapeStep) -> str:
-        recorded = self.record.counterpart(step)
+    def where(self, step: TreeStep) -> str:
+        recorded = self.matcher.counterpart(step)
         with self.lock:
             index = recorded.index if recorded else self.own_length() - 1
         return f"step {index} ({'/'.join(step.path)})"
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, location: Location) -> bool:
         """Whether a model call stays as recorded even under `resample`, because its answer is what gets patched."""
-        return any(aim.patches_answer_at(place) for aim in self.new_aims)
+        return any(binding.patches_answer_at(location) for binding in self.new_bindings)
 
     def halt(self, ending: MultiverseError | Stop) -> NoReturn:
         with self.lock:
@@ -159,26 +165,31 @@ class Session:
         raise Halt
 
     def block(self, name: str, message: str) -> NoReturn:
-        self.tally.blocked = self.tally.blocked or name
+        self.counts.blocked = self.counts.blocked or name
         self.halt(BlockedCallError(message))
 
     def diverge(self, message: str) -> NoReturn:
         self.halt(DivergenceError(message))
+
+    def refuse_handler(self, action: Action) -> None:
+        if action.by_handler and not self.is_real:
+            # An ordinary error, which LangChain logs: a handler only watches, so the replay goes on without it.
+            raise BlockedCallError(f"A replay does not let a callback handler make {action} again.")
 
     def check(self) -> None:
         """End the replay if it has been halted, whatever became of that exception in the graph's own code."""
         if self.ending is not None:
             raise Halt
 
-    def note_miss(self, step: TapeStep, what: str, policy: ReplayPolicy) -> None:
+    def note_miss(self, step: TreeStep, what: str, policy: ReplayPolicy) -> None:
         self.diverged = True
         if policy.drift == "stop":
             self.halt(Stop(f'{self.where(step)} left the record by calling {what}, and the policy has drift="stop".'))
 
     def count_step(self) -> None:
         with self.lock:
-            self.tally.steps += 1
-            if (limit := self.policy.max_steps) is not None and self.tally.steps > limit:
+            self.counts.steps += 1
+            if (limit := self.policy.max_steps) is not None and self.counts.steps > limit:
                 self.halt(Stop(f"The replay reached its limit of {limit} steps after the fork point (max_steps)."))
 
     def permitted(self, work: Callable[[], Work[T]]) -> Work[T]:
@@ -187,66 +198,66 @@ class Session:
         return (yield from self.in_permit(work))
 
     def in_permit(self, work: Callable[[], Work[T]]) -> Work[T]:
-        token = ACTIVE.set(Permit(self))
+        token = SCOPE.set(Permit(self))
         try:
             return (yield from work())
         finally:
-            ACTIVE.reset(token)
+            SCOPE.reset(token)
 
     def live_model(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
-        policy, tally = self.policy, self.tally
+        policy, counts = self.policy, self.counts
         with self.lock:
-            if policy.max_model_calls is not None and tally.model_calls >= policy.max_model_calls:
+            if policy.max_model_calls is not None and counts.model_calls >= policy.max_model_calls:
                 self.halt(
                     Stop(
                         f"The replay reached its limit of {policy.max_model_calls} live model calls (max_model_calls)."
                     )
                 )
-            if policy.max_tokens is not None and tally.tokens >= policy.max_tokens:
+            if policy.max_tokens is not None and counts.tokens >= policy.max_tokens:
                 self.halt(
-                    Stop(f"The replay has used {tally.tokens} tokens; its limit is {policy.max_tokens} (max_tokens).")
+                    Stop(f"The replay has used {counts.tokens} tokens; its limit is {policy.max_tokens} (max_tokens).")
                 )
-            tally.model_calls += 1
+            counts.model_calls += 1
         meter = self.plan.meter
         try:
             result = yield from self.permitted((lambda: meter.call(attempt, request, reply)) if meter else attempt)
         except Stop as stop:
             self.halt(stop)
         except Exception as error:
-            tally.live_error = f"{type(error).__name__}: {error}"
+            counts.live_error = f"{type(error).__name__}: {error}"
             raise
         with self.lock:
-            tally.live_error = None
-            tally.tokens += tokens_of(reply(result))
+            counts.live_error = None
+            counts.tokens += tokens_of(reply(result))
         return result
 
     def trust(self, run: Run) -> Trust:
-        tally, calls = self.tally, [call for call in run.calls if call.source != "recorded" or call.stale]
+        counts, calls = self.counts, [call for call in run.calls if call.source != "recorded" or call.stale]
         by_source = {
             source: tuple(call.id for call in calls if call.source == source)
             for source in ("live", "stub", "simulated")
         }
         return Trust(
-            faithful=run.root_hash == self.source.run.root_hash and not tally.escaped and self.ending is None,
+            faithful=run.root_hash == self.base_run.run.root_hash and not counts.escaped and self.ending is None,
             live=by_source["live"],
             stubbed=by_source["stub"],
             simulated=by_source["simulated"],
             stale_tools=tuple(dict.fromkeys(call.name for call in calls if call.stale)),
-            fired=tuple(aim.position for aim in self.new_aims if aim.fired),
-            unfired=tuple(aim.position for aim in self.new_aims if not aim.fired),
-            served_nodes=tuple(dict.fromkeys(tally.served_nodes)),
-            turns_after_divergence=tuple(dict.fromkeys(tally.late_turns)),
-            escaped=tuple(tally.escaped),
-            blocked=tally.blocked,
-            live_error=tally.live_error,
+            fired=tuple(binding.position for binding in self.new_bindings if binding.fired),
+            unfired=tuple(binding.position for binding in self.new_bindings if not binding.fired),
+            served_nodes=tuple(dict.fromkeys(counts.served_nodes)),
+            turns_after_divergence=tuple(dict.fromkeys(counts.late_turns)),
+            escaped=tuple(counts.escaped),
+            blocked=counts.blocked,
+            live_error=counts.live_error,
         )
 
 
 class Permit:
     """What the guard asks during a live call that the policy allows."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, replay: ReplayState) -> None:
+        self.replay = replay
 
-    def outbound(self, action: str) -> None:
-        """Anything goes."""
+    def outbound(self, action: Action) -> None:
+        self.replay.refuse_handler(action)

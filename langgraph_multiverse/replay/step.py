@@ -11,14 +11,14 @@ from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import repeatable
 from langgraph_multiverse.compat.graphs import skip_subgraphs, subgraph_number
 from langgraph_multiverse.hashing import request_digest
-from langgraph_multiverse.interventions.bound import Aim, Place
+from langgraph_multiverse.interventions.bound import BoundIntervention, Location
 from langgraph_multiverse.interventions.dry_run import reaches
-from langgraph_multiverse.interventions.responses import Action, faults
+from langgraph_multiverse.interventions.responses import CallDetails, faults
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_response
-from langgraph_multiverse.journal.tree import Scope, TapeCall, TapeStep
-from langgraph_multiverse.replay.state import Detour, Session
+from langgraph_multiverse.journal.tree import Scope, TreeCall, TreeStep
+from langgraph_multiverse.replay.state import NodeStopped, ReplayState
 from langgraph_multiverse.sync_async import Work, sleep
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ T = TypeVar("T")
 _PATIENCE = 5.0
 
 
-class Playing:
+class StepReplay:
     __slots__ = (
         "claimed",
         "drawn",
@@ -35,37 +35,37 @@ class Playing:
         "on_record",
         "payload_patched",
         "recorded",
-        "session",
+        "replay",
         "step",
         "stopped_before",
     )
 
-    def __init__(self, session: Session, frame: StepFrame, step: TapeStep) -> None:
-        self.session = session
+    def __init__(self, replay: ReplayState, frame: StepFrame, step: TreeStep) -> None:
+        self.replay = replay
         self.frame = frame
         self.step = step
-        self.recorded = session.record.counterpart(step)
-        self.is_kept = session.plan.cut.keeps(step.address)
+        self.recorded = replay.matcher.counterpart(step)
+        self.is_kept = replay.plan.fork_point.keeps(step.address)
         self.on_record = True
         """Whether all its calls so far are as recorded."""
         self.payload_patched = False
         self.stopped_before: str | None = None
         """The side effect of its own that the guard stopped."""
-        self.claimed: set[TapeCall] = set()
+        self.claimed: set[TreeCall] = set()
         self.drawn: dict[tuple[str, str], int] = {}
         if step.leftovers and self.recorded:
             # It ran already, but a sibling's failure ended the turn before its writes were saved.
-            session.record.used.difference_update(self.recorded.calls)
+            replay.matcher.used.difference_update(self.recorded.calls)
 
     def stands_for(
         self, kind: str, name: str | None, inside: str, fits: Callable[[CallEntry], bool]
-    ) -> TapeCall | None:
+    ) -> TreeCall | None:
         """The recorded call in this one's position, whether or not its request is the same."""
         if self.stopped_before:
-            raise Detour  # Its code swallowed the first one, so whatever it asks now is beside the point.
+            raise NodeStopped  # Its code swallowed the first one, so whatever it asks now is beside the point.
         if self.recorded is None:
             return None
-        with self.session.lock:
+        with self.replay.lock:
             candidates = [
                 call
                 for call in self.recorded.calls
@@ -81,35 +81,37 @@ class Playing:
             self.claimed.add(chosen)
             return chosen
 
-    def stands_for_action(self, kind: str, name: str, inside: str, arguments: Any) -> TapeCall | None:
+    def stands_for_action(self, kind: str, name: str, inside: str, arguments: Any) -> TreeCall | None:
         return self.stands_for(kind, name, inside, lambda entry: entry.request_hash == request_digest(arguments))
 
-    def lookup(self, frame: CallFrame, hint: TapeCall | None) -> TapeCall | None:
+    def lookup(self, frame: CallFrame, hint: TreeCall | None) -> TreeCall | None:
         """The recorded call that answers this one, now marked as used."""
-        record = self.session.record
-        with self.session.lock:
-            found = record.find(frame, self.step, hint)
-            if found is None and hint and record.is_kept(hint) and hint not in record.used:
+        matcher = self.replay.matcher
+        with self.replay.lock:
+            found = matcher.find(frame, self.step, hint)
+            if found is None and hint and matcher.is_kept(hint) and hint not in matcher.used:
                 # What lies before the fork point is history, even if a clock or a code change has altered the request.
                 frame.take_request_of(hint.entry)
                 found = hint
             if found:
-                record.used.add(found)
+                matcher.used.add(found)
             return found
 
-    def release(self, call: TapeCall | None) -> None:
+    def release(self, call: TreeCall | None) -> None:
         if call:
-            self.session.record.used.discard(call)
+            self.replay.matcher.used.discard(call)
 
-    def aims_for(self, recorded: TapeCall | None) -> list[Aim]:
-        return self.session.new_aims if recorded else self.session.aims
+    def bindings_for(self, recorded: TreeCall | None) -> list[BoundIntervention]:
+        return self.replay.new_bindings if recorded else self.replay.bindings
 
     def leave_record(self) -> None:
         self.on_record = False
-        self.session.diverged = True
+        self.replay.diverged = True
 
-    def inject(self, frame: CallFrame, place: Place, action: Action, recorded: TapeCall | None) -> Work[None]:
-        for fault in faults(self.aims_for(recorded), place, action):
+    def inject(
+        self, frame: CallFrame, location: Location, action: CallDetails, recorded: TreeCall | None
+    ) -> Work[None]:
+        for fault in faults(self.bindings_for(recorded), location, action):
             yield from sleep(fault.delay)
             if fault.error is not None:
                 self.release(recorded)  # A retry is served what this call would have got.
@@ -120,17 +122,17 @@ class Playing:
         frame.source, frame.served = "patched", None
         self.leave_record()
 
-    def linger(self, recorded: TapeCall) -> Work[None]:
+    def linger(self, recorded: TreeCall) -> Work[None]:
         """A call that its step gave up on does not answer before the step gives up again."""
         if (recorded.entry.extra or {}).get("unfinished"):
             yield from sleep(recorded.entry.duration + _PATIENCE)
 
-    def serve(self, frame: CallFrame, recorded: TapeCall) -> Any:
+    def serve(self, frame: CallFrame, recorded: TreeCall) -> Any:
         """The recorded outcome, as fresh objects. What happened inside the call is put on this run's record too."""
         entry = recorded.entry
         frame.served = entry
-        frame.source = entry.source if self.session.plan.keeps_sources else "recorded"
-        if self.session.plan.keeps_sources:
+        frame.source = entry.source if self.replay.plan.keeps_sources else "recorded"
+        if self.replay.plan.keeps_sources:
             frame.extra.update(entry.extra or {})
         if recorded.step is not self.recorded:
             self.leave_record()
@@ -142,27 +144,27 @@ class Playing:
             raise rebuild(entry.error)
         return exact_response(entry)
 
-    def repeat(self, recorded: TapeStep, label: str, new_label: str) -> None:
+    def repeat(self, recorded: TreeStep, label: str, new_label: str) -> None:
         """Record again, without running them, the unused calls and subgraphs inside a call or a whole step."""
-        with self.session.lock:
+        with self.replay.lock:
             self._repeat_within(recorded, self.frame.entry.id, label, new_label, self.step)
 
     def _repeat_within(
-        self, recorded: TapeStep, step_id: int, label: str, new_label: str, own: TapeStep | None
+        self, recorded: TreeStep, step_id: int, label: str, new_label: str, own: TreeStep | None
     ) -> None:
-        session, recorder = self.session, self.frame.recorder
+        replay, recorder = self.replay, self.frame.recorder
         for call in recorded.calls:
-            if call.entry.inside != label or (own and call in session.record.used):
+            if call.entry.inside != label or (own and call in replay.matcher.used):
                 continue
-            session.record.used.add(call)
+            replay.matcher.used.add(call)
             entry = call.entry._replace(
                 turn=recorder.turn, id=next(recorder.ids), step=step_id, inside=new_label, run_id=None
             )
-            if not session.plan.keeps_sources:
+            if not replay.plan.keeps_sources:
                 entry = entry._replace(source="recorded", extra=repeatable(entry) or None)
             recorder.emit(entry)
-            if entry.kind == "store" and session.store_view:
-                session.store_view.repeat(entry)
+            if entry.kind == "store" and replay.store_view:
+                replay.store_view.repeat(entry)
             self._repeat_within(recorded, step_id, call.label, call.label, own)
         for name, scope in recorded.scopes.items():
             owner, _, number = name.rpartition("/")
@@ -183,7 +185,7 @@ class Playing:
 
     def ask_again(self, asker: tuple[Any, ...], questions: Sequence[Any]) -> None:
         """Raise the question that a served tool raised, if it did."""
-        asked = self.session.asked
+        asked = self.replay.asked
         # LangGraph matches answers to a task's questions by position, so the answered ones come first.
         for question in asked.get(asker, ()):
             interrupt(question)
@@ -192,7 +194,7 @@ class Playing:
             interrupt(questions[0][1].thaw())
         asked.pop(asker, None)
 
-    def pass_on(self, questions: Sequence[Any], nested: Iterable[TapeStep]) -> None:
+    def pass_on(self, questions: Sequence[Any], nested: Iterable[TreeStep]) -> None:
         """Raise the questions of served subgraph steps, under the ids that those steps are on record with."""
         if any(step.end and step.end.questions for step in nested if questions):
             raise GraphInterrupt([Interrupt(question.thaw(), id) for id, question, _ in questions])
@@ -202,18 +204,20 @@ class Playing:
         while True:
             interrupt(questions[0][1].thaw())
 
-    def is_reached(self, calls: Iterable[TapeCall], steps: Iterable[TapeStep] = (), *, but: Any = ()) -> bool:
+    def is_reached(self, calls: Iterable[TreeCall], steps: Iterable[TreeStep] = (), *, but: Any = ()) -> bool:
         """Whether an intervention is aimed at something among recorded calls and steps."""
-        aims = [aim for aim in self.session.new_aims if not isinstance(aim.intervention, but)]
-        inner, nested = (list(calls), list(steps)) if aims else ([], [])
-        return bool(inner or nested) and any(reaches(self.session.source, aim, inner, nested) for aim in aims)
+        bindings = [binding for binding in self.replay.new_bindings if not isinstance(binding.intervention, but)]
+        inner, nested = (list(calls), list(steps)) if bindings else ([], [])
+        return bool(inner or nested) and any(
+            reaches(self.replay.base_run, binding, inner, nested) for binding in bindings
+        )
 
-    def has_same_state(self, recorded: TapeStep, fields: Collection[str] | None) -> bool:
-        session = self.session
-        if self.is_kept or session.is_real or (not session.diverged and recorded is self.recorded):
+    def has_same_state(self, recorded: TreeStep, fields: Collection[str] | None) -> bool:
+        replay = self.replay
+        if self.is_kept or replay.is_real or (not replay.diverged and recorded is self.recorded):
             return True
-        with session.lock:
-            return session.record.same_state(self.step, recorded, fields)
+        with replay.lock:
+            return replay.matcher.same_state(self.step, recorded, fields)
 
     def has_same_input(self) -> bool:
         start = self.step.start
@@ -221,12 +225,12 @@ class Playing:
             return bool(
                 self.recorded and self.recorded.start.payload_hash == start.payload_hash and not self.payload_patched
             )
-        reads = getattr(self.session.nodes.get(start.ns, {}).get(start.node), "channels", None)
+        reads = getattr(self.replay.nodes.get(start.ns, {}).get(start.node), "channels", None)
         return self.has_same_state(self.recorded, reads if isinstance(reads, list) else None)
 
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
-        session = self.session
-        with session.lock:
+        replay = self.replay
+        with replay.lock:
             draws = self.recorded.draws if self.recorded else []
             position = self.drawn.get((frame.label, kind), 0)
             while position < len(draws) and (draws[position].inside, draws[position].kind) != (frame.label, kind):
@@ -235,8 +239,8 @@ class Playing:
             if position < len(draws):
                 value: Any = draws[position].value
                 if kind == "time":
-                    session.clock = value, time.monotonic()
-            elif kind == "time" and not session.is_real:
+                    replay.clock = value, time.monotonic()
+            elif kind == "time" and not replay.is_real:
                 value = self._running_time()
             else:
                 value = fresh()
@@ -245,16 +249,16 @@ class Playing:
 
     def _running_time(self) -> float:
         """Past the end of the record, the clock runs on from the recorded time."""
-        session = self.session
+        replay = self.replay
         known = (
-            self.recorded.start.time if self.recorded else (session.feed or session.source.tape.feeds[-1]).start.time
+            self.recorded.start.time if self.recorded else (replay.turn or replay.base_run.tree.turns[-1]).start.time
         )
         now = time.monotonic()
-        if session.clock is None or session.clock[0] + now - session.clock[1] < known:
-            session.clock = known, now
-        return session.clock[0] + now - session.clock[1]
+        if replay.clock is None or replay.clock[0] + now - replay.clock[1] < known:
+            replay.clock = known, now
+        return replay.clock[0] + now - replay.clock[1]
 
 
-def playing_of(frame: Frame | None) -> Playing | None:
-    playing: Playing | None = frame.step.replay if frame and frame.step else None
-    return playing
+def running_step(frame: Frame | None) -> StepReplay | None:
+    running: StepReplay | None = frame.step.replay if frame and frame.step else None
+    return running

@@ -13,10 +13,10 @@ _PROVIDER_USAGE = ("token_usage", "usage")
 
 def trace_metadata(plan: Plan) -> dict[str, Any]:
     facts = {
-        "base_run": plan.source.run.thread_id,
+        "base_run": plan.base_run.run.thread_id,
         "branch": plan.branch_id,
-        "fork_step": plan.cut.index,
-        "interventions": [_outline(aim.intervention.to_mapping()) for aim in plan.aims],
+        "fork_step": plan.fork_point.index,
+        "interventions": [_outline(binding.intervention.to_mapping()) for binding in plan.bindings],
     }
     return {f"multiverse_{name}": value for name, value in facts.items() if value not in (None, [])}
 

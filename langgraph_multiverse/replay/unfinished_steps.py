@@ -8,8 +8,8 @@ from langgraph.errors import GraphInterrupt
 
 from langgraph_multiverse.compat.graphs import ERROR_HANDLER
 from langgraph_multiverse.journal.failures import rebuild
-from langgraph_multiverse.journal.tree import Scope, TapeStep
-from langgraph_multiverse.replay.step import Playing
+from langgraph_multiverse.journal.tree import Scope, TreeStep
+from langgraph_multiverse.replay.step import StepReplay
 from langgraph_multiverse.sync_async import Work, sleep
 
 _SIBLING_WAIT = 2.0
@@ -22,39 +22,39 @@ _TIMEOUT: Any = [
 ]
 
 
-def end_as_recorded(playing: Playing) -> Work[None]:
+def end_as_recorded(running: StepReplay) -> Work[None]:
     """Raise if the base run ended before this step did, and what ended it holds in the replay too."""
-    session, recorded = playing.session, playing.recorded
-    if session.is_real or session.diverged or (recorded and recorded.status != "stopped"):
+    replay, recorded = running.replay, running.recorded
+    if replay.is_real or replay.diverged or (recorded and recorded.status != "stopped"):
         return
-    beside = _recorded_beside(playing, playing.step)
+    beside = _recorded_beside(running, running.step)
     if failed := next((step for step in beside if step.status == "failed" and _was_fatal(step)), None):
-        yield from _wait(playing, lambda: failed.address in session.failing)
-        if failed.address in session.failing:
-            _cut_off(playing)
+        yield from _wait(running, lambda: failed.address in replay.failing)
+        if failed.address in replay.failing:
+            _cut_off(running)
             # Unlike an error, this frees the worker without cancelling the steps that wait for one.
             raise GraphInterrupt
     elif recorded and _timed_out(recorded):
-        _cut_off(playing)
-        yield from _wait_for(playing, beside, "completed", "failed")
-        end = recorded.feed.ends[recorded.start.turn]
+        _cut_off(running)
+        yield from _wait_for(running, beside, "completed", "failed")
+        end = recorded.turn.ends[recorded.start.turn]
         raise rebuild(end.error if end.error and end.error[0] == _TIMEOUT[0] else _TIMEOUT)
-    elif recorded and (session.plan.strict or playing.is_kept or recorded.feed is not session.source.tape.feeds[-1]):
-        _cut_off(playing)
-        yield from _wait_for(playing, beside, "completed", "failed")
-        if recorded.feed.status == "stopped":
-            session.cut_off = recorded.feed
+    elif recorded and (replay.plan.strict or running.is_kept or recorded.turn is not replay.base_run.tree.turns[-1]):
+        _cut_off(running)
+        yield from _wait_for(running, beside, "completed", "failed")
+        if recorded.turn.status == "stopped":
+            replay.cut_off = recorded.turn
         raise GraphInterrupt
 
 
-def let_siblings_finish(playing: Playing) -> Work[None]:
+def let_siblings_finish(running: StepReplay) -> Work[None]:
     """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
-    if playing.recorded and playing.recorded.status == "failed":
-        playing.session.failing.add(playing.step.address)
-        yield from _wait_for(playing, _alongside(playing.recorded), "completed")
+    if running.recorded and running.recorded.status == "failed":
+        running.replay.failing.add(running.step.address)
+        yield from _wait_for(running, _alongside(running.recorded), "completed")
 
 
-def went_on_by_chance(recorded: TapeStep) -> bool:
+def went_on_by_chance(recorded: TreeStep) -> bool:
     """Whether its subgraph went on from whichever parallel steps had been saved when an earlier turn failed."""
     if recorded.status != "completed" or not recorded.scopes:
         return False
@@ -64,62 +64,62 @@ def went_on_by_chance(recorded: TapeStep) -> bool:
     return any(_siblings(inner) for step in failed for inner in list(step.walk())[1:])
 
 
-def _cut_off(playing: Playing) -> None:
-    playing.frame.cut = True
-    if playing.recorded:
-        playing.repeat(playing.recorded, "", "")
+def _cut_off(running: StepReplay) -> None:
+    running.frame.is_cut_off = True
+    if running.recorded:
+        running.repeat(running.recorded, "", "")
 
 
-def _wait_for(playing: Playing, recorded: list[TapeStep], *statuses: str) -> Work[None]:
+def _wait_for(running: StepReplay, recorded: list[TreeStep], *statuses: str) -> Work[None]:
     wanted = {s.address for s in recorded if s.status in statuses and not s.start.node.startswith(ERROR_HANDLER)}
-    return _wait(playing, lambda: wanted <= {step.address for step in _alongside(playing.step) if step.end})
+    return _wait(running, lambda: wanted <= {step.address for step in _alongside(running.step) if step.end})
 
 
-def _wait(playing: Playing, is_over: Callable[[], bool]) -> Work[None]:
+def _wait(running: StepReplay, is_over: Callable[[], bool]) -> Work[None]:
     deadline = time.monotonic() + _SIBLING_WAIT
-    while not (is_over() or playing.session.diverged) and time.monotonic() < deadline:
+    while not (is_over() or running.replay.diverged) and time.monotonic() < deadline:
         yield from sleep(0.001)
 
 
-def _recorded_beside(playing: Playing, step: TapeStep) -> list[TapeStep]:
+def _recorded_beside(running: StepReplay, step: TreeStep) -> list[TreeStep]:
     """What ran in parallel with a step in the base run, where the step itself may never have started."""
-    session = playing.session
-    outer = step.outer and session.record.counterpart(step.outer)
+    replay = running.replay
+    outer = step.outer and replay.matcher.counterpart(step.outer)
     if step.outer is None:
-        scope = session.feed.root if session.feed else None
+        scope = replay.turn.root if replay.turn else None
     else:
         scope = outer.scopes.get(step.start.scope) if outer else None
     layer = _layer(scope, step.scope.number_of(step.start.superstep)) if scope else []
-    uncles = _recorded_beside(playing, step.outer) if step.outer and step.is_task else []
+    uncles = _recorded_beside(running, step.outer) if step.outer and step.is_task else []
     return [each for each in (*layer, *uncles) if each.address != step.address and each is not outer]
 
 
-def _was_fatal(failed: TapeStep) -> bool:
-    end = failed.outer.end if failed.outer else failed.feed.ends.get(failed.start.turn)
+def _was_fatal(failed: TreeStep) -> bool:
+    end = failed.outer.end if failed.outer else failed.turn.ends.get(failed.start.turn)
     return end is None or end.status in ("failed", "stopped")
 
 
-def _alongside(step: TapeStep) -> list[TapeStep]:
+def _alongside(step: TreeStep) -> list[TreeStep]:
     """What a step's failure cancels. A `@task` shares its runner with the nodes beside the one that called it."""
     return [*_siblings(step), *(_alongside(step.outer) if step.outer and step.is_task else ())]
 
 
-def _siblings(step: TapeStep) -> list[TapeStep]:
+def _siblings(step: TreeStep) -> list[TreeStep]:
     own = _attempts(step)[-1]
     return [each for each in _layer(step.scope, step.scope.number_of(step.start.superstep)) if each is not own]
 
 
-def _layer(scope: Scope, number: int) -> list[TapeStep]:
+def _layer(scope: Scope, number: int) -> list[TreeStep]:
     return [attempts[-1] for attempts in list(scope.layers.get(number, {}).values()) if attempts]
 
 
-def _attempts(step: TapeStep) -> list[TapeStep]:
+def _attempts(step: TreeStep) -> list[TreeStep]:
     return step.scope.slot(step.start.superstep, step.start.node, step.start.indices)[1]
 
 
-def _timed_out(recorded: TapeStep) -> bool:
+def _timed_out(recorded: TreeStep) -> bool:
     """A node's `timeout` cancels it without telling its callbacks why, and the turn goes on or fails."""
-    end = recorded.feed.ends.get(recorded.start.turn)
+    end = recorded.turn.ends.get(recorded.start.turn)
     cancelled = recorded.end is not None and recorded.end.error[:1] == ["CancelledError"]
     if end is None or not cancelled:
         return False

@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from langgraph_multiverse.store.db.database import Session
-from langgraph_multiverse.store.db.group_commit import Line
+from langgraph_multiverse.store.db.group_commit import CommitQueue
 from langgraph_multiverse.store.journal import Batch
-from langgraph_multiverse.store.log import Entry, Log, Tools
+from langgraph_multiverse.store.log import Log, LogEntry, Tools
 from langgraph_multiverse.store.shared import Shared
 
 logger = logging.getLogger("langgraph_multiverse")
@@ -17,7 +17,7 @@ logger = logging.getLogger("langgraph_multiverse")
 class Opening:
     """A thread, locked for writing. It has no `log` if it is new or was deleted."""
 
-    def __init__(self, session: Session, tools: Tools, name: str, expected: Entry | None = None) -> None:
+    def __init__(self, session: Session, tools: Tools, name: str, expected: LogEntry | None = None) -> None:
         self._arguments = (session, tools, name)
         self.log = Log.find(session, tools, name, lock=True, expected=expected)
         self.horizon = self.log.horizon if self.log else Log.grave(session, tools, name)
@@ -33,20 +33,20 @@ class Opening:
         return self.log
 
 
-class Change(NamedTuple):
+class PendingWrite(NamedTuple):
     apply: Callable[[Opening], bool]  # Adds rows, and says whether it did.
     is_flush: bool = False
 
 
-def commit(shared: Shared, tools: Tools, name: str, change: Change) -> bool:
+def commit(shared: Shared, tools: Tools, name: str, change: PendingWrite) -> bool:
     with shared.lock:
         if (line := shared.lines.get(name)) is None:
-            line = shared.lines[name] = Line()
+            line = shared.lines[name] = CommitQueue()
     written: bool = line.join(change, partial(_commit, shared, tools, name))
     return written
 
 
-def _commit(shared: Shared, tools: Tools, name: str, changes: list[Change]) -> list[bool]:
+def _commit(shared: Shared, tools: Tools, name: str, changes: list[PendingWrite]) -> list[bool]:
     flushing = any(change.is_flush for change in changes)
     buffer = shared.buffers.get(name)
     batch = Batch(buffer[:]) if buffer else None

@@ -19,7 +19,7 @@ from langgraph_multiverse.store.codec.freezing import Freezer
 from langgraph_multiverse.store.codec.inert import InertSerializer
 from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node, links_of, pack, tagged, unpack
 from langgraph_multiverse.store.codec.thawing import thaw
-from langgraph_multiverse.store.codec.untrusted import GUARDED, Guarding, Schemas
+from langgraph_multiverse.store.codec.untrusted import GUARDED, Schemas, UntrustedReader
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES
 
 MAX_EXPANDED_BYTES = 512 * 2**20
@@ -68,7 +68,7 @@ class Inspector:
     def __init__(self, freezer: Freezer, *, trusted: bool) -> None:
         self._freezer = freezer
         self._trusted = trusted
-        self._inert = Guarding(InertSerializer(), Schemas())
+        self._inert = UntrustedReader(InertSerializer(), Schemas())
         self._blobs: list[_Value] = []
         self._messages: dict[bytes, _Value] = {}
 

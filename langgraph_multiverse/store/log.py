@@ -33,7 +33,7 @@ INDEX_SPACE, JOURNAL_SPACE, TRANSCRIPT_SPACE = b"\xfd", b"\xfe", b"\xff"
 _ROW_BYTES = 400  # A larger record would spill out of its SQLite page, so it becomes a blob.
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """The columns of a thread's own row that a transaction starts from."""
 
     id: int
@@ -47,8 +47,8 @@ class Entry(NamedTuple):
     horizon: bytes | None  # The latest checkpoint of a deleted thread of this name.
 
 
-_FIND = f"SELECT {', '.join(Entry._fields)} FROM multiverse_threads WHERE name = ?"
-_UNCHANGED = f"SELECT 1 FROM multiverse_threads WHERE ({', '.join(Entry._fields[:6])}) = ({marks(6)}) FOR UPDATE"
+_FIND = f"SELECT {', '.join(LogEntry._fields)} FROM multiverse_threads WHERE name = ?"
+_UNCHANGED = f"SELECT 1 FROM multiverse_threads WHERE ({', '.join(LogEntry._fields[:6])}) = ({marks(6)}) FOR UPDATE"
 
 
 class Tools(NamedTuple):
@@ -93,7 +93,7 @@ class Log:
             self.mask,
             self.head,
             self.horizon,
-        ) = Entry._make(entry)
+        ) = LogEntry._make(entry)
         self.segments = Segments(session, tools.blobs, self.id, name, self.mask, count, total)
         self._empty = not self.segments.count
         self._rows: list[tuple[Any, ...]] = []
@@ -101,7 +101,7 @@ class Log:
 
     @classmethod
     def find(
-        cls, session: Session, tools: Tools, name: str, *, lock: bool = False, expected: Entry | None = None
+        cls, session: Session, tools: Tools, name: str, *, lock: bool = False, expected: LogEntry | None = None
     ) -> Self | None:
         if expected and session.assume(_UNCHANGED, expected[:6]):
             return cls(session, tools, name, expected)
@@ -128,9 +128,9 @@ class Log:
         )
         return found[0][0] if found else None
 
-    def entry(self) -> Entry:
+    def entry(self) -> LogEntry:
         sums = (self.state_sum, self.journal_sum, self.segments.count, self.segments.total)
-        return Entry(self.id, self._counter, *sums, self.mask, self.head, self.horizon)
+        return LogEntry(self.id, self._counter, *sums, self.mask, self.head, self.horizon)
 
     def add(self, kind: int, space: bytes, item: bytes, record: Node) -> tuple[int, bytes]:
         """Add a row, to be written by `save`. Returns its number and its stored bytes."""
@@ -169,7 +169,7 @@ class Log:
             self.session,
             self.tools,
             self.name,
-            Entry(self.id, self._counter, 0, 0, 0, 0, self.mask, None, self.horizon),
+            LogEntry(self.id, self._counter, 0, 0, 0, 0, self.mask, None, self.horizon),
         )
         for row, record in records:
             fresh.add(row.kind, row.space, row.item, record)

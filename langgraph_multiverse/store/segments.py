@@ -22,7 +22,7 @@ NUMBER_BITS = 32
 Entry = bytes | list[Any]  # A large blob's address, or a small blob's pieces.
 
 
-class _Memory:
+class _RecentBlobs:
     """What this process knows of a thread's numbers. It is the key to those facts in the cache.
 
     A thread's blobs are identified by the XOR of their rows' checksums. After a rollback, or a write by
@@ -51,7 +51,7 @@ class Segments:
         self._thread = thread
         self._label = label
         self._key = key
-        self._claimed: _Memory | None = None
+        self._claimed: _RecentBlobs | None = None
         self._read: dict[int, Entry] = {}
         self._numbers: dict[bytes, int] = {}
         self._stream: Stream | None = None
@@ -153,22 +153,22 @@ class Segments:
             raise damaged(f"Thread {self._label!r}", "has lost a blob")
         return small
 
-    def _new_memory(self) -> _Memory:
-        self._blobs.cache.put(self._thread, memory := _Memory(self.total), SEGMENT_BYTES)
+    def _new_memory(self) -> _RecentBlobs:
+        self._blobs.cache.put(self._thread, memory := _RecentBlobs(self.total), SEGMENT_BYTES)
         return memory
 
-    def _claim(self) -> _Memory:
-        memory: _Memory | None = self._blobs.cache.get(self._thread)
+    def _claim(self) -> _RecentBlobs:
+        memory: _RecentBlobs | None = self._blobs.cache.get(self._thread)
         while memory is None or not memory.tip.pop(self.total, False):
             memory = self._new_memory()
         self._claimed = memory
         return memory
 
-    def _learn(self, memory: _Memory, number: int, blob: Node) -> None:
+    def _learn(self, memory: _RecentBlobs, number: int, blob: Node) -> None:
         self._blobs.cache.put((memory, number), blob, len(blob.data))
         self._blobs.cache.put((memory, blob.address), number, 0)
 
-    def _append(self, memory: _Memory, blob: Node) -> int:
+    def _append(self, memory: _RecentBlobs, blob: Node) -> int:
         stream = self._stream or self._open_stream(memory)
         if blob.large:
             self.large[blob.address] = blob
@@ -182,7 +182,7 @@ class Segments:
             stream.restart()
         return number
 
-    def _open_stream(self, memory: _Memory) -> Stream:
+    def _open_stream(self, memory: _RecentBlobs) -> Stream:
         stream = self._blobs.streams.get(memory)
         if stream is None or stream.text is not memory.text:
             unfinished = self.count % SEGMENT_BLOBS

@@ -18,11 +18,11 @@ from langgraph_multiverse.store.codec.freezing import Seen
 from langgraph_multiverse.store.codec.nodes import Node
 from langgraph_multiverse.store.codec.untrusted import Schemas
 from langgraph_multiverse.store.db.database import Database, T, is_postgres
-from langgraph_multiverse.store.db.group_commit import Line
+from langgraph_multiverse.store.db.group_commit import CommitQueue
 from langgraph_multiverse.store.db.schema import open_schema
 from langgraph_multiverse.store.db.sqlite import Mode, Sqlite
 from langgraph_multiverse.store.journal import Buffered
-from langgraph_multiverse.store.log import Entry
+from langgraph_multiverse.store.log import LogEntry
 
 CACHE_BYTES = 12 * 2**20  # Of each generation of each of the two caches.
 WORKERS = 8
@@ -53,10 +53,10 @@ class Shared:
         self.schemas = Schemas()
         self.seen = Seen(Cache(CACHE_BYTES), Cache(CACHE_BYTES))
         self.blobs = Blobs(self.sealer, self.seen.blobs)
-        self.entries: Cache[Entry | None] = Cache(2**20)  # Each thread's own row, as we last saw it.
+        self.entries: Cache[LogEntry | None] = Cache(2**20)  # Each thread's own row, as we last saw it.
         self.lock = threading.Lock()  # Guards the next three.
         self.buffers: dict[str, list[Buffered]] = {}
-        self.lines: WeakValueDictionary[str, Line[Any]] = WeakValueDictionary()
+        self.lines: WeakValueDictionary[str, CommitQueue[Any]] = WeakValueDictionary()
         self.watchers: dict[str, tuple[Watcher, ...]] = {}
         # The rest tells a new run on a deleted thread's id from the old run's late writes.
         self.unloaded: set[str] = set()

@@ -91,7 +91,7 @@ def thread_ids(session: Session) -> list[str]:
     return [thread_id for (thread_id,) in session.query(sql)]
 
 
-class Source:
+class StockDatabase:
     def __init__(self, database: Database, serde: SerializerProtocol) -> None:
         self._database = database
         self._serde = serde

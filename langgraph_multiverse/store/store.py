@@ -15,8 +15,8 @@ from langgraph_multiverse.store.codec.freezing import Freezer
 from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import MAX_VALUE_BYTES, pack, record
 from langgraph_multiverse.store.codec.thawing import Frozen
-from langgraph_multiverse.store.codec.untrusted import Guarding
-from langgraph_multiverse.store.committing import Change, Opening, commit
+from langgraph_multiverse.store.codec.untrusted import UntrustedReader
+from langgraph_multiverse.store.committing import Opening, PendingWrite, commit
 from langgraph_multiverse.store.db.database import Session, T, batches
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
 from langgraph_multiverse.store.shared import Shared, Watcher
@@ -36,7 +36,7 @@ class Store:
         self.shared = shared
         self.location = shared.database.location
         # Whole rows and blobs are encrypted, after the inner serializer's bytes have been deduplicated.
-        self.serde = Guarding(serde.serde if isinstance(serde, EncryptedSerializer) else serde, shared.schemas)
+        self.serde = UntrustedReader(serde.serde if isinstance(serde, EncryptedSerializer) else serde, shared.schemas)
         self.tools = Tools(shared.sealer, shared.blobs, Freezer(self.serde, shared.sealer, shared.seen))
         self._database = shared.database
 
@@ -63,7 +63,7 @@ class Store:
         name = str(thread_id)
         if name in self.shared.buffers:
             revive = name in self.shared.restarted
-            self.write(name, Change(lambda opening: bool(opening.create(revive=revive)), is_flush=True))
+            self.write(name, PendingWrite(lambda opening: bool(opening.create(revive=revive)), is_flush=True))
 
     def flush_all(self) -> None:
         for name in list(self.shared.buffers):
@@ -219,7 +219,7 @@ class Store:
         """The thread, locked for writing and created if need be. None if it was deleted and stays so."""
         return Opening(session, self.tools, name).create(revive=revive)
 
-    def write(self, name: str, change: Change) -> bool:
+    def write(self, name: str, change: PendingWrite) -> bool:
         return commit(self.shared, self.tools, name, change)
 
     def _existing(self, session: Session, name: str) -> Log:

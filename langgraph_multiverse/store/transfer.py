@@ -30,7 +30,7 @@ _RUN_FIELD = {CHECKPOINT: 3, JOURNAL: 0}
 PackedRow = tuple[int, bytes, bytes, bytes]
 
 
-class Row(NamedTuple):
+class PortableRow(NamedTuple):
     kind: int
     space: bytes
     item: bytes
@@ -46,24 +46,24 @@ class Document(NamedTuple):
 class Thread(NamedTuple):
     name: str
     owner: str | None
-    rows: list[Row]
+    rows: list[PortableRow]
     documents: Sequence[Document]
     mark: Document
     """Left on a thread that was written from outside, and on no other."""
 
 
-def rows_of(store: Store, name: str) -> list[Row]:
+def rows_of(store: Store, name: str) -> list[PortableRow]:
     store.flush(name)
     if (rows := store.read(name, _rows)) is None:
         raise NotFoundError(f"Thread {name!r} is no longer in {store.location}.")
     return rows
 
 
-def _rows(log: Log) -> list[Row]:
-    return [Row(row.kind, row.space, row.item, node) for row, node in log.records(log.rows())]
+def _rows(log: Log) -> list[PortableRow]:
+    return [PortableRow(row.kind, row.space, row.item, node) for row, node in log.records(log.rows())]
 
 
-def packed(threads: Iterable[list[Row]]) -> tuple[list[bytes], list[list[PackedRow]]]:
+def packed(threads: Iterable[list[PortableRow]]) -> tuple[list[bytes], list[list[PackedRow]]]:
     """The blobs, and each thread's rows. A pointer holds a blob's position, since addresses are keyed."""
     threads = list(threads)
     blobs = _blobs_below(row.record for rows in threads for row in rows)
@@ -76,7 +76,7 @@ def packed(threads: Iterable[list[Row]]) -> tuple[list[bytes], list[list[PackedR
     return [renumbered(blob) for blob in blobs.values()], rows
 
 
-def _without_run(row: Row) -> Node:
+def _without_run(row: PortableRow) -> Node:
     """The key of the LangChain run that wrote a row means something to its own database alone."""
     if row.kind not in _RUN_FIELD or fields_of(row.record.data)[_RUN_FIELD[row.kind]] is None:
         return row.record
@@ -87,15 +87,15 @@ def _without_run(row: Row) -> Node:
 
 def unpacked(
     store: Store, blobs: Iterable[bytes], threads: Iterable[Iterable[PackedRow]], *, trusted: bool
-) -> list[list[Row]]:
+) -> list[list[PortableRow]]:
     """What `packed` gave, checked and addressed for this store. Nothing is written."""
     inspector = Inspector(store.tools.freezer, trusted=trusted)
     for blob in blobs:
         inspector.blob(blob)
-    return [[Row(*row[:3], inspector.row(row[0], row[3])) for row in rows] for rows in threads]
+    return [[PortableRow(*row[:3], inspector.row(row[0], row[3])) for row in rows] for rows in threads]
 
 
-def entries_of(store: Store, row: Row) -> list[Any]:
+def entries_of(store: Store, row: PortableRow) -> list[Any]:
     """The entries of a journal row, as `Store.journal` gives them."""
 
     def frozen(_: int, data: bytes) -> Frozen:
@@ -172,7 +172,7 @@ def add(store: Store, threads: Sequence[Thread]) -> None:
     store.shared.database.write(job)
 
 
-def _missing(store: Store, log: Log, thread: Thread, *, may_grow: bool) -> list[Row]:
+def _missing(store: Store, log: Log, thread: Thread, *, may_grow: bool) -> list[PortableRow]:
     """A thread that was itself loaded may grow by a later export. No other is ever added to."""
     present = _rows(log)
     same = all(_identity(ours) == _identity(theirs) for ours, theirs in zip(present, thread.rows, strict=False))
@@ -187,7 +187,7 @@ def _missing(store: Store, log: Log, thread: Thread, *, may_grow: bool) -> list[
     return missing
 
 
-def _identity(row: Row) -> Any:
+def _identity(row: PortableRow) -> Any:
     """Checkpoint ids and turn tokens are random, so two threads share them only if one is a copy of the other."""
     entries = fields_of(row.record.data)[1:] if row.kind == JOURNAL else ()
     return row[:3], [entry[:2] for entry in entries]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from langgraph_multiverse.store.codec.ids import pack_name, sort_key
 from langgraph_multiverse.store.codec.nodes import Node
-from langgraph_multiverse.store.committing import Change, Opening, logger
+from langgraph_multiverse.store.committing import Opening, PendingWrite, logger
 from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
 from langgraph_multiverse.store.store import Store
@@ -33,7 +33,7 @@ def put_checkpoint(
         log.add(CHECKPOINT, *place, record)
         return True
 
-    if store.write(name, Change(change)):
+    if store.write(name, PendingWrite(change)):
         for early in shared.early_writes.get((name, place)) or ():
             put_writes(store, name, place, early)
         return True
@@ -60,7 +60,7 @@ def put_writes(store: Store, name: str, place: Place, record: Node) -> None:
         log.add(WRITES, *place, record)
         return True
 
-    store.write(name, Change(change))
+    store.write(name, PendingWrite(change))
 
 
 def copy_thread(store: Store, source: str, target: str) -> None:

@@ -194,7 +194,7 @@ def test_an_export_holds_no_secret_and_nothing_to_check_a_guess_against(tmp_path
     for name in ("one.json", "other.json"):
         mv, run = recorded(act)
         assert b"hunter2" not in repr(file_format.decode(mv.export(run, tmp_path / name).read_bytes())).encode()
-        marks.append({mark for call in run.tape.steps[-1].calls for mark in call.entry.extra["withheld"][1]})
+        marks.append({mark for call in run.tree.steps[-1].calls for mark in call.entry.extra["withheld"][1]})
     assert run.calls[1].request == {"what": [{"user": "ada"}, "postgresql://example.test"]}
     assert marks[0] and marks[0].isdisjoint(marks[1])
 

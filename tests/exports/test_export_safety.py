@@ -260,7 +260,7 @@ def test_a_loaded_record_that_trips_the_replay_is_blamed_but_the_users_own_error
     run = other.load(mv.export(run, path))
     with pytest.raises(ZeroDivisionError):
         other.replay(other.fork(run, InputPatch(pointer="/topic", value="other")), policy={"human": lambda _: 1 / 0})
-    run.tape.feeds[0].start = run.tape.feeds[0].start._replace(tuples=[False, ["absent", [True]]])
+    run.tree.turns[0].start = run.tree.turns[0].start._replace(tuples=[False, ["absent", [True]]])
     with pytest.raises(CorruptionError, match="came from a file"):
         other.replay(run)
 

@@ -60,6 +60,6 @@ def test_anything_has_a_gist_of_one_short_line(data):
 
 @given(DATA, st.sampled_from(["E", "1", "/", "."]))
 def test_a_match_points_to_its_value(data, query):
-    for match in tree.search(tree.Node("", "", data), query)[0]:
+    for match in tree.search(tree.StateItem("", "", data), query)[0]:
         assert resolve_pointer(data, match.node.pointer) is match.node.value
         assert query.lower() in (match.text or match.node.key).lower()

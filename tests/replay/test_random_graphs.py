@@ -1,7 +1,7 @@
 import pytest
 
 from langgraph_multiverse import Multiverse
-from langgraph_multiverse.replay.rollout_runner import open_stage
+from langgraph_multiverse.replay.rollout_runner import open_runner
 from langgraph_multiverse.sync_async import run_sync
 from tests.support.random_graphs import RandomGraph
 from tests.support.shapes import World, assert_reproduces
@@ -17,6 +17,6 @@ def test_a_random_graph_replays_forks_and_rolls_out_as_it_ran(seed):
     world.live.clear()
     assert_reproduces(mv.replay(run), run)
     assert_reproduces(mv.replay(mv.fork(run, at=middle)), run)
-    stage = run_sync(open_stage(mv.engine, run))
-    assert run_sync(stage.rollout(at=middle, policy={"models": "reuse"})).root_hash == run.root_hash
+    runner = run_sync(open_runner(mv.engine, run))
+    assert run_sync(runner.rollout(at=middle, policy={"models": "reuse"})).root_hash == run.root_hash
     assert world.live == []

@@ -11,7 +11,7 @@ from langgraph_multiverse import (
     ToolResultSubstitution,
 )
 from langgraph_multiverse.hashing import canonical
-from langgraph_multiverse.replay.rollout_runner import open_stage
+from langgraph_multiverse.replay.rollout_runner import open_runner
 from langgraph_multiverse.sync_async import run_sync
 from tests.support.shapes import SHAPES, assert_reproduces, record_shape
 
@@ -32,10 +32,10 @@ def test_an_unpatched_fork_at_any_step_or_call_reproduces_the_base(name, mode):
 def test_edits_in_place_survive_in_forks_and_in_an_analysis_rollouts(mode):
     world, mv, run = record_shape("edits_in_place", mode)
     world.live.clear()
-    stage = run_sync(open_stage(mv.engine, run))
+    runner = run_sync(open_runner(mv.engine, run))
     for step in run.steps:
         assert mv.replay(mv.fork(run, at=step)).values["profile"] == {"visits": 6}
-        assert run_sync(stage.rollout(at=step.index, policy={"models": "reuse"})).root_hash == run.root_hash
+        assert run_sync(runner.rollout(at=step.index, policy={"models": "reuse"})).root_hash == run.root_hash
     assert world.live == []
 
 
@@ -134,7 +134,7 @@ def test_a_patch_inside_a_tool_that_is_no_sub_agent_needs_leave_to_run_it():
 def test_every_shape_can_be_analysed_and_replayed_however_often_it_saved(name, mode):
     world, mv, run = record_shape(name, mode)
     world.live.clear()
-    stage = run_sync(open_stage(mv.engine, run))
-    assert run_sync(stage.rollout(at=len(run.steps) // 2, policy={"models": "reuse"})).root_hash == run.root_hash
+    runner = run_sync(open_runner(mv.engine, run))
+    assert run_sync(runner.rollout(at=len(run.steps) // 2, policy={"models": "reuse"})).root_hash == run.root_hash
     assert_reproduces(mv.replay(mv.replay(run)), run)
     assert world.live == []

@@ -159,7 +159,7 @@ def test_the_saver_carries_on_after_the_server_restarts():
 
 
 def test_a_commit_whose_answer_is_lost_is_not_written_twice(monkeypatch):
-    send = postgres._Session.send
+    send = postgres._PostgresSession.send
     failures = [psycopg.OperationalError("the connection was lost")]
 
     def send_and_lose_the_answer(session):
@@ -169,7 +169,7 @@ def test_a_commit_whose_answer_is_lost_is_not_written_twice(monkeypatch):
             raise failures.pop()
 
     with MultiverseSaver(new_database()) as saver:
-        monkeypatch.setattr(postgres._Session, "send", send_and_lose_the_answer)
+        monkeypatch.setattr(postgres._PostgresSession, "send", send_and_lose_the_answer)
         saver.store.append("t", ["once"])
         put(saver, thread(), {"n": 1})
         assert (failures, saver.store.journal("t"), len(list(saver.list(None)))) == ([], [["once"]], 1)

@@ -13,23 +13,28 @@ from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, parse_intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run
-from langgraph_multiverse.replay.rollout_runner import Stage
+from langgraph_multiverse.replay.rollout_runner import RolloutRunner
 from langgraph_multiverse.sync_async import Work
 
 
-class Subject:
+class AnalysedRun:
     def __init__(
-        self, run: Run, stage: Stage, verifier: Verifier, options: Settings, answer: Callable[[Any], Any] | None
+        self,
+        run: Run,
+        runner: RolloutRunner,
+        verifier: Verifier,
+        options: Settings,
+        answer: Callable[[Any], Any] | None,
     ) -> None:
         self.run = run
-        self.stage = stage
+        self.runner = runner
         self._verifier = verifier
         self._answer = answer
-        self._policy = stage.engine.policy.overridden_by(options.policy)
+        self._policy = runner.engine.policy.overridden_by(options.policy)
         self._decisions = decisions(run)
         self._fingerprints: dict[int, tuple[Any, str]] = {}
         judge = fingerprint(verifier.function, verifier.reference_outputs, verifier.threshold, answer)
-        agent = fingerprint(stage.engine.graph, mutable=False), fingerprint(stage.engine.context)
+        agent = fingerprint(runner.engine.graph, mutable=False), fingerprint(runner.engine.context)
         self._key = link(run.root_hash, run.thread_id, judge, *agent, str(options.seed))
 
     def arm(
@@ -39,7 +44,7 @@ class Subject:
         policy: ReplayPolicy | None,
     ) -> Arm:
         parsed = tuple(map(parse_intervention, interventions))
-        first = self.stage.fork_point(parsed) if parsed else 0
+        first = self.runner.fork_point(parsed) if parsed else 0
         at = first if at is None else at
         whole = self._policy.overridden_by(policy)
         # A mask can send an agent round in circles, and one such rollout must not take the whole budget.

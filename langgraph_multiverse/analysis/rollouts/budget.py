@@ -36,7 +36,7 @@ class Reading(NamedTuple):
     models: frozenset[tuple[str, str]] = frozenset()
 
 
-class Meter:
+class BudgetMeter:
     def __init__(self, budget: Budget, largest_call: int = 0) -> None:
         self.budget = budget
         self.calls = 0

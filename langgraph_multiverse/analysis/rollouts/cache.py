@@ -40,7 +40,7 @@ class _Page:
         return odds_of_change(*(tally(outcome.passed for outcome in each) for each in (self.old, self.new)))
 
 
-class Ledger:
+class RolloutCache:
     def __init__(self, store: Any, thread_id: str, *, reuse: bool) -> None:
         self._store = store
         self._thread_id = thread_id

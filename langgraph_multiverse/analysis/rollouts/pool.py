@@ -12,7 +12,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 
-class Crew(Generic[K, T]):
+class TaskPool(Generic[K, T]):
     def __init__(self, size: int) -> None:
         self._pool = futures.ThreadPoolExecutor(size, thread_name_prefix="rollout")
         self._running: dict[Any, K] = {}
@@ -31,7 +31,7 @@ class Crew(Generic[K, T]):
         sound = [future for future in done if future.exception() is None] or list(done)[:1]
         return [(self._running.pop(future), future.result()) for future in sound]
 
-    def dismiss(self) -> Work[None]:
+    def close(self) -> Work[None]:
         """Cancel the tasks, or wait for the threads, so that nothing runs on after the caller has left."""
         if self._running:
             yield from twin(futures.wait, _cancel, list(self._running))

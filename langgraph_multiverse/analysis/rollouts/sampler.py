@@ -6,24 +6,26 @@ import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
-from langgraph_multiverse.analysis.options import Options, checked, default_calls
-from langgraph_multiverse.analysis.rollouts.analysed_run import Subject
-from langgraph_multiverse.analysis.rollouts.budget import Meter
-from langgraph_multiverse.analysis.rollouts.cache import Ledger
+from langgraph_multiverse.analysis.options import Options, checked, default_calls, refuse_unknown
+from langgraph_multiverse.analysis.rollouts.analysed_run import AnalysedRun
+from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
+from langgraph_multiverse.analysis.rollouts.cache import RolloutCache
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, undecided
-from langgraph_multiverse.analysis.rollouts.pool import Crew
+from langgraph_multiverse.analysis.rollouts.pool import TaskPool
 from langgraph_multiverse.analysis.rollouts.workers import WorkerLost, Workers
 from langgraph_multiverse.analysis.stats.statistics import tally
-from langgraph_multiverse.analysis.verifier import Verifier
+from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import MultiverseError, NotFoundError
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Tally
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.rollout_runner import Stage, open_stage
+from langgraph_multiverse.replay.rollout_runner import RolloutRunner, open_runner
 from langgraph_multiverse.replay.state import Stop
 from langgraph_multiverse.sync_async import Work, blocking
 
@@ -48,7 +50,7 @@ class Rollouts:
     def __init__(
         self,
         engine: Engine,
-        verifier: Callable[..., Any],
+        verifier: VerifierLike,
         *,
         task: str,
         answer: Callable[[Any], Any] | None = None,
@@ -59,13 +61,13 @@ class Rollouts:
         self.task = self.phase = task
         self.options = settings = checked(options)
         self.concurrency = settings.concurrency
-        self.meter = Meter(settings.budget)
+        self.meter = BudgetMeter(settings.budget)
         self.rng = random.Random(settings.seed or 0)
         self._verifier = Verifier(verifier, settings.reference_outputs, settings.threshold)
         self._answer = answer
         self._workers = settings.executor and Workers(settings.executor, engine, self.meter, self.concurrency)
-        self._subjects: dict[Run, tuple[Subject, Outcome]] = {}
-        self._ledgers: dict[str, Ledger] = {}
+        self._analysed: dict[Run, tuple[AnalysedRun, Outcome]] = {}
+        self._caches: dict[str, RolloutCache] = {}
         self._outcomes: dict[Arm, list[Outcome]] = defaultdict(list)
         self._passing: dict[Arm, Run] = {}
         self._needs: Counter[str] = Counter()
@@ -95,8 +97,8 @@ class Rollouts:
         try:
             return (yield from analysis())
         except _StartOver as reason:
-            for ledger in self._ledgers.values():
-                yield from blocking(ledger.start_over, outdated=reason.outdated)
+            for cache in self._caches.values():
+                yield from blocking(cache.start_over, outdated=reason.outdated)
         self._outcomes.clear()
         self._needs.clear()
         self.reused = self.undecided = 0
@@ -109,20 +111,20 @@ class Rollouts:
 
     def check(self, run: Run, reference_outputs: Any = None) -> Work[Outcome]:
         """Make sure that the run replays, and judge it. This comes before any arm of that run."""
-        if run not in self._subjects:
+        if run not in self._analysed:
             options, thread_id = self.options, run.thread_id
-            stage = yield from open_stage(self.engine, run, policy=options.policy)
-            subject = Subject(run, stage, self._verifier.given(reference_outputs), options, self._answer)
-            self._subjects[run] = subject, (yield from subject.judge_itself())
-            if thread_id not in self._ledgers:
-                self._ledgers[thread_id] = yield from blocking(
-                    Ledger, self.engine.store, thread_id, reuse=options.reuse
+            runner = yield from open_runner(self.engine, run, policy=options.policy)
+            analysed = AnalysedRun(run, runner, self._verifier.given(reference_outputs), options, self._answer)
+            self._analysed[run] = analysed, (yield from analysed.judge_itself())
+            if thread_id not in self._caches:
+                self._caches[thread_id] = yield from blocking(
+                    RolloutCache, self.engine.store, thread_id, reuse=options.reuse
                 )
             tokens = [call.tokens for call in run.calls if call.kind == "model"]
             self.meter.largest_call = max([self.meter.largest_call, *tokens])
             self._model_calls += len(tokens)
             self.allow(default_calls(self._model_calls))
-        return self._subjects[run][1]
+        return self._analysed[run][1]
 
     def allow(self, calls: int) -> None:
         """Raise the budget to so many calls, unless the caller gave a number."""
@@ -138,8 +140,8 @@ class Rollouts:
         finally:
             self.meter.budget, self._accidents = whole, 0
 
-    def stage(self, run: Run) -> Stage:
-        return self._subjects[run][0].stage
+    def runner(self, run: Run) -> RolloutRunner:
+        return self._analysed[run][0].runner
 
     def arm(
         self,
@@ -148,7 +150,7 @@ class Rollouts:
         at: int | Call | None = None,
         policy: ReplayPolicy | None = None,
     ) -> Arm:
-        return self._subjects[run][0].arm(interventions, at, policy)
+        return self._analysed[run][0].arm(interventions, at, policy)
 
     def outcomes(self, arm: Arm) -> list[Outcome]:
         """What this engine has drawn of the arm so far, without the runs."""
@@ -158,7 +160,7 @@ class Rollouts:
         return tally(outcome.passed for outcome in self._outcomes[arm])
 
     def draw(self, arms: Sequence[Arm], *, reuse: bool = True) -> Work[list[Outcome]]:
-        """One more rollout of each arm listed. Stored ones are taken as far as their ledger allows."""
+        """One more rollout of each arm listed. Stored ones are taken as far as their cache allows."""
         drawn: dict[int, Outcome] = {}
         try:
             while wanted := self._take_stored(arms, drawn, reuse=reuse):
@@ -188,77 +190,77 @@ class Rollouts:
 
     def keep(self, arm: Arm, role: str, rolled: Run, **where: Any) -> Work[Run]:
         """Store a rollout as a thread of its own, for `kept` to find under the same arm and role."""
-        kept: Run = yield from self.stage(arm.run).keep(rolled, **where)
-        self._ledger(arm).keep(f"{arm.key} {role}", kept.thread_id)
-        yield from blocking(self._ledger(arm).save, self.meter.models)
+        kept: Run = yield from self.runner(arm.run).keep(rolled, **where)
+        self._cache(arm).keep(f"{arm.key} {role}", kept.thread_id)
+        yield from blocking(self._cache(arm).save, self.meter.models)
         return kept
 
     def kept(self, arm: Arm, role: str) -> Work[Run | None]:
-        if thread_id := self._ledger(arm).kept(f"{arm.key} {role}"):
+        if thread_id := self._cache(arm).kept(f"{arm.key} {role}"):
             with suppress(NotFoundError):
-                return (yield from blocking(self.engine.run, thread_id))
+                return (yield from blocking(self.engine.history.run, thread_id))
         return None
 
     def publish(self, kind: str, result: A) -> Work[A]:
         """Store a result, so that the console can show it again."""
-        judged = next((run.root_hash for run in self._subjects if run.thread_id == result.thread_id), None)
+        judged = next((run.root_hash for run in self._analysed if run.thread_id == result.thread_id), None)
         result = result.model_copy(update={"root_hash": judged})
         data = result.model_dump(mode="json")
         yield from blocking(self.engine.store.put_document, kind, result.id, result.thread_id, data)
         return result
 
-    def _ledger(self, arm: Arm) -> Ledger:
-        return self._ledgers[arm.run.thread_id]
+    def _cache(self, arm: Arm) -> RolloutCache:
+        return self._caches[arm.run.thread_id]
 
     def _take_stored(self, arms: Sequence[Arm], drawn: dict[int, Outcome], *, reuse: bool) -> list[int]:
         """Returns the slots to roll out next: those that no stored outcome could fill, and one of each other arm."""
-        if any(self._ledger(arm).is_outdated(arm.key, self.meter.models) for arm in set(arms)):
+        if any(self._cache(arm).is_outdated(arm.key, self.meter.models) for arm in set(arms)):
             raise _StartOver(outdated=True)
         empty: dict[Arm, list[int]] = defaultdict(list)
         for slot, arm in enumerate(arms):
             if slot in drawn:
                 continue
-            if reuse and (taken := self._ledger(arm).take(arm.key)):
+            if reuse and (taken := self._cache(arm).take(arm.key)):
                 drawn[slot] = taken[0]
                 self.reused += taken[1]
                 self._note(taken[0])
             else:
                 empty[arm].append(slot)
-        left = {arm: self._ledger(arm).left(arm.key) if reuse else 0 for arm in empty}
+        left = {arm: self._cache(arm).left(arm.key) if reuse else 0 for arm in empty}
         return sorted(slot for arm, slots in empty.items() for slot in slots[: max(1, len(slots) - left[arm])])
 
     def _roll_out(self, arms: Sequence[Arm], waiting: deque[int], drawn: dict[int, Outcome]) -> Work[None]:
-        crew: Crew[int, Outcome] = Crew(self.concurrency)
-        ledgers = {self._ledger(arms[slot]) for slot in waiting}
+        pool: TaskPool[int, Outcome] = TaskPool(self.concurrency)
+        caches = {self._cache(arms[slot]) for slot in waiting}
         try:
-            while waiting or crew.running:
-                while waiting and len(crew.running) < self.concurrency:
+            while waiting or pool.running:
+                while waiting and len(pool.running) < self.concurrency:
                     # A rollout that cannot finish would be paid for and tell nothing.
-                    promised = sum(arms[slot].price for slot in (waiting[0], *crew.running))
+                    promised = sum(arms[slot].price for slot in (waiting[0], *pool.running))
                     if obstacle := self._obstacle(promised):
-                        if crew.running:
+                        if pool.running:
                             break
                         self._needs[obstacle] += 1
                         raise OutOfBudget(obstacle)
-                    yield from crew.start(waiting[0], self._roll(arms[waiting[0]]))
+                    yield from pool.start(waiting[0], self._roll(arms[waiting[0]]))
                     waiting.popleft()
-                for slot, outcome in (yield from crew.finished()):
+                for slot, outcome in (yield from pool.finished()):
                     drawn[slot] = outcome
                     self._rolled += 1
-                    self._ledger(arms[slot]).add(arms[slot].key, outcome)
+                    self._cache(arms[slot]).add(arms[slot].key, outcome)
                     self._note(outcome)
-                for ledger in ledgers:
-                    if ledger.due:
-                        yield from blocking(ledger.save, self.meter.models)
+                for cache in caches:
+                    if cache.due:
+                        yield from blocking(cache.save, self.meter.models)
         except BaseException:
             self.meter.halted.set()
             raise
         finally:
             try:
-                for ledger in ledgers:
-                    yield from blocking(ledger.save, self.meter.models)
+                for cache in caches:
+                    yield from blocking(cache.save, self.meter.models)
             finally:
-                yield from crew.dismiss()
+                yield from pool.close()
                 self.meter.halted.clear()
 
     def _obstacle(self, calls: int) -> str | None:
@@ -284,12 +286,12 @@ class Rollouts:
             report(Progress(task=self.task, phase=self.phase, cost=self.cost, budget=self.budget, **counts))
 
     def _roll(self, arm: Arm, *, here: bool = False) -> Work[Outcome]:
-        subject, trace, started = self._subjects[arm.run][0], self.options.trace, time.time()
+        analysed, trace, started = self._analysed[arm.run][0], self.options.trace, time.time()
         try:
             if self._workers and not here:
-                rolled = yield from self._workers.roll(subject.stage, arm, trace)
+                rolled = yield from self._workers.roll(analysed.runner, arm, trace)
             else:
-                rolled = yield from subject.stage.rollout(
+                rolled = yield from analysed.runner.rollout(
                     arm.interventions, at=arm.at, policy=arm.policy, meter=self.meter, trace=trace
                 )
         except WorkerLost as error:
@@ -297,12 +299,30 @@ class Rollouts:
         except Stop:
             return CUT_SHORT.model_copy(update={"departed": arm.step})
         outcome = undecided(rolled) or (yield from self._judge(arm, rolled))
-        if outcome.passed and rolled.tape is not None:
+        if outcome.passed and rolled.tree is not None:
             self._passing.setdefault(arm, rolled)
-        return subject.described(outcome, arm, rolled, started)
+        return analysed.described(outcome, arm, rolled, started)
 
     def _judge(self, arm: Arm, rolled: Run) -> Work[Outcome]:
         try:
-            return (yield from self.meter.in_time(self._subjects[arm.run][0].judge(arm, rolled)))
+            return (yield from self.meter.in_time(self._analysed[arm.run][0].judge(arm, rolled)))
         except Stop:
             return CUT_SHORT
+
+
+def analyse(
+    engine: Engine,
+    analysis: Callable[..., Work[T]],
+    run: RunLike,
+    verifier: VerifierLike,
+    options: Mapping[str, Any],
+    known: Iterable[str],
+) -> Work[T]:
+    """Carry out `analysis(rollouts, run, **own options)`, with the options that all analyses take in `rollouts`."""
+    refuse_unknown(options, known)
+    shared = {name: value for name, value in options.items() if name in {*Options.__optional_keys__, "answer"}}
+    # An analysis may start over, and an iterator would then be empty.
+    own = {name: list(v) if isinstance(v, Iterator) else v for name, v in options.items() if name not in shared}
+    rollouts = Rollouts(engine, verifier, task=analysis.__name__, **shared)
+    recorded = yield from blocking(engine.history.run, run)
+    return (yield from rollouts.conduct(partial(analysis, rollouts, recorded, **own)))

@@ -19,14 +19,14 @@ from typing import Any
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from langgraph_multiverse.analysis.rollouts.budget import OUT_OF_BUDGET, Meter, Reading
+from langgraph_multiverse.analysis.rollouts.budget import OUT_OF_BUDGET, BudgetMeter, Reading
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports.bundle import dumps, loads
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.rollout_runner import Stage, open_stage
+from langgraph_multiverse.replay.rollout_runner import RolloutRunner, open_runner
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking, run_sync, twin
 
@@ -57,19 +57,19 @@ class Recipe:
 class Site:
     """A stage in this process, and its recipe, which is made only if a job leaves."""
 
-    def __init__(self, engine: Engine, stage: Stage, graph: str | None) -> None:
-        self.engine, self.stage, self._graph = engine, stage, graph
+    def __init__(self, engine: Engine, runner: RolloutRunner, graph: str | None) -> None:
+        self.engine, self.runner, self._graph = engine, runner, graph
 
     @cached_property
     def recipe(self) -> Recipe:
         engine = self.engine
         settings = {"virtual_time": engine.virtual_time, "context": engine.context}
         path = self._graph or _import_path(engine.graph)
-        return Recipe(uuid.uuid4().hex, path, dumps(engine, self.stage.run, replays=False), settings)
+        return Recipe(uuid.uuid4().hex, path, dumps(engine.history, self.runner.run, replays=False), settings)
 
 
 @dataclass(frozen=True)
-class Job:
+class RolloutJob:
     site: Site | Recipe
     rollout: dict[str, Any]
     loan: Budget
@@ -78,27 +78,27 @@ class Job:
     """Keeps an executor that merges equal tasks from merging two samples."""
 
     def __call__(self) -> tuple[Run, Reading]:
-        meter = Meter(self.loan, self.largest_call)
+        meter = BudgetMeter(self.loan, self.largest_call)
         if isinstance(self.site, Site):
-            rolled = run_sync(self.site.stage.rollout(**self.rollout, meter=meter))
+            rolled = run_sync(self.site.runner.rollout(**self.rollout, meter=meter))
         else:
             with _STAGING:
-                stage = _stage(self.site)
-            rolled = run_sync(stage.rollout(**self.rollout, meter=meter)).model_copy(update={"tape": None})
+                runner = _stage(self.site)
+            rolled = run_sync(runner.rollout(**self.rollout, meter=meter)).model_copy(update={"tree": None})
         return rolled, meter.reading
 
     def __reduce__(self) -> tuple[Any, ...]:
         leaving = replace(self, site=self.site.recipe) if isinstance(self.site, Site) else self
-        return Job, tuple(vars(leaving).values())
+        return RolloutJob, tuple(vars(leaving).values())
 
 
 class Workers:
-    def __init__(self, executor: Executor, engine: Engine, meter: Meter, concurrency: int) -> None:
+    def __init__(self, executor: Executor, engine: Engine, meter: BudgetMeter, concurrency: int) -> None:
         self._executor, self._engine, self._meter, self._concurrency = executor, engine, meter, concurrency
         self._sites: dict[Run, Site] = {}
 
-    def roll(self, stage: Stage, arm: Arm, trace: bool) -> Work[Run]:
-        site = self._sites.setdefault(arm.run, Site(self._engine, stage, getattr(self._executor, "graph", None)))
+    def roll(self, runner: RolloutRunner, arm: Arm, trace: bool) -> Work[Run]:
+        site = self._sites.setdefault(arm.run, Site(self._engine, runner, getattr(self._executor, "graph", None)))
         rollout = {"interventions": arm.interventions, "at": arm.at, "policy": arm.policy, "trace": trace}
         meter, problem = self._meter, ""
         for _ in range(ATTEMPTS):
@@ -106,7 +106,7 @@ class Workers:
             loan = yield from meter.lend(arm.price, arm.policy.max_model_calls or 0, self._concurrency)
             spent: Reading | None = Reading()
             try:
-                job = Job(site, rollout, loan, meter.largest_call, uuid.uuid4().hex)
+                job = RolloutJob(site, rollout, loan, meter.largest_call, uuid.uuid4().hex)
                 future = yield from blocking(self._executor.submit, job)
                 spent = None
                 try:
@@ -135,7 +135,7 @@ def _result_of(future: Future[tuple[Run, Reading]]) -> Work[tuple[Run, Reading]]
 
 
 @lru_cache(maxsize=4)
-def _stage(recipe: Recipe) -> Stage:
+def _stage(recipe: Recipe) -> RolloutRunner:
     try:
         found = pkgutil.resolve_name(recipe.graph)
     except (ImportError, AttributeError, ValueError) as error:
@@ -148,7 +148,7 @@ def _stage(recipe: Recipe) -> Stage:
     graph = copy.copy(graph)  # `Pregel.copy` forgets which classes a strict serializer may build.
     graph.checkpointer = MultiverseSaver(":memory:", serde=getattr(graph.checkpointer, "serde", None))
     engine = Engine(graph, **recipe.settings)
-    return run_sync(open_stage(engine, loads(engine, recipe.export, trusted=True)))
+    return run_sync(open_runner(engine, loads(engine.history, recipe.export, trusted=True)))
 
 
 def _import_path(graph: Any) -> str:

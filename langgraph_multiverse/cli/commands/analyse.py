@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import Repeats, RunName, Study, argument, option
+from langgraph_multiverse.cli.options import AnalysisFlags, Repeats, RunName, argument, option
 
 if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
 
 
-def _analyse(terminal: "Terminal", task: str, run: str, study: Study, **own: Any) -> int:
+def _analyse(terminal: "Terminal", task: str, run: str, study: AnalysisFlags, **own: Any) -> int:
     from langgraph_multiverse.cli.analyst import Analyst
 
     analyst = Analyst(terminal, study)
@@ -19,7 +19,7 @@ def _analyse(terminal: "Terminal", task: str, run: str, study: Study, **own: Any
     return exits.of_verdict(found.verdict)
 
 
-def attribute(terminal: "Terminal", run: RunName, study: Study) -> int:
+def attribute(terminal: "Terminal", run: RunName, study: AnalysisFlags) -> int:
     """Find the step or the input that made a run fail.
 
     Exits with 3 if the evidence is too thin for a verdict.
@@ -35,7 +35,7 @@ def attribute(terminal: "Terminal", run: RunName, study: Study) -> int:
 def shapley(
     terminal: "Terminal",
     run: RunName,
-    study: Study,
+    study: AnalysisFlags,
     over: Annotated[str | None, option("--over", "WHAT", "steps (unless given) or inputs.")] = None,
     among: Annotated[
         list[str] | None, option("--among", "WHICH", "A step, or words in an input. All, unless given.")
@@ -65,7 +65,7 @@ def shapley(
 def faithfulness(
     terminal: "Terminal",
     run: RunName,
-    study: Study,
+    study: AnalysisFlags,
     steps: Annotated[list[int] | None, option("--step", "N", "A reasoning step to mask. All, unless given.")] = None,
     mask: Annotated[str | None, option("--mask", "TEXT", "What stands in for masked reasoning.")] = None,
     answer: Annotated[str | None, option("--answer", "MODULE:NAME", "Picks the answer out of the final state.")] = None,
@@ -87,7 +87,7 @@ def faithfulness(
 def drift(
     terminal: "Terminal",
     run: RunName,
-    study: Study,
+    study: AnalysisFlags,
     scorer: Annotated[str | None, option("--state-scorer", "MODULE:NAME", "Scores a state's health, 0 to 1.")] = None,
     repeats: Repeats = None,
 ) -> int:
@@ -105,7 +105,9 @@ def drift(
 
 
 def experiment(
-    terminal: "Terminal", spec: Annotated[Path, argument("SPEC", "A YAML or JSON file of hypotheses.")], study: Study
+    terminal: "Terminal",
+    spec: Annotated[Path, argument("SPEC", "A YAML or JSON file of hypotheses.")],
+    study: AnalysisFlags,
 ) -> int:
     """Try a file's hypotheses, each beside a control.
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import Db, Judge, Policy, Program, RunName, argument, option
+from langgraph_multiverse.cli.options import Db, GraphFlags, PolicyFlags, RunName, VerifierFlags, argument, option
 
 if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
@@ -12,7 +12,9 @@ RunOrBranch = Annotated[str, argument("RUN|BRANCH", "A thread id, a LangSmith tr
 At = Annotated[str | None, option("--at", "STEP", "Just before this step, call or checkpoint.")]
 
 
-def replay(terminal: "Terminal", of: RunOrBranch, program: Program, judge: Judge, policy: Policy) -> int:
+def replay(
+    terminal: "Terminal", of: RunOrBranch, program: GraphFlags, judge: VerifierFlags, policy: PolicyFlags
+) -> int:
     """Run today's code against a record, or run a branch.
 
     A run replays with nothing live, and must do exactly what it did. A branch calls the model where its request is
@@ -34,8 +36,8 @@ def replay(terminal: "Terminal", of: RunOrBranch, program: Program, judge: Judge
 def fork(
     terminal: "Terminal",
     base: RunOrBranch,
-    program: Program,
-    policy: Policy,
+    program: GraphFlags,
+    policy: PolicyFlags,
     interventions: Annotated[
         list[str] | None, argument("[INTERVENTION]...", "Inline JSON, a JSON or YAML file, or - for standard input.")
     ] = None,
@@ -87,7 +89,7 @@ def snapshot(
     terminal.text(f"Snapshot {made.name!r} is {place} of {made.thread_id}.")
 
 
-def resume(terminal: "Terminal", run: RunName, program: Program) -> int:
+def resume(terminal: "Terminal", run: RunName, program: GraphFlags) -> int:
     """Go on with a thread that crashed or failed, for real.
 
     Calls that had finished are served from the record. New model and tool calls are live. Exits with 1 if the run

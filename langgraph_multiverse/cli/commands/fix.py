@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import Proposer, Repeats, Study, argument, option
+from langgraph_multiverse.cli.options import AnalysisFlags, ProposerFlag, Repeats, argument, option
 from langgraph_multiverse.render.formats import count
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 def repair(
     terminal: "Terminal",
     runs: Annotated[list[str], argument("RUN...", "The failed runs.")],
-    study: Study,
-    proposer: Proposer = None,
+    study: AnalysisFlags,
+    proposer: ProposerFlag = None,
     candidates: Annotated[
         list[str] | None, option("--candidate", "INTERVENTION", "A fix of your own to try: JSON or a file.")
     ] = None,
@@ -63,7 +63,7 @@ def repair(
     return exits.of_verdict(found.verdict)
 
 
-def _ship(terminal: "Terminal", mv: "Multiverse", fix: "Repair", study: Study, **files: Path | None) -> None:
+def _ship(terminal: "Terminal", mv: "Multiverse", fix: "Repair", study: AnalysisFlags, **files: Path | None) -> None:
     from langgraph_multiverse.cli import graphs, importing, values
 
     if path := files["save"]:
@@ -82,7 +82,7 @@ def _ship(terminal: "Terminal", mv: "Multiverse", fix: "Repair", study: Study, *
 def validate(
     terminal: "Terminal",
     run: Annotated[str, argument("RUN", "A repaired run. Its latest fix is tried.")],
-    study: Study,
+    study: AnalysisFlags,
     others: Annotated[list[str] | None, argument("[OTHER]...", "Recorded runs to try it on.")] = None,
     cases: Annotated[
         Path | None, option("--cases", "FILE", "A YAML or JSON list, each with name, inputs and reference_outputs.")

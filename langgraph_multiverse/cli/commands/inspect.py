@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import Db, Policy, Program, RunName, argument, option
+from langgraph_multiverse.cli.options import Db, GraphFlags, PolicyFlags, RunName, argument, option
 
 if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
@@ -157,7 +157,7 @@ def targets(
     list_views.targets(terminal, found)
 
 
-def shell(terminal: "Terminal", run: RunName, program: Program, policy: Policy, step: StepName = None) -> None:
+def shell(terminal: "Terminal", run: RunName, program: GraphFlags, policy: PolicyFlags, step: StepName = None) -> None:
     """Open a Python prompt inside a step's frozen state.
 
     Nothing done there alters the record. With --graph, the state has your own classes and branches can be replayed.

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli.options import (
+    AnalysisFlags,
     Db,
-    Program,
-    Proposer,
+    GraphFlags,
+    ProposerFlag,
     Reference,
     RunName,
-    Study,
     VerifierName,
     argument,
     option,
@@ -25,10 +25,10 @@ Output = Annotated[
 
 def serve(
     terminal: "Terminal",
-    study: Study,
+    study: AnalysisFlags,
     port: Annotated[int, option("--port", "PORT", "0 takes any free one.", min=0, max=65_535)] = 8765,
     open_browser: Annotated[bool, option("--open", None, "Open it in your browser.")] = False,
-    proposer: Proposer = None,
+    proposer: ProposerFlag = None,
 ) -> None:
     """Explore the database in your browser.
 
@@ -128,7 +128,7 @@ def load(
 def publish(
     terminal: "Terminal",
     run: RunName,
-    program: Program,
+    program: GraphFlags,
     verifier: VerifierName = None,
     reference: Reference = None,
     others: Annotated[

@@ -13,7 +13,7 @@ from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.changes import Fix, leaves, reworded, texts
-from langgraph_multiverse.repair.evaluator import Bench
+from langgraph_multiverse.repair.evaluator import FixEvaluator
 from langgraph_multiverse.sync_async import Work
 
 SENTENCE_NEEDED = 0.3
@@ -26,11 +26,11 @@ Masks = dict[Intervention, float]
 
 
 class MaskSearch:
-    def __init__(self, bench: Bench, masks: Masks) -> None:
-        self.masks = [mask for mask in masks if bench.fitting((mask,)) and not bench.objection((mask,))]
+    def __init__(self, evaluator: FixEvaluator, masks: Masks) -> None:
+        self.masks = [mask for mask in masks if evaluator.fitting((mask,)) and not evaluator.objection((mask,))]
         self.groups = 0
-        self._bench = bench
-        seed = bench.rollouts.rng.getrandbits(32)
+        self._evaluator = evaluator
+        seed = evaluator.rollouts.rng.getrandbits(32)
         self._guesses = Guesses([masks[mask] for mask in self.masks], seed) if self.masks else None
 
     def next_promising(self, doubt: float, most: int) -> Work[Fix | None]:
@@ -38,37 +38,39 @@ class MaskSearch:
         while self._guesses and self._guesses.left > doubt and self.groups < most:
             self.groups += 1
             fix = tuple(self.masks[member] for member in self._guesses.next_group())
-            if fix and (yield from self._bench.screen(fix, "hasty")) and (yield from self._bench.screen(fix)):
+            if fix and (yield from self._evaluator.screen(fix, "hasty")) and (yield from self._evaluator.screen(fix)):
                 return fix
         return None
 
 
-def whole_inputs(bench: Bench) -> Masks:
+def whole_inputs(evaluator: FixEvaluator) -> Masks:
     """Without those that only pass on a chunk or a memory: a fault is better mended where it comes from."""
-    inputs = maskable(bench.run)
+    inputs = maskable(evaluator.run)
     sources = [item.mask for item in inputs if item.target.kind in ("chunk", "memory")]
-    quoted = [text for mask in sources for text in leaves(_content(bench.changes(mask)[0].old)) if len(text) >= QUOTE]
+    quoted = [
+        text for mask in sources for text in leaves(_content(evaluator.changes(mask)[0].old)) if len(text) >= QUOTE
+    ]
     inputs = [item for item in inputs if item.mask in sources or not _quotes(item, quoted)]
-    prompts = [target.text for target in bench.run.targets("prompt")]
+    prompts = [target.text for target in evaluator.run.targets("prompt")]
     return {_readable(item, prompts): NEEDED[item.target.kind] for item in inputs}
 
 
-def single_sentences(bench: Bench) -> Masks:
+def single_sentences(evaluator: FixEvaluator) -> Masks:
     """For an input that success needs, and that holds one wrong sentence among right ones."""
-    inputs = sorted(maskable(bench.run), key=lambda item: item.target.kind != "chunk")
-    wholes = bench.fitting(tuple(item.mask for item in inputs))
-    by_text = dict(reversed([pair for whole in wholes for pair in _by_sentence(bench, whole)]))
+    inputs = sorted(maskable(evaluator.run), key=lambda item: item.target.kind != "chunk")
+    wholes = evaluator.fitting(tuple(item.mask for item in inputs))
+    by_text = dict(reversed([pair for whole in wholes for pair in _by_sentence(evaluator, whole)]))
     found = list(reversed(by_text.values()))
     return dict.fromkeys(found[:MAX_SENTENCES], SENTENCE_NEEDED)
 
 
-def _by_sentence(bench: Bench, mask: Intervention) -> Iterator[tuple[str, Intervention]]:
+def _by_sentence(evaluator: FixEvaluator, mask: Intervention) -> Iterator[tuple[str, Intervention]]:
     if is_tool := isinstance(mask, kinds.ToolMask):
         mask = kinds.ToolSchemaPatch(target=mask.target, value="")
     elif isinstance(mask, kinds.ToolResultSubstitution):
         # Once one sentence has gone, the result's hash would no longer match for the next.
         mask = mask.model_copy(update={"target": Target(call=mask.target.call)})
-    change = bench.changes(mask)[0]
+    change = evaluator.changes(mask)[0]
     before = both[0] if (both := texts(change)) else ""
     parts = wording.sentences(before)
     for part in parts if is_tool or len(parts) > 1 else ():

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from langchain.chat_models import init_chat_model
 from pydantic import BaseModel, Field
 
-from langgraph_multiverse.analysis.rollouts.budget import Meter
+from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.in_process import is_in_process
@@ -64,7 +64,7 @@ class Proposals(BaseModel):
 
 
 class Proposer:
-    def __init__(self, given: Any, meter: Meter) -> None:
+    def __init__(self, given: Any, meter: BudgetMeter) -> None:
         given = init_chat_model(given) if isinstance(given, str) else given
         self._meter = meter
         self._given = given

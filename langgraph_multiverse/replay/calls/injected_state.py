@@ -13,23 +13,23 @@ from langgraph_multiverse.compat.runnables import injected_arguments
 _STATELESS = frozenset({"tool_call_id", "store", "context", "stream_writer", "config", "execution_info", "server_info"})
 
 
-class Sight(NamedTuple):
+class VisibleState(NamedTuple):
     fields: frozenset[str] | None = frozenset()
     """The state fields that it is given. None is all of them."""
     indirect: bool = False
     """It has the runtime, through which a helper of its own could read any."""
 
 
-def sight_of(tool: BaseTool, given: Mapping[str, Any], visible: Mapping[str, Any]) -> Sight:
+def visible_state_of(tool: BaseTool, given: Mapping[str, Any], visible: Mapping[str, Any]) -> VisibleState:
     hidden = given.keys() - visible.keys()
     if not hidden:
-        return Sight()
+        return VisibleState()
     state, store, runtime = injected_arguments(tool)
     supplied = hidden - {*state, store, runtime, "tool_call_id"}
     function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
     if supplied or None in state.values() or (runtime and _may_read_state(function, runtime)):
-        return Sight(None)
-    return Sight(frozenset(filter(None, state.values())), indirect=bool(runtime))
+        return VisibleState(None)
+    return VisibleState(frozenset(filter(None, state.values())), indirect=bool(runtime))
 
 
 @lru_cache(maxsize=1024)

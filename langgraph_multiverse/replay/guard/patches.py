@@ -1,9 +1,4 @@
-"""Asks the active replay before code reaches outside the process.
-
-While `ACTIVE` holds an object, its `outbound(description)` is called just before each connection, message,
-HTTP request or subprocess. It returns to allow the action, or raises to stop it. Descriptions name hosts and
-programs only, since paths and arguments often hold credentials.
-"""
+"""The patches by which the guard sees a connection, a message, an HTTP request or a subprocess before it happens."""
 
 import inspect
 import os
@@ -12,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import partial, wraps
 from types import FrameType, ModuleType
 from typing import Any
@@ -21,9 +15,7 @@ from urllib.parse import urlsplit
 from wrapt import register_post_import_hook
 
 from langgraph_multiverse.compat.stack import callers, in_handler, is_user_code, module_of
-from langgraph_multiverse.errors import BlockedCallError
-
-ACTIVE: ContextVar[Any] = ContextVar("multiverse_replay", default=None)
+from langgraph_multiverse.scope.guard.scope import SCOPE, Action, Stopped
 
 Function = Callable[..., Any]
 Describe = Callable[..., str | None]
@@ -40,10 +32,6 @@ _PASSING = (
 )
 _lock = threading.Lock()
 _installed = False
-
-
-class Stopped(BaseException):
-    """What `outbound` raises. Retries and fallbacks would swallow an `Exception`."""
 
 
 def install() -> None:
@@ -75,20 +63,17 @@ def _passes(frame: FrameType) -> bool:
 
 
 def _ask(describe: Describe, *args: Any, **kwargs: Any) -> None:
-    replay = ACTIVE.get()
-    if replay is not None and not _passes(sys._getframe(1)) and (action := describe(*args, **kwargs)):
-        if in_handler(sys._getframe(1)) and not replay.session.is_real:
-            # An ordinary error, which LangChain logs: a handler only watches, so the replay goes on without it.
-            raise BlockedCallError(f"A replay does not let a callback handler make {action} again.")
-        replay.outbound(action)
+    scope = SCOPE.get()
+    if scope is not None and not _passes(sys._getframe(1)) and (description := describe(*args, **kwargs)):
+        scope.outbound(Action(description, in_handler(sys._getframe(1))))
 
 
-def _with_active(replay: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    token = ACTIVE.set(replay)
+def _within(scope: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    token = SCOPE.set(scope)
     try:
         return function(*args, **kwargs)
     finally:
-        ACTIVE.reset(token)
+        SCOPE.reset(token)
 
 
 def _gate(describe: Describe) -> Callable[[Function], Function]:
@@ -97,21 +82,21 @@ def _gate(describe: Describe) -> Callable[[Function], Function]:
     def wrap(original: Function) -> Function:
         @wraps(original)
         def gated(*args: Any, **kwargs: Any) -> Any:
-            if ACTIVE.get() is None:
+            if SCOPE.get() is None:
                 return original(*args, **kwargs)
             _ask(describe, *args, **kwargs)
-            return _with_active(None, original, *args, **kwargs)
+            return _within(None, original, *args, **kwargs)
 
         @wraps(original)
         async def agated(*args: Any, **kwargs: Any) -> Any:
-            if ACTIVE.get() is None:
+            if SCOPE.get() is None:
                 return await original(*args, **kwargs)
             _ask(describe, *args, **kwargs)
-            token = ACTIVE.set(None)
+            token = SCOPE.set(None)
             try:
                 return await original(*args, **kwargs)
             finally:
-                ACTIVE.reset(token)
+                SCOPE.reset(token)
 
         return agated if inspect.iscoroutinefunction(original) else gated
 
@@ -190,10 +175,10 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 def _carrying(function: Function) -> Function:
-    replay = ACTIVE.get()
-    if replay is None or _passes(sys._getframe(1)):
+    scope = SCOPE.get()
+    if scope is None or _passes(sys._getframe(1)):
         return function
-    return partial(_with_active, replay, function)
+    return partial(_within, scope, function)
 
 
 def _run_quietly(run: Function) -> None:
@@ -214,7 +199,7 @@ def _carry_submitted(submit: Function) -> Function:
     @wraps(submit)
     def carried(executor: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         # The pool may start a worker here, which outlives this piece of work.
-        return _with_active(None, submit, executor, _carrying(function), *args, **kwargs)
+        return _within(None, submit, executor, _carrying(function), *args, **kwargs)
 
     return carried
 
@@ -223,9 +208,9 @@ def _carry_started(start: Function) -> Function:
     @wraps(start)
     def carried(thread: threading.Thread) -> None:
         # A library's daemon thread serves the whole process, whichever run happened to start it.
-        if ACTIVE.get() is not None and (not thread.daemon or is_user_code(sys._getframe(1))):
+        if SCOPE.get() is not None and (not thread.daemon or is_user_code(sys._getframe(1))):
             thread.run = _carrying(partial(_run_quietly, thread.run))  # type: ignore[method-assign]
-        _with_active(None, start, thread)
+        _within(None, start, thread)
 
     return carried
 
@@ -235,7 +220,7 @@ def _carry_or_ask(method: Function) -> Function:
 
     @wraps(method)
     def pooled(pool: Any, func: Function, *args: Any, **kwargs: Any) -> Any:
-        if ACTIVE.get() is None:
+        if SCOPE.get() is None:
             return method(pool, func, *args, **kwargs)
         if not isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
             return _gate(_subprocess)(method)(pool, func, *args, **kwargs)

@@ -21,7 +21,7 @@ from langgraph_multiverse.compat.runnables import MODEL_ANSWERS
 from langgraph_multiverse.compat.stack import in_model_or_handler
 from langgraph_multiverse.replay import durability
 from langgraph_multiverse.replay.guard import patches
-from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.guard.scope import SCOPE, current_scope
 from langgraph_multiverse.replay.hooks import models
 from langgraph_multiverse.replay.hooks.nodes import RouterGuard, run_node
 from langgraph_multiverse.replay.hooks.retrievers import call_retriever
@@ -30,8 +30,8 @@ from langgraph_multiverse.replay.hooks.streams import wrap_streams
 from langgraph_multiverse.replay.hooks.supersteps import before_superstep
 from langgraph_multiverse.replay.hooks.tools import call_tool
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, is_active, refuse_unrecorded, wrap_pair
-from langgraph_multiverse.replay.state import SESSION, LiveRequest, Session
-from langgraph_multiverse.replay.step import playing_of
+from langgraph_multiverse.replay.state import REPLAY_KEY, LiveRequest, ReplayState
+from langgraph_multiverse.replay.step import running_step
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
@@ -46,7 +46,7 @@ def install() -> None:
             return
         patches.install()
         sequence, loop = seams()
-        wrap_pair(sequence, "invoke", "ainvoke", _node, _in_session)
+        wrap_pair(sequence, "invoke", "ainvoke", _node, _in_replay)
         wrap_pair(BaseChatModel, "generate", "agenerate", _generate)
         wrap_pair(BaseChatModel, *MODEL_ANSWERS, _answer)
         wrap_pair(BaseTool, "run", "arun", call_tool)
@@ -58,28 +58,28 @@ def install() -> None:
         _installed = True
 
 
-def _session_of(config: Any) -> Session | None:
+def _replay_of(config: Any) -> ReplayState | None:
     """A graph that a node runs on a thread of its own has lost the config, but not the context."""
-    session: Session | None = config["configurable"].get(SESSION) if config and "configurable" in config else None
-    return session or (ACTIVE.get().session if is_active() else None)
+    replay: ReplayState | None = config["configurable"].get(REPLAY_KEY) if config and "configurable" in config else None
+    return replay or (current_scope().replay if is_active() else None)
 
 
-def _in_session(sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> bool:
-    return _session_of(config) is not None
+def _in_replay(sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> bool:
+    return _replay_of(config) is not None
 
 
 def _ticking(tick: Callable[[Any], bool]) -> Callable[[Any], bool]:
     @wraps(tick)
     def ticked(loop: Any) -> bool:
-        session = _session_of(loop.config)
-        if session is None:
+        replay = _replay_of(loop.config)
+        if replay is None:
             return tick(loop)
-        if SESSION in loop.config["configurable"] and not loop.is_nested:
-            session.loop = loop
-            loop.stop, session.stop_at = session.stop_at or loop.stop, None
+        if REPLAY_KEY in loop.config["configurable"] and not loop.is_nested:
+            replay.loop = loop
+            loop.stop, replay.stop_at = replay.stop_at or loop.stop, None
         if more := tick(loop):
-            before_superstep(session, loop)
-        elif loop is session.loop and session.ends_in_memory and holds_whole_state(loop):
+            before_superstep(replay, loop)
+        elif loop is replay.loop and replay.ends_in_memory and holds_whole_state(loop):
             skip_exit_checkpoint(loop)
         else:
             durability.end_loop(loop)
@@ -89,10 +89,10 @@ def _ticking(tick: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 def _own_resources(graph: Any, config: Any, saver: Any, store: Any, cache: Any) -> tuple[Any, Any, Any]:
-    playing = getattr(ACTIVE.get(), "playing", None)
-    if playing is None or playing.session.is_real or SESSION in config.get("configurable", {}):
+    running = getattr(current_scope(), "running", None)
+    if running is None or running.replay.is_real or REPLAY_KEY in config.get("configurable", {}):
         return saver, store, cache
-    return saver and side_saver(playing, graph, saver), store and side_store(playing, store), None
+    return saver and side_saver(running, graph, saver), store and side_store(running, store), None
 
 
 class _Body:
@@ -113,8 +113,8 @@ class _Body:
             return await step.ainvoke(value, config)
         except NotImplementedError:
             # Middleware with only a sync form refuses before it passes anything on, so nothing is done twice.
-            playing = self.guard.playing
-            if playing is None or playing.session.source.was_awaited or playing.claimed or playing.step.calls:
+            running = self.guard.running
+            if running is None or running.replay.base_run.was_awaited or running.claimed or running.step.calls:
                 raise
         return await asyncio.to_thread(step.invoke, value, config)
 
@@ -124,53 +124,53 @@ class _Body:
                 value = yield from twin(step.invoke, partial(self._in_either_form, step), value, config)
             return value
 
-        playing = playing_of(FRAMES.get(config["callbacks"].parent_run_id))
-        if playing is None:
-            session = self.guard.session
+        running = running_step(FRAMES.get(config["callbacks"].parent_run_id))
+        if running is None:
+            replay = self.guard.replay
             refuse_unrecorded("a graph")
-            return session.permitted(partial(body, state))
-        self.guard.playing = playing
-        return run_node(playing, state, body)
+            return replay.permitted(partial(body, state))
+        self.guard.running = running
+        return run_node(running, state, body)
 
 
 def _node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> Work[Any]:
-    session, own_steps = _session_of(config), count_body_steps(sequence)
-    if session is None or own_steps is None:
+    replay, own_steps = _replay_of(config), count_body_steps(sequence)
+    if replay is None or own_steps is None:
         return (yield from proceed(sequence, state, config, **kwargs))
-    if SESSION in config["configurable"] and "|" not in config["configurable"]["checkpoint_ns"]:
-        config = with_durability(config, session.durability_of_subgraphs)
-    router_guard = RouterGuard(session)
+    if REPLAY_KEY in config["configurable"] and "|" not in config["configurable"]["checkpoint_ns"]:
+        config = with_durability(config, replay.durability_of_subgraphs)
+    router_guard = RouterGuard(replay)
     guarded = object.__new__(type(sequence))
     guarded.__dict__.update(
         vars(sequence), steps=[_Body(sequence.steps[:own_steps], router_guard), *sequence.steps[own_steps:]]
     )
-    token = ACTIVE.set(router_guard)
+    token = SCOPE.set(router_guard)
     try:
         return (yield from proceed(guarded, state, config, **kwargs))
     finally:
-        ACTIVE.reset(token)
+        SCOPE.reset(token)
 
 
 def _generate(
     proceed: Proceed, model: Any, messages: Any, stop: Any = None, callbacks: Any = None, **options: Any
 ) -> Work[Any]:
     owner = frame_under(getattr(callbacks, "parent_run_id", None))
-    playing = playing_of(owner)
-    if owner is None or playing is None or in_model_or_handler():
+    running = running_step(owner)
+    if owner is None or running is None or in_model_or_handler():
         return proceed(model, messages, stop, callbacks, **options)
-    return models.generate(playing, owner, model, messages, {"stop": stop, "callbacks": callbacks, **options}, proceed)
+    return models.generate(running, owner, model, messages, {"stop": stop, "callbacks": callbacks, **options}, proceed)
 
 
 def _answer(proceed: Proceed, model: Any, *args: Any, run_manager: Any = None, **kwargs: Any) -> Work[ChatResult]:
     live = partial(proceed, model, *args, run_manager=_unwatched(run_manager), **kwargs)
     request = LiveRequest(model, args, kwargs)
-    frame, active = models.served_frame(run_manager), ACTIVE.get()
-    if frame and (playing := playing_of(frame)):
+    frame, active = models.served_frame(run_manager), current_scope()
+    if frame and (running := running_step(frame)):
         mark_in_trace(run_manager, frame)
-        return models.answer(playing, frame, live, request)
-    if active.session.is_real or not hasattr(active, "playing"):
+        return models.answer(running, frame, live, request)
+    if active.replay.is_real or not hasattr(active, "running"):
         return live()  # Inside a live call, which answers for all that it does.
-    return models.unrecorded_answer(active.session, active.playing, live, request)
+    return models.unrecorded_answer(active.replay, active.running, live, request)
 
 
 def _unwatched(run_manager: Any) -> Any:

@@ -15,18 +15,18 @@ from langgraph_multiverse.capture.handler import PATCHED_SETTINGS
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.compat.runnables import invocation_params
 from langgraph_multiverse.hashing import digest, plain
-from langgraph_multiverse.interventions.bound import Place
+from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
-from langgraph_multiverse.interventions.responses import UNANSWERED, Action, edit_proposals, edit_reply, policy_at
+from langgraph_multiverse.interventions.responses import UNANSWERED, CallDetails, edit_proposals, edit_reply, policy_at
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.requests import plain_request, request_messages, without_secrets
-from langgraph_multiverse.journal.tree import TapeCall
+from langgraph_multiverse.journal.tree import TreeCall
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.state import LiveRequest
-from langgraph_multiverse.replay.step import Playing
+from langgraph_multiverse.replay.step import StepReplay
 from langgraph_multiverse.sync_async import Work
 
-ASKED: ContextVar[tuple[Place, TapeCall | None] | None] = ContextVar("multiverse_model_call", default=None)
+ASKED: ContextVar[tuple[Location, TreeCall | None] | None] = ContextVar("multiverse_model_call", default=None)
 """Where the model call that is under way stands. It is known before its callbacks fire, and needed after."""
 
 PIECES: ContextVar[list[int] | None] = ContextVar("multiverse_stream_pieces", default=None)
@@ -42,7 +42,7 @@ def chat_model(given: Any) -> BaseChatModel:
 
 
 def generate(
-    playing: Playing,
+    running: StepReplay,
     owner: Frame,
     model: BaseChatModel,
     batch: list[list[BaseMessage]],
@@ -50,26 +50,26 @@ def generate(
     proceed: Callable[..., Work[Any]],
 ) -> Work[Any]:
     """Patch a request before any callback sees it, so that the record and the trace hold what was really sent."""
-    session = playing.session
+    replay = running.replay
     if len(batch) > 1:
         # Each prompt is a call of its own, with its own place in the record.
         generations = []
         for prompt in batch:
-            generations += (yield from generate(playing, owner, model, [prompt], options, proceed)).generations
+            generations += (yield from generate(running, owner, model, [prompt], options, proceed)).generations
         return LLMResult(generations=generations)
 
     def ends_alike(entry: CallEntry) -> bool:
         return digest(request_messages(entry, only_new=True)[-1:]) == digest(batch[0][-1:])
 
-    hint = playing.stands_for("model", None, owner.label, ends_alike)
-    place = session.place(playing.step, "call", "model", hint)
-    if session.aims:
+    hint = running.stands_for("model", None, owner.label, ends_alike)
+    location = replay.location(running.step, "call", "model", hint)
+    if replay.bindings:
         tools = options.get("tools") or []
         params = without_secrets({k: v for k, v in invocation_params(model, options).items() if k != "tools"})
-        request = edit_request(session.aims, place, ModelRequest(batch[0], list(tools), params=params))
+        request = edit_request(replay.bindings, location, ModelRequest(batch[0], list(tools), params=params))
         batch = [request.messages]
         model, options = _apply(model, options, request)
-    token = ASKED.set((place, hint))
+    token = ASKED.set((location, hint))
     try:
         return (yield from proceed(model, batch, **options))
     finally:
@@ -119,38 +119,38 @@ def _swap(old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]) -> tu
 
 
 def answer(
-    playing: Playing, frame: CallFrame, live: Callable[[], Work[ChatResult]], request: LiveRequest
+    running: StepReplay, frame: CallFrame, live: Callable[[], Work[ChatResult]], request: LiveRequest
 ) -> Work[ChatResult]:
-    session = playing.session
-    place, hint = ASKED.get() or (session.place(playing.step, "call", "model"), None)
-    policy = policy_at(session.aims, place, Action(), session.policy)
-    keeps = playing.is_kept or (hint is not None and session.record.is_kept(hint))
-    recorded = playing.lookup(frame, hint) if policy.models != "resample" or keeps or session.holds(place) else None
-    yield from playing.inject(frame, place, Action(), recorded)
-    aims = playing.aims_for(recorded)
+    replay = running.replay
+    location, hint = ASKED.get() or (replay.location(running.step, "call", "model"), None)
+    policy = policy_at(replay.bindings, location, CallDetails(), replay.policy)
+    keeps = running.is_kept or (hint is not None and replay.matcher.is_kept(hint))
+    recorded = running.lookup(frame, hint) if policy.models != "resample" or keeps or replay.holds(location) else None
+    yield from running.inject(frame, location, CallDetails(), recorded)
+    bindings = running.bindings_for(recorded)
     result = None
-    if (reply := edit_reply(aims, place, UNANSWERED)) is not UNANSWERED:
-        playing.patched(frame)
+    if (reply := edit_reply(bindings, location, UNANSWERED)) is not UNANSWERED:
+        running.patched(frame)
     elif recorded:
-        yield from playing.linger(recorded)
-        reply = playing.serve(frame, recorded)
+        yield from running.linger(recorded)
+        reply = running.serve(frame, recorded)
     else:
         if policy.models == "recorded":
             actual = plain_request(_as_entry(frame))
             then = plain_request(hint.entry) if hint else None
-            session.diverge(messages.diverged(session.where(playing.step), "the model", then, actual))
+            replay.diverge(messages.diverged(replay.where(running.step), "the model", then, actual))
         if policy.models != "resample" or hint is None or hint.entry.request_hash != frame.request_hash:
-            session.note_miss(playing.step, "the model with a new request", policy)
-        playing.leave_record()
+            replay.note_miss(running.step, "the model with a new request", policy)
+        running.leave_record()
         frame.source = "live"
-        result = yield from session.live_model(live, request, _message)
+        result = yield from replay.live_model(live, request, _message)
         reply = [generation.message for generation in result.generations]
     first, *others = reply if isinstance(reply, list) else [reply]
-    edited = edit_proposals(aims, place, edit_reply(aims, place, first))
+    edited = edit_proposals(bindings, location, edit_reply(bindings, location, first))
     if edited is not first:
         if result:
             frame.extra["paid"] = tokens_of(_message(result))
-        playing.patched(frame)
+        running.patched(frame)
     elif result:
         return result
     elif frame.served and (pieces := PIECES.get()) is not None:
@@ -158,12 +158,12 @@ def answer(
     return ChatResult(generations=[ChatGeneration(message=message) for message in (edited, *others)])
 
 
-def unrecorded_answer(session: Any, step: Any, live: Callable[[], Work[Any]], request: LiveRequest) -> Work[Any]:
+def unrecorded_answer(replay: Any, step: Any, live: Callable[[], Work[Any]], request: LiveRequest) -> Work[Any]:
     """A call that no callback of ours saw: it is not in the record, and this run's record will lack it too."""
-    session.tally.escaped.append("a model call")
-    if session.policy.models == "recorded" or step is None or step.is_kept:
-        session.diverge(messages.escaped(session.where(step.step) if step else "A tool", "a model"))
-    return session.live_model(live, request, _message)  # type: ignore[no-any-return]
+    replay.counts.escaped.append("a model call")
+    if replay.policy.models == "recorded" or step is None or step.is_kept:
+        replay.diverge(messages.escaped(replay.where(step.step) if step else "A tool", "a model"))
+    return replay.live_model(live, request, _message)  # type: ignore[no-any-return]
 
 
 def _message(result: ChatResult) -> BaseMessage | None:

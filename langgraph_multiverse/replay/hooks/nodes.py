@@ -11,11 +11,11 @@ from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_update
-from langgraph_multiverse.journal.tree import TapeStep
+from langgraph_multiverse.journal.tree import TreeStep
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.guard.patches import ACTIVE
-from langgraph_multiverse.replay.state import Detour, Session
-from langgraph_multiverse.replay.step import Playing
+from langgraph_multiverse.replay.guard.scope import SCOPE, Action
+from langgraph_multiverse.replay.state import NodeStopped, ReplayState
+from langgraph_multiverse.replay.step import StepReplay
 from langgraph_multiverse.replay.unfinished_steps import end_as_recorded, let_siblings_finish, went_on_by_chance
 from langgraph_multiverse.sync_async import Work
 
@@ -23,143 +23,145 @@ from langgraph_multiverse.sync_async import Work
 class RouterGuard:
     """What the guard asks while the routers after a node run. The routes they took are not on record."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.playing: Playing | None = None
+    def __init__(self, replay: ReplayState) -> None:
+        self.replay = replay
+        self.running: StepReplay | None = None
 
-    def outbound(self, action: str) -> None:
-        if self.playing is None or self.session.is_real:
+    def outbound(self, action: Action) -> None:
+        self.replay.refuse_handler(action)
+        if self.running is None or self.replay.is_real:
             return
-        if not _may_go_live(self.playing):
-            _block(self.playing, action, "that code is in its router")
-        self.playing.leave_record()
+        if not _may_go_live(self.running):
+            _block(self.running, str(action), "that code is in its router")
+        self.running.leave_record()
 
 
 class NodeGuard:
     """What the guard asks while a node's own code runs, and any thread or task that it leaves running."""
 
-    def __init__(self, playing: Playing) -> None:
-        self.session = playing.session
-        self.playing = playing
+    def __init__(self, running: StepReplay) -> None:
+        self.replay = running.replay
+        self.running = running
         self.has_returned = False
 
-    def outbound(self, action: str) -> None:
-        playing = self.playing
-        if self.session.is_real:
+    def outbound(self, action: Action) -> None:
+        self.replay.refuse_handler(action)
+        running = self.running
+        if self.replay.is_real:
             return
-        why = _obstacle(playing)
-        if why and not playing.stopped_before and _may_go_live(playing):
-            playing.leave_record()
+        why = _obstacle(running)
+        if why and not running.stopped_before and _may_go_live(running):
+            running.leave_record()
             return
         if not self.has_returned:
-            playing.stopped_before = playing.stopped_before or action
+            running.stopped_before = running.stopped_before or str(action)
         elif why:
-            _block(playing, action, why)
+            _block(running, str(action), why)
         else:
-            self.session.tally.served_nodes.append("/".join(playing.step.path))
-        raise Detour
+            self.replay.counts.served_nodes.append("/".join(running.step.path))
+        raise NodeStopped
 
 
-def _may_go_live(playing: Playing) -> bool:
-    path = playing.step.path
-    return any(name in playing.session.policy.live_nodes for name in (*path, "/".join(path)))
+def _may_go_live(running: StepReplay) -> bool:
+    path = running.step.path
+    return any(name in running.replay.policy.live_nodes for name in (*path, "/".join(path)))
 
 
-def run_node(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
-    session, recorded = playing.session, playing.recorded
-    session.check()
-    if playing.step.start.node == START:
+def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+    replay, recorded = running.replay, running.recorded
+    replay.check()
+    if running.step.start.node == START:
         return state
-    yield from end_as_recorded(playing)
-    if not playing.is_kept:
-        session.count_step()
-    if session.edits_state:
-        state = _patched_input(playing, state)
-    guard = NodeGuard(playing)
-    token = ACTIVE.set(guard)
+    yield from end_as_recorded(running)
+    if not running.is_kept:
+        replay.count_step()
+    if replay.edits_state:
+        state = _patched_input(running, state)
+    guard = NodeGuard(running)
+    token = SCOPE.set(guard)
     try:
-        update = yield from _run_body(playing, state, body)
+        update = yield from _run_body(running, state, body)
     except Exception:
-        yield from let_siblings_finish(playing)
+        yield from let_siblings_finish(running)
         raise
     finally:
         guard.has_returned = True
-        ACTIVE.reset(token)
-    session.check()
+        SCOPE.reset(token)
+    replay.check()
     end = recorded.end if recorded and recorded.status == "completed" else None
-    if end and not end.raised and (playing.is_kept or _may_have_raced(playing)) and digest(update) != end.update_hash:
+    if end and not end.raised and (running.is_kept or _may_have_raced(running)) and digest(update) != end.update_hash:
         then = _exact(exact_update(end), update)
         # What lies before the fork point is history, even if a clock or a code change now says otherwise.
-        if playing.is_kept or sorted(repr(canonical(update))) == sorted(repr(canonical(then))):
+        if running.is_kept or sorted(repr(canonical(update))) == sorted(repr(canonical(then))):
             update = then
-    update = session.dealer.deal(update)
-    return edit_written(session.aims, session.place(playing.step, "end"), update) if session.aims else update
+    update = replay.id_assigner.assign(update)
+    return edit_written(replay.bindings, replay.location(running.step, "end"), update) if replay.bindings else update
 
 
-def _run_body(playing: Playing, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
-    recorded, session = playing.recorded, playing.session
-    if recorded and went_on_by_chance(recorded) and not (session.is_real or session.diverged or _obstacle(playing)):
-        return _serve_whole(playing)
+def _run_body(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+    recorded, replay = running.recorded, running.replay
+    if recorded and went_on_by_chance(recorded) and not (replay.is_real or replay.diverged or _obstacle(running)):
+        return _serve_whole(running)
     try:
         update = yield from body(state)
     except BaseException:
         # Clients and task groups wrap or swallow the guard's exception, so its note is what counts.
-        if playing.stopped_before is None:
+        if running.stopped_before is None:
             raise
-    if playing.stopped_before is None:
+    if running.stopped_before is None:
         return update
-    playing.session.check()
-    if why := _obstacle(playing):
-        _block(playing, playing.stopped_before, why)
-    return _serve_whole(playing)
+    running.replay.check()
+    if why := _obstacle(running):
+        _block(running, running.stopped_before, why)
+    return _serve_whole(running)
 
 
-def _serve_whole(playing: Playing) -> Any:
-    assert playing.recorded is not None and playing.recorded.end is not None
-    end = playing.recorded.end
-    playing.session.tally.served_nodes.append("/".join(playing.step.path))
-    playing.repeat(playing.recorded, "", "")
+def _serve_whole(running: StepReplay) -> Any:
+    assert running.recorded is not None and running.recorded.end is not None
+    end = running.recorded.end
+    running.replay.counts.served_nodes.append("/".join(running.step.path))
+    running.repeat(running.recorded, "", "")
     if end.error:
         raise rebuild(end.error)
     if end.questions:
-        playing.pass_on(end.questions, list(playing.recorded.walk())[1:])
-        playing.ask_anew(end.questions)
+        running.pass_on(end.questions, list(running.recorded.walk())[1:])
+        running.ask_anew(end.questions)
     if end.raised:
         raise ParentCommand(exact_update(end))
     return exact_update(end)
 
 
-def _may_have_raced(playing: Playing) -> bool:
+def _may_have_raced(running: StepReplay) -> bool:
     """Threads that send identical requests at once get the recorded answers, in an order that is chance."""
-    if not playing.on_record or playing.recorded is None or playing.session.diverged:
+    if not running.on_record or running.recorded is None or running.replay.diverged:
         return False
-    return any(call.entry.nth for call in playing.recorded.calls)
+    return any(call.entry.nth for call in running.recorded.calls)
 
 
-def _obstacle(playing: Playing) -> str | None:
+def _obstacle(running: StepReplay) -> str | None:
     """Why the node's recorded output cannot stand in for running it."""
-    session, recorded = playing.session, playing.recorded
+    replay, recorded = running.replay, running.recorded
     if recorded is None or recorded.end is None or recorded.status == "stopped":
         return "the record has no such step"
     if _exact(exact_update(recorded.end), ...) is ...:
         return "its output holds something that could not be stored"
-    if playing.is_kept:
+    if running.is_kept:
         return None
-    if not playing.has_same_input():
+    if not running.has_same_input():
         return "its input differs from the record"
-    if not playing.on_record or session.changed_answers & _questions_answered(recorded):
+    if not running.on_record or replay.changed_answers & _questions_answered(recorded):
         return "its calls so far differ from the record"
-    nested = [step for step in list(recorded.walk())[1:] if step.start.scope not in playing.step.scopes]
-    later = [call for step in (recorded, *nested) for call in step.calls if call not in session.record.used]
-    if session.policy.models == "resample" and any(
-        c.entry.kind == "model" and not session.record.is_kept(c) for c in later
+    nested = [step for step in list(recorded.walk())[1:] if step.start.scope not in running.step.scopes]
+    later = [call for step in (recorded, *nested) for call in step.calls if call not in replay.matcher.used]
+    if replay.policy.models == "resample" and any(
+        c.entry.kind == "model" and not replay.matcher.is_kept(c) for c in later
     ):
         return "it goes on to call a model, which is to be resampled"
-    return "an intervention is aimed at what it does next" if playing.is_reached(later, nested) else None
+    return "an intervention is aimed at what it does next" if running.is_reached(later, nested) else None
 
 
-def _questions_answered(recorded: TapeStep) -> set[str]:
-    asked = recorded.feed.previous.open_questions().values() if recorded.feed.previous else ()
+def _questions_answered(recorded: TreeStep) -> set[str]:
+    asked = recorded.turn.previous.open_questions().values() if recorded.turn.previous else ()
     return {str(question[2]) for asker, question in asked if asker.path[: len(recorded.path)] == recorded.path}
 
 
@@ -167,21 +169,21 @@ def _exact(recorded_update: Any, otherwise: Any) -> Any:
     return otherwise if isinstance(recorded_update, dict) and "$plain" in recorded_update else recorded_update
 
 
-def _block(playing: Playing, action: str, why: str) -> None:
-    node = playing.step.start.node
-    playing.session.block(node, messages.blocked_node(playing.session.where(playing.step), node, action, why))
+def _block(running: StepReplay, action: str, why: str) -> None:
+    node = running.step.start.node
+    running.replay.block(node, messages.blocked_node(running.replay.where(running.step), node, action, why))
 
 
-def _patched_input(playing: Playing, state: Any) -> Any:
+def _patched_input(running: StepReplay, state: Any) -> Any:
     """A `Send` hands its node a payload instead of the state, so a patch has to reach that too."""
-    session, start = playing.session, playing.step.start
-    changes = dict(session.patches.get((start.ns, start.superstep), {}))
+    replay, start = running.replay, running.step.start
+    changes = dict(replay.patches.get((start.ns, start.superstep), {}))
     if start.payload_hash and isinstance(state, Mapping):
         in_payload = {name: value for name, value in changes.items() if name in state}
-        others = {name: value for name, value in state.items() if name not in session.fields.get(start.ns, ())}
-        in_payload |= edit_state(session.aims, session.place(playing.step, "start"), others, {})
+        others = {name: value for name, value in state.items() if name not in replay.fields.get(start.ns, ())}
+        in_payload |= edit_state(replay.bindings, replay.location(running.step, "start"), others, {})
         if in_payload:
-            state, changes, playing.payload_patched = {**state, **in_payload}, changes | in_payload, True
-            playing.leave_record()
-    playing.frame.patch = playing.step.patch = changes or None
+            state, changes, running.payload_patched = {**state, **in_payload}, changes | in_payload, True
+            running.leave_record()
+    running.frame.patch = running.step.patch = changes or None
     return state

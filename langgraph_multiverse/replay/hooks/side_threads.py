@@ -16,7 +16,7 @@ from langgraph.store.base import BaseStore
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.journal.state import address, self_contained_values
 from langgraph_multiverse.replay.memory_store import OverlayStore
-from langgraph_multiverse.replay.step import Playing
+from langgraph_multiverse.replay.step import StepReplay
 
 
 class SideSaver(InMemorySaver):
@@ -53,25 +53,25 @@ class SideSaver(InMemorySaver):
             self.put(address(thread_id), checkpoint, saved.metadata, checkpoint["channel_versions"])
 
 
-def side_saver(playing: Playing, graph: Any, real: BaseCheckpointSaver[Any]) -> SideSaver:
-    session = playing.session
-    original = session.source.with_bases()[-1].tape
-    step = original.by_address.get(playing.step.address)
-    with session.lock:
-        saver: SideSaver = session.stand_ins.setdefault(id(graph.checkpointer), SideSaver(real))
-    saver.moment = step.start.time if step else (session.feed or original.feeds[-1]).start.time
+def side_saver(running: StepReplay, graph: Any, real: BaseCheckpointSaver[Any]) -> SideSaver:
+    replay = running.replay
+    original = replay.base_run.with_bases()[-1].tree
+    step = original.by_address.get(running.step.address)
+    with replay.lock:
+        saver: SideSaver = replay.stand_ins.setdefault(id(graph.checkpointer), SideSaver(real))
+    saver.moment = step.start.time if step else (replay.turn or original.turns[-1]).start.time
     saver.specs = graph.channels
     return saver
 
 
-def side_store(playing: Playing, store: BaseStore) -> BaseStore:
-    session = playing.session
-    overlay: OverlayStore | None = session.store_view
+def side_store(running: StepReplay, store: BaseStore) -> BaseStore:
+    replay = running.replay
+    overlay: OverlayStore | None = replay.store_view
     is_recorded = isinstance(store, RecordingStore)
     real = store.inner if isinstance(store, RecordingStore) else store
     if overlay is not None and real is overlay.inner:
         return overlay if is_recorded else real  # The real one leads to the overlay too.
-    with session.lock:
-        other: OverlayStore = session.stand_ins.setdefault(id(real), OverlayStore(real, session, ()))
+    with replay.lock:
+        other: OverlayStore = replay.stand_ins.setdefault(id(real), OverlayStore(real, replay, ()))
     other.is_recorded = False
     return other

@@ -7,69 +7,69 @@ from langgraph.errors import GraphInterrupt
 from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.compat.graphs import START, graph_values, task_indices
 from langgraph_multiverse.compat.loops import loop_namespace, set_channels
-from langgraph_multiverse.interventions.bound import Place
+from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.schemas import state_types
 from langgraph_multiverse.interventions.states import edit_state
-from langgraph_multiverse.journal.tree import TapeStep, attempt_address
-from langgraph_multiverse.replay.state import Session
-from langgraph_multiverse.replay.step import playing_of
+from langgraph_multiverse.journal.tree import TreeStep, attempt_address
+from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.step import running_step
 
 
-def before_superstep(session: Session, loop: Any) -> None:
+def before_superstep(replay: ReplayState, loop: Any) -> None:
     """The loop has chosen its next tasks, and none has started."""
-    session.check()
+    replay.check()
     ns = loop_namespace(loop)
-    session.nodes[ns] = loop.nodes
+    replay.nodes[ns] = loop.nodes
     tasks = [task for task in loop.tasks.values() if task.name != START]
     frame = FRAMES.get(loop.manager.run_id)
     if not tasks or frame is None:
         return
     if frame.step is None:
-        if _pauses_here(session, session.own.feeds[-1].root.number_of(loop.step)):
-            if session.feed and session.feed.status == "stopped":
-                session.cut_off = session.feed
+        if _pauses_here(replay, replay.own.turns[-1].root.number_of(loop.step)):
+            if replay.turn and replay.turn.status == "stopped":
+                replay.cut_off = replay.turn
             loop.status = "interrupt_before"
             raise GraphInterrupt
-        if session.on_superstep:
-            session.on_superstep(loop)
-    if session.edits_state:
-        outer = playing_of(frame)
-        _patch_state(session, loop, outer.step if outer else None, frame.scope_of(loop.manager.run_id), tasks)
+        if replay.on_superstep:
+            replay.on_superstep(loop)
+    if replay.edits_state:
+        outer = running_step(frame)
+        _patch_state(replay, loop, outer.step if outer else None, frame.scope_of(loop.manager.run_id), tasks)
 
 
-def _pauses_here(session: Session, layer: int) -> bool:
+def _pauses_here(replay: ReplayState, layer: int) -> bool:
     """Whether the base run stopped here by something outside the graph: a breakpoint, a closed stream, a crash."""
-    feed = session.feed
+    turn = replay.turn
     if (
-        feed is None
-        or layer <= feed.root.depth
-        or feed.status not in ("interrupted", "stopped")
-        or feed.open_questions()
+        turn is None
+        or layer <= turn.root.depth
+        or turn.status not in ("interrupted", "stopped")
+        or turn.open_questions()
     ):
         return False
-    return session.plan.strict or feed.status == "interrupted" or feed is not session.source.tape.feeds[-1]
+    return replay.plan.strict or turn.status == "interrupted" or turn is not replay.base_run.tree.turns[-1]
 
 
-def _patch_state(session: Session, loop: Any, outer: TapeStep | None, scope_name: str, tasks: list[Any]) -> None:
+def _patch_state(replay: ReplayState, loop: Any, outer: TreeStep | None, scope_name: str, tasks: list[Any]) -> None:
     ns = loop_namespace(loop)
-    types = session.fields[ns] = state_types(loop.channels, None if outer else session.source.schema)
-    changes = session.patches.get((ns, loop.step))
+    types = replay.fields[ns] = state_types(loop.channels, None if outer else replay.base_run.history.schema)
+    changes = replay.patches.get((ns, loop.step))
     if changes is None:
         changes, state = {}, graph_values(loop.channels, list(types))
         for task in sorted(tasks, key=lambda task: (task_indices(task.path), task.name)):
-            with session.lock:
-                first, attempts = session.own.scope_in(outer, scope_name).slot(
+            with replay.lock:
+                first, attempts = replay.own.scope_in(outer, scope_name).slot(
                     loop.step, task.name, task_indices(task.path)
                 )
             path = (*outer.path, task.name) if outer else (task.name,)
-            address, turn = attempt_address(first, len(attempts)), session.own.feeds[-1].turn
+            address, turn = attempt_address(first, len(attempts)), replay.own.turns[-1].number
             changes |= edit_state(
-                session.aims,
-                Place("start", address, path, turn, diverged=session.diverged),
+                replay.bindings,
+                Location("start", address, path, turn, diverged=replay.diverged),
                 state | changes,
                 types,
             )
     if changes:
-        session.patches[ns, loop.step] = changes
-        session.diverged |= any(not aim.inherited for aim in session.aims)
+        replay.patches[ns, loop.step] = changes
+        replay.diverged |= any(not binding.inherited for binding in replay.bindings)
         set_channels(loop, changes)

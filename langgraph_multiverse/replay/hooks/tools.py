@@ -8,12 +8,12 @@ from langchain_core.tools import BaseTool
 
 from langgraph_multiverse.capture.frames import CallFrame, current_frame, frame_under
 from langgraph_multiverse.compat.runnables import config_parameter, format_tool_output, visible_arguments
-from langgraph_multiverse.interventions.responses import Action, edit_arguments
-from langgraph_multiverse.replay.calls.injected_state import sight_of
+from langgraph_multiverse.interventions.responses import CallDetails, edit_arguments
+from langgraph_multiverse.replay.calls.injected_state import visible_state_of
 from langgraph_multiverse.replay.calls.tools import Attempt
-from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.guard.scope import current_scope
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, refuse_unrecorded, stand_in
-from langgraph_multiverse.replay.step import playing_of
+from langgraph_multiverse.replay.step import running_step
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.sync_async import Work, complete, run_sync, twin
 
@@ -28,17 +28,17 @@ _TRANSPARENT_TOOLS = (
 
 def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **options: Any) -> Work[Any]:
     owner = frame_under(getattr(options.get("callbacks"), "parent_run_id", None))
-    playing = playing_of(owner)
-    if owner is None or playing is None:
-        if hasattr(ACTIVE.get(), "playing"):
+    running = running_step(owner)
+    if owner is None or running is None:
+        if hasattr(current_scope(), "running"):
             refuse_unrecorded(tool.name)
-        return ACTIVE.get().session.permitted(partial(proceed, tool, tool_input, *args, **options))  # type: ignore[no-any-return]
+        return current_scope().replay.permitted(partial(proceed, tool, tool_input, *args, **options))  # type: ignore[no-any-return]
     is_mapping, call_id = isinstance(tool_input, dict), options.get("tool_call_id")
     given = tool_input if is_mapping else {"input": tool_input}
     visible = visible_arguments(tool, given)
-    hint = playing.stands_for_action("tool", tool.name, owner.label, visible)
-    place = playing.session.place(playing.step, "call", "tool", hint)
-    arguments = edit_arguments(playing.session.aims, place, Action(tool.name, call_id, visible))
+    hint = running.stands_for_action("tool", tool.name, owner.label, visible)
+    location = running.replay.location(running.step, "call", "tool", hint)
+    arguments = edit_arguments(running.replay.bindings, location, CallDetails(tool.name, call_id, visible))
     if arguments is not visible:
         tool_input = (
             {**{k: v for k, v in given.items() if k not in visible}, **arguments} if is_mapping else arguments["input"]
@@ -47,14 +47,16 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
     def answer(run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         frame = current_frame()
         if not isinstance(frame, CallFrame):
-            playing.session.block(tool.name, f"The call of {tool.name} could not be recorded, so it was not run.")
+            running.replay.block(tool.name, f"The call of {tool.name} could not be recorded, so it was not run.")
         mark_in_trace(run_manager, frame)
         live = partial(_run_tool, tool, args, kwargs, run_manager, options.get("config"), call_id)
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
         transparent = getattr(function, "__module__", None) in _TRANSPARENT_TOOLS and "manage" not in tool.name
-        action, sight = Action(tool.name, call_id, arguments), sight_of(tool, given, visible)
+        action, visible_state = CallDetails(tool.name, call_id, arguments), visible_state_of(tool, given, visible)
         bare = None if is_mapping else next(iter(tool.args), None)
-        return Attempt(playing, frame, place, hint, action, live, tool.description, sight, transparent, bare).answer()
+        return Attempt(
+            running, frame, location, hint, action, live, tool.description, visible_state, transparent, bare
+        ).answer()
 
     duplicate = stand_in(tool, "_run", "_arun", answer)
     duplicate.__dict__["response_format"] = "content"

@@ -6,7 +6,7 @@ from functools import partial, wraps
 from typing import Any
 
 from langgraph_multiverse.replay.calls.tools import unrecorded_action
-from langgraph_multiverse.replay.guard.patches import ACTIVE
+from langgraph_multiverse.replay.guard.scope import current_scope
 from langgraph_multiverse.replay.state import Permit
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
@@ -15,9 +15,9 @@ Proceed = Callable[..., Work[Any]]
 
 
 def is_active(*args: Any, **kwargs: Any) -> bool:
-    active = ACTIVE.get()
+    active = current_scope()
     # A thread or task that a node left running stays in the replay, unless a live call began it.
-    return active is not None and not (active.session.is_over and (active.session.is_real or type(active) is Permit))
+    return active is not None and not (active.replay.is_over and (active.replay.is_real or type(active) is Permit))
 
 
 def wrap_pair(owner: Any, name: str, async_name: str, body: Callable[..., Work[Any]], applies: Any = is_active) -> None:
@@ -56,4 +56,4 @@ def stand_in(target: Any, name: str, async_name: str, work: Callable[..., Work[A
 
 def refuse_unrecorded(name: str) -> None:
     if is_active():
-        unrecorded_action(ACTIVE.get().session, getattr(ACTIVE.get(), "playing", None), name)
+        unrecorded_action(current_scope().replay, getattr(current_scope(), "running", None), name)

@@ -38,7 +38,7 @@ class Schemas:
         return found
 
 
-class Guarding:
+class UntrustedReader:
     """The user's serializer, for everything but guarded objects."""
 
     def __init__(self, serde: SerializerProtocol, schemas: Schemas) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
-class Line(Generic[T]):
+class CommitQueue(Generic[T]):
     """Whoever gets the lock next commits for all that are waiting."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ _COMPACTED = ", ".join(f"multiverse_{name}" for name in ("rows", "segments", "bl
 _TRANSIENT = ("08", "40", "55P03", "53300", "57P01", "57P02", "57P03", "57P05", "25P03")
 
 
-class _Session(Session):
+class _PostgresSession(Session):
     """Statements are held back and sent with the next query, which saves most round trips."""
 
     dialect: ClassVar[dict[str, str]] = {
@@ -134,7 +134,7 @@ class Postgres(Database):
     def _transact(self, begin: str, job: Job[T]) -> T:
         pool = self._pool()
         with pool.connection() as connection:
-            session = _Session(connection)
+            session = _PostgresSession(connection)
             try:
                 session.run(begin)
                 result = job(session)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from langgraph_multiverse.errors import CorruptionError, NotFoundError, StorageError, UsageError
 from langgraph_multiverse.store.db.database import Database, Job, Session, T
-from langgraph_multiverse.store.db.group_commit import Line
+from langgraph_multiverse.store.db.group_commit import CommitQueue
 
 Mode = Literal["ro", "rw", "rwc"]  # Read only, read and write, or create too.
 
@@ -21,7 +21,7 @@ _BUSY_SECONDS = 5
 _IDLE_READERS = 4
 
 
-class _Session(Session):
+class _SqliteSession(Session):
     dialect: ClassVar[dict[str, str]] = {
         "bytes": "BLOB",
         "integer": "INTEGER",
@@ -81,7 +81,7 @@ class Sqlite(Database):
             with suppress(OSError):  # Opening the file says what is wrong.
                 path.parent.mkdir(parents=True, exist_ok=True)
             self._uri = f"{path.as_uri()}?mode={mode}"
-        self._inherited: list[_Session] = []
+        self._inherited: list[_SqliteSession] = []
         self.patiently(self._start)
 
     def prepare(self) -> None:
@@ -101,8 +101,8 @@ class Sqlite(Database):
 
     def _start(self) -> None:
         self._writer = self._connect()
-        self._readers: deque[_Session] = deque()
-        self._line: Line[tuple[Job[Any], bool]] = Line()
+        self._readers: deque[_SqliteSession] = deque()
+        self._line: CommitQueue[tuple[Job[Any], bool]] = CommitQueue()
         self._lock = self._line.lock
         self._durable = True
         self._process = os.getpid()
@@ -112,7 +112,7 @@ class Sqlite(Database):
             self._inherited += [self._writer, *self._readers]  # Closing them would harm the parent's.
             self._start()
 
-    def _connect(self) -> _Session:
+    def _connect(self) -> _SqliteSession:
         connection = sqlite3.connect(
             self._uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
@@ -123,7 +123,7 @@ class Sqlite(Database):
         except BaseException:
             connection.close()
             raise
-        return _Session(connection)
+        return _SqliteSession(connection)
 
     def _script(self, sql: str) -> None:
         with self._lock:

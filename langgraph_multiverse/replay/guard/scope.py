@@ -1,0 +1,35 @@
+"""What the guard asks, and whom."""
+
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+
+class Action(NamedTuple):
+    """Something that code is about to do outside the process."""
+
+    description: str
+    """Such as "a connection to db:5432". It names no more than hosts and programs: the rest may hold credentials."""
+    by_handler: bool = False
+    """The code is a callback handler's."""
+
+    def __str__(self) -> str:
+        return self.description
+
+
+class GuardScope(Protocol):
+    """Decides what the code that is running now may do."""
+
+    def outbound(self, action: Action) -> None:
+        """Return to allow the action, or raise to stop it."""
+
+
+class Stopped(BaseException):
+    """What `outbound` raises. Retries and fallbacks would swallow an `Exception`."""
+
+
+SCOPE: ContextVar[GuardScope | None] = ContextVar("multiverse_guard_scope", default=None)
+"""While this holds None, nothing is guarded."""
+
+
+def current_scope() -> Any:
+    return SCOPE.get()
