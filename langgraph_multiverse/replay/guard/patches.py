@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from wrapt import register_post_import_hook
 
 from langgraph_multiverse.compat.stack import callers, in_handler, is_user_code, module_of
-from langgraph_multiverse.scope.guard.scope import SCOPE, Action, Stopped
+from langgraph_multiverse.replay.guard.scope import SCOPE, Action, Stopped
 
 Function = Callable[..., Any]
 Describe = Callable[..., str | None]
