@@ -19,8 +19,8 @@ from .errors import StaleFixError as StaleFixError
 from .errors import StorageError as StorageError
 from .errors import UsageError as UsageError
 from .hashing import plain as plain
+from .interventions.binding import apply_to_request as apply_to_request
 from .interventions.requests import ModelRequest as ModelRequest
-from .interventions.requests import apply_to_request as apply_to_request
 from .multiverse import Multiverse as Multiverse
 from .reader import Reader as Reader
 from .records.analysis import Attribution as Attribution

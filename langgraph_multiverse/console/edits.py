@@ -77,32 +77,36 @@ def parse_json(text: str) -> Any:
         raise UsageError("This JSON is nested too deeply, or has too long a number.") from None
 
 
-def editable(workspace: Workspace, run: Run, place: EditLocation) -> Editable:
-    step = workspace.step(run, place.step)
+def editable(workspace: Workspace, run: Run, location: EditLocation) -> Editable:
+    step = workspace.step(run, location.step)
     try:
-        if place.part == "state":
-            value = resolve_pointer(workspace.state(run, step.index, False), place.pointer)
-            return Editable(place.pointer, "state_patch", {"step": step.index, "pointer": place.pointer}, value)
-        if place.part == "input":
-            return _input(step.index, step.update, place.position)
-        call = step.calls[place.call]
-        return _message(call.request["messages"][place.position]) if place.part == "message" else _of_call(call, place)
+        if location.part == "state":
+            value = resolve_pointer(workspace.state(run, step.index, False), location.pointer)
+            return Editable(location.pointer, "state_patch", {"step": step.index, "pointer": location.pointer}, value)
+        if location.part == "input":
+            return _input(step.index, step.update, location.position)
+        call = step.calls[location.call]
+        return (
+            _message(call.request["messages"][location.position])
+            if location.part == "message"
+            else _of_call(call, location)
+        )
     except (LookupError, TypeError, JsonPointerException):
-        raise NotFoundError(f"Step {step.index} has no such {place.part} to edit. Reload the page.") from None
+        raise NotFoundError(f"Step {step.index} has no such {location.part} to edit. Reload the page.") from None
 
 
-def fed_messages(fed: Any) -> list[dict[str, Any]]:
+def input_messages(given: Any) -> list[dict[str, Any]]:
     """The messages of an input that holds nothing else."""
-    if not isinstance(fed, dict) or fed.keys() != {"messages"}:
+    if not isinstance(given, dict) or given.keys() != {"messages"}:
         return []
-    return messages_in(("user", given) if isinstance(given := fed["messages"], str) else given) or []
+    return messages_in(("user", said) if isinstance(said := given["messages"], str) else said) or []
 
 
-def _input(index: int, fed: Any, position: int) -> Editable:
-    if messages := fed_messages(fed):
+def _input(index: int, given: Any, position: int) -> Editable:
+    if messages := input_messages(given):
         edit = _message(messages[position])
         return edit._replace(kind="message_patch", target={"step": index, "artifact": digest(messages[position])})
-    return Editable("the input", "input_patch", {"step": index}, fed)
+    return Editable("the input", "input_patch", {"step": index}, given)
 
 
 def _message(message: dict[str, Any]) -> Editable:
@@ -117,9 +121,9 @@ def _spoken(message: dict[str, Any]) -> Any:
     return {"content": message["content"], "tool_calls": calls} if calls else message["content"]
 
 
-def _of_call(call: Call, place: EditLocation) -> Editable:
+def _of_call(call: Call, location: EditLocation) -> Editable:
     target = {"call": call.id}
-    if place.part == "request":
+    if location.part == "request":
         return Editable(f"the arguments of {call.name}", "tool_args_patch", target, call.request)
     if call.kind == "model":
         return Editable("the model's response", "model_response_substitution", target, _spoken(call.response))

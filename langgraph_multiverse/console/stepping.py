@@ -6,7 +6,7 @@ from jsonpointer import JsonPointerException, resolve_pointer
 from pydantic import NonNegativeInt
 from starlette.responses import Response
 
-from langgraph_multiverse.console.edits import fed_messages
+from langgraph_multiverse.console.edits import input_messages
 from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.console.web import page, piece
 from langgraph_multiverse.console.workspace import Workspace
@@ -86,7 +86,7 @@ def _shown(workspace: Workspace, run: Run, step: Step, findings: Findings, query
         "step": data,
         "mark": findings.marks.get(step.index),
         "can_run": workspace.can_run,
-        "fed": fed_messages(step.update) if step.kind == "input" else [],
+        "fed": input_messages(step.update) if step.kind == "input" else [],
         "wrote": step.update if step.kind == "input" else abridged(step),
         "changes": changes_view(list(changes(*_with_fields(*states)))) if is_held else None,
         "is_parallel": sum(other.layer == step.layer for other in run.steps) > 1,

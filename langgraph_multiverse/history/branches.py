@@ -13,6 +13,7 @@ from langgraph_multiverse.history.runs import History, RunLike, last_turn
 from langgraph_multiverse.interventions.binding import bind, find_call, fork_point_before, step_index
 from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.interventions.fork_point import ForkPoint
+from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.in_process import InProcess
@@ -99,7 +100,7 @@ def bind_all(
     bindings = [
         bind(base_run, intervention, offset + position, at, whole=whole)
         for position, intervention in enumerate(interventions)
-        if not isinstance(intervention, CheckpointResume)
+        if kind_of(intervention).edits
     ]
     fork_points = [fork_point_before(base_run.tree, binding.first.location) for binding in bindings if binding.first]
     return bindings, at or min(

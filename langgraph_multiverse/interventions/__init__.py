@@ -1,1 +1,1 @@
-"""Matching targets and applying payloads."""
+"""Matching targets and applying payloads. `kinds` is the table of what each kind of intervention is."""

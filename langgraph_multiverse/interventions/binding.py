@@ -1,6 +1,7 @@
 """Resolving a target against a run, or refusing it with the nearest things that exist."""
 
 import difflib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from langgraph_multiverse.compat.graphs import START
@@ -9,21 +10,24 @@ from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Match
 from langgraph_multiverse.interventions.dry_run import Base, DryRun
 from langgraph_multiverse.interventions.fork_point import ForkPoint
+from langgraph_multiverse.interventions.kinds import kind_of
+from langgraph_multiverse.interventions.requests import ModelRequest, edited_by
 from langgraph_multiverse.journal.tree import RunTree, TreeCall
-from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.base import index_in, nearest
+from langgraph_multiverse.records.interventions import Intervention, parse_intervention
 from langgraph_multiverse.records.run import Run
 
 
 def bind(
-    base: Base, intervention: kinds.Intervention, position: int, fork_point: ForkPoint | None, *, whole: bool
+    base: Base, intervention: Intervention, position: int, fork_point: ForkPoint | None, *, whole: bool
 ) -> BoundIntervention:
     """Resolve a target against the base run, or refuse it. Without `whole`, stop at the first match."""
-    binding = BoundIntervention(intervention, position)
+    binding = BoundIntervention(intervention, kind_of(intervention), position)
     binding.fork_point = fork_point
     _resolve_location(base, binding)
     occurrence = intervention.target.occurrence
-    whole = occurrence is not None or (whole and isinstance(intervention, kinds.MessagePatch | kinds.ToolArgsPatch))
+    edits = binding.kind.edits
+    whole = occurrence is not None or (whole and bool(edits & {"written", "arguments"}))
     matches: list[Match] = []
     for match in DryRun(base, binding).of_run():
         matches.append(match)
@@ -44,12 +48,29 @@ def bind(
     if not fitting:
         raise InterventionError(f"{intervention.brief} does not fit what it matches: {later[0].misfit}")
     binding.first = fitting[0]
-    if isinstance(intervention, kinds.ToolArgsPatch):
+    if "arguments" in edits:
         binding.proposals = {match.key for match in matches if match.location.call_kind == "model"}
-    if isinstance(intervention, kinds.MessagePatch):
+    if "written" in edits:
         binding.in_requests = any(match.location.moment == "call" for match in fitting)
     _check_hash(base, binding, binding.first)
     return binding
+
+
+def unbound(intervention: Intervention) -> BoundIntervention:
+    """An intervention that is resolved against no run, so that only its keys of content select."""
+    return BoundIntervention(intervention, kind_of(intervention))
+
+
+def apply_to_request(
+    interventions: Iterable[Intervention | Mapping[str, Any]], request: ModelRequest
+) -> tuple[ModelRequest, list[Intervention]]:
+    """The request as a branch with these interventions would send it, and those of them that fired.
+
+    There is no run here, so a target's keys of location (`step`, `node`, `call`, `turn`) are not looked at.
+    """
+    bindings = [unbound(parse_intervention(given)) for given in interventions]
+    edited = edited_by(bindings, Location(call_kind="model"), request)
+    return edited, [binding.intervention for binding in bindings if binding.fired]
 
 
 def fork_point_before(tree: RunTree, location: Location) -> ForkPoint:
@@ -138,7 +159,7 @@ def _check_hash(base: Base, binding: BoundIntervention, match: Match) -> None:
 def _offer(base: Base, binding: BoundIntervention) -> str:
     """Name the nearest things that do exist."""
     target, run = binding.target, base.run
-    if isinstance(binding.intervention, kinds.MemoryMask) and not any(f.start.store_recorded for f in base.tree.turns):
+    if "memories" in binding.kind.edits and not any(turn.start.store_recorded for turn in base.tree.turns):
         return "Its store was not recorded: run the graph through mv.graph."
     listed = run.targets()
     known: dict[str, list[str]] = {
@@ -162,4 +183,4 @@ def _offer(base: Base, binding: BoundIntervention) -> str:
         texts = [item.text[:200] for item in listed if item.kind != "prompt"][-500:]
         close = difflib.get_close_matches(target.text[:200], texts, n=3, cutoff=0.0)
         return f"The nearest text: {'; '.join(map(repr, close))}."
-    return "Nothing of this kind meets all its keys together. run.targets() lists what can be aimed at."
+    return "Nothing of this kind meets all its keys together. run.targets() lists what can be targeted."

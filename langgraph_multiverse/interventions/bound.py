@@ -2,23 +2,53 @@
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.fork_point import ForkPoint
-from langgraph_multiverse.records.interventions import (
-    ContextMask,
-    Intervention,
-    MessagePatch,
-    ModelResponseSubstitution,
-    StateMask,
-    StatePatch,
-    ToolArgsPatch,
-)
+from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.patch import PatchError
 
 T = TypeVar("T")
+
+Part = Literal[
+    "request",  # What goes to a model: `requests.edit_request`
+    "reply",  # A model's answer: `responses.edit_reply`
+    "arguments",  # Of a tool call, proposed or made: `responses.edit_proposals` and `edit_arguments`
+    "execution",  # Whether a tool may be called: `responses.is_masked`
+    "result",  # Of a tool or an effect: `responses.edit_result`
+    "documents",  # From a retriever: `responses.edit_documents`
+    "memories",  # From the memory store: `responses.hide_memories`
+    "decision",  # A human's answer: `responses.edit_answer`
+    "fault",  # Whether any call is slow or fails: `responses.faults`
+    "policy",  # Who answers any call: `responses.policy_at`
+    "written",  # Messages as they enter the state: `messages.edit_written`
+    "state",  # Before a step: `states.edit_state`
+    "input",  # Of a turn: `states.edit_input`
+]
+"""What of a run can be edited. A replay passes each through the function named, and a dry run does the same with
+what was recorded."""
+
+
+class Kind(NamedTuple):
+    """What one kind of intervention is: a row of `kinds.TABLE`."""
+
+    edits: Set[Part]
+    subject: str = ""
+    """The text that it changes, as a diff names it. Without one, a diff names the kind."""
+    edit_request: Callable[["BoundIntervention", "Location", Any], Any] | None = None
+    """If it edits requests: its function from a `ModelRequest` to the edited one."""
+    carries_over: Literal["always", "by_content", "never"] = "never"
+    """Whether it means the same in other runs of the agent. `by_content`: only with a `text` or `artifact` target."""
+    proposable: bool = False
+    """Whether a proposer of fixes may use it."""
+    reaches_task: bool = False
+    """Whether it can change what the user asked for."""
+    outlasts_its_match: bool = False
+    """Whether one occurrence has to be edited again in each later turn, because the state keeps the original."""
+    at_the_source: str = ""
+    """How to ship it as a fix, if it carries over but is no edit of a request."""
 
 
 class Location(NamedTuple):
@@ -51,6 +81,8 @@ class Subject(NamedTuple):
 
 
 class Match(NamedTuple):
+    """One thing that a dry run found: where, which occurrence, and why the payload does not fit, if it does not."""
+
     location: Location
     key: Hashable
     value: Any
@@ -58,8 +90,16 @@ class Match(NamedTuple):
 
 
 class BoundIntervention:
-    def __init__(self, intervention: Intervention, position: int = 0) -> None:
+    """An intervention, with its target resolved against a base run.
+
+    An edit function asks `covers` whether the target holds at a location, and then hands each candidate to `apply`,
+    which compares the content, counts occurrences and makes the change. A dry run goes through the same code, and
+    collects `matches`. Each replay works on a copy of its own, from `for_replay`.
+    """
+
+    def __init__(self, intervention: Intervention, kind: Kind, position: int = 0) -> None:
         self.intervention = intervention
+        self.kind = kind
         self.target = intervention.target
         self.payload = intervention.payload
         self.position = position
@@ -111,17 +151,17 @@ class BoundIntervention:
     @property
     def is_standing(self) -> bool:
         """Whether it still has work to do in turns after the recorded ones."""
-        once = isinstance(self.intervention, StatePatch | StateMask) and self.target.node is None
-        return not once and (self.target.occurrence is None or isinstance(self.intervention, ContextMask))
+        once = "state" in self.kind.edits and self.target.node is None
+        return not once and (self.target.occurrence is None or self.kind.outlasts_its_match)
 
     def patches_answer_at(self, location: Location) -> bool:
         """Whether its first match is the answer of this model call, or a message that the call's step wrote."""
         first = self.first.location if self.first else None
         if first is None or first.address != location.address:
             return False
-        if isinstance(self.intervention, ModelResponseSubstitution | ToolArgsPatch):
+        if self.kind.edits & {"reply", "arguments"}:
             return first.call == location.call
-        return isinstance(self.intervention, MessagePatch) and first.moment == "end"
+        return "written" in self.kind.edits and first.moment == "end"
 
     def is_before_fork(self, location: Location) -> bool:
         if self.fork_point is None:
@@ -131,7 +171,7 @@ class BoundIntervention:
         return (self.fork_point.keeps_start if location.moment == "start" else self.fork_point.keeps)(location.address)
 
     def covers(self, location: Location) -> bool:
-        """Whether the target's keys of place hold. A step or node includes what runs inside it."""
+        """Whether the target's keys of location hold. A step or node includes what runs inside it."""
         target, exact = self.target, location.moment == "start" or self.label is not None
         if self.address is not None and location.address != self.address:
             # A turn's address leads those of all its steps, but the step that it names is the input alone.
@@ -213,5 +253,6 @@ def _parallel(one: Location, other: Location) -> bool:
     return one.address.partition(":")[0] == other.address.partition(":")[0] and one.call is not None
 
 
-def covering(bindings: Sequence[BoundIntervention], kind: Any, location: Location) -> list[BoundIntervention]:
-    return [binding for binding in bindings if isinstance(binding.intervention, kind) and binding.covers(location)]
+def covering(bindings: Sequence[BoundIntervention], part: Part, location: Location) -> list[BoundIntervention]:
+    """Those that edit this part of a run, and whose target holds at this location."""
+    return [binding for binding in bindings if part in binding.kind.edits and binding.covers(location)]

@@ -10,16 +10,16 @@ from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.interventions import responses
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Match, Subject
 from langgraph_multiverse.interventions.messages import edit_written
-from langgraph_multiverse.interventions.requests import REQUEST_KINDS, ModelRequest, edit_request
+from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
 from langgraph_multiverse.interventions.responses import UNANSWERED, CallDetails
-from langgraph_multiverse.interventions.states import STATE_KINDS, edit_input, edit_state
+from langgraph_multiverse.interventions.states import edit_input, edit_state
 from langgraph_multiverse.journal.edits import edited_values
 from langgraph_multiverse.journal.merkle import answers_of, thaw
 from langgraph_multiverse.journal.message_ids import IdAssigner, KnownIds
 from langgraph_multiverse.journal.requests import request_messages
 from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep, Turn
-from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.patch import check_pointer
+from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 
 
@@ -67,17 +67,21 @@ def reaches(base: Base, binding: BoundIntervention, calls: Iterable[TreeCall], s
 
 
 class DryRun:
+    """Tries one intervention on what a run recorded, and collects its matches. Nothing runs.
+
+    Each recorded part that the intervention's kind edits goes through the function that would edit it in a replay,
+    so the two cannot disagree on what a target means.
+    """
+
     def __init__(self, base: Base, binding: BoundIntervention) -> None:
         self.base = base
         self.binding = binding.for_dry_run()
         self.bindings = [self.binding]
-        self.kind = binding.intervention
+        self.edits = binding.kind.edits
         self.found: list[Match] = self.binding.matches  # type: ignore[assignment]
         self.read: set[tuple[str, ...]] = set()
         """Nodes whose history has been gone through, so that only what is new need be."""
-        by_id = isinstance(self.kind, kinds.MessagePatch) and (
-            binding.target.message or binding.target.occurrence is not None
-        )
+        by_id = "written" in self.edits and (binding.target.message or binding.target.occurrence is not None)
         self.id_assigner = IdAssigner(base.ids) if by_id else None
 
     def of_run(self) -> Iterator[Match]:
@@ -92,7 +96,7 @@ class DryRun:
             yield from self.found
             self.found.clear()
         last = self.base.tree.turns[-1]
-        if isinstance(self.kind, kinds.HumanDecisionSubstitution) and last.status == "interrupted":
+        if "decision" in self.edits and last.status == "interrupted":
             for asker, question in last.open_questions().values():
                 location = question_location(f"{last.number}.{last.part + 1}", last.number, asker, None)
                 responses.edit_answer(self.bindings, location, thaw(question[1]), UNANSWERED)  # type: ignore[arg-type]
@@ -114,19 +118,19 @@ class DryRun:
             yield from turn.root.walk()
 
     def turn(self, turn: Turn) -> None:
-        if isinstance(self.kind, kinds.InputPatch) and turn.start.kind == "input":
+        if "input" in self.edits and turn.start.kind == "input":
             edit_input(self.bindings, turn_location(turn), thaw(turn.start.input), self.base.types_at(turn))
-        elif isinstance(self.kind, kinds.MessagePatch):
-            fed = thaw(turn.start.input)
-            self._messages(turn_location(turn), edited_values(fed) if turn.start.kind == "edit" else fed)
-        elif isinstance(self.kind, kinds.HumanDecisionSubstitution):
+        elif "written" in self.edits:
+            given = thaw(turn.start.input)
+            self._messages(turn_location(turn), edited_values(given) if turn.start.kind == "edit" else given)
+        elif "decision" in self.edits:
             for position, answer in enumerate(answers_of(turn)):
                 location = question_location(turn.root.address, turn.number, answer.asker, position)
                 responses.edit_answer(self.bindings, location, answer.question.thaw(), answer.answer.thaw())
 
     def state(self, step: TreeStep) -> None:
         location = location_of(step, "start")
-        if not isinstance(self.kind, STATE_KINDS) or step.start.node == START or not self.binding.covers(location):
+        if "state" not in self.edits or step.start.node == START or not self.binding.covers(location):
             return
         if self.binding.is_before_fork(location):
             self.found.append(Match(location, (location.address, None, 0), None, None))
@@ -139,14 +143,14 @@ class DryRun:
             self.binding.hits(location, Subject())  # No checkpoint holds this state, so the replay will tell.
 
     def written(self, step: TreeStep) -> None:
-        if isinstance(self.kind, kinds.MessagePatch) and step.end:
+        if "written" in self.edits and step.end:
             self._messages(location_of(step, "end"), thaw(step.end.update))
 
     def _messages(self, location: Location, update: Any) -> None:
         edit_written(self.bindings, location, self.id_assigner.assign(update) if self.id_assigner else update)
 
     def call(self, call: TreeCall) -> None:
-        entry, bindings, kind = call.entry, self.bindings, self.kind
+        entry, bindings = call.entry, self.bindings
         location = location_of(call.step, "call", entry.kind, call.label)
         if not self.binding.covers(location):
             return
@@ -154,33 +158,33 @@ class DryRun:
         if acts and self.binding.target.tool not in (None, entry.name):
             return
         details = CallDetails(entry.name, entry.tool_call_id, thaw(entry.request[0])) if acts else CallDetails()
-        if isinstance(kind, kinds.LatencyOrErrorInjection):
+        if "fault" in self.edits:
             responses.faults(bindings, location, details)
-        elif isinstance(kind, kinds.PolicyOverride):
-            responses.policy_at(bindings, location, details, kind.policy)
+        elif "policy" in self.edits:
+            responses.policy_at(bindings, location, details, ReplayPolicy())
         elif entry.kind == "model":
             self._model_call(call, location)
-        elif acts and isinstance(kind, kinds.ToolArgsPatch):
+        elif acts and "arguments" in self.edits:
             self._arguments(call, location, details)
-        elif acts and isinstance(kind, kinds.ToolMask):
+        elif acts and "execution" in self.edits:
             responses.is_masked(bindings, location, details)
-        elif acts and isinstance(kind, kinds.ToolResultSubstitution):
+        elif acts and "result" in self.edits:
             responses.edit_result(bindings, location, details, thaw(entry.response))
-        elif entry.kind == "retriever" and isinstance(kind, kinds.RetrievalSubstitution):
+        elif entry.kind == "retriever" and "documents" in self.edits:
             responses.edit_documents(bindings, location, thaw(entry.response) or [])
-        elif entry.kind == "store" and isinstance(kind, kinds.MemoryMask):
+        elif entry.kind == "store" and "memories" in self.edits:
             responses.hide_memories(bindings, location, stored_items(entry.name, thaw(entry.response)))
 
     def _model_call(self, call: TreeCall, location: Location) -> None:
-        if isinstance(self.kind, REQUEST_KINDS):
+        if "request" in self.edits:
             messages = request_messages(call.entry, only_new=call.step.path in self.read)
             if not self.binding.is_before_fork(location):
                 self.read.add(call.step.path)
             settings = call.entry.request[0].thaw()
             edit_request(self.bindings, location, ModelRequest(messages, settings["tools"], params=settings["params"]))
-        elif isinstance(self.kind, kinds.ModelResponseSubstitution):
+        elif "reply" in self.edits:
             responses.edit_reply(self.bindings, location, thaw(call.entry.response))
-        elif isinstance(self.kind, kinds.ToolArgsPatch):
+        elif "arguments" in self.edits:
             responses.edit_proposals(self.bindings, location, thaw(call.entry.response))
 
     def _arguments(self, call: TreeCall, location: Location, details: CallDetails) -> None:

@@ -11,7 +11,6 @@ from langgraph_multiverse.hashing import digest, role_of
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.interventions.objects import patch_message, with_tool_calls
 from langgraph_multiverse.journal.message_ids import map_messages, map_updates
-from langgraph_multiverse.records.interventions import MessagePatch
 from langgraph_multiverse.records.patch import PatchError, map_text
 from langgraph_multiverse.records.targets import clauses, text_of
 
@@ -36,7 +35,7 @@ def subject_of(binding: BoundIntervention, message: BaseMessage) -> Subject:
 
 def edit_written(bindings: Sequence[BoundIntervention], location: Location, update: Any) -> Any:
     """A node's result, or a turn's input, with its messages patched."""
-    for binding in covering(bindings, MessagePatch, location):
+    for binding in covering(bindings, "written", location):
         edit = partial(_patch_once, binding, location)
         update = map_updates(update, lambda name, value: _edit_write(name, value, edit))  # noqa: B023
     return update
@@ -130,11 +129,11 @@ def _without(clause: str, message: BaseMessage) -> BaseMessage:
         re.M,
     )
 
-    def fork_point(text: str) -> str:
+    def remove(text: str) -> str:
         shorter = pattern.sub("", text)
         return shorter if text.endswith("\n") or shorter == text else shorter.rstrip("\r\n")
 
-    content = map_text(message.content, fork_point)
+    content = map_text(message.content, remove)
     if content == message.content:
         raise PatchError("the clause spans several content blocks; mask each part.")
     if isinstance(content, list):

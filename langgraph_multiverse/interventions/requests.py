@@ -1,6 +1,6 @@
 """Editing what goes to a model: its messages, its tools and its settings."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,22 +12,15 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions import messages as edits
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
-from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.in_process import InProcess
 from langgraph_multiverse.records.patch import PatchError, apply_payload
 from langgraph_multiverse.records.targets import tool_name
 
-_MESSAGE_EDITS = {
-    kinds.ContextMask: edits.mask_context,
-    kinds.MessagePatch: edits.patch_requested,
-    kinds.PromptPatch: edits.patch_prompt,
-    kinds.PromptClauseMask: edits.mask_clause,
-}
-REQUEST_KINDS = (*_MESSAGE_EDITS, kinds.ToolMask, kinds.ToolSchemaPatch, kinds.ModelConfigPatch)
-
 
 @dataclass(frozen=True)
 class ModelRequest:
+    """What goes to a model, in the form that interventions edit."""
+
     messages: list[BaseMessage]
     """The system prompt included."""
     tools: list[Any] = field(default_factory=list)
@@ -40,43 +33,44 @@ class ModelRequest:
     """The model's settings before any change, for `ops` to work on."""
 
 
-def apply_to_request(
-    interventions: Iterable[kinds.Intervention | Mapping[str, Any]], request: ModelRequest
-) -> tuple[ModelRequest, list[kinds.Intervention]]:
-    """The request as a branch with these interventions would send it, and those of them that fired.
-
-    There is no run here, so a target's keys of place (`step`, `node`, `call`, `turn`) are not looked at.
-    """
-    bindings = [BoundIntervention(kinds.parse_intervention(given)) for given in interventions]
-    return _edit(bindings, Location(call_kind="model"), request), [
-        binding.intervention for binding in bindings if binding.fired
-    ]
+RequestEdit = Callable[[BoundIntervention, Location, ModelRequest], ModelRequest]
 
 
 def edit_request(bindings: Sequence[BoundIntervention], location: Location, request: ModelRequest) -> ModelRequest:
-    return _edit(covering(bindings, REQUEST_KINDS, location), location, request)
+    """The request of the model call at this location, as the interventions that cover it leave it."""
+    return edited_by(covering(bindings, "request", location), location, request)
 
 
-def _edit(bindings: Sequence[BoundIntervention], location: Location, request: ModelRequest) -> ModelRequest:
-    messages = request.messages
+def edited_by(bindings: Sequence[BoundIntervention], location: Location, request: ModelRequest) -> ModelRequest:
+    """The request after each of these interventions in turn, wherever their targets lie."""
+    edited = request
     for binding in bindings:
-        if edit := _MESSAGE_EDITS.get(type(binding.intervention)):
-            messages = edit(binding, location, messages)
-        elif isinstance(binding.intervention, kinds.ToolMask):
-            request = replace(request, tools=[tool for tool in request.tools if not _masks(binding, location, tool)])
-        elif isinstance(binding.intervention, kinds.ToolSchemaPatch):
-            tools = [
-                binding.apply(location, _subject(t), partial(_patch_schema, binding.payload, t), t)
-                for t in request.tools
-            ]
-            request = replace(request, tools=tools)
-        elif isinstance(binding.intervention, kinds.ModelConfigPatch):
-            request = binding.apply(
-                location, Subject(request.params), partial(_reconfigure, binding.payload, request), request
-            )
-    if _shape(messages) != _shape(request.messages):
-        messages = edits.paired(messages)
-    return replace(request, messages=messages)
+        if edit := binding.kind.edit_request:
+            edited = edit(binding, location, edited)
+    if _shape(edited.messages) != _shape(request.messages):
+        edited = replace(edited, messages=edits.paired(edited.messages))
+    return edited
+
+
+def on_messages(edit: Callable[[BoundIntervention, Location, list[BaseMessage]], list[BaseMessage]]) -> RequestEdit:
+    """An edit of a list of messages, as an edit of the request that holds them."""
+    return lambda binding, location, request: replace(request, messages=edit(binding, location, request.messages))
+
+
+def mask_tool(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
+    return replace(request, tools=[tool for tool in request.tools if not _masks(binding, location, tool)])
+
+
+def patch_tool(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
+    tools = [
+        binding.apply(location, _subject(tool), partial(_patch_schema, binding.payload, tool), tool)
+        for tool in request.tools
+    ]
+    return replace(request, tools=tools)
+
+
+def reconfigure(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
+    return binding.apply(location, Subject(request.params), partial(_reconfigure, binding.payload, request), request)
 
 
 def _shape(messages: Sequence[BaseMessage]) -> list[Any]:

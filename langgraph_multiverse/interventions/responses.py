@@ -13,7 +13,7 @@ from langgraph.store.base import Item
 from langgraph.types import Command
 
 from langgraph_multiverse.hashing import digest, plain
-from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
+from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Part, Subject, covering
 from langgraph_multiverse.interventions.objects import (
     Payload,
     patch_message,
@@ -24,7 +24,7 @@ from langgraph_multiverse.interventions.objects import (
 from langgraph_multiverse.journal.failures import imported_exception, rebuild
 from langgraph_multiverse.journal.merkle import result_of
 from langgraph_multiverse.journal.message_ids import map_own_result
-from langgraph_multiverse.records import interventions as kinds
+from langgraph_multiverse.records.interventions import PolicyOverride
 from langgraph_multiverse.records.patch import PatchError, apply_payload
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.targets import text_of
@@ -54,20 +54,20 @@ def _has_text(data: Any) -> bool:
 
 
 def _applicable(
-    bindings: Sequence[BoundIntervention], kind: Any, location: Location, response: Any
+    bindings: Sequence[BoundIntervention], part: Part, location: Location, response: Any
 ) -> list[BoundIntervention]:
     """Those that give a value whatever the response go first, and save the call; the rest wait for it."""
 
     def blind(binding: BoundIntervention) -> bool:
-        of_reply = kind is kinds.ModelResponseSubstitution and (binding.target.tool or binding.target.tool_call_id)
+        of_reply = part == "reply" and (binding.target.tool or binding.target.tool_call_id)
         return "value" in binding.payload and not binding.reads_content and not of_reply
 
-    found = covering(bindings, kind, location)
+    found = covering(bindings, part, location)
     return [binding for binding in found if binding.matches is not None or blind(binding) == (response is UNANSWERED)]
 
 
 def edit_reply(bindings: Sequence[BoundIntervention], location: Location, reply: Any) -> Any:
-    for binding in _applicable(bindings, kinds.ModelResponseSubstitution, location, reply):
+    for binding in _applicable(bindings, "reply", location, reply):
         old = reply if isinstance(reply, AIMessage) else AIMessage("")
         calls = old.tool_calls
         subject = Subject(old, old.text, "assistant", old.id, [c["name"] for c in calls], [c["id"] for c in calls])
@@ -86,7 +86,7 @@ def _replace_reply(payload: Payload, reply: AIMessage) -> BaseMessage:
 def edit_proposals(bindings: Sequence[BoundIntervention], location: Location, reply: Any) -> Any:
     """Patch the arguments of the tool calls that a model proposed."""
     for binding in bindings:
-        if not isinstance(binding.intervention, kinds.ToolArgsPatch) or not isinstance(reply, AIMessage):
+        if "arguments" not in binding.kind.edits or not isinstance(reply, AIMessage):
             continue
         calls = list(reply.tool_calls)
         for position, call in enumerate(calls):
@@ -104,7 +104,7 @@ def edit_proposals(bindings: Sequence[BoundIntervention], location: Location, re
 
 def edit_arguments(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails) -> Any:
     """Patch the arguments of a call whose proposal was not."""
-    for binding in covering(bindings, kinds.ToolArgsPatch, location):
+    for binding in covering(bindings, "arguments", location):
         if details.tool_call_id is None or (details.tool_call_id not in binding.done and not binding.inherited):
             details = details._replace(arguments=_patch_arguments(binding, location, details))
     return details.arguments
@@ -122,9 +122,9 @@ def _patch_arguments(binding: BoundIntervention, location: Location, details: Ca
 
 
 def is_masked(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails) -> bool:
-    """A mask that is aimed at a model call also holds for the tool call that may follow."""
+    """A mask that targets a model call also holds for the tool call that may follow."""
     for binding in bindings:
-        if isinstance(binding.intervention, kinds.ToolMask):
+        if "execution" in binding.kind.edits:
             subject = details.subject()._replace(identity=lambda: details.name)
             if details.name in binding.done or (
                 not binding.reads_content and binding.covers(location) and binding.hits(location, subject)
@@ -134,7 +134,7 @@ def is_masked(bindings: Sequence[BoundIntervention], location: Location, details
 
 
 def edit_result(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails, result: Any) -> Any:
-    for binding in _applicable(bindings, kinds.ToolResultSubstitution, location, result):
+    for binding in _applicable(bindings, "result", location, result):
         content = None if result is UNANSWERED else result_of(result)
         text = f"{as_text(content)}\n{as_text(details.arguments)}" if binding.target.text else ""
         result = binding.apply(
@@ -160,7 +160,7 @@ def _replace_result(payload: Payload, result: Any) -> Any:
 
 
 def edit_documents(bindings: Sequence[BoundIntervention], location: Location, documents: Any) -> Any:
-    for binding in _applicable(bindings, kinds.RetrievalSubstitution, location, documents):
+    for binding in _applicable(bindings, "documents", location, documents):
         if binding.reads_content:
             chunks = [
                 binding.apply(location, _chunk_subject(chunk), partial(_replace_chunk, binding.payload, chunk), [chunk])
@@ -210,7 +210,7 @@ def hide_memories(bindings: Sequence[BoundIntervention], location: Location, res
         subject = Subject(item, as_text(item.value), namespace=item.namespace, key=item.key, identity=lambda: name)
         return sum(binding.hits(location, subject) for binding in masks) > 0
 
-    masks = covering(bindings, kinds.MemoryMask, location)
+    masks = covering(bindings, "memories", location)
     if not masks or not isinstance(result, list):
         return None if masks and hidden(result) else result
     shown = [item for item in result if not hidden(item)]
@@ -218,7 +218,7 @@ def hide_memories(bindings: Sequence[BoundIntervention], location: Location, res
 
 
 def edit_answer(bindings: Sequence[BoundIntervention], location: Location, question: Any, answer: Any) -> Any:
-    for binding in covering(bindings, kinds.HumanDecisionSubstitution, location):
+    for binding in covering(bindings, "decision", location):
         if answer is not UNANSWERED or "value" in binding.payload:
             known = None if answer is UNANSWERED else answer
             subject = Subject(known, f"{as_text(question)}\n{as_text(known)}")
@@ -227,6 +227,8 @@ def edit_answer(bindings: Sequence[BoundIntervention], location: Location, quest
 
 
 class Fault(NamedTuple):
+    """What is injected into a call: a wait in seconds, and then perhaps an error."""
+
     delay: float
     error: Exception | None
 
@@ -236,7 +238,7 @@ def faults(bindings: Sequence[BoundIntervention], location: Location, details: C
         binding.apply(
             location, details.subject(), partial(_fault, binding.payload.get("merge") or binding.payload["value"]), None
         )
-        for binding in covering(bindings, kinds.LatencyOrErrorInjection, location)
+        for binding in covering(bindings, "fault", location)
         if location.call_kind != "store" or binding.target.call_kind or binding.label
     ]
     return [fault for fault in found if fault]
@@ -267,8 +269,8 @@ def _fault(spec: Any) -> Fault:
 def policy_at(
     bindings: Sequence[BoundIntervention], location: Location, details: CallDetails, policy: ReplayPolicy
 ) -> ReplayPolicy:
-    for binding in covering(bindings, kinds.PolicyOverride, location):
-        if not binding.inherited and isinstance(binding.intervention, kinds.PolicyOverride):
+    for binding in covering(bindings, "policy", location):
+        if not binding.inherited and isinstance(binding.intervention, PolicyOverride):
             override = binding.intervention.policy
             policy = binding.apply(location, details.subject(), partial(policy.overridden_by, override), policy)
     return policy

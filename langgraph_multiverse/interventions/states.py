@@ -1,4 +1,4 @@
-"""Editing a graph's state, and the input that a turn feeds it."""
+"""Editing a graph's state, and the input of a turn."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.interventions.objects import blank, change_at, conform, patch_object
 from langgraph_multiverse.interventions.responses import as_text
-from langgraph_multiverse.records.interventions import InputPatch, StateMask, StatePatch
+from langgraph_multiverse.records.interventions import StateMask, StatePatch
 from langgraph_multiverse.records.patch import PatchError, check_pointer
 
 STATE_KINDS = (StatePatch, StateMask)
@@ -20,7 +20,7 @@ def edit_state(
 ) -> dict[str, Any]:
     """The fields that change before a step. `types` has every field that the state may hold."""
     edited = state
-    for binding in covering(bindings, STATE_KINDS, location):
+    for binding in covering(bindings, "state", location):
         # With no node or step to hold it to, it changes the state once rather than before every step.
         if not binding.fired or binding.target.node is not None or binding.address is not None:
             subject = Subject(_part(edited, binding))
@@ -28,12 +28,12 @@ def edit_state(
     return {name: value for name, value in edited.items() if name not in state or state[name] is not value}
 
 
-def edit_input(bindings: Sequence[BoundIntervention], location: Location, fed: Any, types: Mapping[str, Any]) -> Any:
-    for binding in covering(bindings, InputPatch, location):
-        part = _part(fed, binding)
+def edit_input(bindings: Sequence[BoundIntervention], location: Location, given: Any, types: Mapping[str, Any]) -> Any:
+    for binding in covering(bindings, "input", location):
+        part = _part(given, binding)
         subject = Subject(part, as_text(part) if binding.target.text else "")
-        fed = binding.apply(location, subject, partial(_patch_input, binding, fed, types), fed)
-    return fed
+        given = binding.apply(location, subject, partial(_patch_input, binding, given, types), given)
+    return given
 
 
 def _part(value: Any, binding: BoundIntervention) -> Any:
@@ -54,9 +54,7 @@ def _patch(binding: BoundIntervention, value: Any, types: Mapping[str, Any]) -> 
     parts = check_pointer(binding.target.pointer or "")
     if isinstance(value, Mapping) and len(parts) == 1 and parts[0] in types and "value" in binding.payload:
         value = {parts[0]: None, **value}
-    return change_at(
-        value, parts, blank if isinstance(binding.intervention, StateMask) else partial(patch_object, binding.payload)
-    )
+    return change_at(value, parts, partial(patch_object, binding.payload) if binding.payload else blank)
 
 
 def _patch_state(binding: BoundIntervention, state: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,14 +65,14 @@ def _patch_state(binding: BoundIntervention, state: Mapping[str, Any], types: Ma
         if name not in state or state[name] is not value:
             if types and name not in types and name not in state:
                 change_at(dict.fromkeys(types), [name], blank)  # Raises, and offers the nearest field.
-            if isinstance(binding.intervention, StatePatch):
+            if binding.payload:
                 patched[name] = conform(types.get(name, Any), value)
     return patched
 
 
-def _patch_input(binding: BoundIntervention, fed: Any, types: Mapping[str, Any]) -> Any:
-    patched = _patch(binding, fed, types)
+def _patch_input(binding: BoundIntervention, given: Any, types: Mapping[str, Any]) -> Any:
+    patched = _patch(binding, given, types)
     for name, value in dict(patched).items() if isinstance(patched, dict | BaseModel) else ():
-        if types.get(name) and (not isinstance(fed, dict) or fed.get(name) is not value):
+        if types.get(name) and (not isinstance(given, dict) or given.get(name) is not value):
             conform(types[name], value)
     return patched

@@ -1,14 +1,16 @@
 """What an intervention says: a kind, a target and a payload. `docs/interventions.md` gives the effects."""
 
+import inspect
 import json
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, Unpack, get_args
 
 from pydantic import Field, ValidationError, field_validator, model_serializer, model_validator
 from pydantic.alias_generators import to_snake
 
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.hashing import ROLES, plain
+from langgraph_multiverse.records import intervention_keys as keys
 from langgraph_multiverse.records.base import Spec, check_storable, explain, nearest, snake_keys
 from langgraph_multiverse.records.in_process import from_stored, is_in_process, to_stored
 from langgraph_multiverse.records.patch import check_ops, check_pointer
@@ -56,14 +58,31 @@ class Target(Spec):
         return self.model_dump(mode="json", exclude_none=True)
 
 
-_PLACE = frozenset({"step", "node", "turn", "snapshot", "occurrence"})
-_CALL = _PLACE | {"call", "call_kind"}
-_MESSAGE = _CALL | {"message", "role", "text", "artifact", "tool", "tool_call_id"}
-_PROMPT = _CALL | {"message", "role", "text", "artifact"}
-_TOOL_CALL = _CALL | {"tool", "tool_call_id", "text", "artifact"}
-_OFFERED_TOOL = _CALL | {"tool", "text", "artifact"}
-_CONTENT = _CALL | {"text", "artifact"}
 _PAYLOADS = ("value", "merge", "ops")
+
+
+class _NotGiven:
+    """The default that a signature shows for `value`, since `None` is a value like any other."""
+
+    def __repr__(self) -> str:
+        return "<not given>"
+
+
+def _signature(keywords: Mapping[str, Any]) -> inspect.Signature:
+    order = [*Target.model_fields, *_PAYLOADS, "target", "expected_base_hash"]
+    types = {**keywords, "target": Target | Mapping[str, Any] | None}
+    return inspect.Signature(
+        [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=_NotGiven() if name == "value" else None,
+                annotation=types[name],
+            )
+            for name in order
+            if name in keywords
+        ]
+    )
 
 
 class Intervention(Spec):
@@ -79,6 +98,19 @@ class Intervention(Spec):
     target_keys: ClassVar[frozenset[str]] = frozenset()
     needs_one_of: ClassVar[frozenset[str]] = frozenset()
     payloads: ClassVar[tuple[str, ...]] = _PAYLOADS
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """Take the target keys, the payloads and the signature from the keywords that `__init__` declares."""
+        super().__pydantic_init_subclass__(**options)
+        for declared in get_args(cls.__init__.__annotations__.get("fields")):
+            keywords = declared.__annotations__
+            cls.target_keys = frozenset(keywords.keys() & Target.model_fields.keys())
+            cls.payloads = tuple(name for name in _PAYLOADS if name in keywords)
+            cls.__signature__ = signature = _signature(keywords)
+            # Pydantic makes the class's signature again from this one, when it builds the model.
+            own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+            vars(cls.__init__)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -110,10 +142,10 @@ class Intervention(Spec):
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
-        keys = {key for key, value in self.target if value is not None}
-        if foreign := sorted(keys - self.target_keys):
+        named = {key for key, value in self.target if value is not None}
+        if foreign := sorted(named - self.target_keys):
             raise ValueError(f"its target cannot have {foreign[0]!r}. {nearest(foreign[0], sorted(self.target_keys))}")
-        if self.needs_one_of and not keys & self.needs_one_of:
+        if self.needs_one_of and not named & self.needs_one_of:
             raise ValueError(f"its target needs {' or '.join(sorted(self.needs_one_of))}.")
         given = self._given_payloads()
         if not self.payloads and given:
@@ -159,96 +191,205 @@ class Intervention(Spec):
 
 
 class ContextMask(Intervention):
+    """Leaves matching messages out of model requests. The state keeps them.
+
+    For example, `ContextMask(text="old quote")`.
+    """
+
     kind: Literal["context_mask"] = "context_mask"
-    target_keys = _MESSAGE
-    needs_one_of = _MESSAGE - _CALL | {"occurrence"}
-    payloads = ()
+    needs_one_of = frozenset({"message", "role", "text", "artifact", "tool", "tool_call_id", "occurrence"})
+
+    def __init__(self, /, **fields: Unpack[keys.MessageKeys]) -> None:
+        super().__init__(**fields)
 
 
 class MessagePatch(Intervention):
+    """Changes a message once, as it enters the state, or in requests if it never does.
+
+    For example, `MessagePatch(role="user", text="Paris", value="Book Oslo.")`.
+    """
+
     kind: Literal["message_patch"] = "message_patch"
-    target_keys = _MESSAGE
+
+    def __init__(self, /, **fields: Unpack[keys.MessageEdit]) -> None:
+        super().__init__(**fields)
 
 
 class PromptPatch(Intervention):
+    """Changes the system or developer prompt in model requests.
+
+    For example, `PromptPatch(value="Be exact.")`.
+    """
+
     kind: Literal["prompt_patch"] = "prompt_patch"
-    target_keys = _PROMPT
+
+    def __init__(self, /, **fields: Unpack[keys.PromptEdit]) -> None:
+        super().__init__(**fields)
 
 
 class PromptClauseMask(Intervention):
+    """Takes one clause out of the prompt in model requests.
+
+    For example, `PromptClauseMask(text="Always round up.")`.
+    """
+
     kind: Literal["prompt_clause_mask"] = "prompt_clause_mask"
-    target_keys = _PROMPT
     needs_one_of = frozenset({"text", "artifact"})
-    payloads = ()
+
+    def __init__(self, /, **fields: Unpack[keys.PromptKeys]) -> None:
+        super().__init__(**fields)
 
 
 class MemoryMask(Intervention):
+    """Hides items of the memory store from `get` and `search`.
+
+    For example, `MemoryMask(key="diet")`.
+    """
+
     kind: Literal["memory_mask"] = "memory_mask"
-    target_keys = _CONTENT | {"namespace", "key"}
-    payloads = ()
+
+    def __init__(self, /, **fields: Unpack[keys.MemoryKeys]) -> None:
+        super().__init__(**fields)
 
 
 class StateMask(Intervention):
+    """Blanks a part of the state before a node runs, and keeps its structure.
+
+    For example, `StateMask(node="plan", pointer="/profile")`.
+    """
+
     kind: Literal["state_mask"] = "state_mask"
-    target_keys = _PLACE | {"pointer"}
     needs_one_of = frozenset({"pointer"})
-    payloads = ()
+
+    def __init__(self, /, **fields: Unpack[keys.StateKeys]) -> None:
+        super().__init__(**fields)
 
 
 class StatePatch(Intervention):
+    """Changes a part of the state before a node runs, with no reducer.
+
+    For example, `StatePatch(node="plan", pointer="/limit", value=5)`.
+    """
+
     kind: Literal["state_patch"] = "state_patch"
-    target_keys = _PLACE | {"pointer"}
+
+    def __init__(self, /, **fields: Unpack[keys.StateEdit]) -> None:
+        super().__init__(**fields)
 
 
 class ToolArgsPatch(Intervention):
+    """Changes a tool call's arguments, both in the model's proposal and in the execution.
+
+    For example, `ToolArgsPatch(tool="get_fare", merge={"city": "Oslo"})`.
+    """
+
     kind: Literal["tool_args_patch"] = "tool_args_patch"
-    target_keys = _TOOL_CALL
+
+    def __init__(self, /, **fields: Unpack[keys.ToolCallEdit]) -> None:
+        super().__init__(**fields)
 
 
 class ToolMask(Intervention):
+    """Does not offer a tool to the model. A call to it gets an error result.
+
+    For example, `ToolMask(tool="get_fare")`.
+    """
+
     kind: Literal["tool_mask"] = "tool_mask"
-    target_keys = _OFFERED_TOOL
     needs_one_of = frozenset({"tool", "text", "artifact"})
-    payloads = ()
+
+    def __init__(self, /, **fields: Unpack[keys.ToolKeys]) -> None:
+        super().__init__(**fields)
 
 
 class ToolSchemaPatch(Intervention):
+    """Shows the model another description of a tool, or other parameters.
+
+    For example, `ToolSchemaPatch(tool="get_fare", merge={"description": "One-way fares."})`.
+    """
+
     kind: Literal["tool_schema_patch", "tool_schema_edit"] = "tool_schema_patch"
-    target_keys = _OFFERED_TOOL
+
+    def __init__(self, /, **fields: Unpack[keys.ToolEdit]) -> None:
+        super().__init__(**fields)
 
 
 class ToolSchemaEdit(ToolSchemaPatch):
+    """Another name for `ToolSchemaPatch`."""
+
     kind: Literal["tool_schema_edit"] = "tool_schema_edit"
+
+    def __init__(self, /, **fields: Unpack[keys.ToolEdit]) -> None:
+        super().__init__(**fields)
 
 
 class ToolResultSubstitution(Intervention):
+    """Gives a tool call another result. With `value`, the tool does not run.
+
+    For example, `ToolResultSubstitution(tool="get_fare", value="120 USD")`.
+    """
+
     kind: Literal["tool_result_substitution"] = "tool_result_substitution"
-    target_keys = _TOOL_CALL
+
+    def __init__(self, /, **fields: Unpack[keys.ToolCallEdit]) -> None:
+        super().__init__(**fields)
 
 
 class RetrievalSubstitution(Intervention):
+    """Changes or drops one retrieved chunk, or replaces all that a retriever returns.
+
+    For example, `RetrievalSubstitution(text="30 days", value="Refunds take 14 days.")`.
+    """
+
     kind: Literal["retrieval_substitution"] = "retrieval_substitution"
-    target_keys = _CONTENT
+
+    def __init__(self, /, **fields: Unpack[keys.ContentEdit]) -> None:
+        super().__init__(**fields)
 
 
 class ModelConfigPatch(Intervention):
+    """Asks the model with other settings, or with `value` asks another model.
+
+    For example, `ModelConfigPatch(merge={"temperature": 0})`.
+    """
+
     kind: Literal["model_config_patch", "model_config_change"] = "model_config_patch"
-    target_keys = _CALL
+
+    def __init__(self, /, **fields: Unpack[keys.CallEdit]) -> None:
+        super().__init__(**fields)
 
 
 class ModelConfigChange(ModelConfigPatch):
+    """Another name for `ModelConfigPatch`."""
+
     kind: Literal["model_config_change"] = "model_config_change"
+
+    def __init__(self, /, **fields: Unpack[keys.CallEdit]) -> None:
+        super().__init__(**fields)
 
 
 class ModelResponseSubstitution(Intervention):
+    """Gives a model call another answer. With `value`, the model is not asked.
+
+    For example, `ModelResponseSubstitution(step=3, value="No.")`.
+    """
+
     kind: Literal["model_response_substitution"] = "model_response_substitution"
-    target_keys = _CONTENT | {"tool", "tool_call_id", "message"}
+
+    def __init__(self, /, **fields: Unpack[keys.ReplyEdit]) -> None:
+        super().__init__(**fields)
 
 
 class PolicyOverride(Intervention):
+    """Replays the matching calls under another policy.
+
+    For example, `PolicyOverride(node="model", merge={"models": "resample"})`.
+    """
+
     kind: Literal["policy_override"] = "policy_override"
-    target_keys = _CALL | {"tool", "tool_call_id"}
-    payloads = ("value", "merge")
+
+    def __init__(self, /, **fields: Unpack[keys.CallSettings]) -> None:
+        super().__init__(**fields)
 
     @property
     def policy(self) -> ReplayPolicy:
@@ -263,25 +404,52 @@ class PolicyOverride(Intervention):
 
 
 class InputPatch(Intervention):
+    """Changes the input of a turn.
+
+    For example, `InputPatch(turn=0, pointer="/question", value="And to Oslo?")`.
+    """
+
     kind: Literal["input_patch"] = "input_patch"
-    target_keys = frozenset({"step", "turn", "pointer", "text", "occurrence"})
+
+    def __init__(self, /, **fields: Unpack[keys.InputEdit]) -> None:
+        super().__init__(**fields)
 
 
 class HumanDecisionSubstitution(Intervention):
+    """Gives another answer to `interrupt()`, or a first one to a question that is still open.
+
+    For example, `HumanDecisionSubstitution(node="approve", value="no")`.
+    """
+
     kind: Literal["human_decision_substitution"] = "human_decision_substitution"
-    target_keys = _CONTENT
+
+    def __init__(self, /, **fields: Unpack[keys.ContentEdit]) -> None:
+        super().__init__(**fields)
 
 
 class LatencyOrErrorInjection(Intervention):
+    """Makes matching calls fail, or take longer.
+
+    For example, `LatencyOrErrorInjection(tool="get_fare", value={"error": "TimeoutError"})`.
+    """
+
     kind: Literal["latency_or_error_injection"] = "latency_or_error_injection"
-    target_keys = _CALL | {"tool", "tool_call_id"}
-    payloads = ("value", "merge")
+
+    def __init__(self, /, **fields: Unpack[keys.CallSettings]) -> None:
+        super().__init__(**fields)
 
 
 class CheckpointResume(Intervention):
+    """Goes on from a named snapshot, of this run or another.
+
+    For example, `CheckpointResume(snapshot="before refund")`.
+    """
+
     kind: Literal["checkpoint_resume"] = "checkpoint_resume"
-    target_keys = needs_one_of = frozenset({"snapshot"})
-    payloads = ()
+    needs_one_of = frozenset({"snapshot"})
+
+    def __init__(self, /, **fields: Unpack[keys.SnapshotKeys]) -> None:
+        super().__init__(**fields)
 
 
 _CLASSES: list[type[Intervention]] = [*Intervention.__subclasses__(), ToolSchemaEdit, ModelConfigChange]

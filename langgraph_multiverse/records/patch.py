@@ -139,7 +139,7 @@ def map_text(data: Any, change: Callable[[str], str]) -> Any:
 def _edit_text(op: Mapping[str, Any], data: Any) -> Any:
     offset = 0
 
-    def cut(text: str) -> str:
+    def remove(text: str) -> str:
         nonlocal offset
         start, end = max(op["start"] - offset, 0), max(op["end"] - offset, 0)
         offset += len(text)
@@ -150,7 +150,7 @@ def _edit_text(op: Mapping[str, Any], data: Any) -> Any:
         if edited == data and op["old"] != op["new"]:
             raise PatchError(f"replace_text finds no {op['old']!r} in {_short(data)}.")
         return edited
-    edited = map_text(data, cut)
+    edited = map_text(data, remove)
     if op["end"] > offset:
         raise PatchError(f"mask_span ends at {op['end']}, but the text has {offset} characters.")
     return edited

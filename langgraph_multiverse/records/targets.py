@@ -1,4 +1,4 @@
-"""The things in a run that an intervention can aim at."""
+"""The things in a run that an intervention can target."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,8 @@ _CLAUSE_END = re.compile(
 
 
 class Targetable(Record):
+    """Something in a run that an intervention can change, with a `target` that selects it."""
+
     kind: TargetKind
     id: str
     hash: str
@@ -69,10 +71,10 @@ def list_targets(steps: Sequence[Any], values: Any) -> list[Targetable]:
             item = known or _message(message, len(steps) - 1)
             in_state.add(item.id)
             found.setdefault((item.kind, item.id), item)
-    placed: dict[tuple[str, str], Targetable] = {}
+    listed: dict[tuple[str, str], Targetable] = {}
     for item in (_at_its_writer(item, written, in_state) for item in found.values()):
-        placed.setdefault((item.kind, item.id), item)
-    return sorted(placed.values(), key=lambda item: item.step)
+        listed.setdefault((item.kind, item.id), item)
+    return sorted(listed.values(), key=lambda item: item.step)
 
 
 def _at_its_writer(item: Targetable, written: dict[str, list[int]], in_state: set[str]) -> Targetable:

@@ -12,11 +12,12 @@ from langgraph.store.base import Item
 from langgraph_multiverse.analysis.inputs import NO_RESULT
 from langgraph_multiverse.hashing import plain, role_of
 from langgraph_multiverse.history.branches import bind_all
-from langgraph_multiverse.interventions.binding import fork_point_before
-from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Match
+from langgraph_multiverse.interventions.binding import apply_to_request, fork_point_before, unbound
+from langgraph_multiverse.interventions.bound import Location, Match
 from langgraph_multiverse.interventions.dry_run import DryRun
+from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.interventions.objects import patch_object
-from langgraph_multiverse.interventions.requests import ModelRequest, apply_to_request
+from langgraph_multiverse.interventions.requests import ModelRequest
 from langgraph_multiverse.interventions.responses import edit_reply
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target
@@ -27,21 +28,6 @@ from langgraph_multiverse.repair import wording
 from langgraph_multiverse.replay.rollout_runner import RolloutRunner
 
 Fix = tuple[Intervention, ...]
-
-_LABELS = {
-    kinds.ContextMask: "message",
-    kinds.MessagePatch: "message",
-    kinds.PromptPatch: "prompt",
-    kinds.PromptClauseMask: "prompt",
-    kinds.MemoryMask: "memory",
-    kinds.ToolArgsPatch: "tool arguments",
-    kinds.ToolMask: "tool",
-    kinds.ToolSchemaPatch: "tool",
-    kinds.ToolSchemaEdit: "tool",
-    kinds.ToolResultSubstitution: "tool result",
-    kinds.RetrievalSubstitution: "retrieved text",
-    kinds.ModelResponseSubstitution: "model response",
-}
 
 
 class TextChange(NamedTuple):
@@ -69,7 +55,7 @@ class TextChange(NamedTuple):
 
     @property
     def edit(self) -> Edit:
-        label = _LABELS.get(type(self.intervention), self.intervention.kind.replace("_", " "))
+        label = kind_of(self.intervention).subject or self.intervention.kind.replace("_", " ")
         if label == "tool":
             label = f"tool {tool_name(self.old)}"
         elif label == "message":
@@ -120,14 +106,14 @@ def leaves(data: Any) -> Iterator[str]:
 def texts(change: TextChange) -> tuple[str, str] | None:
     """The text before and after, if `reworded` can make the change again with less of it."""
     intervention, old, new = change.intervention, change.old, change.new
-    if isinstance(intervention, kinds.ToolSchemaPatch):
+    if kind_of(intervention).subject == "tool" and intervention.payload:
         was, now = _definition(old) or {}, _definition(new) or {}
         only_words = {**was, "description": ""} == {**now, "description": ""}
         return (was["description"], now.get("description") or "") if only_words and was.get("description") else None
     if isinstance(old, BaseMessage):
         wordy = not any(getattr(message, "tool_calls", None) for message in (old, new))
     else:
-        wordy = isinstance(intervention, kinds.ToolResultSubstitution | kinds.RetrievalSubstitution)
+        wordy = bool(kind_of(intervention).edits & {"result", "documents"})
         wordy = wordy and isinstance(old, str | Document)
     return (change.before, "" if change.is_mask else change.after) if wordy and change.before else None
 
@@ -136,7 +122,7 @@ def reworded(change: TextChange, before: str, after: str) -> Intervention:
     intervention, operations = change.intervention, wording.replacements(before, after)
     if not change.is_mask:
         # A given value saves the call, which may be one that a replay cannot make.
-        whole = isinstance(intervention, kinds.ToolResultSubstitution | kinds.ModelResponseSubstitution)
+        whole = kind_of(intervention).edits & {"result", "reply"}
         payload: dict[str, Any] = {"value": after} if whole else {"ops": operations}
         return type(intervention)(target=intervention.target, **payload)
     if isinstance(intervention, kinds.ContextMask):
@@ -163,11 +149,11 @@ def _definition(data: Any) -> dict[str, Any] | None:
 
 def _patched(intervention: Intervention, match: Match) -> Any:
     payload = intervention.payload
-    if isinstance(intervention, kinds.ToolSchemaPatch):
+    if kind_of(intervention).subject == "tool" and intervention.payload:
         return apply_to_request([intervention], ModelRequest([], [match.value]))[0].tools[0]
-    if isinstance(intervention, kinds.ModelResponseSubstitution):
-        unplaced = BoundIntervention(kinds.ModelResponseSubstitution(**payload)).for_dry_run()
-        return edit_reply([unplaced], Location(), match.value)
+    if "reply" in kind_of(intervention).edits:
+        anywhere = unbound(type(intervention)(**payload)).for_dry_run()
+        return edit_reply([anywhere], Location(), match.value)
     if payload and (isinstance(match.value, BaseMessage) or "value" not in payload):
         with suppress(PatchError):
             return patch_object(payload, match.value)

@@ -10,7 +10,9 @@ from pydantic import Field
 
 from langgraph_multiverse.errors import FormatVersionError, InterventionError, StaleFixError
 from langgraph_multiverse.hashing import digest, role_of
-from langgraph_multiverse.interventions.requests import REQUEST_KINDS, ModelRequest, apply_to_request
+from langgraph_multiverse.interventions.binding import apply_to_request
+from langgraph_multiverse.interventions.kinds import kind_of
+from langgraph_multiverse.interventions.requests import ModelRequest
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.base import Spec, snake_keys
 from langgraph_multiverse.records.branch import AnyIntervention
@@ -21,11 +23,6 @@ from langgraph_multiverse.records.targets import tool_name
 from langgraph_multiverse.repair.rules import scope_of
 
 FORMAT = 1
-_ON_PROMPTS = (kinds.PromptPatch, kinds.PromptClauseMask)
-_AT_THE_SOURCE = {
-    "memory_mask": "Delete or correct that item in your store.",
-    "retrieval_substitution": "Correct that document in your index.",
-}
 
 
 class MadeFor(Spec):
@@ -46,7 +43,7 @@ class FixFile(Spec):
     @classmethod
     def of(cls, run: Run, interventions: Iterable[kinds.Intervention], summary: str) -> "FixFile":
         fix = tuple(interventions)
-        named = {each.target.tool for each in fix if isinstance(each, kinds.ToolMask | kinds.ToolSchemaPatch)}
+        named = {each.target.tool for each in fix if kind_of(each).subject == "tool"}
         tools = {target.id: digest(target.text) for target in run.targets("tool") if target.id in named}
         prompts = [target.text for target in run.targets("prompt")] or [""]
         return cls(
@@ -70,9 +67,9 @@ class FixFile(Spec):
             if scope_of([each]) == "run":
                 problem = "mends one run only. Ask for mv.repair(..., scope='agent')."
             elif not is_request_edit(each):
-                problem = f"does not change a model request. {_AT_THE_SOURCE[each.kind]}"
+                problem = f"does not change a model request. {kind_of(each).at_the_source}"
             elif each.target.node not in (None, node):
-                problem = f"is aimed at another node than {node!r}. Apply it there with apply_to_request."
+                problem = f"targets another node than {node!r}. Apply it there with apply_to_request."
             elif is_in_process(each.value):
                 problem = "names an object of another process. Name the model as 'provider:name'."
             else:
@@ -87,13 +84,13 @@ class FixFile(Spec):
                 "remove the file; otherwise run the repair again. For a prompt that varies, pass strict=False."
             )
         patched, fired = apply_to_request(self.interventions, request)
-        if missed := [each for each in self.interventions if isinstance(each, _ON_PROMPTS) and each not in fired]:
+        if missed := [each for each in self.interventions if kind_of(each).subject == "prompt" and each not in fired]:
             raise StaleFixError(f"{missed[0]} no longer fits the prompt. Remove the fix, or run the repair again.")
         return patched
 
 
 def is_request_edit(intervention: kinds.Intervention) -> bool:
-    return isinstance(intervention, REQUEST_KINDS) and scope_of([intervention]) == "agent"
+    return "request" in kind_of(intervention).edits and scope_of([intervention]) == "agent"
 
 
 def _changed(made_for: MadeFor, request: ModelRequest) -> str | None:

@@ -6,24 +6,13 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langgraph_multiverse.hashing import as_message, plain, role_of
-from langgraph_multiverse.records import interventions as kinds
+from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.repair import Scope
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.repair.changes import TextChange, leaves, shown
 
-_CARRIED_OVER = (
-    kinds.PromptPatch,
-    kinds.PromptClauseMask,
-    kinds.ToolSchemaPatch,
-    kinds.ToolMask,
-    kinds.ModelConfigPatch,
-    kinds.ContextMask,
-    kinds.MemoryMask,
-)
 _OF_ONE_RUN = frozenset({"step", "call", "turn", "snapshot", "occurrence", "message", "tool_call_id"})
-_SPOKEN = (kinds.PromptPatch, kinds.PromptClauseMask, kinds.MessagePatch, kinds.ContextMask, kinds.StatePatch)
-_SEEN_BY_MODELS = (*_CARRIED_OVER, kinds.PolicyOverride)
 
 
 def scope_of(fix: Iterable[Intervention]) -> Scope:
@@ -65,28 +54,29 @@ class Rules:
 
     def _rewrites_task(self, change: TextChange) -> bool:
         intervention, task, before = change.intervention, self._task, change.before.strip()
-        if isinstance(intervention, kinds.InputPatch):
+        kind = kind_of(intervention)
+        if "input" in kind.edits:
             return True
-        if not task or not isinstance(intervention, (*_SPOKEN, kinds.StateMask)):
+        if not task or not kind.reaches_task:
             return False
         if isinstance(change.old, BaseMessage) and role_of(change.old) not in ("user", "system"):
             return False
-        if before == task or (isinstance(intervention, kinds.PromptClauseMask) and before in task):
+        if before == task or (kind.subject == "prompt" and not intervention.payload and before in task):
             return change.after.strip() != before
         return any(task in text for text in leaves(plain(change.old))) and not any(
             task in text for text in leaves(plain(change.new))
         )
 
     def _forges_answer(self, change: TextChange) -> bool:
-        intervention = change.intervention
-        if isinstance(intervention, _SEEN_BY_MODELS):
-            return False
+        kind = kind_of(change.intervention)
+        if kind.carries_over == "always" or "policy" in kind.edits:
+            return False  # It changes what a model is asked, and leaves the answer to the model.
         at_the_end = change.step >= self._last_decision
-        if isinstance(intervention, kinds.ModelResponseSubstitution):
+        if "reply" in kind.edits:
             acted, acts = (bool(_tool_calls(reply)) for reply in (change.old, change.new))
             # An answer in place of a tool call ends an agent's loop there. The reverse lets it go on.
             return acted if acted != acts else at_the_end and change.before in self._endings
-        if isinstance(intervention, kinds.ToolArgsPatch):
+        if "arguments" in kind.edits:
             return at_the_end and self._answer is not None
         lost = self._endings & {change.before, *leaves(plain(change.old))} - {*leaves(plain(change.new))}
         return at_the_end and bool(lost)
@@ -94,10 +84,9 @@ class Rules:
 
 def _carries_over(intervention: Intervention) -> bool:
     keys = intervention.target.to_mapping().keys()
-    by_content = isinstance(intervention, kinds.MessagePatch | kinds.RetrievalSubstitution) and bool(
-        keys & {"text", "artifact"}
-    )
-    return (by_content or isinstance(intervention, _CARRIED_OVER)) and not keys & _OF_ONE_RUN
+    when = kind_of(intervention).carries_over
+    by_content = when == "by_content" and bool(keys & {"text", "artifact"})
+    return (by_content or when == "always") and not keys & _OF_ONE_RUN
 
 
 def _tool_calls(reply: Any) -> Any:

@@ -25,9 +25,9 @@ def borrowed(run: Run, donor: Run, *, same_task: bool, with_answer: bool) -> Ite
 
 
 def side_by_side(run: Run, other: Run) -> list[tuple[Call, Call]]:
-    """The model calls that two runs made in the same place."""
+    """The model calls that two runs made at the same location."""
     theirs = dict(_decisions(other))
-    return [(call, theirs[place]) for place, call in _decisions(run) if place in theirs]
+    return [(call, theirs[location]) for location, call in _decisions(run) if location in theirs]
 
 
 def _decisions(run: Run) -> Iterator[tuple[tuple[str, int], Call]]:

@@ -89,7 +89,7 @@ def _quotes(item: Input, quoted: list[str]) -> bool:
 
 
 def _readable(item: Input, prompts: list[str]) -> Intervention:
-    """The same mask, aimed by its words, which say what it is and find it again in other runs."""
+    """The same mask, targeted by its words, which say what it is and find it again in other runs."""
     text = item.target.text
     if item.target.kind == "clause" and all(prompt.count(text) <= 1 for prompt in prompts):
         return kinds.PromptClauseMask(target=Target(text=text))

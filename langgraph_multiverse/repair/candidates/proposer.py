@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.errors import InterventionError, UsageError
+from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.interventions import Intervention, Target
@@ -24,20 +25,6 @@ from langgraph_multiverse.sync_async import Work, complete, twin
 MAX_PROPOSALS = 8
 MAX_CHARACTERS = 20_000
 SAMPLING = frozenset({"temperature", "top_p", "top_k", "max_tokens", "reasoning_effort", "parallel_tool_calls"})
-_PROPOSABLE = (
-    kinds.PromptPatch,
-    kinds.PromptClauseMask,
-    kinds.ToolSchemaPatch,
-    kinds.ToolMask,
-    kinds.ToolArgsPatch,
-    kinds.ToolResultSubstitution,
-    kinds.ModelResponseSubstitution,
-    kinds.RetrievalSubstitution,
-    kinds.MemoryMask,
-    kinds.ContextMask,
-    kinds.MessagePatch,
-    kinds.ModelConfigPatch,
-)
 
 INSTRUCTIONS = """\
 An agent's run failed its check. Propose up to three small changes, each of which alone might make it pass.
@@ -104,7 +91,7 @@ def checked(answer: Any, run: Run) -> Fix:
     given = [_translated(answer, run)] if isinstance(answer, Proposal) else answer
     fix = tuple(map(kinds.parse_intervention, given if isinstance(given, list | tuple) else [given]))
     for each in fix:
-        if not isinstance(each, _PROPOSABLE):
+        if not kind_of(each).proposable:
             raise InterventionError(f"A proposer cannot use {each.kind}. Give it in candidates= if you mean it.")
         if isinstance(each, kinds.ModelConfigPatch) and not (each.merge and each.merge.keys() <= SAMPLING):
             raise InterventionError(f"A proposer can merge only these settings: {', '.join(sorted(SAMPLING))}.")
@@ -119,7 +106,7 @@ def _translated(proposal: Proposal, run: Run) -> Intervention:
     where, text = proposal.where.strip(), proposal.text.strip()
     if not where and proposal.kind != "add_clause":
         raise InterventionError(f"A {proposal.kind} proposal must say where.")
-    place = Target(call=where) if where[:1].isdigit() else Target(tool=where)
+    target = Target(call=where) if where[:1].isdigit() else Target(tool=where)
     match proposal.kind:
         case "add_clause":
             if not (prompts := run.targets("prompt")):
@@ -132,10 +119,10 @@ def _translated(proposal: Proposal, run: Run) -> Intervention:
         case "tool_description":
             return kinds.ToolSchemaPatch(target=Target(tool=where), merge={"description": text})
         case "tool_result":
-            return kinds.ToolResultSubstitution(target=place, value=text)
+            return kinds.ToolResultSubstitution(target=target, value=text)
         case "response":
             return kinds.ModelResponseSubstitution(target=Target(call=where), value=text)
     try:
-        return kinds.ToolArgsPatch(target=place, merge=json.loads(text))
+        return kinds.ToolArgsPatch(target=target, merge=json.loads(text))
     except (json.JSONDecodeError, RecursionError):
         raise InterventionError("The text of tool_arguments must be a JSON object.") from None
