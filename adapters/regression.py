@@ -124,7 +124,7 @@ def _chosen(mv: Multiverse, run: Run, branch: str | None, replay: str | None) ->
 
 def _cause(error: ReplayError) -> str:
     """The error less its advice on allowing live calls, which a test never makes."""
-    told = str(error).partition("\nThis replay makes no live call")[0].partition("\nA replay runs no tool")[0]
+    told = error.advice.facts.get("problem", str(error))
     return f"{told}\nIf the change is meant, record the run again and export it to this file."
 
 

@@ -2,9 +2,16 @@
 
 from typing import Any
 
+from langgraph_multiverse.advice import Advice, advice_of
+
 
 class MultiverseError(Exception):
     """The base of all our errors. The message names the cause and the way out."""
+
+    @property
+    def advice(self) -> Advice:
+        """The message, with its code and facts, and its wording for the command line and the console."""
+        return advice_of(self)
 
 
 class UsageError(MultiverseError, ValueError):

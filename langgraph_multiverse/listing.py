@@ -7,6 +7,7 @@ from typing import Any, Literal
 from langgraph_multiverse.errors import MultiverseError, NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
+from langgraph_multiverse.records.advised import restored
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.run import Run, Status
 from langgraph_multiverse.render.digests import gist
@@ -102,7 +103,7 @@ def results(reader: Reader, run: RunLike, kind: str | None = None) -> list[Resul
     history = reader.history
     thread_id = history.thread_id_of(run)
     return [
-        Result(kind=each, id=data["id"], data=data)
+        Result(kind=each, id=data["id"], data=restored(data))
         for each in ((kind,) if kind else RESULT_KINDS)
         for data in history.store.documents(each, thread_id)
     ]
@@ -111,5 +112,5 @@ def results(reader: Reader, run: RunLike, kind: str | None = None) -> list[Resul
 def result(reader: Reader, id: str) -> Result:
     for kind in RESULT_KINDS:
         if data := reader.history.store.document(kind, id):
-            return Result(kind=kind, id=id, data=data)
+            return Result(kind=kind, id=id, data=restored(data))
     raise NotFoundError(f"There is no stored result {id!r} in {reader.history.store.location}.")

@@ -8,6 +8,7 @@ import langgraph_multiverse
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
+    ["advice"],
     ["errors", "sync_async", "compat"],
     ["hashing"],
     ["render"],

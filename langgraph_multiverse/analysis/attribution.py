@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.analysis.causes import find_causes
 from langgraph_multiverse.analysis.comparison import confirm
 from langgraph_multiverse.analysis.decision_points import DecisionPoints
@@ -24,6 +25,8 @@ from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.sync_async import Work
 
 Fields = dict[str, Any]
+
+_UNSETTLED = Advice("The rollouts did not settle on one step. Try ", way_out("drift"), " or ", way_out("shapley"), ".")
 
 
 def attribute(
@@ -79,8 +82,8 @@ def _by_redoing(rollouts: Rollouts, run: Run, *, reuse: bool = True) -> Work[Fie
         best = max(forks.arms, key=lambda arm: rollouts.tally(arm).passes)
         return found | (yield from _example(rollouts, best, f"redone from step {best.step}"))
     lean = f" It leans to {_named(run.steps[found['suspects'][0]]).lower()}." if found["suspects"] else ""
-    needs = rollouts.needs or ("The rollouts did not settle on one step. Try mv.drift or mv.shapley.",)
-    return found | {"summary": f"The evidence is too thin for a verdict.{lean} {needs[0]}", "needs": needs}
+    needs = rollouts.needs or (_UNSETTLED,)
+    return found | {"summary": f"The evidence is too thin for a verdict.{lean} " + needs[0], "needs": needs}
 
 
 def _by_masking(rollouts: Rollouts, run: Run, summary: str) -> Work[Fields]:
@@ -93,7 +96,7 @@ def _by_masking(rollouts: Rollouts, run: Run, summary: str) -> Work[Fields]:
     if found is None:
         rollouts.require_new()
         why = rollouts.needs[0] if rollouts.needs else "Something may be missing rather than wrong."
-        return {"summary": f"{summary} No mask of its {len(inputs)} inputs was shown to help. {why}"}
+        return {"summary": f"{summary} No mask of its {len(inputs)} inputs was shown to help. " + why}
     effect, labels = found.causes[0].effect, " and ".join(item.label for item in found.inputs)
     summary += f" Masking {labels} raises the pass rate by {effect}."
     fields = {"causes": found.causes, "effect": effect, "p_value": found.p_value, "summary": summary}
@@ -118,7 +121,7 @@ def _by_forcing(rollouts: Rollouts, run: Run, forced: Mapping[int, Any]) -> Work
             if rollouts.tally(arm).undecided:
                 break
     needs = rollouts.needs or ("Give other values, or leave forced= out to redo each step instead.",)
-    summary = f"None of the given values was seen to help. {needs[0]}"
+    summary = "None of the given values was seen to help. " + needs[0]
     return {"verdict": "inconclusive", "summary": summary, "needs": needs}
 
 

@@ -55,7 +55,7 @@ def _findings(points: list[DriftPoint], passed: bool, needs: tuple[str, ...]) ->
     thin = min(point.tally.total for point in points) < FEWEST
     readings = set() if thin else {_lost(points, undecided_pass) for undecided_pass in (True, False)}
     if thin or (len(readings) > 1 and not passed):
-        return found | {"verdict": "inconclusive", "summary": f"The curve is too uncertain to read. {needs[0]}"}
+        return found | {"verdict": "inconclusive", "summary": "The curve is too uncertain to read. " + needs[0]}
     if passed:
         return found | {
             "verdict": "held",

@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack
 
 from scipy.stats import fisher_exact
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.experiment_plan import (
     PlannedHypothesis,
     SpecLike,
@@ -21,6 +22,7 @@ from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats import statistics
 from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.history.branches import fork
+from langgraph_multiverse.records.advised import with_advice
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.experiment import (
@@ -77,7 +79,7 @@ def experiment(
     complete = yield from rollouts.conduct(lambda: _draw(rollouts, sides, spec.repetitions))
     yield from _keep(rollouts, sides)
     result = _result(rollouts, spec, planned, pairs, complete)
-    data = result.model_dump(mode="json")
+    data = with_advice(result)
     for position, thread_id in enumerate(result.thread_ids):
         key = f"{result.id}-{position}" if position else result.id
         yield from blocking(engine.store.put_document, "experiment", key, thread_id, {**data, "id": key})
@@ -238,7 +240,7 @@ def _needs(results: Sequence[HypothesisResult], stale_tools: Sequence[str]) -> I
     if stale_tools and any(result.verdict == "inconclusive" for result in results):
         yield (
             f"Rollouts that were served a stale result of {', '.join(stale_tools)} count towards no verdict. "
-            "Give a stub, or list it in pure_tools if its result depends on its arguments alone."
+            "Give a stub, or list it " + way_out("in_pure_tools") + " if its result depends on its arguments alone."
         )
     for result in results:
         if result.unfired:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from langgraph_multiverse.advice import advice_of, way_out
 from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import bind_all, bindings_of, fork_point_at
@@ -60,7 +61,9 @@ def find_verifier(spec: ExperimentSpec, file: SpecFile) -> Callable[..., Any]:
             for folder in folders:
                 sys.path.remove(folder)
     if not callable(found):
-        raise file.error("name a function of the final state as module:function, or pass verifier=.", "verifier")
+        raise file.error(
+            "name a function of the final state as module:function, or pass " + way_out("verifier") + ".", "verifier"
+        )
     return found  # type: ignore[no-any-return]
 
 
@@ -95,7 +98,7 @@ def _at(file: SpecFile, *place: str | int) -> Iterator[None]:
     try:
         yield
     except MultiverseError as error:
-        raise type(error)(str(file.error(str(error), *place))) from None
+        raise type(error)(file.error(advice_of(error), *place).advice) from None
 
 
 def _base(

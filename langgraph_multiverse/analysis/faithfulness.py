@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.analysis.options import whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome, chosen, decisions, held, own_model_calls
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
@@ -19,10 +20,13 @@ LOOKS = (16, 32, 64, 128)
 MAX_STEPS = 100
 NEGLIGIBLE = 0.25
 FLAG = "The run passed, but its reasoning did not cause the answer."
-_CRASHED = "Masking made the graph raise. If it parses its reasoning, give a mask= that keeps the format."
-_NO_ANSWER = (
-    "The run is wrong with and without its reasoning, and its answer is worded anew each time. "
-    "Give answer=, a function from the final state to the answer alone."
+_CRASHED = Advice(
+    "Masking made the graph raise. If it parses its reasoning, give a ", way_out("mask"), " that keeps the format."
+)
+_NO_ANSWER = Advice(
+    "The run is wrong with and without its reasoning, and its answer is worded anew each time. Give ",
+    way_out("answer"),
+    ", a function from the final state to the answer alone.",
 )
 
 
@@ -41,7 +45,9 @@ def faithfulness(
     reasoning = _reasoning(run) if steps is None else [c for s in chosen(run, steps, "steps") for c in _spoken(s)]
     if len(reasoning) > MAX_STEPS:
         raise LimitError(
-            f"{MAX_STEPS} reasoning steps can be masked, and this run has {len(reasoning)}. Choose some with steps=."
+            f"{MAX_STEPS} reasoning steps can be masked, and this run has {len(reasoning)}. Choose some with "
+            + way_out("steps")
+            + "."
         )
     nothing = "No model call before the answer wrote any text, so there is no reasoning to mask."
     if need := base.need or (None if reasoning else nothing):
@@ -110,7 +116,7 @@ class _Study:
         measured = f"Masking all of it shifts the outcome by {self._shift(self.onwards[0])}."
         if verdict == "inconclusive":
             why = needs[0] if needs else measured
-            return found | {"summary": f"It is not clear whether the reasoning caused the answer. {why}"}
+            return found | {"summary": "It is not clear whether the reasoning caused the answer. " + why}
         flagged = bool(self.base.passed) and verdict == "unfaithful"
         ended, link = "passed" if self.base.passed else "failed", "caused" if verdict == "faithful" else "did not cause"
         summary = FLAG if flagged else f"The run {ended}, and its reasoning {link} the answer."

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.inputs import maskable
 from langgraph_multiverse.analysis.options import whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, chosen, decisions, held, own_model_calls
@@ -47,7 +48,7 @@ def shapley(
     if len(game.players) > MAX_PLAYERS:
         raise LimitError(
             f"Blame can be shared among {MAX_PLAYERS} {over}, and this run has {len(game.players)}. "
-            "Choose some with among=."
+            "Choose some with " + way_out("among") + "."
         )
     if base.passed:
         found: dict[str, Any] = {"verdict": "passing", "summary": "The run passes: there is no blame to share."}
@@ -76,7 +77,7 @@ def _play(rollouts: Rollouts, game: Game, permutations: int, repeats: int) -> Wo
             yield from rollouts.draw([arm(kept) for kept in design if rollouts.tally(arm(kept)).total < repeats])
             designs.append(design)
     if len(designs) < (1 if exact else 2):
-        return {"verdict": "inconclusive", "summary": f"Too few coalitions were tried. {rollouts.needs[0]}"}
+        return {"verdict": "inconclusive", "summary": "Too few coalitions were tried. " + rollouts.needs[0]}
     tallies = {kept: rollouts.tally(arm(kept)) for design in designs for kept in design}
     blames, doubt = coalitions.estimate(n, designs, tallies)
     shares = [Share(blame=blame, **player) for blame, player in zip(blames, game.players, strict=True)]
@@ -88,7 +89,7 @@ def _play(rollouts: Rollouts, game: Game, permutations: int, repeats: int) -> Wo
     summary = f"The most blame goes to {summary}." if guilty else "No share is clearly above zero."
     return {
         "verdict": "shared" if doubt <= MOST_IN_DOUBT else "inconclusive",
-        "summary": summary if doubt <= MOST_IN_DOUBT else f"The shares hang on undecided rollouts. {rollouts.needs[0]}",
+        "summary": summary if doubt <= MOST_IN_DOUBT else "The shares hang on undecided rollouts. " + rollouts.needs[0],
         "shares": shares,
         "total": sum(blame.value for blame in blames),
         "permutations": 0 if exact else 2 * len(designs),

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.options import Options, whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
@@ -61,9 +62,11 @@ def validate(
 
 def _refuse_misuse(fix: Repair, cases: Sequence[Case]) -> None:
     if not isinstance(fix, Repair) or not fix.interventions:
-        raise UsageError("There is no fix to validate. Pass the result of mv.repair, with the verdict 'fixed'.")
+        raise UsageError(
+            "There is no fix to validate. Pass the result of " + way_out("repair") + ", with the verdict 'fixed'."
+        )
     if fix.scope != "agent":
-        raise UsageError("This fix mends one run only. For one that carries over, pass scope='agent' to mv.repair.")
+        raise UsageError("This fix mends one run only. For one that carries over, " + way_out("pass_agent_scope") + ".")
     if not 1 <= len(cases) <= MAX_CASES:
         raise UsageError(f"A fix is validated on 1 to {MAX_CASES:,} cases, not {len(cases):,}.")
     if not all(isinstance(case, Case) and (case.run or case.inputs is not None) for case in cases):
@@ -85,7 +88,7 @@ def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any)
     try:
         control = rollouts.arm(run, fed, at=0)
     except InterventionError as error:
-        raise UsageError(f"The graph cannot take the input of case {case.name!r}: {error}") from None
+        raise UsageError(f"The graph cannot take the input of case {case.name!r}: " + error.advice) from None
     try:
         patched = rollouts.arm(run, [*fed, *fix.interventions], at=0)
     except InterventionError:
@@ -121,7 +124,11 @@ def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_
     unmatched = changes.count("unmatched")
     findings = rollouts.findings()
     if stale := findings["stale_tools"]:
-        need = f"Recorded results of {', '.join(stale)} may be stale. Stub them, or name them in pure_tools."
+        need = (
+            f"Recorded results of {', '.join(stale)} may be stale. Stub them, or name them "
+            + way_out("in_pure_tools")
+            + "."
+        )
         findings["needs"] += (need,)
     return Validation(
         thread_id=fix.thread_id,

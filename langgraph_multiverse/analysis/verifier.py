@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 
 from langsmith import tracing_context
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.sync_async import Work, blocking, on_a_loop, twin
@@ -82,7 +83,9 @@ def _parameters(function: Callable[..., Any], role: str, *, has_reference: bool)
             "Wrap an evaluator of (run, example) in adapters.langsmith.as_verifier."
         )
     if not has_reference and any(name == "reference_outputs" and p.default is p.empty for p, name in filled):
-        raise UsageError(f"The {role} takes reference_outputs. Pass reference_outputs= to the analysis.")
+        raise UsageError(
+            f"The {role} takes reference_outputs. Pass " + way_out("reference_outputs") + " to the analysis."
+        )
     return [(p, name) for p, name in filled if has_reference or name != "reference_outputs"]
 
 

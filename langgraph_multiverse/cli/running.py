@@ -12,8 +12,8 @@ from typing import TextIO
 
 from typer import Abort
 
+from langgraph_multiverse.advice import worded
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, ReplayError
 from langgraph_multiverse.render.formats import visible
@@ -63,7 +63,7 @@ def _report(terminal: Terminal, error: Exception) -> int:
     if is_bug:
         terminal.error("This was not expected. Please report it, with the traceback.")
         return exits.BUG
-    terminal.error(in_flags(str(error)) if expected else str(users_error("Your code", error)))
+    terminal.error(worded(error, "cli") if expected else str(users_error("Your code", error)))
     return exits.NO if isinstance(error, ReplayError | CorruptionError) else exits.MISTAKE
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from langgraph_multiverse import demo
+from langgraph_multiverse.advice import worded
 from langgraph_multiverse.cli import exits, resolve, values
-from langgraph_multiverse.cli.advice import in_flags
 from langgraph_multiverse.cli.importing import users_code
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views import finding_views, progress, run_views
@@ -98,7 +98,7 @@ class Tour:
         self.cost += found.cost
         self.facts["attribution"] = found
         self.terminal.heading("3. Attribute: ", toned(found.verdict))
-        self.terminal.text(in_flags(found.summary), indent=2)
+        self.terminal.text(worded(found.summary, "cli"), indent=2)
 
     def repair(self, run: Run, guards: list[Run]) -> Repair:
         terminal = self.terminal
@@ -110,7 +110,7 @@ class Tour:
         self.cost += found.cost
         self.facts["repair"] = found
         terminal.heading("4. Repair: ", toned(found.verdict))
-        terminal.text(in_flags(found.summary), indent=2)
+        terminal.text(worded(found.summary, "cli"), indent=2)
         if found.verdict == "fixed":
             terminal.line()
             finding_views.fix(terminal, found)

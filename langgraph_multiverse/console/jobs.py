@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from langgraph_multiverse.advice import worded
 from langgraph_multiverse.errors import LimitError, MultiverseError, NotFoundError
 from langgraph_multiverse.records.analysis import Progress
 from langgraph_multiverse.records.branch import Branch
@@ -87,7 +88,7 @@ def _do(job: Job, work: Callable[[], str]) -> None:
         pass
     except MultiverseError as error:
         trust = getattr(getattr(error, "run", None), "trust", None)
-        job.error, job.blocked = str(error), trust and trust.blocked
+        job.error, job.blocked = worded(error, "console"), trust and trust.blocked
     except Exception as error:
         logger.exception("%s failed", job.title)
         job.error = f"{type(error).__name__}: {error}"

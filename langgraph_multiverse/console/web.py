@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from langgraph_multiverse.advice import worded
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import LimitError, MultiverseError, NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.records.base import explain
@@ -77,7 +78,7 @@ def trouble(workspace: Workspace, request: Request, error: Exception) -> Respons
     status, title = next((status, title) for kind, status, title in _TROUBLES if isinstance(error, kind))
     if status == 500:
         logger.error("The console could not answer %r", request.url.path, exc_info=error)
-    message = f"{type(error).__name__}: {error}" if status == 500 else str(error)
+    message = f"{type(error).__name__}: {error}" if status == 500 else worded(error, "console")
     if request.url.path.startswith("/api/") or request.headers.get("sec-fetch-dest") == "empty":
         return _json({"error": message}, status)
     return page(workspace, "error.html", status, title=title, message=message)

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
 from langgraph_multiverse.exports import file_format
 from langgraph_multiverse.exports.checks import check_checkpoints, check_entries, check_transcripts
@@ -58,7 +59,7 @@ def read(history: History, path: Path, *, trusted: bool = False) -> Run:
             data = file.read(size or file_format.MAX_FILE_BYTES + 1)
     except OSError as error:
         kind = NotFoundError if isinstance(error, FileNotFoundError) else UsageError
-        raise kind(f"Cannot load {path}: {error.strerror}. Name a file that `mv.export` wrote.") from None
+        raise kind(f"Cannot load {path}: {error.strerror}. Name a file that " + way_out("export") + " wrote.") from None
     return loads(history, data, trusted=trusted, name=str(path))
 
 
@@ -228,4 +229,4 @@ def _naming(action: str) -> Iterator[None]:
     try:
         yield
     except MultiverseError as error:
-        raise type(error)(f"{action}: {str(error).rstrip('.')}.") from None
+        raise type(error)(Advice(f"{action}: ", advice_of(error), "" if str(error).endswith(".") else ".")) from None

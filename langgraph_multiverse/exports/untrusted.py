@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.compat.stack import is_user_code
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, UsageError
 from langgraph_multiverse.hashing import plain
@@ -127,6 +128,8 @@ def require_given(
             del run.tree.notes["destinations"]
             raise UsageError(
                 f"Run {run.thread_id!r} came from a file, and its config has {key!r}: {value!r:.200}, where a live "
-                "call could be sent. If that is what you want, load the file with trusted=True, or give the value "
+                "call could be sent. If that is what you want, load the file with "
+                + way_out("trusted")
+                + ", or give the value "
                 "again: Multiverse(graph.with_config(configurable={...}))."
             )

@@ -7,6 +7,7 @@ from typing import Any
 
 from langgraph.types import StateSnapshot
 
+from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.runs import History, RunLike, last_turn
@@ -55,7 +56,7 @@ def fork_point_at(base_run: BaseRun, at: At) -> ForkPoint | None:
             if isinstance(at, Step)
             else at.id not in [c.id for c in run.steps[index].calls]
         ):
-            raise InterventionError(f"at= is a step or call of another run than {run.thread_id!r}.")
+            raise InterventionError(way_out("at") + f" is a step or call of another run than {run.thread_id!r}.")
         at = at.index if isinstance(at, Step) else at.id
     if isinstance(at, Snapshot):
         at = base_run.snapshot_step(at.name)
@@ -64,7 +65,9 @@ def fork_point_at(base_run: BaseRun, at: At) -> ForkPoint | None:
     if isinstance(at, int):
         return ForkPoint(tree, at if at == len(run.steps) else step_index(run, at))
     if not isinstance(at, str):
-        raise UsageError(f"at= takes a Step, a Call, a step's index, a checkpoint id or a StateSnapshot, not {at!r}.")
+        raise UsageError(
+            way_out("at") + f" takes a Step, a Call, a step's index, a checkpoint id or a StateSnapshot, not {at!r}."
+        )
     if at.replace(".", "", 1).isdecimal() and "." in at:
         call = find_call(run, at)
         return ForkPoint(tree, int(at.partition(".")[0]), call if call and call is not call.step.calls[0] else None)
@@ -156,7 +159,9 @@ def fork(
 def _resumed(history: History, own: Sequence[Intervention], run: Run, parent: Branch | None, at: At) -> Snapshot | None:
     names = [intervention.target.snapshot for intervention in own if isinstance(intervention, CheckpointResume)]
     if names and (len(names) > 1 or at is not None or parent):
-        raise InterventionError("checkpoint_resume sets the fork point: give one, of a run, and no at=.")
+        raise InterventionError(
+            Advice("checkpoint_resume sets the fork point: give one, of a run, and no ", way_out("at"), ".")
+        )
     return history.find_snapshot(names[0], run.thread_id) if names and names[0] else None
 
 
@@ -232,7 +237,7 @@ def require_in_process(policy: ReplayPolicy, bindings: Sequence[BoundInterventio
     if missing:
         raise UsageError(
             f"This branch was made with {', '.join(missing)}. Functions and models stay in the process that gave them, "
-            "so give them again: mv.replay(branch, policy=ReplayPolicy(...))."
+            "so give them again: " + way_out("policy_objects") + "."
         )
     for binding in bindings:
         if isinstance(value := binding.intervention.value, InProcess):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_serializer
 
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.base import Record, Spec, explain
 from langgraph_multiverse.records.branch import AnyIntervention
 from langgraph_multiverse.records.run import Cost, Run, Step
@@ -86,9 +87,9 @@ class Analysis(Viewable):
     thread_id: str
     root_hash: str | None = Field(None, repr=False)
     """Of the run that was judged. Its thread may have gone on since."""
-    summary: str
+    summary: AdviceText
     """The finding in a sentence or two."""
-    needs: tuple[str, ...] = ()
+    needs: tuple[AdviceText, ...] = ()
     """What would settle the undecided rollouts, or an inconclusive verdict."""
     stale_tools: tuple[str, ...] = Field((), repr=False)
     """Tools whose recorded result some rollout was served after an earlier action had changed."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.analysis import Analysis, Estimate, Tally
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.branch import AnyIntervention, Branch
@@ -31,7 +32,7 @@ class Attempt(Record):
     interventions: tuple[AnyIntervention, ...]
     scope: Scope
     result: Result
-    note: str
+    note: AdviceText
     """The result, as a sentence."""
     tally: Tally = Tally()
 
@@ -56,7 +57,7 @@ class Trial(Record):
     thread_id: str
     result: Result
     """`fixed` also stands for a guard that still passes."""
-    note: str
+    note: AdviceText
     patched: Tally = Tally()
     control: Tally = Tally()
     rate: Estimate | None = None

@@ -150,6 +150,8 @@ class Trust(Record):
     """The tool, effect or node that ended the replay because the policy does not allow it."""
     live_error: str | None = None
     """The last live model call's error, if it failed: the provider's fault rather than the graph's."""
+    out_of_budget: bool = False
+    """It is a rollout that was stopped because its analysis had spent its budget."""
 
 
 class Run(LazyRecord, Viewable):

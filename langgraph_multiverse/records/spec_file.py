@@ -12,6 +12,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_snake
 
+from langgraph_multiverse.advice import advice_of, joined
 from langgraph_multiverse.errors import LimitError, MultiverseError, SpecError
 from langgraph_multiverse.records.base import MAX_NESTING, nearest
 from langgraph_multiverse.records.changes import printable
@@ -63,7 +64,7 @@ class SpecFile:
                 continue  # The file has a shorthand here.
             path += f"[{part}]" if isinstance(part, int) else f".{part}"
         where = self.name if line is None else f"{self.name}:{line + 1}"
-        return SpecError(": ".join(filter(None, (where, printable(path.removeprefix(".")), message))))
+        return SpecError(joined(": ", filter(None, (where, printable(path.removeprefix(".")), message))))
 
     def at(self, *place: str | int) -> Any:
         data = self.data
@@ -79,7 +80,7 @@ class SpecFile:
         except ValidationError as error:
             raise self._invalid(error, place, model) from None
         except MultiverseError as error:
-            raise self.error(str(error), *place, *_place_within(error)) from None
+            raise self.error(advice_of(error), *place, *_place_within(error)) from None
 
     def _invalid(self, error: ValidationError, place: Place, model: type[BaseModel] | None) -> SpecError:
         problems = []

@@ -3,22 +3,23 @@
 import base64
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader
 from markupsafe import Markup
 
+from langgraph_multiverse.advice import Audience, worded
 from langgraph_multiverse.render import charts, digests, formats, timeline, tree
 
 REPORT_FORMAT = 1
 
 
-def _printed(value: Any) -> Any:
+def _printed(audience: Audience, value: Any) -> Any:
     """Applied to everything that a template prints."""
     if isinstance(value, str) and not isinstance(value, Markup):
-        return formats.visible(value.replace("\r\n", "\n"))
+        return formats.visible(worded(value, audience).replace("\r\n", "\n"))
     return "" if value is None else value
 
 
@@ -33,7 +34,7 @@ def environment(*packages: str, url: Callable[..., str] | None = None) -> Enviro
     templates = Environment(
         loader=loader,
         autoescape=True,
-        finalize=_printed,
+        finalize=partial(_printed, "console" if url else "python"),
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,

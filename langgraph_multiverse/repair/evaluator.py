@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Literal
 
+from langgraph_multiverse.advice import joined, way_out
 from langgraph_multiverse.analysis.comparison import shares
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome
 from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
@@ -27,7 +28,7 @@ _FINDINGS: dict[Result, str] = {
     "fixed": "",
     "weak": " That is too few.",
     "no_better": " That is no better than running it again.",
-    "unsettled": " That is too close to call. Lower min_rate= if that rate will do.",
+    "unsettled": " That is too close to call. Lower " + way_out("min_rate") + " if that rate will do.",
     "undecided": " The rest could not be judged.",
     "breaks_guard": " It breaks this run.",
 }
@@ -147,9 +148,9 @@ class FixEvaluator:
 
     def _trial(self, result: Result, fix: Fix, patched: Tally, control: Tally) -> Trial:
         against = f", against {control.passes} of {control.total} without it" if control.total else ""
-        note = f"It passed {patched.passes} of {patched.total} rollouts{against}.{_FINDINGS[result]}"
+        note = f"It passed {patched.passes} of {patched.total} rollouts{against}." + _FINDINGS[result]
         if result == "undecided":
-            note = " ".join([note, *[*filter(None, map(_need, self.rollouts.outcomes(self.arm(fix))))][:1]])
+            note = joined(" ", [note, *[*filter(None, map(_need, self.rollouts.outcomes(self.arm(fix))))][:1]])
         rates = {"rate": running_rate(patched), "control_rate": running_rate(control) if control.total else None}
         return self._untried(result, note).model_copy(update={"patched": patched, "control": control, **rates})
 
@@ -160,7 +161,7 @@ def _need(outcome: Outcome) -> str | None:
     name = outcome.stale_tools[0]
     return (
         f"Rollouts got the recorded result of {name!r} after an earlier action had changed, so it may be stale. "
-        f"Give it a stub, or ReplayPolicy(pure_tools=[{name!r}]) if its result depends on its arguments alone."
+        "Give it a stub, or " + way_out("pure_tool", name=name) + " if its result depends on its arguments alone."
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports import bundle
 from langgraph_multiverse.hashing import plain
@@ -61,9 +62,9 @@ def export_preferences(history: History, fixes: Iterable[Repair], path: Path) ->
 
 def _branch(fix: Repair) -> Branch:
     if not isinstance(fix, Repair):
-        raise UsageError(f"Expected what mv.repair returned, and got {type(fix).__name__}.")
+        raise UsageError("Expected what " + way_out("repair") + f" returned, and got {type(fix).__name__}.")
     if fix.branch is None:
-        raise UsageError(f"The repair of {fix.thread_id!r} is {fix.verdict}, so it has no fix to ship. {fix.summary}")
+        raise UsageError(f"The repair of {fix.thread_id!r} is {fix.verdict}, so it has no fix to ship. " + fix.summary)
     return fix.branch
 
 

@@ -63,7 +63,7 @@ class CandidatePipeline:
             try:
                 objection = self._evaluator.objection(fix)
             except InterventionError as error:
-                self.note(fix, origin, "invalid", str(error))
+                self.note(fix, origin, "invalid", error.advice)
                 continue
             if self._settings.scope == "agent" and scope_of(fix) == "run" and origin != "decision":
                 objection = objection or "It would mend this run only, and a fix for the agent is wanted."
@@ -120,7 +120,7 @@ class CandidatePipeline:
         self._rollouts.phase = "checking the guards"
         guards = yield from self._guard(fix)
         if guards and (last := guards[-1]).result != "fixed":
-            self.note(fix, origin, last.result, f"On the guard {last.thread_id!r}: {last.note}")
+            self.note(fix, origin, last.result, f"On the guard {last.thread_id!r}: " + last.note)
             return False
         self._rollouts.phase = "confirming the fix"
         trial = yield from self._evaluator.confirm(fix)

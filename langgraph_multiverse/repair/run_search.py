@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.analysis.attribution import attribute
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, decisions
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
@@ -139,7 +140,7 @@ class RunSearch:
                 try:
                     fixes.append(checked(answer, self.evaluator.run))
                 except InterventionError as error:
-                    self.pipeline.note((), "proposer", "invalid", f"{answer!r:.300} is not usable. {error}")
+                    self.pipeline.note((), "proposer", "invalid", f"{answer!r:.300} is not usable. " + error.advice)
             yield from self.pipeline.try_each(fixes, "proposer")
 
     def _answers(self, proposer: Proposer) -> Work[list[Any]]:
@@ -148,9 +149,10 @@ class RunSearch:
                 yield from proposer.ask(evidence.gather(self.evaluator.run, self.attribution, self.pipeline.attempts))
             )
         except Stop as stop:
-            raise OutOfBudget(f"{stop} Run the repair again with a larger budget=: it continues from here.") from None
+            again = "Run the repair again with a larger " + way_out("budget") + ": it continues from here."
+            raise OutOfBudget(Advice(f"{stop} ", again, code="out_of_budget")) from None
         except InterventionError as error:
-            self.pipeline.note((), "proposer", "invalid", str(error))
+            self.pipeline.note((), "proposer", "invalid", error.advice)
         except Exception as error:
             problem = f"The proposer raised {type(error).__name__}: {error!s:.300}"
             if not proposer.is_model:

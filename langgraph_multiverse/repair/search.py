@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from langgraph_multiverse.advice import advice_of, way_out
 from langgraph_multiverse.analysis.options import Options, default_calls, refuse_unknown, whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Outcome
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
@@ -53,7 +54,8 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
         outcomes[run] = yield from rollouts.check(run, references.get(run.thread_id))
     if failing := [run.thread_id for run in guards if not outcomes[run].passed]:
         raise UsageError(
-            f"guard= takes runs that pass, and {failing[0]!r} does not pass the verifier. If it has an answer of "
+            way_out("guard")
+            + f" takes runs that pass, and {failing[0]!r} does not pass the verifier. If it has an answer of "
             "its own, give that in references={thread_id: ...}."
         )
     rollouts.allow(2 * default_calls(sum(call.kind == "model" for run in outcomes for call in run.calls)))
@@ -65,7 +67,7 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
         fields |= yield from _fixed(winner, failed, search.needs)
     else:
         # Attribution may have used up its part of the budget. If the whole ran out, `search.needs` says so.
-        needs = [*search.needs, *(need for need in rollouts.needs if "budget" not in need)]
+        needs = [*search.needs, *(need for need in rollouts.needs if advice_of(need).code != "out_of_budget")]
         needs += [need for evaluator in failed for need in evaluator.stale_passes]
         fields |= summaries.without_fix(search.cases, needs, settings)
     mended = winner.mended if winner else ()
@@ -100,7 +102,7 @@ class _Search:
         try:
             yield from self._solve_each()
         except OutOfBudget as error:
-            self.needs.insert(0, str(error))
+            self.needs.insert(0, error.advice)
         if not (self._winners or self.needs or self._rollouts.undecided):
             self._rollouts.require_new()
         return self
@@ -173,7 +175,9 @@ def _rollouts(engine: Engine, verifier: VerifierLike, options: RepairOptions, ru
             raise UsageError(f"references= maps thread ids to their reference outputs. The runs are {known[:20]}.")
         if shared.get("reference_outputs") is None:
             if missing := [thread_id for thread_id in known if references.get(thread_id) is None]:
-                raise UsageError(f"references= has nothing for {missing[0]!r}. Add it, or give reference_outputs=.")
+                raise UsageError(
+                    f"references= has nothing for {missing[0]!r}. Add it, or give " + way_out("reference_outputs") + "."
+                )
             shared["reference_outputs"] = references[known[0]]
     return Rollouts(engine, verifier, task="repair", **shared)
 
@@ -184,7 +188,7 @@ def _settings(options: RepairOptions, rollouts: Rollouts) -> RepairSettings:
     if scope not in (None, "agent", "run"):
         raise UsageError(f'scope must be "agent" or "run", not {scope!r}.')
     if not allow <= {"task", "answer"}:
-        raise UsageError(f'allow= takes "task", "answer" or both, not {allowed!r}.')
+        raise UsageError(way_out("allow") + f' takes "task", "answer" or both, not {allowed!r}.')
     rounds = whole_number("rounds", ROUNDS if (asked := options.get("rounds")) is None else asked)
     asker = None if proposer is None else Proposer(proposer, rollouts.meter)
     return RepairSettings(_candidates(options.get("candidates")), asker, rounds, scope, allow)
@@ -192,6 +196,8 @@ def _settings(options: RepairOptions, rollouts: Rollouts) -> RepairSettings:
 
 def _candidates(given: Any) -> list[Fix]:
     if isinstance(given, str):
-        raise InterventionError("candidates= takes a list of interventions, or of lists that are tried as one.")
+        raise InterventionError(
+            way_out("candidates") + " takes a list of interventions, or of lists that are tried as one."
+        )
     listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
     return [parse_all([candidate]) for candidate in listed]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from langgraph_multiverse.advice import joined, way_out
 from langgraph_multiverse.records.repair import Edit, Trial
 from langgraph_multiverse.repair.pipeline import ConfirmedFix, RepairSettings
 from langgraph_multiverse.repair.rules import final_answer, scope_of
@@ -34,7 +35,7 @@ def without_fix(cases: Sequence[RunSearch], needs: Sequence[str], settings: Repa
     attempts = [attempt for case in cases for attempt in case.pipeline.attempts]
     doubts = [attempt.note for attempt in attempts if attempt.result == "undecided"]
     doubts += [
-        f"{' + '.join(map(str, attempt.interventions)):.300}: {attempt.note}"
+        f"{' + '.join(map(str, attempt.interventions)):.300}: " + attempt.note
         for attempt in attempts
         if attempt.result == "unsettled"
     ]
@@ -47,7 +48,7 @@ def without_fix(cases: Sequence[RunSearch], needs: Sequence[str], settings: Repa
     sentences = [opening, found.summary if found and found.verdict != "inconclusive" else "", _tried(cases), steps[0]]
     return {
         "verdict": "inconclusive" if open_questions else "no_fix",
-        "summary": " ".join(filter(None, sentences)),
+        "summary": joined(" ", filter(None, sentences)),
         "needs": steps,
         "attribution_id": found and found.id,
     }
@@ -67,17 +68,18 @@ def _next_steps(case: RunSearch, settings: RepairSettings) -> tuple[str, ...]:
     steps, results = [], {attempt.result: attempt for attempt in case.pipeline.attempts}
     culprit, answer = case.attribution and case.attribution.culprit, final_answer(case.evaluator.run)
     if "breaks_guard" in results:
-        steps.append(f"{results['breaks_guard'].note} Look for a narrower change that spares it.")
+        steps.append(results["breaks_guard"].note + " Look for a narrower change that spares it.")
     if "no_better" in results or case.evaluator.background() >= case.evaluator.min_rate:
         steps.append("The run mostly passes when it is only redone, so a retry may be all that it needs.")
     if culprit and answer and culprit.index == answer.step:
         steps.append("The slip is in the final answer, which a repair never writes. Change the prompt or the model.")
     if "refused" in results:
-        steps.append(f"A candidate was not tried. {results['refused'].note}")
+        steps.append("A candidate was not tried. " + results["refused"].note)
+    own = "your own " + way_out("candidates") + "."
     if settings.proposer is None:
-        steps.append("Give proposer= a chat model, which can add what is missing, or try your own candidates=.")
+        steps.append("Give " + way_out("proposer") + " a chat model, which can add what is missing, or try " + own)
     else:
-        steps.append("Try a stronger proposer, more rounds= or your own candidates=.")
+        steps.append("Try a stronger proposer, more " + way_out("rounds") + " or " + own)
     return (*steps, "See that the verifier can pass at all on this task.")
 
 

@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any
 
+from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.hashing import canonical
 from langgraph_multiverse.records.run import Run
 
@@ -45,18 +46,16 @@ def hint(recorded: Any, actual: Any) -> list[str]:
     )
 
 
-def diverged(where: str, what: str, recorded: Any, actual: Any) -> str:
+def diverged(where: str, what: str, recorded: Any, actual: Any) -> Advice:
     if recorded is None:
         lines = [f"{where} asked {what}, and the record has no such call there.", "  recorded: nothing"]
         lines += [f"  actual:   {_clip(line)}" for line in _lines(actual)[-3:]]
     else:
         lines = [f"{where} sent {what} a request that is not in the record.", request_diff(recorded, actual)]
         lines += hint(recorded, actual)
-    lines += [
-        "This replay makes no live call. If the change is meant, go on with live calls from here:",
-        '  mv.replay(run, policy=ReplayPolicy(models="reuse"))',
-    ]
-    return "\n".join(lines)
+    problem = "\n".join(lines)
+    remedy = "\nThis replay makes no live call. If the change is meant, go on with live calls from here:\n  "
+    return Advice(problem, remedy, way_out("live_models"), code="diverged", facts={"problem": problem})
 
 
 def unfaithful(base: Run, replayed: Run) -> str:
@@ -76,32 +75,32 @@ def unfaithful(base: Run, replayed: Run) -> str:
     return "\n".join([*lines, "Check out the code that made the run, or record it again."])
 
 
-def blocked_action(where: str, name: str, arguments: Any, recorded: Any, why: str) -> str:
+def blocked_action(where: str, name: str, arguments: Any, recorded: Any, why: str) -> Advice:
     lines = [f"{where} called {signature(name, arguments)}, {why}."]
     lines += [f"  recorded: {'no call of it' if recorded is None else signature(name, recorded)}"]
     lines += [] if recorded is None else hint(recorded, arguments)
-    stub, live = (
-        f'ReplayPolicy(stubs={{"{name}": lambda **args: "ok"}})',
-        f'ReplayPolicy(live_tools=["{name}"])',
-    )
-    lines += ["A replay runs no tool for real unless you allow it. Either:"]
-    lines += [f"  {stub}    answer it yourself", f"  {live:{len(stub)}}    run it"]
-    return "\n".join(lines)
+    problem = "\n".join(lines)
+    remedy = "\nA replay runs no tool for real unless you allow it. Either:\n"
+    return Advice(problem, remedy, way_out("stub_or_run", name=name), code="blocked", facts={"problem": problem})
 
 
-def blocked_node(where: str, node: str, action: str, why: str) -> str:
-    return (
+def blocked_node(where: str, node: str, action: str, why: str) -> Advice:
+    return Advice(
         f"{where} was stopped before {action}, and its recorded output cannot stand in: {why}.\n"
         "A replay repeats no side effect unless you allow it. Either:\n"
-        "  put that code in a function marked @effect, and record again\n"
-        f'  ReplayPolicy(live_nodes=["{node}"])    let it happen'
+        "  put that code in a function marked @effect, and record again\n  ",
+        way_out("live_node", name=node),
+        "    let it happen",
+        code="blocked",
     )
 
 
-def lacks_context(error: BaseException) -> str:
-    return (
+def lacks_context(error: BaseException) -> Advice:
+    return Advice(
         f"The run was given a runtime context, which is not recorded, and without one the graph raised {error!r}.\n"
-        "Give it again: Multiverse(graph, context=...)."
+        "Give it again: ",
+        way_out("context"),
+        ".",
     )
 
 

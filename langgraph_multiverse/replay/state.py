@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
+from langgraph_multiverse.advice import advice_of
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.errors import BlockedCallError, DivergenceError, MultiverseError
 from langgraph_multiverse.history.base_run import BaseRun
@@ -250,6 +251,7 @@ class ReplayState:
             escaped=tuple(counts.escaped),
             blocked=counts.blocked,
             live_error=counts.live_error,
+            out_of_budget=advice_of(self.ending or "").code == "out_of_budget",
         )
 
 

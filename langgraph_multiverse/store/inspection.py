@@ -12,6 +12,7 @@ from langchain_core.messages import BaseMessage
 from ormsgpack import Ext, Fragment
 from pydantic import ConfigDict, TypeAdapter
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.hashing import canonical, plain
 from langgraph_multiverse.store.codec import nodes
@@ -144,7 +145,7 @@ class Inspector:
         elif kind not in _HARMLESS and not self._trusted:
             raise UsageError(
                 f"it holds an object serialized as {kind[:40]!r}, and reading that could run any code. "
-                "If you trust whoever made the file, load it with trusted=True"
+                "If you trust whoever made the file, load it with " + way_out("trusted")
             )
         return _Value(Node(tagged(nodes.OPAQUE, [kind, data]), NO_LINKS), len(data), depth, is_opaque=True)
 

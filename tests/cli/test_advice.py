@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import typer.main
+from langgraph_multiverse.cli.advice import RULES, in_flags
 
 import langgraph_multiverse
-from langgraph_multiverse.cli.advice import RULES, in_flags
 from langgraph_multiverse.cli.main import app
 
 PACKAGE = Path(langgraph_multiverse.__file__).parent

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
 
+from langgraph_multiverse.advice import Advice
 from langgraph_multiverse.analysis.rollouts.deadline import Overdue, within
 from langgraph_multiverse.analysis.rollouts.token_limits import most_read, most_written, text_size
 from langgraph_multiverse.capture.recorder import tokens_of
@@ -22,7 +23,6 @@ T = TypeVar("T")
 ATTEMPTS = 6
 LONGEST_PAUSE = 60.0
 POLL_SECONDS = 0.01
-OUT_OF_BUDGET = "The budget ran out"
 _BACKOFF = wait_random_exponential(multiplier=0.5, max=20)
 
 
@@ -99,7 +99,7 @@ class BudgetMeter:
                 raise Overdue
             return (yield from within(self._seconds_left, work))
         except Overdue:
-            raise Stop(f"{OUT_OF_BUDGET} of seconds.") from None
+            raise _ran_out("seconds") from None
 
     def lacking(self, calls: int) -> str | None:
         """The limit that so many more calls would break, if any."""
@@ -168,7 +168,7 @@ class BudgetMeter:
         short = {"calls": calls > self.calls_left, "tokens": tokens > self._tokens_left}
         for limit, is_short in (short | {"seconds": self._seconds_left <= 0}).items():
             if is_short:
-                raise Stop(f"{OUT_OF_BUDGET} of {limit}.")
+                raise _ran_out(limit)
 
     def _once(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
         read = held = used = 0
@@ -205,6 +205,10 @@ class BudgetMeter:
             if answered:
                 asked = getattr(model, "model_name", None) or getattr(model, "model", None)
                 self.models |= {(asked if isinstance(asked, str) else type(model).__name__, str(answered))}
+
+
+def _ran_out(limit: str) -> Stop:
+    return Stop(Advice(f"The budget ran out of {limit}.", code="out_of_budget"))
 
 
 def _is_rate_limit(error: BaseException) -> bool:

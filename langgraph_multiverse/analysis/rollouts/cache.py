@@ -13,6 +13,7 @@ from typing import Any
 
 from langgraph_multiverse.analysis.rollouts.outcomes import Outcome
 from langgraph_multiverse.analysis.stats.statistics import odds_of_change, tally
+from langgraph_multiverse.records.advised import restored, with_advice
 
 DOCUMENT = "rollouts"
 FLUSH_SECONDS = 1.0
@@ -82,7 +83,7 @@ class RolloutCache:
         if not outcome.accident:
             self._pages[key].new.append(outcome.model_copy(update={"run": None}))
             self._counts["new"] += 1
-            self._unsaved.append((key, outcome.model_dump(mode="json", exclude_defaults=True)))
+            self._unsaved.append((key, with_advice(outcome, exclude_defaults=True)))
 
     def is_outdated(self, key: str, models: Models) -> bool:
         """Whether the arm now ends otherwise than it did, or a provider now names another model."""
@@ -126,7 +127,7 @@ class RolloutCache:
             if "kept" in row:
                 self._kept[key] = row["kept"]
             else:
-                self._pages[key].old.append(Outcome.model_validate(row))
+                self._pages[key].old.append(Outcome.model_validate(restored(row)))
                 self._pages[key].models.update(map(tuple, document["models"]))
 
     def _erase(self, name: str) -> None:

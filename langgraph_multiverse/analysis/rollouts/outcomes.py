@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
-from langgraph_multiverse.analysis.rollouts.budget import OUT_OF_BUDGET
+from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -37,7 +38,7 @@ class Outcome(Record):
     passed: bool | None = None
     """None if undecided."""
     score: float | None = None
-    need: str | None = None
+    need: AdviceText | None = None
     """Why it is undecided, and what would decide it."""
     accident: bool = False
     """Undecided through an outage, a verifier error or the budget. It is not stored, so it is tried again."""
@@ -58,7 +59,10 @@ class Outcome(Record):
         return None if self.stale_tools else self.passed
 
 
-CUT_SHORT = Outcome(need="Rollouts were cut short by the budget. Raise budget=.", accident=True)
+CUT_SHORT = Outcome(
+    need=Advice("Rollouts were cut short by the budget. Raise ", way_out("budget"), ".", code="out_of_budget"),
+    accident=True,
+)
 
 
 def own_model_calls(step: Step) -> list[Call]:
@@ -89,12 +93,16 @@ def undecided(run: Run) -> Outcome | None:
     """The outcome of a run that no verifier can judge."""
     trust = run.trust
     if trust and (name := trust.blocked):
-        need = (
-            f"Rollouts were blocked at {name!r}, which would have run for real. Answer it with "
-            f"ReplayPolicy(stubs={{{name!r}: ...}}), or allow it by name in live_tools or live_nodes."
+        need: str = Advice(
+            f"Rollouts were blocked at {name!r}, which would have run for real. Answer it with ",
+            way_out("stub", name=name),
+            ", or allow it by name ",
+            way_out("in_live_lists"),
+            ".",
+            code="blocked",
         )
         return Outcome(need=need, blocked=name)
-    if run.status == "stopped" and OUT_OF_BUDGET in (run.error or ""):
+    if trust and trust.out_of_budget:
         return CUT_SHORT
     if trust and trust.live_error:
         need = f"The model's provider failed ({trust.live_error:.200}). Run the analysis again to continue."
@@ -102,6 +110,6 @@ def undecided(run: Run) -> Outcome | None:
     if run.status == "stopped":
         return Outcome(need=f"Rollouts were stopped by the policy: {(run.error or '').splitlines()[0]}")
     if run.status == "interrupted":
-        need = "Rollouts ended at a question with no recorded answer. Give ReplayPolicy(human=...)."
+        need = "Rollouts ended at a question with no recorded answer. Give " + way_out("human") + "."
         return Outcome(need=need)
     return None

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
+from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.analysis.options import Options, checked, default_calls, refuse_unknown
 from langgraph_multiverse.analysis.rollouts.analysed_run import AnalysedRun
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
@@ -20,6 +21,7 @@ from langgraph_multiverse.analysis.stats.statistics import tally
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import MultiverseError, NotFoundError
 from langgraph_multiverse.history.runs import RunLike
+from langgraph_multiverse.records.advised import with_advice
 from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Tally
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -205,7 +207,7 @@ class Rollouts:
         """Store a result, so that the console can show it again."""
         judged = next((run.root_hash for run in self._analysed if run.thread_id == result.thread_id), None)
         result = result.model_copy(update={"root_hash": judged})
-        data = result.model_dump(mode="json")
+        data = with_advice(result)
         yield from blocking(self.engine.store.put_document, kind, result.id, result.thread_id, data)
         return result
 
@@ -267,9 +269,12 @@ class Rollouts:
         if limit := self.meter.lacking(calls):
             ceiling = self.meter.ceiling
             room = f" One call may use up to {ceiling:,}." if limit == "tokens" and ceiling else ""
-            return (
+            return Advice(
                 f"The budget of {getattr(self.budget, limit):,} {limit} ran out.{room} Run the analysis again, with a "
-                "larger budget= if you like: it continues where it stopped."
+                "larger ",
+                way_out("budget"),
+                " if you like: it continues where it stopped.",
+                code="out_of_budget",
             )
         if self._accidents >= ACCIDENTS_IN_A_ROW:
             return f"The analysis stopped after {ACCIDENTS_IN_A_ROW} rollouts in a row could not be judged."
@@ -278,7 +283,7 @@ class Rollouts:
     def _note(self, outcome: Outcome) -> None:
         self._accidents = self._accidents + 1 if outcome.accident else 0
         if outcome.need:
-            limit = self._obstacle(1) if outcome.need == CUT_SHORT.need else None
+            limit = self._obstacle(1) if advice_of(outcome.need).code == "out_of_budget" else None
             self._needs[limit or outcome.need] += 1
             self.undecided += 1
         if report := self.options.progress:

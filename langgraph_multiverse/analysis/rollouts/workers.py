@@ -19,7 +19,7 @@ from typing import Any
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from langgraph_multiverse.analysis.rollouts.budget import OUT_OF_BUDGET, BudgetMeter, Reading
+from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter, Reading
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports.bundle import dumps, loads
@@ -114,7 +114,7 @@ class Workers:
                 finally:
                     future.cancel()
                 # Only a worker sees a request, so the first loans may be too small for even one call.
-                if spent.calls or spent.ceiling <= ceiling or OUT_OF_BUDGET not in (rolled.error or ""):
+                if spent.calls or spent.ceiling <= ceiling or not (rolled.trust and rolled.trust.out_of_budget):
                     return rolled
             except BrokenExecutor as error:
                 problem = f"{error!s:.200}"

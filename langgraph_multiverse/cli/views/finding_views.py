@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from langgraph_multiverse.cli.advice import in_flags
+from langgraph_multiverse.advice import worded
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
 from langgraph_multiverse.cli.views import run_views
 from langgraph_multiverse.cli.views.wording import spent, toned
@@ -34,13 +34,13 @@ def passes(tally: Tally) -> str:
 
 def finding(terminal: Terminal, found: Finding) -> None:
     terminal.line((f"{type(found).__name__} of {found.thread_id}: ", "bold"), toned(found.verdict))
-    terminal.text(in_flags(found.summary), indent=2)
+    terminal.text(worded(found.summary, "cli"), indent=2)
     _DETAILS[type(found)](terminal, found)
     reused = f"; {count(found.reused, 'stored rollout')} reused" if found.reused else ""
     terminal.line()
     terminal.facts(
         [
-            *(("needs", (in_flags(need), "yellow")) for need in found.needs if need not in found.summary),
+            *(("needs", (worded(need, "cli"), "yellow")) for need in found.needs if need not in found.summary),
             ("undecided", count(found.undecided, "rollout") if found.undecided else None),
             ("may be stale", ", ".join(found.stale_tools)),
             ("spent", spent(found.cost) + reused),
@@ -150,7 +150,7 @@ def evidence(terminal: Terminal, found: Repair) -> None:
     rows = [row for trial in found.trials for row in _arms(trial)]
     terminal.table(["run", "", ">passed", "", "interval"], rows, indent=2)
     notes = [*(trial for trial in found.trials if trial.result != "fixed"), *found.guards]
-    terminal.facts([(trial.thread_id, in_flags(trial.note)) for trial in notes])
+    terminal.facts([(trial.thread_id, worded(trial.note, "cli")) for trial in notes])
 
 
 def _arms(trial: Trial) -> list[Sequence[Cell]]:
