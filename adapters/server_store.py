@@ -9,6 +9,7 @@ from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result, Sear
 from langgraph_sdk import get_sync_client
 
 from langgraph_multiverse import BlockedCallError
+from langgraph_multiverse.advice import way_out
 
 
 class ServerStore(BaseStore):
@@ -34,8 +35,7 @@ class ServerStore(BaseStore):
             raise BlockedCallError(f"Only the server writes to its store, and the graph put {op.key!r}. Run it there.")
         if not self.url:
             raise BlockedCallError(
-                f"The graph asked the server's store for something that is not on record: {op}. "
-                "Pass the server's URL, or a store, as adapters.server.local(graph, saver, store=...)."
+                f"The graph asked the server's store for something that is not on record: {op}. " + way_out("server")
             )
         if isinstance(op, GetOp):
             return self._get(op)

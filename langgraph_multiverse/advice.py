@@ -43,7 +43,7 @@ WAYS_OUT: dict[str, Wording] = {
     "answer": _flag("answer=", "--answer", "faithfulness"),
     "budget": Wording("budget=", "--budget", "budget"),
     "candidates": _flag("candidates=", "--candidate", "repair"),
-    "guard": Wording("guard=", "--guard", "The list of passing runs"),
+    "guard": Wording("guard=", "--guard", "The list of guards"),
     "mask": _flag("mask=", "--mask", "faithfulness"),
     "min_rate": _flag("min_rate=", "--min-rate", "repair"),
     "proposer": _flag("proposer=", "--proposer"),
@@ -75,6 +75,11 @@ WAYS_OUT: dict[str, Wording] = {
         "mv.replay(branch, policy=ReplayPolicy(...))",
         "--stub, --simulator or --human",
         "start the console with --stub, --simulator or --human",
+    ),
+    "server": Wording(
+        "Pass the server's URL, or a store, as adapters.server.local(graph, saver, store=...).",
+        "Pass the server's URL, as --server URL.",
+        "Start the console with the server's URL, as --server URL.",
     ),
     "stub_or_run": Wording(
         '  ReplayPolicy(stubs={{"{name}": lambda **args: "ok"}})    answer it yourself\n'

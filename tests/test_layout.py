@@ -62,7 +62,8 @@ def test_each_layer_imports_only_from_those_above_it():
 
 
 def test_adapters_use_the_public_api_only():
-    allowed = {*langgraph_multiverse.__all__, "adapters"}
+    # Their errors reach the command line too, so they word their ways out from the one table.
+    allowed = {*langgraph_multiverse.__all__, "adapters", "advice"}
     used = {
         name[1]
         for part, path in modules()

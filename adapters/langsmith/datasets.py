@@ -21,6 +21,7 @@ from langgraph_multiverse import (
     Validation,
     plain,
 )
+from langgraph_multiverse.advice import way_out
 
 from .lineup import lineage, passing_run
 from .service import connected, masked, read_or_create
@@ -38,7 +39,9 @@ def add_example(
     """
     run = passing_run(mv, fixed) if isinstance(fixed, Repair) else mv.run(fixed)
     if run.status != "completed" and reference_outputs is None:
-        raise UsageError(f"Run {run.thread_id!r} is {run.status}, so it is no reference. Pass reference_outputs=.")
+        raise UsageError(
+            f"Run {run.thread_id!r} is {run.status}, so it is no reference. Pass " + way_out("reference_outputs") + "."
+        )
     *_, original = lineage(mv, run)
     metadata = {"multiverse_thread_id": original.thread_id, "multiverse_fixed_thread_id": run.thread_id}
     with connected(client, "add the example") as client:

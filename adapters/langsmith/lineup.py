@@ -68,7 +68,7 @@ def lineage(mv: Reader, run: Run) -> Iterator[Run]:
 
 def passing_run(mv: Reader, fix: Repair) -> Run:
     if fix.passing_thread_id is None:
-        raise UsageError(f"This repair has no run that passed: its verdict is {fix.verdict!r}. {fix.summary}")
+        raise UsageError(f"This repair has no run that passed: its verdict is {fix.verdict!r}. " + fix.summary)
     return mv.run(fix.passing_thread_id)
 
 

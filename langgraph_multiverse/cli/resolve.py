@@ -16,6 +16,7 @@ from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions.binding import step_index
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.reader import Reader
+from langgraph_multiverse.records.advised import restored
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.targets import Targetable
@@ -142,7 +143,7 @@ def find_fix(reader: Reader, run: Run) -> "Repair":
         raise NotFoundError(
             f"No fix for {run.thread_id!r} is stored. Look for one with `{command_line('repair', run.thread_id)}`."
         )
-    return Repair.model_validate(fixes[-1])
+    return Repair.model_validate(restored(fixes[-1]))
 
 
 def state(reader: Reader, run: Run, step: Step, after: bool = False) -> Any:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.hashing import digest
@@ -42,7 +43,9 @@ def bind(
     later = [match for match in matches if not binding.is_before_fork(match.location)]
     if not later:
         raise InterventionError(
-            f"{intervention.brief} matches only before the fork point. Fork earlier, or leave out at=."
+            f"{intervention.brief} matches only before the fork point. Fork earlier, or leave out "
+            + way_out("at")
+            + "."
         )
     fitting = [match for match in later if not match.misfit]
     if not fitting:

@@ -8,6 +8,7 @@ import yaml
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.errors import FormatVersionError, InterventionError, StaleFixError
 from langgraph_multiverse.hashing import digest, role_of
 from langgraph_multiverse.interventions.binding import apply_to_request
@@ -65,7 +66,7 @@ class FixFile(Spec):
         """Refuse what editing this node's model requests cannot do."""
         for each in self.interventions:
             if scope_of([each]) == "run":
-                problem = "mends one run only. Ask for mv.repair(..., scope='agent')."
+                problem: str = "mends one run only. Ask for " + way_out("agent_scope") + "."
             elif not is_request_edit(each):
                 problem = f"does not change a model request. {kind_of(each).at_the_source}"
             elif each.target.node not in (None, node):
@@ -74,7 +75,7 @@ class FixFile(Spec):
                 problem = "names an object of another process. Name the model as 'provider:name'."
             else:
                 continue
-            raise InterventionError(f"{each} cannot be applied to live traffic: it {problem}")
+            raise InterventionError(f"{each} cannot be applied to live traffic: it " + problem)
 
     def apply(self, request: ModelRequest, *, strict: bool = True) -> ModelRequest:
         """The patched request. Without `strict`, the prompt may differ so long as each change to it still fits."""

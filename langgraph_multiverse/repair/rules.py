@@ -5,6 +5,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.hashing import as_message, plain, role_of
 from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.interventions import Intervention
@@ -47,9 +48,9 @@ class Rules:
     def objection(self, changes: Iterable[TextChange]) -> str | None:
         for change in changes:
             if "task" not in self._allow and self._rewrites_task(change):
-                return 'It rewrites the user\'s task. allow="task" permits that.'
+                return "It rewrites the user's task. " + way_out("allow_one", what="task") + " permits that."
             if "answer" not in self._allow and self._forges_answer(change):
-                return 'It writes the final answer itself. allow="answer" permits that.'
+                return "It writes the final answer itself. " + way_out("allow_one", what="answer") + " permits that."
         return None
 
     def _rewrites_task(self, change: TextChange) -> bool:

@@ -115,7 +115,7 @@ class OverlayStore(WrappedStore):
         try:
             found = yield from self.real(wider)
         except BlockedCallError as error:  # A store that cannot be read from here is no failure of the graph.
-            self.replay.block("the store", str(error))
+            self.replay.block("the store", error.advice)
         if isinstance(op, ListNamespacesOp):
             found = yield from self._still_inhabited(found, changed)
         return _merge(op, found, changed, offset=getattr(op, "offset", 0))

@@ -1,16 +1,15 @@
-"""Advice is a flag on the command line. These fail when a message of the library is reworded past its rule."""
+"""Advice is a flag on the command line."""
 
 import ast
 import json
 import re
-from functools import cache
 from pathlib import Path
 
 import pytest
 import typer.main
-from langgraph_multiverse.cli.advice import RULES, in_flags
 
 import langgraph_multiverse
+from langgraph_multiverse.advice import WAYS_OUT
 from langgraph_multiverse.cli.main import app
 
 PACKAGE = Path(langgraph_multiverse.__file__).parent
@@ -30,31 +29,30 @@ def texts(node):
             yield from texts(child)
 
 
-@cache
-def messages():
-    files = [*PACKAGE.rglob("*.py"), *(Path(__file__).parents[2] / "adapters").rglob("*.py")]
-    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in files if file.parent.name != "cli")
-    return [text for tree in trees for text in texts(tree)]
+def files():
+    every = [*PACKAGE.rglob("*.py"), *(Path(__file__).parents[2] / "adapters").rglob("*.py")]
+    return [file for file in every if file != PACKAGE / "advice.py" and PACKAGE / "cli" not in file.parents]
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_each_rule_fits_a_message_of_the_library_and_gives_flags_that_exist(rule):
-    given = [found.expand(RULES[rule]) for message in messages() for found in re.finditer(rule, message)]
-    assert given
-    assert set(re.findall(r"--[a-z-]+", " ".join(given))) <= FLAGS
+@pytest.mark.parametrize("audience", ["cli", "console"])
+def test_every_way_out_gives_flags_that_exist_and_no_python(audience):
+    said = " ".join(getattr(wording, audience) for wording in WAYS_OUT.values())
+    assert set(re.findall(r"--[a-z-]+", said)) <= FLAGS
+    assert not re.search(r"ReplayPolicy|\bmv\.|\w=[ ,.:]", said)
 
 
-def test_no_message_still_names_a_policy_or_a_keyword_that_has_a_flag():
+def test_the_table_has_the_rows_that_messages_name_and_no_others():
+    named = {row for file in files() for row in re.findall(r'way_out\(\s*"(\w+)"', file.read_text(encoding="utf-8"))}
+    assert named == set(WAYS_OUT)
+
+
+def test_no_message_spells_a_policy_or_a_keyword_that_has_a_flag():
     def is_python(advice):
         keywords = re.findall(r"\b(\w+)=(?=[ ,:;)]|\.(?!\.)|$)", advice)
         return "ReplayPolicy(" in advice or any(f"--{name.replace('_', '-')}" in FLAGS for name in keywords)
 
-    assert [message for message in messages() if " " in message and is_python(in_flags(message))] == []
-
-
-def test_a_recorded_call_keeps_its_arguments():
-    called = "step 2 called plan(scope='all', at=3, budget=.5, allow='x', steps='many', guard=None)."
-    assert in_flags(called) == called
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in files())
+    assert [message for tree in trees for message in texts(tree) if " " in message and is_python(message)] == []
 
 
 @pytest.fixture
@@ -93,3 +91,16 @@ def test_a_real_error_gives_its_advice_in_flags(multiverse, bare, command, advic
     done = multiverse(*command.split())
     assert advice in done.out + done.err
     assert not re.search(r"ReplayPolicy|\bmv\.|\w=[ ,.:]", done.out + done.err)
+
+
+def test_advice_from_stored_rollouts_is_in_flags_too(multiverse, bare):
+    command = ["drift", "ticket-3", "--repeats", "4", "--concurrency", "1"]
+    multiverse(*command)
+    again = multiverse(*command).out
+    assert "reused" in again
+    assert "--stub issue_refund=RESULT" in again
+    assert "ReplayPolicy" not in again
+
+
+def test_what_the_user_wrote_is_never_reworded(multiverse, bare):
+    assert "a larger budget= or mv.drift" in multiverse("show", "a larger budget= or mv.drift").err

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from langchain.chat_models import init_chat_model
 from pydantic import BaseModel, Field
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.interventions.kinds import kind_of
@@ -64,7 +65,9 @@ class Proposer:
                     f"The proposer {type(given).__name__} has no structured output. Give another model, or a function."
                 ) from None
         elif not callable(given):
-            raise UsageError(f"proposer= takes a chat model or a function of the evidence, not {given!r:.80}.")
+            raise UsageError(
+                way_out("proposer") + f" takes a chat model or a function of the evidence, not {given!r:.80}."
+            )
 
     @property
     def is_model(self) -> bool:
@@ -92,7 +95,9 @@ def checked(answer: Any, run: Run) -> Fix:
     fix = tuple(map(kinds.parse_intervention, given if isinstance(given, list | tuple) else [given]))
     for each in fix:
         if not kind_of(each).proposable:
-            raise InterventionError(f"A proposer cannot use {each.kind}. Give it in candidates= if you mean it.")
+            raise InterventionError(
+                f"A proposer cannot use {each.kind}. Give it in " + way_out("candidates") + " if you mean it."
+            )
         if isinstance(each, kinds.ModelConfigPatch) and not (each.merge and each.merge.keys() <= SAMPLING):
             raise InterventionError(f"A proposer can merge only these settings: {', '.join(sorted(SAMPLING))}.")
         if is_in_process(each.value):
