@@ -16,7 +16,7 @@ class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
         self.elements, self._texts = [], []
-        self.turn(source)
+        self.feed(source)
         self.text = " ".join(" ".join(self._texts).split())
 
     def handle_starttag(self, tag, attributes):
