@@ -3,7 +3,7 @@
 import argparse
 from statistics import mean, median
 
-from langgraph_multiverse.replay.rollout_runner import open_runner
+from langgraph_multiverse.replay.rollouts import open_runner
 from langgraph_multiverse.sync_async import run_sync
 from tests.support.faults import KINDS, Fault, World, booked_right, coin
 

@@ -51,7 +51,7 @@ def effect(function: Any = None, /, *, name: str | None = None) -> Any:
             _rebind(bound, {name: value for name, value in arguments.items() if value is not given.get(name)})
         live: Callable[[], Work[Any]] = partial(twin, function, function, *bound.args, **bound.kwargs)
         if frame := start_exchange(owner, "effect", label, arguments):
-            frame.scratch.update(prepared=prepared, withheld=withheld)
+            frame.scratch["prepared"], frame.withheld = prepared, withheld
             if withheld:
                 frame.extra["withheld"] = withheld.marks.stored()
                 live = partial(_noting_changes, frame, withheld, live)

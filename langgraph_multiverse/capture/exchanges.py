@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 def start_exchange(owner: Frame, kind: CallKind, name: str, request: Any) -> CallFrame | None:
     try:
-        frame: CallFrame = owner.recorder.start_call(owner, None, kind, name, request)
+        frame = owner.recorder.start_call(owner, None, kind, name, request)
     except Exception as error:
         owner.recorder.miss(f"the start of {name}", error)
         return None
@@ -24,7 +24,7 @@ def end_exchange(frame: CallFrame | None, result: Any, error: BaseException | No
         return
     try:
         frame.recorder.end_call(frame, result, error)
-        if frame.source == "live" and not isinstance(error, GeneratorExit):
+        if frame.is_live and not isinstance(error, GeneratorExit):
             yield from frame.recorder.flush()
     except Exception as failure:
         frame.recorder.miss(f"the result of {frame.name}", failure)

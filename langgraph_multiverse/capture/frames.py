@@ -4,21 +4,19 @@ import random
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 
+from langgraph_multiverse.capture.redaction import Withheld
 from langgraph_multiverse.journal.entries import CallEntry, Kept, StepStart, call_label
 from langgraph_multiverse.records.run import CallKind, Source
 
+if TYPE_CHECKING:
+    from langgraph_multiverse.capture.recorder import Recorder
+
 T = TypeVar("T")
-
-
-class Drawing(Protocol):
-    virtual_time: bool
-
-    def draw(self, frame: "Frame", kind: str, fresh: Callable[[], T]) -> T: ...
 
 
 class Frame:
@@ -26,7 +24,7 @@ class Frame:
 
     __slots__ = ("began", "label", "recorder", "run_id", "scopes", "scratch", "step")
 
-    def __init__(self, recorder: Any, run_id: UUID | None, step: "StepFrame | None", label: str = "") -> None:
+    def __init__(self, recorder: "Recorder", run_id: UUID | None, step: "StepFrame | None", label: str = "") -> None:
         self.recorder = recorder
         self.run_id = run_id
         self.step = step
@@ -37,12 +35,11 @@ class Frame:
 
     @property
     def virtual_time(self) -> bool:
-        return bool(self.recorder.virtual_time)
+        return self.recorder.virtual_time
 
     def draw(self, kind: str, fresh: Callable[[], T]) -> T:
         """Record `fresh()`; in a replay, serve what was recorded."""
-        recorder: Drawing = self.recorder
-        return recorder.draw(self, kind, fresh)
+        return self.recorder.draw(self, kind, fresh)
 
     def scope_of(self, graph_run_id: UUID | None) -> str:
         """Names one invocation of a subgraph among those made from this frame."""
@@ -76,7 +73,7 @@ class Recent(dict[str, list["StepFrame"]]):
 class StepFrame(Frame):
     __slots__ = ("claimed", "entry", "identical", "is_cut_off", "ns", "open_calls", "patch", "path", "recent", "replay")
 
-    def __init__(self, recorder: Any, run_id: UUID, entry: StepStart, ns: str, path: tuple[str, ...]) -> None:
+    def __init__(self, recorder: "Recorder", run_id: UUID, entry: StepStart, ns: str, path: tuple[str, ...]) -> None:
         super().__init__(recorder, run_id, self)
         self.entry = entry
         self.ns = ns
@@ -88,7 +85,7 @@ class StepFrame(Frame):
         self.patch: dict[str, Any] | None = None
         self.is_cut_off = False
         self.recent = Recent()
-        self.replay: Any = None
+        self.replay: object = None
         """What a replay knows about this step."""
 
 
@@ -107,6 +104,7 @@ class CallFrame(Frame):
         "source",
         "time",
         "tool_call_id",
+        "withheld",
         "writes",
     )
 
@@ -133,14 +131,21 @@ class CallFrame(Frame):
         self.request_hash = request_hash
         self.inside = owner.label
         self.time = wall_clock()
-        self.source: Source = owner.recorder.default_source
+        self.source: Source | None = None
+        """Who answers it. In a replay, one that ends with none has gone round the responders."""
         self.tool_call_id: str | None = None
         self.served: CallEntry | None = None
         """The recorded call whose outcome this one repeats unchanged."""
         self.extra: dict[str, Any] = {}
+        self.withheld: Withheld | None = None
+        """What an effect was given that its record must not hold."""
         self.pieces: list[int] = []
         self.writes: tuple[Any, int] | None = None
         """A tool's task's list of channel writes, and its length when the tool began."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.source in (None, "live")
 
     def take_request_of(self, recorded: CallEntry) -> None:
         """Go on record as that call, which this one stands for although its request differs."""

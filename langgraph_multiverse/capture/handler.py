@@ -90,7 +90,7 @@ def _end(run_id: UUID, result: Any, outcome: Callable[[], tuple[Any, BaseExcepti
     frame = FRAMES.get(run_id)
     if frame is None:
         return None
-    recorder: Recorder = frame.recorder
+    recorder = frame.recorder
     if isinstance(result, asyncio.CancelledError) and frame.step:
         recorder.abandon(run_id)
     else:
@@ -104,7 +104,7 @@ def _end(run_id: UUID, result: Any, outcome: Callable[[], tuple[Any, BaseExcepti
             return None
         if isinstance(frame, CallFrame):
             recorder.end_call(frame, value, error)
-            return recorder if frame.source == "live" else None
+            return recorder if frame.is_live else None
         recorder.end_turn(error)
     except Exception as failure:
         name = frame.name if isinstance(frame, CallFrame) else frame.step.entry.node if frame.step else "a turn"
@@ -137,7 +137,7 @@ class RecordingHandler(GraphCallbackHandler):
         self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
         owner, metadata = kwargs["owner"] or RECENT.get(parent_run_id), kwargs.get("metadata") or {}
-        if owner is None or getattr(owner.recorder, "waiting", False):
+        if owner is None or owner.recorder.hands_over():
             self.open_turn(run_id, owner, inputs, metadata)
             return
         if owner.step:
@@ -216,7 +216,7 @@ class MultiverseCallbackHandler(RecordingHandler):
     def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
         if (thread_id := metadata.get("thread_id")) is None:
             return
-        if outer is not None:
+        if outer is not None and isinstance(outer.recorder, LiveRecorder):
             outer.recorder.yield_to_inner_run()
         recorder = LiveRecorder(self.saver.store, str(thread_id), run_id, inputs, virtual_time=self.virtual_time)
         recorder.handler = self

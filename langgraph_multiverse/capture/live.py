@@ -63,14 +63,16 @@ class LiveRecorder(Recorder):
 
     def __init__(self, store: Store, thread_id: str, run_id: UUID, fed: Any, *, virtual_time: bool) -> None:
         self.journal = JournalSink(store, thread_id)
-        super().__init__(self.journal, {}, virtual_time=virtual_time)
-        self.store = store
+        super().__init__(store, self.journal, {}, virtual_time=virtual_time)
         self.thread_id = thread_id
         self.run_id = run_id
         self.fed = fed
         self.waiting = True
         self.outer = False
         store.watch(thread_id, self)
+
+    def hands_over(self) -> bool:
+        return self.waiting
 
     def yield_to_inner_run(self) -> None:
         """This run only wraps others, one of which may be the graph."""

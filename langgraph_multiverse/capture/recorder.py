@@ -38,6 +38,7 @@ from langgraph_multiverse.journal.sinks import JournalSink, Sink
 from langgraph_multiverse.journal.tracing import index_trace
 from langgraph_multiverse.journal.tuples import find_tuples
 from langgraph_multiverse.records.run import CallKind, Source
+from langgraph_multiverse.store import Store
 from langgraph_multiverse.sync_async import Work, blocking
 
 T = TypeVar("T")
@@ -45,11 +46,17 @@ logger = logging.getLogger("langgraph_multiverse")
 
 
 class Recorder:
-    default_source: Source = "live"
+    """Records one turn. `LiveRecorder` does so for a real thread, and `ReplayRecorder` for a replay."""
 
     def __init__(
-        self, sink: Sink, conversations: dict[tuple[str, ...], Conversation], *, virtual_time: bool = False
+        self,
+        store: Store,
+        sink: Sink,
+        conversations: dict[tuple[str, ...], Conversation],
+        *,
+        virtual_time: bool = False,
     ) -> None:
+        self.store = store
         self.sink = sink
         self.conversations = conversations
         self.virtual_time = virtual_time
@@ -81,6 +88,10 @@ class Recorder:
     def abandon(self, run_id: UUID) -> None:
         """Nothing waits for this run any more, though its code may still be going."""
         self.leave(run_id)
+
+    def hands_over(self) -> bool:
+        """True if its run may only wrap the graph, which is then among the runs that it starts."""
+        return False
 
     def flush(self) -> Work[None]:
         """Make what has been recorded survive a crash."""
@@ -272,7 +283,7 @@ class Recorder:
                 response_hash,
                 frame.request,
                 kept,
-                frame.source,
+                frame.source or "live",
                 served.tokens if served else tokens_of(response) if frame.kind == "model" else 0,
                 frame.tool_call_id,
                 frame.nth,

@@ -7,6 +7,7 @@ from uuid import UUID
 from langgraph.cache.base import BaseCache, FullKey, Namespace
 
 from langgraph_multiverse.capture.frames import FRAMES
+from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.journal.entries import Draw, Entry, Kept
 
 _KIND = "cache"
@@ -53,7 +54,7 @@ def name_of(key: FullKey) -> str:
     return f"{namespace[-1]} {input_hash}"
 
 
-def note_lookups(recorder: Any, keys: Sequence[FullKey], found: Mapping[FullKey, Any]) -> None:
+def note_lookups(recorder: Recorder, keys: Sequence[FullKey], found: Mapping[FullKey, Any]) -> None:
     for key in keys:
         writes = recorder.sink.freeze([list(write) for write in found[key]]) if key in found else None
         recorder.emit(Draw(recorder.turn, -1, _KIND, [name_of(key), writes]))

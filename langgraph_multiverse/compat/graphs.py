@@ -106,12 +106,11 @@ def saver_of(graph: Any) -> Any:
     return graph._apply_checkpointer_allowlist(graph.checkpointer)
 
 
-def seams() -> tuple[Any, Any]:
-    """The class of a node's runnable with its writers, and that of the loop whose `tick` begins a superstep."""
+def node_class() -> Any:
+    """The class of a node's runnable with its writers."""
     from langgraph._internal._runnable import RunnableSeq
-    from langgraph.pregel._loop import PregelLoop
 
-    return RunnableSeq, PregelLoop
+    return RunnableSeq
 
 
 def wrap_own_resources(replace: Any) -> None:

@@ -1,63 +1,147 @@
 """LangGraph's running graph, its `PregelLoop`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+from uuid import UUID
 
 from langgraph._internal import _constants as constants
+from langgraph.checkpoint.base import Checkpoint, copy_checkpoint
+
+from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
+from langgraph_multiverse.compat.graphs import START, storable_values, task_indices
 
 
-def set_channels(loop: Any, values: Mapping[str, Any]) -> None:
-    """Change a running graph's state past its reducers, so that this superstep and its checkpoint see it."""
-    from langgraph.channels import DeltaChannel
-    from langgraph.channels.transcript import TranscriptChannel
-    from langgraph.pregel._algo import _proc_input
+@dataclasses.dataclass(frozen=True, slots=True)
+class Loop:
+    """One invocation of a graph or subgraph, between two of its supersteps."""
 
-    versions = loop.checkpoint["channel_versions"]
-    version = loop.checkpointer_get_next_version(max(versions.values(), default=None), None)
-    for name, value in values.items():
-        channel = loop.channels[name]
-        if isinstance(channel, DeltaChannel):
-            loop._delta_channels_forced_snapshot.add(name)
-        loop.channels[name] = channel.from_checkpoint(list(value) if isinstance(channel, TranscriptChannel) else value)
-        versions[name] = version
-    for id, task in loop.tasks.items():
-        if task.path[0] == constants.PULL:
-            scratchpad = task.config["configurable"][constants.CONFIG_KEY_SCRATCHPAD]
-            state = _proc_input(
-                loop.nodes[task.name],
-                loop.managed,
-                loop.channels,
-                for_execution=True,
-                scratchpad=scratchpad,
-                input_cache=None,
-            )
-            loop.tasks[id] = dataclasses.replace(task, input=state)
+    _loop: Any
+
+    @property
+    def configurable(self) -> Mapping[str, Any]:
+        configurable: Mapping[str, Any] = self._loop.config["configurable"]
+        return configurable
+
+    @property
+    def run_id(self) -> UUID:
+        run_id: UUID = self._loop.manager.run_id
+        return run_id
+
+    @property
+    def is_nested(self) -> bool:
+        return bool(self._loop.is_nested)
+
+    @property
+    def namespace(self) -> str:
+        return "|".join(self._loop.checkpoint_ns)
+
+    @property
+    def superstep(self) -> int:
+        return int(self._loop.step)
+
+    @property
+    def last_superstep(self) -> int:
+        """The one at which its recursion limit runs out."""
+        return int(self._loop.stop)
+
+    @property
+    def channels(self) -> Mapping[str, Any]:
+        channels: Mapping[str, Any] = self._loop.channels
+        return channels
+
+    @property
+    def tasks(self) -> list[tuple[list[int], str]]:
+        """The indices and the node of each task that is about to start, less LangGraph's own `__start__`."""
+        return [(task_indices(task.path), task.name) for task in self._loop.tasks.values() if task.name != START]
+
+    @property
+    def holds_whole_state(self) -> bool:
+        """True if it has ended, and its channels are what its last checkpoint would be."""
+        return self._loop.status == "done" and not self._has_untracked_value()
+
+    def fields_read_by(self, node: str) -> list[str] | None:
+        """None if the node is given the whole state."""
+        reads = getattr(self._loop.nodes.get(node), "channels", None)
+        return reads if isinstance(reads, list) else None
+
+    def stop_at(self, superstep: int) -> None:
+        self._loop.stop = superstep
+
+    def pause(self) -> None:
+        """Have the `GraphInterrupt` that is raised next count as a breakpoint."""
+        self._loop.status = "interrupt_before"
+
+    def skip_exit_checkpoint(self) -> None:
+        self._loop.durability = "async"
+
+    def save_end(self, durability: str) -> None:
+        """Save a subgraph that has completed under this very `durability` object, which `"exit"` would not."""
+        loop = self._loop
+        is_due = loop.durability is durability and loop.status == "done"
+        if is_due and loop.is_nested and constants.NS_END in self.namespace:
+            loop._put_exit_delta_writes()
+            loop._put_checkpoint(loop.checkpoint_metadata)
+            loop._put_pending_writes()
+
+    def copy_state(self, clone: Callable[[Any], Any]) -> Checkpoint | None:
+        """An exact copy of its state, as a checkpoint with no ancestors. None if some of it cannot be copied."""
+        loop = self._loop
+        if self._has_untracked_value() or loop.checkpoint_pending_writes:
+            return None
+        checkpoint = copy_checkpoint(loop.checkpoint)
+        try:
+            checkpoint["channel_values"] = {
+                name: DeltaSnapshot(clone(value.value)) if isinstance(value, DeltaSnapshot) else clone(value)
+                for name, value in storable_values(loop.channels, checkpoint["channel_versions"]).items()
+            }
+        except TypeError:
+            return None
+        checkpoint["updated_channels"] = sorted(loop.updated_channels) if loop.updated_channels else None
+        return checkpoint
+
+    def set_channels(self, values: Mapping[str, Any]) -> None:
+        """Change its state past the reducers, so that this superstep and its checkpoint see it."""
+        from langgraph.channels import DeltaChannel
+        from langgraph.channels.transcript import TranscriptChannel
+        from langgraph.pregel._algo import _proc_input
+
+        loop = self._loop
+        versions = loop.checkpoint["channel_versions"]
+        version = loop.checkpointer_get_next_version(max(versions.values(), default=None), None)
+        for name, value in values.items():
+            channel = loop.channels[name]
+            if isinstance(channel, DeltaChannel):
+                loop._delta_channels_forced_snapshot.add(name)
+            stored = list(value) if isinstance(channel, TranscriptChannel) else value
+            loop.channels[name] = channel.from_checkpoint(stored)
+            versions[name] = version
+        for id, task in loop.tasks.items():
+            if task.path[0] == constants.PULL:
+                scratchpad = task.config["configurable"][constants.CONFIG_KEY_SCRATCHPAD]
+                state = _proc_input(
+                    loop.nodes[task.name],
+                    loop.managed,
+                    loop.channels,
+                    for_execution=True,
+                    scratchpad=scratchpad,
+                    input_cache=None,
+                )
+                loop.tasks[id] = dataclasses.replace(task, input=state)
+
+    def _has_untracked_value(self) -> bool:
+        from langgraph.channels import UntrackedValue
+
+        return any(isinstance(each, UntrackedValue) and each.is_available() for each in self.channels.values())
 
 
-def save_now(loop: Any) -> None:
-    """What a loop with `durability="exit"` does as it exits, but leaves out for a subgraph that has completed."""
-    if loop.is_nested and constants.NS_END in loop_namespace(loop):
-        loop._put_exit_delta_writes()
-        loop._put_checkpoint(loop.checkpoint_metadata)
-        loop._put_pending_writes()
+def wrap_tick(around: Callable[[Loop, Callable[[], bool]], bool]) -> None:
+    """Have each loop call `around(loop, tick)` to begin a superstep. `tick()` says if it found any task."""
+    from langgraph.pregel._loop import PregelLoop
 
+    tick = PregelLoop.tick
 
-def has_untracked_value(loop: Any) -> bool:
-    """Whether a loop's channels hold something that no checkpoint would."""
-    from langgraph.channels import UntrackedValue
+    def ticked(loop: Any) -> bool:
+        return around(Loop(loop), lambda: tick(loop))
 
-    return any(isinstance(channel, UntrackedValue) and channel.is_available() for channel in loop.channels.values())
-
-
-def holds_whole_state(loop: Any) -> bool:
-    """Whether a loop's channels are what its last checkpoint would be."""
-    return loop.status == "done" and not has_untracked_value(loop)
-
-
-def skip_exit_checkpoint(loop: Any) -> None:
-    loop.durability = "async"
-
-
-def loop_namespace(loop: Any) -> str:
-    return "|".join(loop.checkpoint_ns)
+    PregelLoop.tick = ticked  # type: ignore[method-assign,assignment]

@@ -59,6 +59,10 @@ class BaseRun:
         return any(turn.start.awaited for turn in self.tree.turns)
 
     @cached_property
+    def has_recorded_store(self) -> bool:
+        return any(turn.start.store_recorded for turn in self.tree.turns)
+
+    @cached_property
     def has_stateful_subgraph(self) -> bool:
         """A `checkpointer=True` subgraph carries state that no checkpoint of its parent holds."""
         spaces = {step.start.ns for step in self.tree.steps if step.outer and step.start.ns != step.outer.start.ns}

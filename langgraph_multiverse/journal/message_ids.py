@@ -18,6 +18,7 @@ from langgraph_multiverse.hashing import as_message, digest
 from langgraph_multiverse.journal.entries import CallEntry, Entry, StepEnd, TurnStart
 from langgraph_multiverse.journal.merkle import exact_input, exact_update
 from langgraph_multiverse.journal.requests import request_messages
+from langgraph_multiverse.journal.state import bare
 from langgraph_multiverse.journal.tree import RunTree, TreeStep, Turn
 
 
@@ -165,7 +166,7 @@ class KnownIds:
 
 
 class IdAssigner:
-    """Deals a run's known ids out to one replay, each once."""
+    """Gives one replay's messages the base run's ids, each once."""
 
     def __init__(self, known: KnownIds) -> None:
         self.known = known
@@ -173,6 +174,10 @@ class IdAssigner:
         self.is_assigning = bool(known.by_content)
         self.next: dict[str, int] = {}
         self._written: dict[int, tuple[Any, Any]] = {}
+
+    def take_from(self, channel_values: Mapping[str, Any]) -> None:
+        """Note the ids that the state holds when the replay starts."""
+        self.taken.update(message.id for message in messages_in(list(map(bare, channel_values.values()))) if message.id)
 
     def stop(self) -> None:
         """From here on messages are new, whatever their content."""
@@ -192,7 +197,7 @@ class IdAssigner:
         return map_updates(assigned, lambda _, value: _rename(value, renamed)) if renamed else assigned
 
     def as_written(self, update: Any) -> Any:
-        """What was dealt, before its strings and tuples became messages."""
+        """What was assigned ids, before its strings and tuples became messages."""
         return self._written.get(id(update), (None, update))[1]
 
     def _with_id(self, renamed: dict[str, str], message: BaseMessage) -> BaseMessage:

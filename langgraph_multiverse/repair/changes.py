@@ -25,7 +25,7 @@ from langgraph_multiverse.records.patch import PatchError
 from langgraph_multiverse.records.repair import Edit
 from langgraph_multiverse.records.targets import text_of, tool_name
 from langgraph_multiverse.repair import wording
-from langgraph_multiverse.replay.rollout_runner import RolloutRunner
+from langgraph_multiverse.replay.rollouts import RolloutRunner
 
 Fix = tuple[Intervention, ...]
 

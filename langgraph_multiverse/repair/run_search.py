@@ -16,7 +16,7 @@ from langgraph_multiverse.repair.candidates.masks import Masks, MaskSearch, sing
 from langgraph_multiverse.repair.candidates.proposer import Proposer, checked
 from langgraph_multiverse.repair.evaluator import FixEvaluator
 from langgraph_multiverse.repair.pipeline import CandidatePipeline, RepairSettings
-from langgraph_multiverse.replay.state import Stop
+from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.sync_async import Work
 
 PART = 0.3

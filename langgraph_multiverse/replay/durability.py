@@ -5,9 +5,8 @@ that had completed returns at once if it saved that, and under `durability="exit
 the base run, while the top-level graph saves as suits the replay.
 """
 
-from typing import Any
-
-from langgraph_multiverse.compat.loops import save_now
+from langgraph_multiverse.compat.loops import Loop
+from langgraph_multiverse.replay.invocation import Invocation
 
 
 class _Exit(str):
@@ -21,11 +20,16 @@ def of_graph(*, in_memory: bool) -> str:
     return "exit" if in_memory else "sync"
 
 
-def of_subgraphs(recorded: str | None, *, in_memory: bool) -> str:
+def of_subgraphs(invocation: Invocation) -> str:
+    if (invocation.input.settings or {}).get("durability") == "exit":
+        return "exit"
     # Not "sync": a subgraph with `checkpointer=False` fails if it inherits that.
-    return "exit" if recorded == "exit" else _SAVES_ITS_END if in_memory else "async"
+    return _SAVES_ITS_END if invocation.in_memory else "async"
 
 
-def end_loop(loop: Any) -> None:
-    if loop.durability is _SAVES_ITS_END and loop.status == "done":
-        save_now(loop)
+def end_loop(invocation: Invocation, loop: Loop) -> None:
+    """A graph has no task left."""
+    if loop == invocation.top and invocation.in_memory and invocation.input.is_last and loop.holds_whole_state:
+        loop.skip_exit_checkpoint()
+    else:
+        loop.save_end(_SAVES_ITS_END)

@@ -1,16 +1,17 @@
 """Running a graph against the record, into a thread of its own."""
 
+import dataclasses
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from langgraph.pregel import Pregel
 
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
-from langgraph_multiverse.errors import NotFoundError, ReplayError, UsageError
+from langgraph_multiverse.errors import NotFoundError, UsageError
 from langgraph_multiverse.exports.untrusted import blaming_the_file, require_given
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import (
@@ -29,15 +30,15 @@ from langgraph_multiverse.journal.state import snapshot_of
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
+from langgraph_multiverse.replay.calls.chain import policy_responders
 from langgraph_multiverse.replay.invoker import GraphTarget
+from langgraph_multiverse.replay.plan import Plan
+from langgraph_multiverse.replay.runner import run_replay
 from langgraph_multiverse.replay.starts import first_turn, start_before
-from langgraph_multiverse.replay.state import Plan, ReplayState, Stop
-from langgraph_multiverse.replay.tracing import trace_metadata
-from langgraph_multiverse.replay.turns import Player
+from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.turns.recorded import RecordedTurns
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.sync_async import Work, blocking, on_a_loop
-
-T = TypeVar("T")
+from langgraph_multiverse.sync_async import Work, blocking
 
 
 class Engine:
@@ -76,9 +77,11 @@ class Engine:
         ]
         return any(map(lacks_sync_form, parts))
 
-    def runnable(self, base_run: BaseRun, work: Work[T]) -> Work[T]:
-        """Work that runs the graph, fit for a sync caller even if the graph's nodes are async."""
-        return on_a_loop(work) if base_run.was_awaited or self.is_async_only else work
+    def target(self, thread_id: str, **changes: Any) -> GraphTarget:
+        """The graph on a thread of the store."""
+        sink = JournalSink(self.store, thread_id)
+        target = GraphTarget(self.graph, self.saver, sink, thread_id, self.context, self.is_async_only)
+        return dataclasses.replace(target, **changes)
 
     def plan(
         self,
@@ -92,12 +95,7 @@ class Engine:
         require_in_process(policy, bindings)
         require_given(self.history, base_run.run, policy, bindings, self.graph)
         virtual = self.virtual_time or any(turn.start.virtual_time for turn in base_run.tree.turns)
-        return self.with_clock(Plan(base_run, policy, fork_point, bindings, virtual_time=virtual, **options))
-
-    def with_clock(self, plan: Plan) -> Plan:
-        if plan.virtual_time:
-            real_clock_patch.install()
-        return plan
+        return Plan(base_run, policy, fork_point, bindings, virtual_time=virtual, **options)
 
     def plan_replay(self, of: RunLike | Branch, policy: PolicyLike) -> Plan:
         if isinstance(of, str) and not self.store.thread(of):
@@ -139,21 +137,12 @@ class Engine:
             inherited=len(start.entries),
         )
         yield from blocking(self._open_thread, origin)
-        replay = ReplayState(plan, (AdoptingSink if kept else JournalSink)(self.store, origin.thread_id), start.entries)
-        target = GraphTarget(self.graph, self.saver, origin.thread_id, self.context, traced=not kept, stream=stream)
-        target.metadata = trace_metadata(plan)
-        try:
-            running = Player(replay, target).play(start)
-            yield from self.runnable(base_run, running)
-        finally:
-            replay.is_over = True
-        run = yield from blocking(
-            self.close_thread, origin, replay, (lambda own: base_run.run.trust or own) if kept else None
-        )
-        if isinstance(replay.ending, ReplayError):
-            replay.ending.run = run
-        if isinstance(replay.ending, Exception) and not isinstance(replay.ending, Stop):
-            raise replay.ending
+        changes = {"sink": AdoptingSink(self.store, origin.thread_id), "traced": False} if kept else {"stream": stream}
+        target, turns = self.target(origin.thread_id, **changes), RecordedTurns(base_run.tree, start)
+        done = yield from run_replay(plan, start, target, policy_responders(), turns)
+        revise = (lambda own: base_run.run.trust or own) if kept else None
+        run = yield from blocking(self.close_thread, origin, done.replay, revise)
+        done.replay.raise_ending(run)
         return run
 
     def _open_thread(self, origin: ReplayOf) -> None:
@@ -172,7 +161,7 @@ class Engine:
         state = snapshot_of(self.graph, thread_id)
         lineage = {"base_thread_id": origin.base_thread_id, "branch_id": origin.branch_id}
         head = state.config["configurable"].get("checkpoint_id")
-        run = build_run(replay.own, thread_id, lambda: state.values, checkpoint_id=head, **lineage)
+        run = build_run(replay.tree, thread_id, lambda: state.values, checkpoint_id=head, **lineage)
         trust = revise(replay.trust(run)) if revise else replay.trust(run)
         closed = origin.model_copy(update={"trust": trust})
         self.store.put_document("replay", thread_id, thread_id, closed.model_dump(mode="json"))

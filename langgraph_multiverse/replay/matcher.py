@@ -20,7 +20,7 @@ class CallMatcher:
         self.base_run = base_run
         self.fork_point = fork_point
         self.used: set[TreeCall] = set()
-        self.acted_otherwise = False
+        self._acted_otherwise = False
         """A tool or effect was called in a way that the base run never did."""
         self._unskipped = 0
         self._writes: dict[int, dict[str, str]] = {}
@@ -48,12 +48,22 @@ class CallMatcher:
                 best, best_rank = call, rank
         return best
 
+    def use(self, call: TreeCall) -> None:
+        self.used.add(call)
+
+    def release(self, calls: Iterable[TreeCall]) -> None:
+        """Let calls be served again, because what they were served to has been lost."""
+        self.used.difference_update(calls)
+
+    def note_other_action(self) -> None:
+        self._acted_otherwise = True
+
     def of_name(self, name: str) -> list[TreeCall]:
         return [call for call in self.base_run.actions if call.entry.name == name]
 
     def is_stale(self, call: TreeCall, pure: Collection[str]) -> bool:
         """Whether the world that the call saw was shaped by other actions than this replay's."""
-        if self.acted_otherwise:
+        if self._acted_otherwise:
             return True
         actions = self.base_run.actions
         while self._unskipped < len(actions):

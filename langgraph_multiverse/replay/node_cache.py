@@ -1,11 +1,12 @@
 """The node cache as a replay sees it: what the base run found there, and nothing else."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langgraph.cache.base import BaseCache, FullKey, Namespace
 
+from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.capture.recording_cache import lookups_in, name_of, note_lookups
 from langgraph_multiverse.journal.entries import Kept
 from langgraph_multiverse.replay.state import ReplayState
@@ -14,12 +15,12 @@ from langgraph_multiverse.replay.state import ReplayState
 class ReplayedCache(BaseCache[Any]):
     """Any other cached result would go round both the record and the interventions."""
 
-    def __init__(self, replay: ReplayState) -> None:
+    def __init__(self, replay: ReplayState, recorder: Callable[[], Recorder]) -> None:
         super().__init__()
         self.replay = replay
-        self.recorder: Any = None
+        self.recorder = recorder
         self.answers: defaultdict[str, deque[Kept | None]] = defaultdict(deque)
-        made = sum(1 for _ in lookups_in(replay.own.entries))
+        made = sum(1 for _ in lookups_in(replay.tree.entries))
         for name, writes in list(lookups_in(replay.base_run.tree.entries))[made:]:
             self.answers[name].append(writes)
 
@@ -29,7 +30,7 @@ class ReplayedCache(BaseCache[Any]):
             for key in keys:
                 if (answers := self.answers[name_of(key)]) and (writes := answers.popleft()) is not None:
                     found[key] = [tuple(write) for write in writes.thaw()]
-        note_lookups(self.recorder, keys, found)
+        note_lookups(self.recorder(), keys, found)
         return found
 
     async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:

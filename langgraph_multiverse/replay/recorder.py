@@ -7,10 +7,12 @@ from uuid import UUID
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.interventions.responses import CallDetails, edit_arguments
-from langgraph_multiverse.journal.entries import Ending, Entry, StepEnd
+from langgraph_multiverse.journal.entries import CallEntry, Ending, Entry, StepEnd
 from langgraph_multiverse.journal.merkle import CUT_OFF
-from langgraph_multiverse.journal.sinks import JournalSink
-from langgraph_multiverse.replay.calls.tools import Attempt
+from langgraph_multiverse.journal.requests import Conversation
+from langgraph_multiverse.journal.sinks import JournalSink, Sink
+from langgraph_multiverse.replay.calls.pending import PendingCall, StoreCall, ToolCall
+from langgraph_multiverse.replay.calls.responder import Responder, answer
 from langgraph_multiverse.replay.state import Halt, ReplayState
 from langgraph_multiverse.replay.step import StepReplay, running_step
 from langgraph_multiverse.sync_async import Work, twin
@@ -23,18 +25,24 @@ class _CutOff(BaseException):
 
 
 class ReplayRecorder(Recorder):
-    default_source = "recorded"
+    """Records one turn of a replay. Through a frame's recorder, the hooks find the responders."""
 
-    def __init__(self, replay: ReplayState) -> None:
-        super().__init__(replay.sink, replay.conversations, virtual_time=replay.plan.virtual_time)
+    def __init__(
+        self,
+        replay: ReplayState,
+        sink: Sink,
+        conversations: dict[tuple[str, ...], Conversation],
+        responders: Sequence[Responder],
+    ) -> None:
+        super().__init__(replay.base_run.history.store, sink, conversations, virtual_time=replay.plan.virtual_time)
         self.replay = replay
-        self.store = replay.base_run.history.store
+        self.responders = responders
         self.lock = replay.lock
         self.awaited = replay.base_run.was_awaited
 
     def emit(self, entry: Entry) -> None:
         with self.lock:
-            self.replay.own.add(entry)
+            self.replay.tree.add(entry)
             self.sink.append(entry)
 
     def flush(self) -> Work[None]:
@@ -50,25 +58,30 @@ class ReplayRecorder(Recorder):
         return super().describe(error)
 
     def end_turn(self, error: BaseException | None) -> Ending:
-        replay = self.replay
-        cut_off, replay.cut_off = replay.cut_off, None
-        return super().end_turn(_CutOff(cut_off.end) if cut_off and error is None else error)
+        invocation = self.replay.invocation
+        if invocation.is_cut_off and invocation.recorded and error is None:
+            error = _CutOff(invocation.recorded.end)
+        return super().end_turn(error)
 
     def start_step(
         self, owner: Frame, run_id: UUID, graph_run_id: UUID | None, metadata: Mapping[str, Any], state: Any
     ) -> StepFrame:
         frame = super().start_step(owner, run_id, graph_run_id, metadata, state)
-        frame.replay = StepReplay(self.replay, frame, self.replay.own.step_of(self.turn, frame.entry.id))
+        frame.replay = StepReplay(
+            self.replay, frame, self.replay.tree.step_of(self.turn, frame.entry.id), self._observe
+        )
         return frame
 
     def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
-        then: StepEnd | None = frame.replay.recorded and frame.replay.recorded.end
+        running = running_step(frame)
+        then = running.recorded.end if running and running.recorded else None
         if frame.is_cut_off and then:
             self.emit(end := then._replace(turn=self.turn, id=frame.entry.id))
             return end
         end = super().end_step(frame, self.replay.id_assigner.as_written(update), error)
-        if not then or (then.update_hash, then.patch_hash) != (end.update_hash, end.patch_hash):
-            self.replay.diverged |= end.status != "stopped"
+        is_same = then and (then.update_hash, then.patch_hash) == (end.update_hash, end.patch_hash)
+        if not is_same and end.status != "stopped":
+            self.replay.leave_record()
         return end
 
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
@@ -78,15 +91,34 @@ class ReplayRecorder(Recorder):
     def prepare(self, owner: Frame, name: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         running = running_step(owner)
         assert running is not None
-        hint = running.stands_for_action("effect", name, owner.label, arguments)
-        location = self.replay.location(running.step, "call", "effect", hint)
+        location, hint = running.position("effect", name, owner.label, arguments)
         return edit_arguments(self.replay.bindings, location, CallDetails(name, None, arguments)), (location, hint)
 
     def exchange(self, frame: CallFrame, request: Any, live: Callable[[], Work[T]]) -> Work[T]:
         running = running_step(frame)
         assert running is not None
         if frame.kind == "store":
-            work: Work[T] = self.replay.store_view.answer(running, frame, request)
-            return work
+            return answer_call(StoreCall(running, frame, *running.position_of(frame), live, op=request))
         location, hint = frame.scratch["prepared"]
-        return Attempt(running, frame, location, hint, CallDetails(frame.name, None, request), live).answer()
+        return answer_call(
+            ToolCall(running, frame, location, hint, live, details=CallDetails(frame.name, None, request))
+        )
+
+    def end_call(self, frame: CallFrame, response: Any, error: BaseException | None = None) -> None:
+        if frame.source is None and (running := running_step(frame)):
+            if frame.run_id in running.intercepted:
+                frame.source = "recorded"  # Its arguments were refused, so no responder was asked and nothing ran.
+            elif error is None or isinstance(error, Exception):
+                self.replay.notes.escaped.append(frame.name)
+        super().end_call(frame, response, error)
+
+    def _observe(self, served: CallEntry) -> None:
+        for responder in self.responders:
+            responder.observe(self.replay, served)
+
+
+def answer_call(call: PendingCall) -> Work[Any]:
+    """Have the responders of the call's replay answer it."""
+    recorder = call.frame.recorder
+    assert isinstance(recorder, ReplayRecorder)
+    return answer(call, recorder.responders)

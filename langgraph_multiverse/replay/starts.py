@@ -6,9 +6,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, copy_checkpoint
 
-from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
-from langgraph_multiverse.compat.graphs import storable_values
-from langgraph_multiverse.compat.loops import has_untracked_value
+from langgraph_multiverse.compat.loops import Loop
 from langgraph_multiverse.errors import NotRecordedError
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.runs import as_recorded
@@ -16,10 +14,14 @@ from langgraph_multiverse.journal.entries import Entry
 from langgraph_multiverse.journal.sinks import Held, clone
 from langgraph_multiverse.journal.state import address, self_contained_values
 from langgraph_multiverse.journal.tree import Turn
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.replay.state import ReplayState
 
 
 @dataclass(frozen=True)
 class Start:
+    """The record and the state that a replay begins with."""
+
     turn: int = 0
     """The position of the recorded turn that is played first."""
     entries: Sequence[Entry] = ()
@@ -27,18 +29,18 @@ class Start:
     superstep: int = -2
     mid_turn: tuple[int, int] | None = None
     """Where that turn is under way already: the superstep it may not pass, and how often it has been carried on."""
+    head: str | None = None
+    """The thread's latest checkpoint, if it has one already."""
 
-    def seed(self, saver: BaseCheckpointSaver[Any], thread_id: str, *, in_memory: bool) -> str | None:
+    def seed(self, saver: BaseCheckpointSaver[Any], thread_id: str, *, in_memory: bool) -> None:
         """Give an empty thread its first checkpoint."""
-        if self.checkpoint is None:
-            return None
+        assert self.checkpoint is not None
         checkpoint = copy_checkpoint(self.checkpoint)
         checkpoint.pop("pending_sends", None)  # type: ignore[typeddict-item]
         if in_memory:
             checkpoint["channel_values"] = {name: Held(value) for name, value in checkpoint["channel_values"].items()}
         metadata: Any = {"source": "fork", "step": self.superstep, "parents": {}}
         saver.put(address(thread_id), checkpoint, metadata, checkpoint["channel_versions"])
-        return checkpoint["id"]
 
 
 def first_turn(base_run: BaseRun, index: int) -> Turn:
@@ -69,17 +71,14 @@ def start_before(base_run: BaseRun, turn: Turn, specs: Mapping[str, Any]) -> Sta
     return Start(turn.position, entries, checkpoint, saved.metadata["step"])
 
 
-def start_within(loop: Any, turn: Turn, entries: Sequence[Entry], carried_on: int) -> Start | None:
+def start_within(replay: ReplayState, loop: Loop, turn: Turn) -> Start | None:
     """An exact copy of a running graph, just before a superstep. None if it has state that cannot be copied."""
-    if has_untracked_value(loop) or loop.checkpoint_pending_writes:
+    if (checkpoint := loop.copy_state(clone)) is None:
         return None
-    checkpoint = copy_checkpoint(loop.checkpoint)
-    try:
-        checkpoint["channel_values"] = {
-            name: DeltaSnapshot(clone(value.value)) if isinstance(value, DeltaSnapshot) else clone(value)
-            for name, value in storable_values(loop.channels, checkpoint["channel_versions"]).items()
-        }
-    except TypeError:
-        return None
-    checkpoint["updated_channels"] = sorted(loop.updated_channels) if loop.updated_channels else None
-    return Start(turn.position, entries, checkpoint, loop.step - 1, (loop.stop, carried_on))
+    mid_turn = loop.last_superstep, replay.invocation.input.position
+    return Start(turn.position, tuple(replay.tree.entries), checkpoint, loop.superstep - 1, mid_turn)
+
+
+def start_after(run: Run, head: str | None) -> Start:
+    """For going on in the run's own thread, whose latest checkpoint is `head`."""
+    return Start(len(run.tree.turns), run.tree.entries, head=head)

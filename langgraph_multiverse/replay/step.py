@@ -1,8 +1,8 @@
 """A step under replay, beside the recorded step that it stands for."""
 
-import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
+from uuid import UUID
 
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt, interrupt
@@ -11,36 +11,33 @@ from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import repeatable
 from langgraph_multiverse.compat.graphs import skip_subgraphs, subgraph_number
 from langgraph_multiverse.hashing import request_digest
-from langgraph_multiverse.interventions.bound import BoundIntervention, Location
+from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.dry_run import reaches
-from langgraph_multiverse.interventions.responses import CallDetails, faults
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_response
 from langgraph_multiverse.journal.tree import Scope, TreeCall, TreeStep
-from langgraph_multiverse.replay.state import NodeStopped, ReplayState
+from langgraph_multiverse.replay.guard.scope import Stopped
+from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.sync_async import Work, sleep
 
 T = TypeVar("T")
 
 _PATIENCE = 5.0
+"""Seconds by which a call that timed out outlasts its recorded time: enough for a loaded machine to time out again."""
+
+
+class NodeStopped(Stopped):
+    """Leaves a node's code just before it reaches outside."""
 
 
 class StepReplay:
-    __slots__ = (
-        "claimed",
-        "drawn",
-        "frame",
-        "is_kept",
-        "on_record",
-        "payload_patched",
-        "recorded",
-        "replay",
-        "step",
-        "stopped_before",
-    )
+    """A step that is running in a replay. `step` is its own record, and `recorded` the base run's at its address."""
 
-    def __init__(self, replay: ReplayState, frame: StepFrame, step: TreeStep) -> None:
+    def __init__(
+        self, replay: ReplayState, frame: StepFrame, step: TreeStep, on_served: Callable[[CallEntry], None]
+    ) -> None:
+        self._on_served = on_served
         self.replay = replay
         self.frame = frame
         self.step = step
@@ -51,11 +48,17 @@ class StepReplay:
         self.payload_patched = False
         self.stopped_before: str | None = None
         """The side effect of its own that the guard stopped."""
-        self.claimed: set[TreeCall] = set()
-        self.drawn: dict[tuple[str, str], int] = {}
+        self._claimed: set[TreeCall] = set()
+        self._drawn: dict[tuple[str, str], int] = {}
+        self.intercepted: set[UUID] = set()
+        """The runs of the tools that a hook has taken over, so that their own code cannot run unasked."""
         if step.leftovers and self.recorded:
             # It ran already, but a sibling's failure ended the turn before its writes were saved.
-            replay.matcher.used.difference_update(self.recorded.calls)
+            replay.matcher.release(self.recorded.calls)
+
+    @property
+    def has_called(self) -> bool:
+        return bool(self._claimed or self.step.calls)
 
     def stands_for(
         self, kind: str, name: str | None, inside: str, fits: Callable[[CallEntry], bool]
@@ -69,7 +72,7 @@ class StepReplay:
             candidates = [
                 call
                 for call in self.recorded.calls
-                if call not in self.claimed
+                if call not in self._claimed
                 and (call.entry.kind, call.entry.inside) == (kind, inside)
                 and name in (None, call.entry.name)
             ]
@@ -78,11 +81,18 @@ class StepReplay:
             chosen = (
                 candidates[0] if len(candidates) == 1 else next((c for c in candidates if fits(c.entry)), candidates[0])
             )
-            self.claimed.add(chosen)
+            self._claimed.add(chosen)
             return chosen
 
-    def stands_for_action(self, kind: str, name: str, inside: str, arguments: Any) -> TreeCall | None:
-        return self.stands_for(kind, name, inside, lambda entry: entry.request_hash == request_digest(arguments))
+    def position(self, kind: str, name: str, inside: str, request: Any) -> tuple[Location, TreeCall | None]:
+        """Where a tool's or an effect's call stands, and the recorded call that stands there. It has no frame yet."""
+        hint = self.stands_for(kind, name, inside, lambda entry: entry.request_hash == request_digest(request))
+        return self.replay.location(self.step, "call", kind, hint), hint
+
+    def position_of(self, frame: CallFrame) -> tuple[Location, TreeCall | None]:
+        """The same for a call that has one."""
+        hint = self.stands_for(frame.kind, frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash)
+        return self.replay.location(self.step, "call", frame.kind, hint), hint
 
     def lookup(self, frame: CallFrame, hint: TreeCall | None) -> TreeCall | None:
         """The recorded call that answers this one, now marked as used."""
@@ -94,44 +104,34 @@ class StepReplay:
                 frame.take_request_of(hint.entry)
                 found = hint
             if found:
-                matcher.used.add(found)
+                matcher.use(found)
             return found
 
     def release(self, call: TreeCall | None) -> None:
         if call:
-            self.replay.matcher.used.discard(call)
+            self.replay.matcher.release([call])
 
-    def bindings_for(self, recorded: TreeCall | None) -> list[BoundIntervention]:
-        return self.replay.new_bindings if recorded else self.replay.bindings
+    def note_other_call(self) -> None:
+        """One of its calls is not served, though the replay may yet come out as recorded."""
+        self.on_record = False
 
     def leave_record(self) -> None:
-        self.on_record = False
-        self.replay.diverged = True
-
-    def inject(
-        self, frame: CallFrame, location: Location, action: CallDetails, recorded: TreeCall | None
-    ) -> Work[None]:
-        for fault in faults(self.bindings_for(recorded), location, action):
-            yield from sleep(fault.delay)
-            if fault.error is not None:
-                self.release(recorded)  # A retry is served what this call would have got.
-                self.patched(frame)
-                raise fault.error
+        self.note_other_call()
+        self.replay.leave_record()
 
     def patched(self, frame: CallFrame) -> None:
         frame.source, frame.served = "patched", None
         self.leave_record()
 
-    def linger(self, recorded: TreeCall) -> Work[None]:
-        """A call that its step gave up on does not answer before the step gives up again."""
-        if (recorded.entry.extra or {}).get("unfinished"):
-            yield from sleep(recorded.entry.duration + _PATIENCE)
-
-    def serve(self, frame: CallFrame, recorded: TreeCall) -> Any:
+    def serve(self, frame: CallFrame, recorded: TreeCall) -> Work[Any]:
         """The recorded outcome, as fresh objects. What happened inside the call is put on this run's record too."""
         entry = recorded.entry
-        frame.served = entry
         frame.source = entry.source if self.replay.plan.keeps_sources else "recorded"
+        if (entry.extra or {}).get("unfinished"):
+            # A call that its step gave up on does not answer before the step gives up again.
+            yield from sleep(entry.duration + _PATIENCE)
+        frame.served = entry
+        self._on_served(entry)
         if self.replay.plan.keeps_sources:
             frame.extra.update(entry.extra or {})
         if recorded.step is not self.recorded:
@@ -156,15 +156,14 @@ class StepReplay:
         for call in recorded.calls:
             if call.entry.inside != label or (own and call in replay.matcher.used):
                 continue
-            replay.matcher.used.add(call)
+            replay.matcher.use(call)
             entry = call.entry._replace(
                 turn=recorder.turn, id=next(recorder.ids), step=step_id, inside=new_label, run_id=None
             )
             if not replay.plan.keeps_sources:
                 entry = entry._replace(source="recorded", extra=repeatable(entry) or None)
             recorder.emit(entry)
-            if entry.kind == "store" and replay.store_view:
-                replay.store_view.repeat(entry)
+            self._on_served(entry)
             self._repeat_within(recorded, step_id, call.label, call.label, own)
         for name, scope in recorded.scopes.items():
             owner, _, number = name.rpartition("/")
@@ -182,17 +181,6 @@ class StepReplay:
             self._repeat_within(step, id, "", "", None)
             if step.end:
                 recorder.emit(step.end._replace(turn=recorder.turn, id=id))
-
-    def ask_again(self, asker: tuple[Any, ...], questions: Sequence[Any]) -> None:
-        """Raise the question that a served tool raised, if it did."""
-        asked = self.replay.asked
-        # LangGraph matches answers to a task's questions by position, so the answered ones come first.
-        for question in asked.get(asker, ()):
-            interrupt(question)
-        if questions:
-            asked.setdefault(asker, []).append(questions[0][1].thaw())
-            interrupt(questions[0][1].thaw())
-        asked.pop(asker, None)
 
     def pass_on(self, questions: Sequence[Any], nested: Iterable[TreeStep]) -> None:
         """Raise the questions of served subgraph steps, under the ids that those steps are on record with."""
@@ -214,7 +202,7 @@ class StepReplay:
 
     def has_same_state(self, recorded: TreeStep, fields: Collection[str] | None) -> bool:
         replay = self.replay
-        if self.is_kept or replay.is_real or (not replay.diverged and recorded is self.recorded):
+        if self.is_kept or (not replay.diverged and recorded is self.recorded):
             return True
         with replay.lock:
             return replay.matcher.same_state(self.step, recorded, fields)
@@ -225,40 +213,33 @@ class StepReplay:
             return bool(
                 self.recorded and self.recorded.start.payload_hash == start.payload_hash and not self.payload_patched
             )
-        reads = getattr(self.replay.nodes.get(start.ns, {}).get(start.node), "channels", None)
-        return self.has_same_state(self.recorded, reads if isinstance(reads, list) else None)
+        loop = self.replay.invocation.loops.get(start.ns)
+        return self.has_same_state(self.recorded, loop.fields_read_by(start.node) if loop else None)
 
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
         replay = self.replay
         with replay.lock:
             draws = self.recorded.draws if self.recorded else []
-            position = self.drawn.get((frame.label, kind), 0)
+            position = self._drawn.get((frame.label, kind), 0)
             while position < len(draws) and (draws[position].inside, draws[position].kind) != (frame.label, kind):
                 position += 1
-            self.drawn[frame.label, kind] = position + 1
+            self._drawn[frame.label, kind] = position + 1
             if position < len(draws):
                 value: Any = draws[position].value
                 if kind == "time":
-                    replay.clock = value, time.monotonic()
-            elif kind == "time" and not replay.is_real:
-                value = self._running_time()
+                    replay.clock.set(value)
+            elif kind == "time" and replay.plan.isolated:
+                value = replay.clock.read(self._earliest_time())
             else:
                 value = fresh()
             drawn: T = value
             return drawn
 
-    def _running_time(self) -> float:
-        """Past the end of the record, the clock runs on from the recorded time."""
+    def _earliest_time(self) -> float:
         replay = self.replay
-        known = (
-            self.recorded.start.time if self.recorded else (replay.turn or replay.base_run.tree.turns[-1]).start.time
-        )
-        now = time.monotonic()
-        if replay.clock is None or replay.clock[0] + now - replay.clock[1] < known:
-            replay.clock = known, now
-        return replay.clock[0] + now - replay.clock[1]
+        return (self.recorded or replay.invocation.recorded or replay.base_run.tree.turns[-1]).start.time
 
 
 def running_step(frame: Frame | None) -> StepReplay | None:
-    running: StepReplay | None = frame.step.replay if frame and frame.step else None
-    return running
+    running = frame.step.replay if frame and frame.step else None
+    return running if isinstance(running, StepReplay) else None

@@ -5,7 +5,7 @@ from typing import Any
 from langchain_core.tracers.langchain import LangChainTracer
 
 from langgraph_multiverse.capture.frames import CallFrame
-from langgraph_multiverse.replay.state import Plan
+from langgraph_multiverse.replay.plan import Plan
 
 _NO_TOKENS = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 _PROVIDER_USAGE = ("token_usage", "usage")
@@ -42,7 +42,7 @@ def _amend_before_upload(span: Any, frame: CallFrame) -> None:
         del span.__dict__["patch"]
         span.tags = [*(span.tags or ()), f"multiverse:{frame.source}"]
         metadata = span.extra["metadata"] = {**span.metadata, "multiverse_source": frame.source}
-        if frame.kind == "model" and frame.source != "live" and "paid" not in frame.extra:
+        if frame.kind == "model" and not frame.is_live and "paid" not in frame.extra:
             # An explicit zero, because LangSmith estimates the tokens of a call that states none.
             metadata["usage_metadata"] = dict(_NO_TOKENS)
             _clear_usage(span.outputs or {})

@@ -25,12 +25,12 @@ _TIMEOUT: Any = [
 def end_as_recorded(running: StepReplay) -> Work[None]:
     """Raise if the base run ended before this step did, and what ended it holds in the replay too."""
     replay, recorded = running.replay, running.recorded
-    if replay.is_real or replay.diverged or (recorded and recorded.status != "stopped"):
+    if replay.diverged or (recorded and recorded.status != "stopped"):
         return
     beside = _recorded_beside(running, running.step)
     if failed := next((step for step in beside if step.status == "failed" and _was_fatal(step)), None):
-        yield from _wait(running, lambda: failed.address in replay.failing)
-        if failed.address in replay.failing:
+        yield from _wait(running, lambda: failed.address in replay.invocation.failing)
+        if failed.address in replay.invocation.failing:
             _cut_off(running)
             # Unlike an error, this frees the worker without cancelling the steps that wait for one.
             raise GraphInterrupt
@@ -42,15 +42,14 @@ def end_as_recorded(running: StepReplay) -> Work[None]:
     elif recorded and (replay.plan.strict or running.is_kept or recorded.turn is not replay.base_run.tree.turns[-1]):
         _cut_off(running)
         yield from _wait_for(running, beside, "completed", "failed")
-        if recorded.turn.status == "stopped":
-            replay.cut_off = recorded.turn
+        replay.invocation.cut_off()
         raise GraphInterrupt
 
 
 def let_siblings_finish(running: StepReplay) -> Work[None]:
     """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
     if running.recorded and running.recorded.status == "failed":
-        running.replay.failing.add(running.step.address)
+        running.replay.invocation.failing.add(running.step.address)
         yield from _wait_for(running, _alongside(running.recorded), "completed")
 
 
@@ -86,7 +85,8 @@ def _recorded_beside(running: StepReplay, step: TreeStep) -> list[TreeStep]:
     replay = running.replay
     outer = step.outer and replay.matcher.counterpart(step.outer)
     if step.outer is None:
-        scope = replay.turn.root if replay.turn else None
+        turn = replay.invocation.recorded
+        scope = turn.root if turn else None
     else:
         scope = outer.scopes.get(step.start.scope) if outer else None
     layer = _layer(scope, step.scope.number_of(step.start.superstep)) if scope else []

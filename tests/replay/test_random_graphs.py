@@ -1,7 +1,7 @@
 import pytest
 
 from langgraph_multiverse import Multiverse
-from langgraph_multiverse.replay.rollout_runner import open_runner
+from langgraph_multiverse.replay.rollouts import open_runner
 from langgraph_multiverse.sync_async import run_sync
 from tests.support.random_graphs import RandomGraph
 from tests.support.shapes import World, assert_reproduces

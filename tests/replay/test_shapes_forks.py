@@ -11,7 +11,7 @@ from langgraph_multiverse import (
     ToolResultSubstitution,
 )
 from langgraph_multiverse.hashing import canonical
-from langgraph_multiverse.replay.rollout_runner import open_runner
+from langgraph_multiverse.replay.rollouts import open_runner
 from langgraph_multiverse.sync_async import run_sync
 from tests.support.shapes import SHAPES, assert_reproduces, record_shape
 

@@ -13,7 +13,7 @@ from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, parse_intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run
-from langgraph_multiverse.replay.rollout_runner import RolloutRunner
+from langgraph_multiverse.replay.rollouts import RolloutRunner
 from langgraph_multiverse.sync_async import Work
 
 

@@ -15,7 +15,8 @@ from langgraph_multiverse.analysis.rollouts.deadline import Overdue, within
 from langgraph_multiverse.analysis.rollouts.token_limits import most_read, most_written, text_size
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.records.analysis import Budget
-from langgraph_multiverse.replay.state import LiveRequest, Stop
+from langgraph_multiverse.replay.limits import Stop
+from langgraph_multiverse.replay.plan import LiveRequest
 from langgraph_multiverse.sync_async import Work, twin
 
 T = TypeVar("T")

@@ -27,8 +27,8 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.rollout_runner import RolloutRunner, open_runner
-from langgraph_multiverse.replay.state import Stop
+from langgraph_multiverse.replay.limits import Stop
+from langgraph_multiverse.replay.rollouts import RolloutRunner, open_runner
 from langgraph_multiverse.sync_async import Work, blocking
 
 A = TypeVar("A", bound=Analysis)

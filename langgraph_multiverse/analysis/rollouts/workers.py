@@ -26,7 +26,7 @@ from langgraph_multiverse.exports.bundle import dumps, loads
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.rollout_runner import RolloutRunner, open_runner
+from langgraph_multiverse.replay.rollouts import RolloutRunner, open_runner
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking, run_sync, twin
 

@@ -20,7 +20,7 @@ from langgraph_multiverse.records.repair import Evidence
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.changes import Fix
-from langgraph_multiverse.replay.state import LiveRequest
+from langgraph_multiverse.replay.plan import LiveRequest
 from langgraph_multiverse.sync_async import Work, complete, twin
 
 MAX_PROPOSALS = 8

@@ -7,18 +7,18 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import SecretBytes, SecretStr
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.capture.redaction import Marks, Withheld, WithheldPart
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.journal.entries import CallEntry, Entry, Kept, StepEnd, TurnStart
 from langgraph_multiverse.journal.tree import RunTree, TreeCall
-from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.replay.step import StepReplay
 
 _KEY_NAME = re.compile(r"key|secret|credential|authorization|cookie|bearer|jwt|dsn", re.IGNORECASE)
@@ -28,6 +28,8 @@ _WORD = re.compile(r"\w+")
 
 
 class Gap(IntEnum):
+    """How far a withheld value is from the recorded call's."""
+
     NONE = 0
     DOUBT = 1
     """It differs as keys and connections do, or cannot be compared."""
@@ -37,48 +39,45 @@ class Gap(IntEnum):
     """It differs, and comes from the run's data."""
 
 
-class EffectMatch(NamedTuple):
-    call: TreeCall | None
-    is_doubtful: bool = False
-    obstacle: str | None = None
-    """Why the call that has the same arguments is not this one."""
+def closest(
+    running: StepReplay,
+    frame: CallFrame,
+    found: TreeCall,
+    *,
+    in_its_step: bool,
+    among: Callable[[TreeCall], bool] = lambda call: True,
+) -> tuple[TreeCall, Gap, str]:
+    """`found`, or else an unused call with the same arguments and the same marks, which is then used in its place.
 
-
-def match(running: StepReplay, frame: CallFrame, hint: TreeCall | None, withheld: Withheld) -> EffectMatch:
-    replay, matcher = running.replay, running.replay.matcher
-    with replay.lock:
-        found = running.lookup(frame, hint)
-        if found is None:
-            return EffectMatch(None)
-        as_recorded = replay.is_real or (running.on_record and running.has_same_input())
-        as_recorded &= replay.is_real or found.step is running.recorded
-        if _marks(found)[:2] != withheld.marks[:2]:
-            alike = replay.base_run.by_request.get((frame.name, frame.request_hash), ())
-            free = (call for call in alike if call not in matcher.used and not (replay.is_real and call.entry.error))
-            near = (call for call in free if call.step is found.step or not (as_recorded or matcher.is_kept(call)))
-            if better := next((call for call in near if _marks(call)[:2] == withheld.marks[:2]), None):
-                running.release(found)
-                matcher.used.add(found := better)
-        gap, name = (Gap.NONE, "") if matcher.is_kept(found) else _widest_gap(running, withheld, _marks(found))
-        # Given the same input, the same code makes the same call, so what differs is this process's set-up.
-        if gap >= Gap.CHOICE and (not as_recorded or (replay.is_real and gap is Gap.DATA)):
+    With it come the widest gap between what it was given and what this call is, and the name of that part.
+    """
+    matcher, withheld = running.replay.matcher, frame.withheld
+    assert withheld is not None
+    if _marks(found)[:2] != withheld.marks[:2]:
+        alike = running.replay.base_run.by_request.get((frame.name, frame.request_hash), ())
+        free = (call for call in alike if call not in matcher.used and among(call))
+        near = (call for call in free if call.step is found.step or not (in_its_step or matcher.is_kept(call)))
+        if better := next((call for call in near if _marks(call)[:2] == withheld.marks[:2]), None):
             running.release(found)
-            return EffectMatch(None, obstacle=f"whose `{name}` is not the recorded call's")
-    frame.extra["withheld"] = _marks(found).stored()
-    return EffectMatch(found, not replay.is_real and gap >= (Gap.CHOICE if as_recorded else Gap.DOUBT))
+            matcher.use(found := better)
+    return found, *((Gap.NONE, "") if matcher.is_kept(found) else _widest_gap(running, withheld, _marks(found)))
 
 
-def any_like(replay: ReplayState, frame: CallFrame) -> TreeCall | None:
+def take_marks(frame: CallFrame, served: TreeCall) -> None:
+    frame.extra["withheld"] = _marks(served).stored()
+
+
+def any_like(base_run: BaseRun, frame: CallFrame) -> TreeCall | None:
     """A call that was given just the same and did not fail, used or not."""
-    withheld = frame.scratch.get("withheld")
-    calls = replay.base_run.by_request.get((frame.name, frame.request_hash), ())
+    withheld = frame.withheld
+    calls = base_run.by_request.get((frame.name, frame.request_hash), ())
     same = (call for call in calls if not withheld or _marks(call)[:2] == withheld.marks[:2])
     return next((call for call in same if call.entry.kind == frame.kind and not call.entry.error), None)
 
 
 def wanted_by(stub: Any, frame: CallFrame) -> dict[str, Any]:
     """The withheld arguments that a stub names. `**args` gets no key, which it might well put in its result."""
-    withheld = frame.scratch.get("withheld")
+    withheld = frame.withheld
     if not withheld or not callable(stub):
         return {}
     try:
@@ -129,7 +128,7 @@ def _widest_gap(running: StepReplay, withheld: Withheld, then: Marks) -> tuple[G
 def _holds_data(running: StepReplay, part: WithheldPart, *, new: bool) -> bool:
     """Whether a leaf is made of words that this replay has been fed or has written; if `new`, and the base run not."""
     replay = running.replay
-    known = _words_of(replay.own) | _words(running.step.patch)
+    known = _words_of(replay.tree) | _words(running.step.patch)
     for leaf in part.leaves:
         if isinstance(leaf, tuple | bool | None) or (isinstance(leaf, str) and _is_in_environment(leaf)):
             continue

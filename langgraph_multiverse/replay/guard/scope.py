@@ -1,7 +1,7 @@
 """What the guard asks, and whom."""
 
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 
 class Action(NamedTuple):
@@ -29,7 +29,3 @@ class Stopped(BaseException):
 
 SCOPE: ContextVar[GuardScope | None] = ContextVar("multiverse_guard_scope", default=None)
 """While this holds None, nothing is guarded."""
-
-
-def current_scope() -> Any:
-    return SCOPE.get()

@@ -1,29 +1,36 @@
-"""Answering a chat model's calls in a replay."""
+"""The hooks around a chat model's call: one edits its request, and one has the responders answer it."""
 
+import copy
 import json
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.outputs import ChatGeneration, ChatResult, LLMResult
+from langchain_core.outputs import ChatResult, LLMResult
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame
-from langgraph_multiverse.capture.handler import PATCHED_SETTINGS
-from langgraph_multiverse.capture.recorder import tokens_of
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, frame_under
+from langgraph_multiverse.capture.handler import PATCHED_SETTINGS, RecordingHandler
 from langgraph_multiverse.compat.runnables import invocation_params
+from langgraph_multiverse.compat.stack import in_model_or_handler
 from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
-from langgraph_multiverse.interventions.responses import UNANSWERED, CallDetails, edit_proposals, edit_reply, policy_at
 from langgraph_multiverse.journal.entries import CallEntry
-from langgraph_multiverse.journal.requests import plain_request, request_messages, without_secrets
+from langgraph_multiverse.journal.requests import request_messages, without_secrets
 from langgraph_multiverse.journal.tree import TreeCall
-from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.state import LiveRequest
-from langgraph_multiverse.replay.step import StepReplay
+from langgraph_multiverse.replay.calls.block import unrecorded_model_call
+from langgraph_multiverse.replay.calls.pending import ModelCall
+from langgraph_multiverse.replay.hooks.wrapping import Proceed
+from langgraph_multiverse.replay.live_models import chat_model
+from langgraph_multiverse.replay.plan import LiveRequest
+from langgraph_multiverse.replay.recorder import answer_call
+from langgraph_multiverse.replay.scopes import guarded_scope
+from langgraph_multiverse.replay.step import StepReplay, running_step
+from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.sync_async import Work
 
 ASKED: ContextVar[tuple[Location, TreeCall | None] | None] = ContextVar("multiverse_model_call", default=None)
@@ -33,15 +40,17 @@ PIECES: ContextVar[list[int] | None] = ContextVar("multiverse_stream_pieces", de
 """Filled with the lengths of a served answer's chunks, for a node that reads the model's stream."""
 
 
-def chat_model(given: Any) -> BaseChatModel:
-    if not isinstance(given, str):
-        return given  # type: ignore[no-any-return]
-    from langchain.chat_models import init_chat_model
+def request_model(
+    proceed: Proceed, model: Any, messages: Any, stop: Any = None, callbacks: Any = None, **options: Any
+) -> Work[Any]:
+    owner = frame_under(getattr(callbacks, "parent_run_id", None))
+    running = running_step(owner)
+    if owner is None or running is None or in_model_or_handler():
+        return proceed(model, messages, stop, callbacks, **options)
+    return _generate(running, owner, model, messages, {"stop": stop, "callbacks": callbacks, **options}, proceed)
 
-    return init_chat_model(given)
 
-
-def generate(
+def _generate(
     running: StepReplay,
     owner: Frame,
     model: BaseChatModel,
@@ -55,7 +64,7 @@ def generate(
         # Each prompt is a call of its own, with its own place in the record.
         generations = []
         for prompt in batch:
-            generations += (yield from generate(running, owner, model, [prompt], options, proceed)).generations
+            generations += (yield from _generate(running, owner, model, [prompt], options, proceed)).generations
         return LLMResult(generations=generations)
 
     def ends_alike(entry: CallEntry) -> bool:
@@ -118,65 +127,31 @@ def _swap(old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]) -> tu
     return getattr(bound, "bound", bound), {**kept, **getattr(bound, "kwargs", {})}
 
 
-def answer(
-    running: StepReplay, frame: CallFrame, live: Callable[[], Work[ChatResult]], request: LiveRequest
-) -> Work[ChatResult]:
-    replay = running.replay
-    location, hint = ASKED.get() or (replay.location(running.step, "call", "model"), None)
-    policy = policy_at(replay.bindings, location, CallDetails(), replay.policy)
-    keeps = running.is_kept or (hint is not None and replay.matcher.is_kept(hint))
-    recorded = running.lookup(frame, hint) if policy.models != "resample" or keeps or replay.holds(location) else None
-    yield from running.inject(frame, location, CallDetails(), recorded)
-    bindings = running.bindings_for(recorded)
-    result = None
-    if (reply := edit_reply(bindings, location, UNANSWERED)) is not UNANSWERED:
-        running.patched(frame)
-    elif recorded:
-        yield from running.linger(recorded)
-        reply = running.serve(frame, recorded)
-    else:
-        if policy.models == "recorded":
-            actual = plain_request(_as_entry(frame))
-            then = plain_request(hint.entry) if hint else None
-            replay.diverge(messages.diverged(replay.where(running.step), "the model", then, actual))
-        if policy.models != "resample" or hint is None or hint.entry.request_hash != frame.request_hash:
-            replay.note_miss(running.step, "the model with a new request", policy)
-        running.leave_record()
-        frame.source = "live"
-        result = yield from replay.live_model(live, request, _message)
-        reply = [generation.message for generation in result.generations]
-    first, *others = reply if isinstance(reply, list) else [reply]
-    edited = edit_proposals(bindings, location, edit_reply(bindings, location, first))
-    if edited is not first:
-        if result:
-            frame.extra["paid"] = tokens_of(_message(result))
-        running.patched(frame)
-    elif result:
-        return result
-    elif frame.served and (pieces := PIECES.get()) is not None:
-        pieces.extend((frame.served.extra or {}).get("pieces", ()))
-    return ChatResult(generations=[ChatGeneration(message=message) for message in (edited, *others)])
-
-
-def unrecorded_answer(replay: Any, step: Any, live: Callable[[], Work[Any]], request: LiveRequest) -> Work[Any]:
-    """A call that no callback of ours saw: it is not in the record, and this run's record will lack it too."""
-    replay.counts.escaped.append("a model call")
-    if replay.policy.models == "recorded" or step is None or step.is_kept:
-        replay.diverge(messages.escaped(replay.where(step.step) if step else "A tool", "a model"))
-    return replay.live_model(live, request, _message)  # type: ignore[no-any-return]
-
-
-def _message(result: ChatResult) -> BaseMessage | None:
-    return result.generations[0].message if result.generations else None
-
-
-def _as_entry(frame: CallFrame) -> CallEntry:
-    return CallEntry(b"", 0, 0, frame.kind, frame.name, 0.0, 0.0, frame.request_hash, "", frame.request)
-
-
-def served_frame(run_manager: Any) -> CallFrame | None:
+def answer_model(proceed: Proceed, model: Any, *args: Any, run_manager: Any = None, **kwargs: Any) -> Work[Any]:
+    live = partial(proceed, model, *args, run_manager=_unwatched(run_manager), **kwargs)
+    request = LiveRequest(model, args, kwargs)
     frame = FRAMES.get(run_manager.run_id) if run_manager else None
-    return frame if isinstance(frame, CallFrame) else None
+    if not isinstance(frame, CallFrame) or (running := running_step(frame)) is None:
+        # Outside a guarded scope it is part of a live call, which answers for all that it does.
+        result: ChatResult = (
+            yield from unrecorded_model_call(scope, live, request) if (scope := guarded_scope()) else live()
+        )
+        return result
+    mark_in_trace(run_manager, frame)
+    location, hint = ASKED.get() or (running.replay.location(running.step, "call", "model"), None)
+    result = yield from answer_call(ModelCall(running, frame, location, hint, live, request=request))
+    if frame.served and (pieces := PIECES.get()) is not None:
+        pieces.extend((frame.served.extra or {}).get("pieces", ()))
+    return result
+
+
+def _unwatched(run_manager: Any) -> Any:
+    """Without our handler, if it is alone. Asking it whether it wants a stream is a fifth of a rollout's overhead."""
+    if run_manager is None or len(run_manager.handlers) != 1 or PIECES.get() is not None:
+        return run_manager
+    alone = copy.copy(run_manager)
+    alone.handlers = [handler for handler in alone.handlers if not isinstance(handler, RecordingHandler)]
+    return alone
 
 
 def chunks_of(message: BaseMessage, pieces: list[int]) -> Iterator[AIMessageChunk]:

@@ -1,189 +1,73 @@
-"""What a replay does around each node."""
+"""The hook around a node's runnable, which holds the node's own steps and then its writers and routers."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from functools import partial
 from typing import Any
 
-from langgraph.errors import ParentCommand
-
-from langgraph_multiverse.compat.graphs import START
-from langgraph_multiverse.hashing import canonical, digest
-from langgraph_multiverse.interventions.messages import edit_written
-from langgraph_multiverse.interventions.states import edit_state
-from langgraph_multiverse.journal.failures import rebuild
-from langgraph_multiverse.journal.merkle import exact_update
-from langgraph_multiverse.journal.tree import TreeStep
-from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.guard.scope import SCOPE, Action
-from langgraph_multiverse.replay.state import NodeStopped, ReplayState
-from langgraph_multiverse.replay.step import StepReplay
-from langgraph_multiverse.replay.unfinished_steps import end_as_recorded, let_siblings_finish, went_on_by_chance
-from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.capture.frames import FRAMES
+from langgraph_multiverse.compat.graphs import count_body_steps, with_durability
+from langgraph_multiverse.replay import durability
+from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
+from langgraph_multiverse.replay.hooks.wrapping import Proceed, replay_of
+from langgraph_multiverse.replay.nodes import RouterScope, run_node
+from langgraph_multiverse.replay.scopes import ReplayScope, permitted, within
+from langgraph_multiverse.replay.state import REPLAY_KEY
+from langgraph_multiverse.replay.step import StepReplay, running_step
+from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 
-class RouterGuard:
-    """What the guard asks while the routers after a node run. The routes they took are not on record."""
-
-    def __init__(self, replay: ReplayState) -> None:
-        self.replay = replay
-        self.running: StepReplay | None = None
-
-    def outbound(self, action: Action) -> None:
-        self.replay.refuse_handler(action)
-        if self.running is None or self.replay.is_real:
-            return
-        if not _may_go_live(self.running):
-            _block(self.running, str(action), "that code is in its router")
-        self.running.leave_record()
+def is_in_replay(sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> bool:
+    return replay_of((config or {}).get("configurable", {})) is not None
 
 
-class NodeGuard:
-    """What the guard asks while a node's own code runs, and any thread or task that it leaves running."""
-
-    def __init__(self, running: StepReplay) -> None:
-        self.replay = running.replay
-        self.running = running
-        self.has_returned = False
-
-    def outbound(self, action: Action) -> None:
-        self.replay.refuse_handler(action)
-        running = self.running
-        if self.replay.is_real:
-            return
-        why = _obstacle(running)
-        if why and not running.stopped_before and _may_go_live(running):
-            running.leave_record()
-            return
-        if not self.has_returned:
-            running.stopped_before = running.stopped_before or str(action)
-        elif why:
-            _block(running, str(action), why)
-        else:
-            self.replay.counts.served_nodes.append("/".join(running.step.path))
-        raise NodeStopped
+def call_node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> Work[Any]:
+    replay, own_steps = replay_of((config or {}).get("configurable", {})), count_body_steps(sequence)
+    if replay is None or own_steps is None:
+        return proceed(sequence, state, config, **kwargs)
+    if REPLAY_KEY in config["configurable"] and "|" not in config["configurable"]["checkpoint_ns"]:
+        config = with_durability(config, durability.of_subgraphs(replay.invocation))
+    router = RouterScope(replay)
+    hooked = object.__new__(type(sequence))
+    hooked.__dict__.update(
+        vars(sequence), steps=[_Body(sequence.steps[:own_steps], router), *sequence.steps[own_steps:]]
+    )
+    scope = router if replay.plan.isolated else ReplayScope(replay)
+    return within(scope, partial(proceed, hooked, state, config, **kwargs))
 
 
-def _may_go_live(running: StepReplay) -> bool:
-    path = running.step.path
-    return any(name in running.replay.policy.live_nodes for name in (*path, "/".join(path)))
+class _Body:
+    """Takes the place of a node's own steps, ahead of its writers."""
+
+    def __init__(self, steps: list[Any], router: RouterScope) -> None:
+        self._steps = steps
+        self._router = router
+
+    def invoke(self, state: Any, config: Any, **kwargs: Any) -> Any:
+        return run_sync(self._run(state, config))
+
+    async def ainvoke(self, state: Any, config: Any, **kwargs: Any) -> Any:
+        return await run_async(self._run(state, config))
+
+    def _run(self, state: Any, config: Any) -> Work[Any]:
+        running = running_step(FRAMES.get(config["callbacks"].parent_run_id))
+
+        def body(value: Any) -> Work[Any]:
+            for step in self._steps:
+                value = yield from twin(step.invoke, partial(_in_either_form, running, step), value, config)
+            return value
+
+        if running is None:
+            refuse_unrecorded_tool("a graph")
+            return permitted(self._router.replay, partial(body, state))
+        self._router.follow(running)
+        return run_node(running, state, body)
 
 
-def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
-    replay, recorded = running.replay, running.recorded
-    replay.check()
-    if running.step.start.node == START:
-        return state
-    yield from end_as_recorded(running)
-    if not running.is_kept:
-        replay.count_step()
-    if replay.edits_state:
-        state = _patched_input(running, state)
-    guard = NodeGuard(running)
-    token = SCOPE.set(guard)
+async def _in_either_form(running: StepReplay | None, step: Any, value: Any, config: Any) -> Any:
     try:
-        update = yield from _run_body(running, state, body)
-    except Exception:
-        yield from let_siblings_finish(running)
-        raise
-    finally:
-        guard.has_returned = True
-        SCOPE.reset(token)
-    replay.check()
-    end = recorded.end if recorded and recorded.status == "completed" else None
-    if end and not end.raised and (running.is_kept or _may_have_raced(running)) and digest(update) != end.update_hash:
-        then = _exact(exact_update(end), update)
-        # What lies before the fork point is history, even if a clock or a code change now says otherwise.
-        if running.is_kept or sorted(repr(canonical(update))) == sorted(repr(canonical(then))):
-            update = then
-    update = replay.id_assigner.assign(update)
-    return edit_written(replay.bindings, replay.location(running.step, "end"), update) if replay.bindings else update
-
-
-def _run_body(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
-    recorded, replay = running.recorded, running.replay
-    if recorded and went_on_by_chance(recorded) and not (replay.is_real or replay.diverged or _obstacle(running)):
-        return _serve_whole(running)
-    try:
-        update = yield from body(state)
-    except BaseException:
-        # Clients and task groups wrap or swallow the guard's exception, so its note is what counts.
-        if running.stopped_before is None:
+        return await step.ainvoke(value, config)
+    except NotImplementedError:
+        # Middleware with only a sync form refuses before it passes anything on, so nothing is done twice.
+        if running is None or running.replay.base_run.was_awaited or running.has_called:
             raise
-    if running.stopped_before is None:
-        return update
-    running.replay.check()
-    if why := _obstacle(running):
-        _block(running, running.stopped_before, why)
-    return _serve_whole(running)
-
-
-def _serve_whole(running: StepReplay) -> Any:
-    assert running.recorded is not None and running.recorded.end is not None
-    end = running.recorded.end
-    running.replay.counts.served_nodes.append("/".join(running.step.path))
-    running.repeat(running.recorded, "", "")
-    if end.error:
-        raise rebuild(end.error)
-    if end.questions:
-        running.pass_on(end.questions, list(running.recorded.walk())[1:])
-        running.ask_anew(end.questions)
-    if end.raised:
-        raise ParentCommand(exact_update(end))
-    return exact_update(end)
-
-
-def _may_have_raced(running: StepReplay) -> bool:
-    """Threads that send identical requests at once get the recorded answers, in an order that is chance."""
-    if not running.on_record or running.recorded is None or running.replay.diverged:
-        return False
-    return any(call.entry.nth for call in running.recorded.calls)
-
-
-def _obstacle(running: StepReplay) -> str | None:
-    """Why the node's recorded output cannot stand in for running it."""
-    replay, recorded = running.replay, running.recorded
-    if recorded is None or recorded.end is None or recorded.status == "stopped":
-        return "the record has no such step"
-    if _exact(exact_update(recorded.end), ...) is ...:
-        return "its output holds something that could not be stored"
-    if running.is_kept:
-        return None
-    if not running.has_same_input():
-        return "its input differs from the record"
-    if not running.on_record or replay.changed_answers & _questions_answered(recorded):
-        return "its calls so far differ from the record"
-    nested = [step for step in list(recorded.walk())[1:] if step.start.scope not in running.step.scopes]
-    later = [call for step in (recorded, *nested) for call in step.calls if call not in replay.matcher.used]
-    if replay.policy.models == "resample" and any(
-        c.entry.kind == "model" and not replay.matcher.is_kept(c) for c in later
-    ):
-        return "it goes on to call a model, which is to be resampled"
-    return "an intervention is aimed at what it does next" if running.is_reached(later, nested) else None
-
-
-def _questions_answered(recorded: TreeStep) -> set[str]:
-    asked = recorded.turn.previous.open_questions().values() if recorded.turn.previous else ()
-    return {str(question[2]) for asker, question in asked if asker.path[: len(recorded.path)] == recorded.path}
-
-
-def _exact(recorded_update: Any, otherwise: Any) -> Any:
-    return otherwise if isinstance(recorded_update, dict) and "$plain" in recorded_update else recorded_update
-
-
-def _block(running: StepReplay, action: str, why: str) -> None:
-    node = running.step.start.node
-    running.replay.block(node, messages.blocked_node(running.replay.where(running.step), node, action, why))
-
-
-def _patched_input(running: StepReplay, state: Any) -> Any:
-    """A `Send` hands its node a payload instead of the state, so a patch has to reach that too."""
-    replay, start = running.replay, running.step.start
-    changes = dict(replay.patches.get((start.ns, start.superstep), {}))
-    if start.payload_hash and isinstance(state, Mapping):
-        in_payload = {name: value for name, value in changes.items() if name in state}
-        others = {name: value for name, value in state.items() if name not in replay.fields.get(start.ns, ())}
-        in_payload |= edit_state(replay.bindings, replay.location(running.step, "start"), others, {})
-        if in_payload:
-            state, changes, running.payload_patched = {**state, **in_payload}, changes | in_payload, True
-            running.leave_record()
-    running.frame.patch = running.step.patch = changes or None
-    return state
+    return await asyncio.to_thread(step.invoke, value, config)

@@ -15,7 +15,9 @@ from langgraph.store.base import BaseStore
 
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.journal.state import address, self_contained_values
-from langgraph_multiverse.replay.memory_store import OverlayStore
+from langgraph_multiverse.replay.calls.memory_store import OverlayStore
+from langgraph_multiverse.replay.scopes import guarded_scope
+from langgraph_multiverse.replay.state import REPLAY_KEY
 from langgraph_multiverse.replay.step import StepReplay
 
 
@@ -53,25 +55,28 @@ class SideSaver(InMemorySaver):
             self.put(address(thread_id), checkpoint, saved.metadata, checkpoint["channel_versions"])
 
 
-def side_saver(running: StepReplay, graph: Any, real: BaseCheckpointSaver[Any]) -> SideSaver:
+def own_resources(graph: Any, config: Any, saver: Any, store: Any, cache: Any) -> tuple[Any, Any, Any]:
+    """The checkpointer, store and cache for a graph that inherits none."""
+    scope = guarded_scope()
+    if scope is None or scope.running is None or REPLAY_KEY in config.get("configurable", {}):
+        return saver, store, cache
+    return saver and _side_saver(scope.running, graph, saver), store and _side_store(scope.running, store), None
+
+
+def _side_saver(running: StepReplay, graph: Any, real: BaseCheckpointSaver[Any]) -> SideSaver:
     replay = running.replay
     original = replay.base_run.with_bases()[-1].tree
     step = original.by_address.get(running.step.address)
     with replay.lock:
-        saver: SideSaver = replay.stand_ins.setdefault(id(graph.checkpointer), SideSaver(real))
-    saver.moment = step.start.time if step else (replay.turn or original.turns[-1]).start.time
+        saver = replay.stand_ins.setdefault(id(graph.checkpointer), SideSaver(real))
+    assert isinstance(saver, SideSaver)
+    saver.moment = (step or replay.invocation.recorded or original.turns[-1]).start.time
     saver.specs = graph.channels
     return saver
 
 
-def side_store(running: StepReplay, store: BaseStore) -> BaseStore:
-    replay = running.replay
-    overlay: OverlayStore | None = replay.store_view
-    is_recorded = isinstance(store, RecordingStore)
+def _side_store(running: StepReplay, store: BaseStore) -> BaseStore:
     real = store.inner if isinstance(store, RecordingStore) else store
-    if overlay is not None and real is overlay.inner:
-        return overlay if is_recorded else real  # The real one leads to the overlay too.
-    with replay.lock:
-        other: OverlayStore = replay.stand_ins.setdefault(id(real), OverlayStore(real, replay, ()))
-    other.is_recorded = False
-    return other
+    overlay = OverlayStore.standing_in_for(real, running.replay)
+    # The real one leads to the overlay too, without being recorded.
+    return real if overlay.is_recorded and real is store else overlay

@@ -1,75 +1,77 @@
-"""What a replay does before each superstep: pause where the base run did, and patch the state."""
+"""The hook before each superstep: pause where the base run did, and patch the state."""
 
-from typing import Any
+from collections.abc import Callable
 
 from langgraph.errors import GraphInterrupt
 
 from langgraph_multiverse.capture.frames import FRAMES
-from langgraph_multiverse.compat.graphs import START, graph_values, task_indices
-from langgraph_multiverse.compat.loops import loop_namespace, set_channels
+from langgraph_multiverse.compat.graphs import graph_values
+from langgraph_multiverse.compat.loops import Loop
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.schemas import state_types
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.journal.tree import TreeStep, attempt_address
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay import durability
+from langgraph_multiverse.replay.hooks.wrapping import replay_of
+from langgraph_multiverse.replay.state import REPLAY_KEY, ReplayState
 from langgraph_multiverse.replay.step import running_step
 
 
-def before_superstep(replay: ReplayState, loop: Any) -> None:
-    """The loop has chosen its next tasks, and none has started."""
+def begin_superstep(loop: Loop, tick: Callable[[], bool]) -> bool:
+    if (replay := replay_of(loop.configurable)) is None:
+        return tick()
+    invocation = replay.invocation
+    invocation.enter(loop, is_top=REPLAY_KEY in loop.configurable and not loop.is_nested)
+    if has_tasks := tick():
+        _before_tasks(replay, loop)
+    else:
+        durability.end_loop(invocation, loop)
+    return has_tasks
+
+
+def _before_tasks(replay: ReplayState, loop: Loop) -> None:
     replay.check()
-    ns = loop_namespace(loop)
-    replay.nodes[ns] = loop.nodes
-    tasks = [task for task in loop.tasks.values() if task.name != START]
-    frame = FRAMES.get(loop.manager.run_id)
-    if not tasks or frame is None:
+    frame = FRAMES.get(loop.run_id)
+    if frame is None or not loop.tasks:
         return
     if frame.step is None:
-        if _pauses_here(replay, replay.own.turns[-1].root.number_of(loop.step)):
-            if replay.turn and replay.turn.status == "stopped":
-                replay.cut_off = replay.turn
-            loop.status = "interrupt_before"
+        if _pauses_here(replay, replay.tree.turns[-1].root.number_of(loop.superstep)):
+            replay.invocation.cut_off()
+            loop.pause()
             raise GraphInterrupt
         if replay.on_superstep:
-            replay.on_superstep(loop)
-    if replay.edits_state:
+            replay.on_superstep(replay, loop)
+    if replay.state_patches.are_possible:
         outer = running_step(frame)
-        _patch_state(replay, loop, outer.step if outer else None, frame.scope_of(loop.manager.run_id), tasks)
+        _patch_state(replay, loop, outer.step if outer else None, frame.scope_of(loop.run_id))
 
 
 def _pauses_here(replay: ReplayState, layer: int) -> bool:
     """Whether the base run stopped here by something outside the graph: a breakpoint, a closed stream, a crash."""
-    turn = replay.turn
-    if (
-        turn is None
-        or layer <= turn.root.depth
-        or turn.status not in ("interrupted", "stopped")
-        or turn.open_questions()
-    ):
+    turn = replay.invocation.recorded
+    if turn is None or layer <= turn.root.depth or turn.status not in ("interrupted", "stopped"):
         return False
-    return replay.plan.strict or turn.status == "interrupted" or turn is not replay.base_run.tree.turns[-1]
+    went_no_further = replay.plan.strict or turn.status == "interrupted" or turn is not replay.base_run.tree.turns[-1]
+    return went_no_further and not turn.open_questions()
 
 
-def _patch_state(replay: ReplayState, loop: Any, outer: TreeStep | None, scope_name: str, tasks: list[Any]) -> None:
-    ns = loop_namespace(loop)
-    types = replay.fields[ns] = state_types(loop.channels, None if outer else replay.base_run.history.schema)
-    changes = replay.patches.get((ns, loop.step))
+def _patch_state(replay: ReplayState, loop: Loop, outer: TreeStep | None, scope_name: str) -> None:
+    patches, key = replay.state_patches, (loop.namespace, loop.superstep)
+    types = patches.fields[loop.namespace] = state_types(
+        loop.channels, None if outer else replay.base_run.history.schema
+    )
+    changes = patches.made.get(key)
     if changes is None:
         changes, state = {}, graph_values(loop.channels, list(types))
-        for task in sorted(tasks, key=lambda task: (task_indices(task.path), task.name)):
+        for indices, node in sorted(loop.tasks):
             with replay.lock:
-                first, attempts = replay.own.scope_in(outer, scope_name).slot(
-                    loop.step, task.name, task_indices(task.path)
-                )
-            path = (*outer.path, task.name) if outer else (task.name,)
-            address, turn = attempt_address(first, len(attempts)), replay.own.turns[-1].number
-            changes |= edit_state(
-                replay.bindings,
-                Location("start", address, path, turn, diverged=replay.diverged),
-                state | changes,
-                types,
-            )
+                first, attempts = replay.tree.scope_in(outer, scope_name).slot(loop.superstep, node, indices)
+            path = (*outer.path, node) if outer else (node,)
+            address, turn = attempt_address(first, len(attempts)), replay.tree.turns[-1].number
+            location = Location("start", address, path, turn, diverged=replay.diverged)
+            changes |= edit_state(replay.bindings, location, state | changes, types)
     if changes:
-        replay.patches[ns, loop.step] = changes
-        replay.diverged |= any(not binding.inherited for binding in replay.bindings)
-        set_channels(loop, changes)
+        patches.made[key] = changes
+        if replay.new_bindings:
+            replay.leave_record()
+        loop.set_channels(changes)

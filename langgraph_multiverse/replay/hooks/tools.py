@@ -1,18 +1,21 @@
-"""A LangChain tool's call in a replay: its validation and callbacks run, and `Attempt` answers it."""
+"""The hook around a LangChain tool's call. Its validation and callbacks run, and the responders answer it."""
 
 import inspect
 from functools import partial
 from typing import Any
 
 from langchain_core.tools import BaseTool
+from langsmith import uuid7
 
 from langgraph_multiverse.capture.frames import CallFrame, current_frame, frame_under
 from langgraph_multiverse.compat.runnables import config_parameter, format_tool_output, visible_arguments
 from langgraph_multiverse.interventions.responses import CallDetails, edit_arguments
+from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
 from langgraph_multiverse.replay.calls.injected_state import visible_state_of
-from langgraph_multiverse.replay.calls.tools import Attempt
-from langgraph_multiverse.replay.guard.scope import current_scope
-from langgraph_multiverse.replay.hooks.wrapping import Proceed, refuse_unrecorded, stand_in
+from langgraph_multiverse.replay.calls.pending import ToolCall
+from langgraph_multiverse.replay.hooks.wrapping import Proceed, stand_in
+from langgraph_multiverse.replay.recorder import answer_call
+from langgraph_multiverse.replay.scopes import guarded_scope, permitted
 from langgraph_multiverse.replay.step import running_step
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.sync_async import Work, complete, run_sync, twin
@@ -30,14 +33,15 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
     owner = frame_under(getattr(options.get("callbacks"), "parent_run_id", None))
     running = running_step(owner)
     if owner is None or running is None:
-        if hasattr(current_scope(), "running"):
-            refuse_unrecorded(tool.name)
-        return current_scope().replay.permitted(partial(proceed, tool, tool_input, *args, **options))  # type: ignore[no-any-return]
+        unrecorded = partial(proceed, tool, tool_input, *args, **options)
+        refuse_unrecorded_tool(tool.name)
+        return permitted(scope.replay, unrecorded) if (scope := guarded_scope()) else unrecorded()
     is_mapping, call_id = isinstance(tool_input, dict), options.get("tool_call_id")
     given = tool_input if is_mapping else {"input": tool_input}
     visible = visible_arguments(tool, given)
-    hint = running.stands_for_action("tool", tool.name, owner.label, visible)
-    location = running.replay.location(running.step, "call", "tool", hint)
+    location, hint = running.position("tool", tool.name, owner.label, visible)
+    options["run_id"] = options.get("run_id") or uuid7()
+    running.intercepted.add(options["run_id"])
     arguments = edit_arguments(running.replay.bindings, location, CallDetails(tool.name, call_id, visible))
     if arguments is not visible:
         tool_input = (
@@ -52,11 +56,19 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
         live = partial(_run_tool, tool, args, kwargs, run_manager, options.get("config"), call_id)
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
         transparent = getattr(function, "__module__", None) in _TRANSPARENT_TOOLS and "manage" not in tool.name
-        action, visible_state = CallDetails(tool.name, call_id, arguments), visible_state_of(tool, given, visible)
-        bare = None if is_mapping else next(iter(tool.args), None)
-        return Attempt(
-            running, frame, location, hint, action, live, tool.description, visible_state, transparent, bare
-        ).answer()
+        call = ToolCall(
+            running,
+            frame,
+            location,
+            hint,
+            live,
+            details=CallDetails(tool.name, call_id, arguments),
+            description=tool.description,
+            visible_state=visible_state_of(tool, given, visible),
+            is_transparent=transparent,
+            parameter=None if is_mapping else next(iter(tool.args), None),
+        )
+        return answer_call(call)
 
     duplicate = stand_in(tool, "_run", "_arun", answer)
     duplicate.__dict__["response_format"] = "content"

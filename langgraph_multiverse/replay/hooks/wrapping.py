@@ -1,13 +1,12 @@
 """Putting one body in the place of a sync method and its async twin, within a replay only."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
 
-from langgraph_multiverse.replay.calls.tools import unrecorded_action
-from langgraph_multiverse.replay.guard.scope import current_scope
-from langgraph_multiverse.replay.state import Permit
+from langgraph_multiverse.replay.scopes import current_scope
+from langgraph_multiverse.replay.state import REPLAY_KEY, ReplayState
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 Proceed = Callable[..., Work[Any]]
@@ -15,9 +14,13 @@ Proceed = Callable[..., Work[Any]]
 
 
 def is_active(*args: Any, **kwargs: Any) -> bool:
-    active = current_scope()
-    # A thread or task that a node left running stays in the replay, unless a live call began it.
-    return active is not None and not (active.replay.is_over and (active.replay.is_real or type(active) is Permit))
+    return current_scope() is not None
+
+
+def replay_of(configurable: Mapping[str, Any]) -> ReplayState | None:
+    """A graph that a node runs on a thread of its own has lost the config, but not the scope."""
+    replay: ReplayState | None = configurable.get(REPLAY_KEY)
+    return replay or (scope.replay if (scope := current_scope()) else None)
 
 
 def wrap_pair(owner: Any, name: str, async_name: str, body: Callable[..., Work[Any]], applies: Any = is_active) -> None:
@@ -52,8 +55,3 @@ def stand_in(target: Any, name: str, async_name: str, work: Callable[..., Work[A
     called.__annotations__ = awaited.__annotations__ = {}
     duplicate.__dict__.update({name: called, async_name: awaited})
     return duplicate
-
-
-def refuse_unrecorded(name: str) -> None:
-    if is_active():
-        unrecorded_action(current_scope().replay, getattr(current_scope(), "running", None), name)

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Any
 
+from langgraph_multiverse.compat.loops import Loop
 from langgraph_multiverse.errors import DivergenceError, ReplayError, UsageError
 from langgraph_multiverse.exports.untrusted import require_given
 from langgraph_multiverse.history.base_run import BaseRun
@@ -27,17 +28,18 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.calls.chain import policy_responders
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.invoker import GraphTarget
+from langgraph_multiverse.replay.plan import Meter, Plan
+from langgraph_multiverse.replay.runner import run_replay
 from langgraph_multiverse.replay.savers import Scratch
 from langgraph_multiverse.replay.starts import Start, first_turn, start_before, start_within
-from langgraph_multiverse.replay.state import Meter, Plan, ReplayState, Stop
-from langgraph_multiverse.replay.tracing import trace_metadata
-from langgraph_multiverse.replay.turns import Player
+from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.turns.recorded import RecordedTurns
 from langgraph_multiverse.sync_async import Work, blocking
 
 MAX_STARTS = 200
-"""How many copies of the state a stage keeps. A rollout between two runs the kept steps again, from the record."""
+"""How many copies of the state a runner keeps. A rollout between two runs the kept steps again, from the record."""
 
 
 class RolloutRunner:
@@ -58,51 +60,29 @@ class RolloutRunner:
         base_run, engine = self.base_run, self.engine
         first = yield from blocking(start_before, base_run, base_run.tree.turns[0], engine.graph.channels)
         self.starts[0] = first
-        replay = ReplayState(self.strict_plan, MemorySink())
-        player = self._player(replay, trace=False)
         stride = len(self.run.steps) // MAX_STARTS + 1
 
-        def keep_start(loop: Any) -> None:
-            turn = replay.turn
-            number = replay.own.turns[-1].root.number_of(loop.step)
-            layer = turn.root.layers.get(number) if turn and number > replay.own.turns[-1].root.depth else None
+        def keep_start(replay: ReplayState, loop: Loop) -> None:
+            turn, own = replay.invocation.recorded, replay.tree.turns[-1].root
+            number = own.number_of(loop.superstep)
+            layer = turn.root.layers.get(number) if turn and number > own.depth else None
             if turn and layer and not base_run.has_stateful_subgraph:
                 index = min(attempts[0].index for attempts in layer.values())
-                due = index >= next(reversed(self.starts)) + stride
-                if due and (start := start_within(loop, turn, tuple(replay.own.entries), player.carried_on)):
+                if index >= next(reversed(self.starts)) + stride and (start := start_within(replay, loop, turn)):
                     self.starts[index] = start
 
-        replay.on_superstep = keep_start
-        replayed = yield from self._play(player, first)
-        if isinstance(replay.ending, Exception) and not isinstance(replay.ending, Stop):
-            if isinstance(replay.ending, ReplayError):
-                replay.ending.run = replayed
-            raise replay.ending
+        replay, replayed = yield from self._play(self.strict_plan, first, traced=False, on_superstep=keep_start)
+        replay.raise_ending(replayed)
         if replayed.root_hash != self.run.root_hash:
             raise DivergenceError(messages.unfaithful(self.run, replayed), replayed)
         self._indices = sorted(self.starts)
 
-    def _player(self, replay: ReplayState, *, trace: bool) -> Player:
-        engine = self.engine
-        target = GraphTarget(
-            engine.graph,
-            Scratch(engine.saver),
-            self.run.thread_id,
-            engine.context,
-            in_memory=True,
-            traced=trace,
-        )
-        target.metadata = trace_metadata(replay.plan) if trace else {}
-        return Player(replay, target)
-
-    def _play(self, player: Player, start: Start) -> Work[Run]:
-        replay = player.replay
-        try:
-            yield from self.engine.runnable(replay.base_run, player.play(start))
-        finally:
-            replay.is_over = True
-        run = build_run(replay.own, self.run.thread_id, player.final_values(), base_thread_id=self.run.thread_id)
-        return run.model_copy(update={"trust": replay.trust(run)})
+    def _play(self, plan: Plan, start: Start, **changes: Any) -> Work[tuple[ReplayState, Run]]:
+        thread_id = self.run.thread_id
+        target = self.engine.target(thread_id, saver=Scratch(self.engine.saver), sink=MemorySink(), **changes)
+        done = yield from run_replay(plan, start, target, policy_responders(), RecordedTurns(self.base_run.tree, start))
+        run = build_run(done.replay.tree, thread_id, done.values(), base_thread_id=thread_id)
+        return done.replay, run.model_copy(update={"trust": done.replay.trust(run)})
 
     def _bind(self, interventions: tuple[Intervention, ...], at: At) -> tuple[list[BoundIntervention], ForkPoint]:
         fork_point = fork_point_at(self.base_run, at)
@@ -128,8 +108,7 @@ class RolloutRunner:
         stated = self.policy if policy is None else self.policy.overridden_by(as_policy(policy))
         plan = self.engine.plan(self.base_run, stated, fork_point, [*self.strict_plan.bindings, *bindings], meter=meter)
         start = self.starts[self._indices[bisect_right(self._indices, fork_point.index) - 1]]
-        replay = ReplayState(plan, MemorySink(), start.entries)
-        run = yield from self._play(self._player(replay, trace=trace), start)
+        replay, run = yield from self._play(plan, start, traced=trace)
         if isinstance(replay.ending, UsageError):
             raise replay.ending
         run.tree.notes["rollout"] = own, fork_point, stated

@@ -1,25 +1,26 @@
 """The store as a replay sees it: its own writes, over the record, over the real store as it was before the run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
 
-from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchItem, SearchOp
+from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
 from langgraph_multiverse.capture.exchanges import exchange, start_exchange
-from langgraph_multiverse.capture.frames import CallFrame, Frame, current_frame
+from langgraph_multiverse.capture.frames import Frame, current_frame
 from langgraph_multiverse.capture.recording_store import WrappedStore, describe, reads_first
 from langgraph_multiverse.errors import BlockedCallError
 from langgraph_multiverse.hashing import digest
-from langgraph_multiverse.interventions.responses import CallDetails, hide_memories
-from langgraph_multiverse.journal.entries import CallEntry, Entry
+from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.sinks import clone
 from langgraph_multiverse.journal.tree import TreeCall
-from langgraph_multiverse.replay.guard.scope import SCOPE, current_scope
+from langgraph_multiverse.replay.calls.pending import PendingCall, StoreCall
+from langgraph_multiverse.replay.calls.responder import Responder, Response
+from langgraph_multiverse.replay.guard.scope import SCOPE
+from langgraph_multiverse.replay.scopes import ReplayScope, within
 from langgraph_multiverse.replay.state import ReplayState
-from langgraph_multiverse.replay.step import StepReplay
 from langgraph_multiverse.sync_async import Work
 
 Key = tuple[tuple[str, ...], str]
@@ -29,17 +30,48 @@ Values = dict[Key, Any]
 _ALL = 1_000_000
 
 
+class MemoryStore(Responder):
+    """Answers operations on the graph's memory store, from the record and the replay's overlay."""
+
+    def respond(self, call: PendingCall) -> Work[Response | None]:
+        if not isinstance(call, StoreCall) or (overlay := _graphs_overlay(call.replay)) is None:
+            return None
+        if call.recorded is None:
+            call.leave_record("patched" if isinstance(call.op, PutOp) else "live")
+            return Response((yield from overlay.unrecorded(call.op)))
+        found = yield from call.serve(call.recorded)
+        if not isinstance(call.op, PutOp) and (changed := overlay.changes_since(call.recorded)):
+            merged = _merge(call.op, found, changed)
+            if digest(merged) != digest(found):
+                call.running.patched(call.frame)
+                return Response(merged)
+        return Response(found)
+
+    def observe(self, replay: ReplayState, served: CallEntry) -> None:
+        if served.kind == "store" and (overlay := _graphs_overlay(replay)):
+            overlay.repeat(served)
+
+
 class OverlayStore(WrappedStore):
-    def __init__(self, inner: BaseStore, replay: ReplayState, earlier: Iterable[Entry]) -> None:
+    """Takes a real memory store's place in one replay. Writes stay in it."""
+
+    def __init__(self, inner: BaseStore, replay: ReplayState, *, is_recorded: bool) -> None:
         super().__init__(inner)
         self.replay = replay
+        self.is_recorded = is_recorded
         self.written: Values = {}
         self.wrote_anew = False
         _divert(type(inner))
-        self.is_recorded = any(turn.start.store_recorded for turn in replay.base_run.tree.turns)
-        for entry in earlier:
+        for entry in replay.tree.entries if is_recorded else ():
             if type(entry) is CallEntry and entry.kind == "store":
                 self.repeat(entry)
+
+    @classmethod
+    def standing_in_for(cls, real: BaseStore, replay: ReplayState, *, is_recorded: bool = False) -> "OverlayStore":
+        with replay.lock:
+            if not isinstance(overlay := replay.stand_ins.get(id(real)), cls):
+                overlay = replay.stand_ins[id(real)] = cls(real, replay, is_recorded=is_recorded)
+        return overlay
 
     def repeat(self, entry: CallEntry) -> None:
         """Apply a recorded operation that was made inside something served."""
@@ -54,53 +86,27 @@ class OverlayStore(WrappedStore):
         results: list[Result] = [None] * len(ops)
         for position in reads_first(ops):
             op = ops[position]
-            answer = partial(self._unrecorded, op)
+            answer = partial(self.unrecorded, op)
             frame = start_exchange(owner, "store", *describe(op)) if owner else None
             results[position] = yield from (exchange(owner, frame, op, answer) if owner else answer())
         return results
 
     def real(self, op: Op) -> Work[Any]:
-        token = SCOPE.set(None)
-        try:
-            return (yield from super().real(op))
-        finally:
-            SCOPE.reset(token)
+        return within(None, partial(super().real, op))
 
-    def answer(self, running: StepReplay, frame: CallFrame, op: Op) -> Work[Any]:
+    def changes_since(self, read: TreeCall) -> Values:
+        """How the store differs, in this replay, from what a recorded read saw."""
         replay = self.replay
-        hint = running.stands_for("store", frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash)
-        location = replay.location(running.step, "call", "store", hint)
-        recorded = running.lookup(frame, hint)
-        yield from running.inject(frame, location, CallDetails(), recorded)
-        if recorded is None:
-            running.leave_record()
-            frame.source = "live" if replay.is_real or not isinstance(op, PutOp) else "patched"
-            result = yield from self._unrecorded(op)
-        else:
-            result = running.serve(frame, recorded)
-            if scores := (recorded.entry.extra or {}).get("scores"):
-                result = [_scored(item, score) for item, score in zip(result, scores, strict=True)]
-            if isinstance(op, PutOp):
-                self.repeat(recorded.entry)
-            elif self._may_differ(recorded) and (changed := self._since(recorded)):
-                merged = _merge(op, result, changed)
-                if digest(merged) != digest(result):
-                    running.patched(frame)
-                    result = merged
-        if (shown := hide_memories(replay.bindings, location, result)) is not result:
-            running.patched(frame)
-        return shown
+        # Until it can differ, reads are served as they were, in whatever order parallel steps now come to them.
+        if not replay.diverged or replay.matcher.is_kept(read) or (replay.plan.strict and not self.wrote_anew):
+            return {}
+        then = dict(
+            _write_of(call.entry) for call in replay.base_run.store_writes if call.entry.time <= read.entry.time
+        )
+        now = {**{key: self._before_run().get(key) for key in then}, **self.written}
+        return {key: value for key, value in now.items() if key not in then or digest(then[key]) != digest(value)}
 
-    def _may_differ(self, read: TreeCall) -> bool:
-        """Until then reads are served as they were, in whatever order parallel steps now come to them."""
-        replay = self.replay
-        if replay.is_real or not replay.diverged or replay.matcher.is_kept(read):
-            return False
-        return self.wrote_anew or not replay.plan.strict
-
-    def _unrecorded(self, op: Op) -> Work[Any]:
-        if self.replay.is_real:
-            return (yield from self.real(op))
+    def unrecorded(self, op: Op) -> Work[Any]:
         if isinstance(op, PutOp):
             self.written[tuple(op.namespace), op.key] = clone(op.value)
             self.wrote_anew = True
@@ -136,21 +142,14 @@ class OverlayStore(WrappedStore):
         base_run = self.replay.base_run
         if "store before" not in base_run.tree.notes:
             before: Values = {}
-            for thread_source in base_run.with_bases():
-                for call in reversed(thread_source.store_writes):
+            for each in base_run.with_bases():
+                for call in reversed(each.store_writes):
                     item = thaw((call.entry.extra or {}).get("before"))
                     if call.entry.source == "live":
                         before[_write_of(call.entry)[0]] = item and item["value"]
             base_run.tree.notes["store before"] = before
         known: Values = base_run.tree.notes["store before"]
         return known
-
-    def _since(self, recorded: TreeCall) -> Values:
-        """How the store differs, in this replay, from what a recorded read saw."""
-        earlier = (call for call in self.replay.base_run.store_writes if call.entry.time <= recorded.entry.time)
-        then = dict(_write_of(call.entry) for call in earlier)
-        now = {**{key: self._before_run().get(key) for key in then}, **self.written}
-        return {key: value for key, value in now.items() if key not in then or digest(then[key]) != digest(value)}
 
 
 class _HeldStore(WrappedStore):
@@ -169,8 +168,9 @@ def _divert(kind: type[BaseStore]) -> None:
     def diverted(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
         def called(store: BaseStore, /, *args: Any, **kwargs: Any) -> Any:
-            overlay = active.replay.store_view if (active := current_scope()) else None
-            if overlay is None or overlay.inner is not store or overlay.replay.is_real:
+            scope = SCOPE.get()
+            overlay = scope.replay.stand_ins.get(id(store)) if isinstance(scope, ReplayScope) else None
+            if not isinstance(overlay, OverlayStore):
                 return original(store, *args, **kwargs)
             return getattr(_HeldStore(overlay), name)(*args, **kwargs)
 
@@ -185,8 +185,9 @@ def _divert(kind: type[BaseStore]) -> None:
             setattr(kind, name, diverted(name, getattr(kind, name)))
 
 
-def _scored(item: Item, score: float | None) -> SearchItem:
-    return SearchItem(item.namespace, item.key, item.value, item.created_at, item.updated_at, score)
+def _graphs_overlay(replay: ReplayState) -> OverlayStore | None:
+    """That of the graph's own store, which is the first."""
+    return next((each for each in list(replay.stand_ins.values()) if isinstance(each, OverlayStore)), None)
 
 
 def _write_of(entry: CallEntry) -> tuple[Key, Any]:

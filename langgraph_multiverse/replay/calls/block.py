@@ -1,0 +1,54 @@
+"""Refusing a call: one that no responder may answer, or one that went round the responders."""
+
+from collections.abc import Callable
+from typing import Any
+
+from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.journal.merkle import thaw
+from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.calls.live import message_of
+from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
+from langgraph_multiverse.replay.calls.responder import Responder, Response
+from langgraph_multiverse.replay.live_models import call_model
+from langgraph_multiverse.replay.plan import LiveRequest
+from langgraph_multiverse.replay.scopes import GuardedScope, guarded_scope
+from langgraph_multiverse.sync_async import Work
+
+
+class Block(Responder):
+    """Ends the replay with an error that shows the call beside the nearest on record."""
+
+    def respond(self, call: PendingCall) -> Work[Response | None]:
+        call.leave_record("patched")
+        near = call.recorded or call.hint or next(iter(call.replay.matcher.of_name(call.name)), None)
+        then = thaw(near.entry.request[0]) if near else None
+        why = call.obstacle if isinstance(call, ToolCall) else None
+        message = messages.blocked_action(call.where, call.name, plain(call.details.arguments), then, why or "")
+        call.replay.block(call.name, message)
+
+
+def refuse_unrecorded_tool(name: str) -> None:
+    """A tool, an effect or a graph that no callback of ours saw runs only if the policy names it."""
+    if scope := guarded_scope():
+        scope.replay.notes.escaped.append(name)
+        if name not in scope.replay.policy.live_tools:
+            scope.replay.block(name, messages.escaped(_where(scope), name))
+
+
+def unrecorded_model_call(scope: GuardedScope, live: Callable[[], Work[Any]], request: LiveRequest) -> Work[Any]:
+    """It is not in the record, and this replay's record will lack it too."""
+    replay = scope.replay
+    replay.notes.escaped.append("a model call")
+    if replay.policy.models == "recorded" or scope.running is None or scope.running.is_kept:
+        replay.diverge(messages.escaped(_where(scope), "a model"))
+    return call_model(replay, live, request, message_of)
+
+
+def refuse_unrecorded_retriever(scope: GuardedScope) -> None:
+    scope.replay.notes.escaped.append("a retriever")
+    if scope.replay.policy.models == "recorded":
+        scope.replay.diverge(messages.escaped("A node", "a retriever"))
+
+
+def _where(scope: GuardedScope) -> str:
+    return scope.replay.where(scope.running.step) if scope.running else "A tool"

@@ -1,0 +1,15 @@
+"""A policy as a list of responders."""
+
+from langgraph_multiverse.replay.calls.block import Block
+from langgraph_multiverse.replay.calls.live import LiveReads, LiveTools
+from langgraph_multiverse.replay.calls.memory_store import MemoryStore
+from langgraph_multiverse.replay.calls.recorded import Recorded
+from langgraph_multiverse.replay.calls.responder import Responder
+from langgraph_multiverse.replay.calls.simulator import Simulator
+from langgraph_multiverse.replay.calls.stubs import Stubs
+from langgraph_multiverse.replay.calls.sub_agents import SubAgent
+
+
+def policy_responders() -> list[Responder]:
+    """In the order that `docs/replay.md` gives. Each reads the policy from the call, where it may be overridden."""
+    return [MemoryStore(), Recorded(), LiveReads(), SubAgent(), Stubs(), LiveTools(), Simulator(), Block()]

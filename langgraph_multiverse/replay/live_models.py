@@ -1,0 +1,51 @@
+"""Live model calls in a replay, within its limits and its budget."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
+
+from langgraph_multiverse.capture.recorder import tokens_of
+from langgraph_multiverse.replay.limits import Stop
+from langgraph_multiverse.replay.plan import LiveRequest
+from langgraph_multiverse.replay.scopes import apart, permitted
+from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.sync_async import Work, twin
+
+T = TypeVar("T")
+
+
+def chat_model(given: BaseChatModel | str) -> BaseChatModel:
+    """A chat model, given as itself or as `provider:name`."""
+    if not isinstance(given, str):
+        return given
+    from langchain.chat_models import init_chat_model
+
+    return init_chat_model(given)
+
+
+def call_model(
+    replay: ReplayState, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]
+) -> Work[T]:
+    """`reply` finds the message in what `attempt` gives."""
+    if stop := replay.limits.count_model_call():
+        replay.halt(stop)
+    meter = replay.plan.meter
+    try:
+        result = yield from permitted(replay, partial(meter.call, attempt, request, reply) if meter else attempt)
+    except Stop as reached:
+        replay.halt(reached)
+    except Exception as error:
+        replay.notes.note_live_call(error)
+        raise
+    replay.notes.note_live_call(None)
+    replay.limits.add_tokens(tokens_of(reply(result)))
+    return result
+
+
+def ask_model(replay: ReplayState, model: BaseChatModel, prompt: list[tuple[str, str]]) -> Work[BaseMessage]:
+    """A call of our own, such as the simulator's. It is paid for, and no part of the graph's record."""
+    asking = partial(apart, partial(twin, model.invoke, model.ainvoke, prompt))
+    return call_model(replay, asking, LiveRequest(model, prompt, {}), lambda message: message)

@@ -1,0 +1,188 @@
+"""What a replay does around each node."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from langgraph.errors import ParentCommand
+
+from langgraph_multiverse.compat.graphs import START
+from langgraph_multiverse.hashing import canonical, digest
+from langgraph_multiverse.interventions.messages import edit_written
+from langgraph_multiverse.interventions.states import edit_state
+from langgraph_multiverse.journal.failures import rebuild
+from langgraph_multiverse.journal.merkle import exact_update
+from langgraph_multiverse.journal.tree import TreeStep
+from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.guard.scope import Action
+from langgraph_multiverse.replay.scopes import GuardedScope, within
+from langgraph_multiverse.replay.step import NodeStopped, StepReplay
+from langgraph_multiverse.replay.unfinished_steps import end_as_recorded, let_siblings_finish, went_on_by_chance
+from langgraph_multiverse.sync_async import Work
+
+
+class RouterScope(GuardedScope):
+    """The scope of the routers after a node. The routes that they took are not on record."""
+
+    def follow(self, running: StepReplay) -> None:
+        self.running = running
+
+    def decide(self, action: Action) -> None:
+        if self.running is None:
+            return
+        if not _may_go_live(self.running):
+            _block(self.running, str(action), "that code is in its router")
+        self.running.leave_record()
+
+
+class NodeScope(GuardedScope):
+    """The scope of a node's own code, and of any thread or task that it leaves running.
+
+    A node that is about to reach outside is stopped there, and then served its recorded output if that still fits.
+    """
+
+    running: StepReplay
+    has_returned = False
+
+    def decide(self, action: Action) -> None:
+        running = self.running
+        why = _obstacle(running)
+        if why and not running.stopped_before and _may_go_live(running):
+            running.leave_record()
+            return
+        if not self.has_returned:
+            running.stopped_before = running.stopped_before or str(action)
+        elif why:
+            _block(running, str(action), why)
+        else:
+            self.replay.notes.served_nodes.append("/".join(running.step.path))
+        raise NodeStopped
+
+
+def _may_go_live(running: StepReplay) -> bool:
+    path = running.step.path
+    return any(name in running.replay.policy.live_nodes for name in (*path, "/".join(path)))
+
+
+def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+    replay, recorded = running.replay, running.recorded
+    replay.check()
+    if running.step.start.node == START:
+        return state
+    yield from end_as_recorded(running)
+    if not running.is_kept and (stop := replay.limits.count_step()):
+        replay.halt(stop)
+    if replay.state_patches.are_possible:
+        state = _patched_input(running, state)
+    scope = NodeScope(replay, running)
+    try:
+        update = (
+            yield from within(scope, partial(_run_body, running, state, body)) if replay.plan.isolated else body(state)
+        )
+    except Exception:
+        yield from let_siblings_finish(running)
+        raise
+    finally:
+        scope.has_returned = True
+    replay.check()
+    end = recorded.end if recorded and recorded.status == "completed" else None
+    if end and not end.raised and (running.is_kept or _may_have_raced(running)) and digest(update) != end.update_hash:
+        then = _exact(exact_update(end), update)
+        # What lies before the fork point is history, even if a clock or a code change now says otherwise.
+        if running.is_kept or sorted(repr(canonical(update))) == sorted(repr(canonical(then))):
+            update = then
+    update = replay.id_assigner.assign(update)
+    return edit_written(replay.bindings, replay.location(running.step, "end"), update) if replay.bindings else update
+
+
+def _run_body(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+    recorded, replay = running.recorded, running.replay
+    if recorded and went_on_by_chance(recorded) and not (replay.diverged or _obstacle(running)):
+        return _serve_whole(running)
+    try:
+        update = yield from body(state)
+    except BaseException:
+        # Clients and task groups wrap or swallow the guard's exception, so its note is what counts.
+        if running.stopped_before is None:
+            raise
+    if running.stopped_before is None:
+        return update
+    running.replay.check()
+    if why := _obstacle(running):
+        _block(running, running.stopped_before, why)
+    return _serve_whole(running)
+
+
+def _serve_whole(running: StepReplay) -> Any:
+    assert running.recorded is not None and running.recorded.end is not None
+    end = running.recorded.end
+    running.replay.notes.served_nodes.append("/".join(running.step.path))
+    running.repeat(running.recorded, "", "")
+    if end.error:
+        raise rebuild(end.error)
+    if end.questions:
+        running.pass_on(end.questions, list(running.recorded.walk())[1:])
+        running.ask_anew(end.questions)
+    if end.raised:
+        raise ParentCommand(exact_update(end))
+    return exact_update(end)
+
+
+def _may_have_raced(running: StepReplay) -> bool:
+    """Threads that send identical requests at once get the recorded answers, in an order that is chance."""
+    if not running.on_record or running.recorded is None or running.replay.diverged:
+        return False
+    return any(call.entry.nth for call in running.recorded.calls)
+
+
+def _obstacle(running: StepReplay) -> str | None:
+    """Why the node's recorded output cannot stand in for running it."""
+    replay, recorded = running.replay, running.recorded
+    if recorded is None or recorded.end is None or recorded.status == "stopped":
+        return "the record has no such step"
+    if _exact(exact_update(recorded.end), ...) is ...:
+        return "its output holds something that could not be stored"
+    if running.is_kept:
+        return None
+    if not running.has_same_input():
+        return "its input differs from the record"
+    if not running.on_record or replay.notes.changed_answers & _questions_answered(recorded):
+        return "its calls so far differ from the record"
+    nested = [step for step in list(recorded.walk())[1:] if step.start.scope not in running.step.scopes]
+    later = [call for step in (recorded, *nested) for call in step.calls if call not in replay.matcher.used]
+    if replay.policy.models == "resample" and any(
+        c.entry.kind == "model" and not replay.matcher.is_kept(c) for c in later
+    ):
+        return "it goes on to call a model, which is to be resampled"
+    return "an intervention is aimed at what it does next" if running.is_reached(later, nested) else None
+
+
+def _questions_answered(recorded: TreeStep) -> set[str]:
+    asked = recorded.turn.previous.open_questions().values() if recorded.turn.previous else ()
+    return {str(question[2]) for asker, question in asked if asker.path[: len(recorded.path)] == recorded.path}
+
+
+def _exact(recorded_update: Any, otherwise: Any) -> Any:
+    return otherwise if isinstance(recorded_update, dict) and "$plain" in recorded_update else recorded_update
+
+
+def _block(running: StepReplay, action: str, why: str) -> None:
+    node = running.step.start.node
+    running.replay.block(node, messages.blocked_node(running.replay.where(running.step), node, action, why))
+
+
+def _patched_input(running: StepReplay, state: Any) -> Any:
+    """A `Send` hands its node a payload instead of the state, so a patch has to reach that too."""
+    replay, start = running.replay, running.step.start
+    changes = dict(replay.state_patches.made.get((start.ns, start.superstep), {}))
+    if start.payload_hash and isinstance(state, Mapping):
+        in_payload = {name: value for name, value in changes.items() if name in state}
+        others = {
+            name: value for name, value in state.items() if name not in replay.state_patches.fields.get(start.ns, ())
+        }
+        in_payload |= edit_state(replay.bindings, replay.location(running.step, "start"), others, {})
+        if in_payload:
+            state, changes, running.payload_patched = {**state, **in_payload}, changes | in_payload, True
+            running.leave_record()
+    running.frame.patch = running.step.patch = changes or None
+    return state

@@ -1,0 +1,60 @@
+"""What a replay notes on its way, to say at its end how far it can be trusted."""
+
+from langgraph_multiverse.advice import Advice
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from langgraph_multiverse.interventions.bound import BoundIntervention
+from langgraph_multiverse.records.run import Run, Trust
+
+
+@dataclass
+class TrustNotes:
+    """The parts of a `Trust` that the replay's own record does not show. `Trust` says what each means."""
+
+    served_nodes: list[str] = field(default_factory=list)
+    turns_after_divergence: list[int] = field(default_factory=list)
+    escaped: list[str] = field(default_factory=list)
+    blocked: str | None = None
+    live_error: str | None = None
+    changed_answers: set[str] = field(default_factory=set)
+    """The hashes of the questions that got another answer than in the record."""
+
+    def block(self, name: str) -> None:
+        self.blocked = self.blocked or name
+
+    def note_live_call(self, error: Exception | None) -> None:
+        self.live_error = None if error is None else f"{type(error).__name__}: {error}"
+
+    def trust(self, run: Run, bindings: Sequence[BoundIntervention], *, repeated: bool, ending: Advice) -> Trust:
+        calls = [call for call in run.calls if call.source != "recorded" or call.stale]
+
+        def answered_by(source: str) -> tuple[str, ...]:
+            return tuple(call.id for call in calls if call.source == source)
+
+        return Trust(
+            faithful=repeated and not self.escaped,
+            live=answered_by("live"),
+            stubbed=answered_by("stub"),
+            simulated=answered_by("simulated"),
+            stale_tools=tuple(dict.fromkeys(call.name for call in calls if call.stale)),
+            fired=tuple(binding.position for binding in bindings if binding.fired),
+            unfired=tuple(binding.position for binding in bindings if not binding.fired),
+            served_nodes=tuple(dict.fromkeys(self.served_nodes)),
+            turns_after_divergence=tuple(dict.fromkeys(self.turns_after_divergence)),
+            escaped=tuple(self.escaped),
+            blocked=self.blocked,
+            live_error=self.live_error,
+            out_of_budget=ending.code == "out_of_budget",
+        )
+
+
+def continued(before: Trust | None, now: Trust) -> Trust:
+    """The trust of a replay's thread after one more turn, whose own is `now`."""
+    if before is None:
+        return now
+    added = {name: (*getattr(before, name), *getattr(now, name)) for name in ("served_nodes", "escaped")}
+    fired = tuple(sorted({*before.fired, *now.fired}))
+    unfired = tuple(position for position in before.unfired if position not in fired)
+    late = before.turns_after_divergence
+    return now.model_copy(update={**added, "fired": fired, "unfired": unfired, "turns_after_divergence": late})

@@ -1,0 +1,1 @@
+"""Who speaks next in a replay: the record, a simulated user or the caller."""
