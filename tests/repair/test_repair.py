@@ -331,5 +331,5 @@ def test_a_bad_option_is_refused_before_any_live_call(options, message):
 
 
 def test_importing_the_methods_loads_no_statistics():
-    code = "import sys, langgraph_multiverse.repair.facade; sys.exit('scipy' in sys.modules)"
+    code = "import sys, langgraph_multiverse.multiverse; sys.exit('scipy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
