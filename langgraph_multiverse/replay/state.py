@@ -1,10 +1,10 @@
 """One replay under way: what it has recorded so far, and how far it has left the record."""
 
-from langgraph_multiverse.advice import advice_of
 import threading
 from collections.abc import Callable, Sequence
 from typing import Literal, NoReturn
 
+from langgraph_multiverse.advice import advice_of
 from langgraph_multiverse.compat.loops import Loop
 from langgraph_multiverse.errors import BlockedCallError, DivergenceError, MultiverseError, ReplayError
 from langgraph_multiverse.interventions.bound import Location

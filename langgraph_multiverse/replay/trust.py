@@ -1,9 +1,9 @@
 """What a replay notes on its way, to say at its end how far it can be trusted."""
 
-from langgraph_multiverse.advice import Advice
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from langgraph_multiverse.advice import Advice
 from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.records.run import Run, Trust
 
