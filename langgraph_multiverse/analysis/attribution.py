@@ -6,7 +6,7 @@ from typing import Any
 
 from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.analysis.causes import find_causes
-from langgraph_multiverse.analysis.comparison import confirm
+from langgraph_multiverse.analysis.confirmation import confirm
 from langgraph_multiverse.analysis.decision_points import DecisionPoints
 from langgraph_multiverse.analysis.inputs import maskable
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
@@ -48,23 +48,25 @@ def attribute(
 
 
 def _by_redoing(rollouts: Rollouts, run: Run, *, reuse: bool = True) -> Work[Fields]:
-    forks, reused = DecisionPoints(rollouts, run, reuse=reuse), rollouts.reused
-    if not forks.steps:
+    decision_points, reused = DecisionPoints(rollouts, run, reuse=reuse), rollouts.reused
+    if not decision_points.steps:
         return {"verdict": "systematic", "summary": "The run made no model call, so no redo can change it."}
     greedy = all(c.news.get("params", {}).get("temperature") == 0 for c in run.calls if c.kind == "model")
-    search = Search([arm.price for arm in forks.arms], seed=rollouts.rng.getrandbits(32), greedy=greedy)
+    search = Search([arm.price for arm in decision_points.arms], seed=rollouts.rng.getrandbits(32), greedy=greedy)
     with suppress(OutOfBudget):
         while plan := search.plan(rollouts.concurrency):
             suspect = search.suspect
-            rollouts.phase = "searching" if suspect is None else f"confirming step {forks.steps[suspect].index}"
-            search.observe((yield from forks.draw(plan)))
+            rollouts.phase = (
+                "searching" if suspect is None else f"confirming step {decision_points.steps[suspect].index}"
+            )
+            search.observe((yield from decision_points.draw(plan)))
     if search.verdict == "systematic" and rollouts.reused > reused:
         # It takes so few rollouts that their checks could miss a model that now passes half the time.
         return (yield from _by_redoing(rollouts, run, reuse=False))
-    points = [point for point in forks.points() if point.tally.total]
+    points = [point for point in decision_points.points() if point.tally.total]
     found: Fields = {"verdict": search.verdict, "curve": points}
     if search.verdict == "culprit" and search.suspect is not None:
-        culprit, effect = forks.steps[search.suspect], search.effect(search.suspect)
+        culprit, effect = decision_points.steps[search.suspect], search.effect(search.suspect)
         redone, kept = search.tally(search.suspect), search.tally(search.suspect + 1)
         summary = (
             f"{_named(culprit)} lost the run: {redone.passes} of {redone.total} rollouts passed with it redone, "
@@ -72,14 +74,16 @@ def _by_redoing(rollouts: Rollouts, run: Run, *, reuse: bool = True) -> Work[Fie
         )
         p_value = search.p_value(search.suspect)
         found |= {"culprit": culprit, "effect": effect, "p_value": p_value, "summary": summary}
-        return found | (yield from _example(rollouts, forks.arms[search.suspect], f"step {culprit.index} redone"))
+        return found | (
+            yield from _example(rollouts, decision_points.arms[search.suspect], f"step {culprit.index} redone")
+        )
     if search.verdict == "systematic":
-        counts = tally(sample.passed for sample in forks.samples)
+        counts = tally(sample.passed for sample in decision_points.samples)
         return found | {"summary": f"Redoing does not help: {counts.passes} of {counts.total} rollouts passed."}
-    found["suspects"] = [forks.steps[decision].index for decision in search.likeliest()]
+    found["suspects"] = [decision_points.steps[decision].index for decision in search.likeliest()]
     if search.verdict == "diffuse":
         found["summary"] = "No one step lost the run: its chance of success fell over several."
-        best = max(forks.arms, key=lambda arm: rollouts.tally(arm).passes)
+        best = max(decision_points.arms, key=lambda arm: rollouts.tally(arm).passes)
         return found | (yield from _example(rollouts, best, f"redone from step {best.step}"))
     lean = f" It leans to {_named(run.steps[found['suspects'][0]]).lower()}." if found["suspects"] else ""
     needs = rollouts.needs or (_UNSETTLED,)

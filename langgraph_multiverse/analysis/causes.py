@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from langgraph_multiverse.analysis.comparison import confirm, shares
+from langgraph_multiverse.analysis.confirmation import confirm, shares
 from langgraph_multiverse.analysis.inputs import Input
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
@@ -20,6 +20,8 @@ FEWEST_GROUPS, MOST_GROUPS = 40, 300
 
 
 class FoundCauses(NamedTuple):
+    """The inputs whose masking was shown to mend a run, and the arm that masks them."""
+
     inputs: list[Input]
     causes: tuple[Cause, ...]
     p_value: float

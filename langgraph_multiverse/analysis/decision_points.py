@@ -1,4 +1,4 @@
-"""A run's forks: one before each decision, and one at its end."""
+"""A run's fork points: one before each decision, and one at its end."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from langgraph_multiverse.sync_async import Work
 
 
 class DecisionPoints:
+    """An arm for redoing a run from each of its decisions, and the samples drawn of them so far."""
+
     def __init__(self, rollouts: Rollouts, run: Run, *, reuse: bool = True) -> None:
         self.steps = decisions(run)
         self._rollouts = rollouts

@@ -29,19 +29,21 @@ def drift(
 ) -> Work[Drift]:
     whole_number("repeats", repeats, FEWEST)
     base = yield from rollouts.check(run)
-    forks = DecisionPoints(rollouts, run)
-    health: Sequence[float | None] = [None] * len(forks.arms)
+    decision_points = DecisionPoints(rollouts, run)
+    health: Sequence[float | None] = [None] * len(decision_points.arms)
     if state_scorer is not None:
         scorer = Verifier(state_scorer, rollouts.options.reference_outputs, role="state_scorer")
-        health = yield from _health(rollouts, run, [arm.step for arm in forks.arms], scorer)
+        health = yield from _health(rollouts, run, [arm.step for arm in decision_points.arms], scorer)
     with suppress(OutOfBudget):
         # In rounds, so that a short budget leaves every point with some rollouts.
-        while not base.need and (short := [j for j, p in enumerate(forks.points()) if p.tally.total < repeats]):
-            rollouts.phase = f"rolling out from {len(short)} of {len(forks.arms)} points"
-            yield from forks.draw(short)
+        while not base.need and (
+            short := [j for j, p in enumerate(decision_points.points()) if p.tally.total < repeats]
+        ):
+            rollouts.phase = f"rolling out from {len(short)} of {len(decision_points.arms)} points"
+            yield from decision_points.draw(short)
     points = [
         DriftPoint(**dict(point), entropy=entropy(point.success.value), health=score)
-        for point, score in zip(forks.points(), health, strict=True)
+        for point, score in zip(decision_points.points(), health, strict=True)
     ]
     found = _findings(points, bool(base.passed), (base.need,) if base.need else rollouts.needs)
     measured = tuple(point for point in points if point.tally.total or point.health is not None)

@@ -3,27 +3,25 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Unpack
-
-from scipy.stats import fisher_exact
+from typing import Any, Unpack
 
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.experiment_plan import (
     PlannedHypothesis,
     SpecLike,
-    cases,
     find_verifier,
     names,
+    plan_hypotheses,
     read_experiment,
 )
 from langgraph_multiverse.analysis.options import Options, checked
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats import statistics
+from langgraph_multiverse.analysis.stats.comparison import compare
 from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.history.branches import fork
 from langgraph_multiverse.records.advised import with_advice
-from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.experiment import (
     Experiment,
@@ -37,8 +35,6 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.run import Call, Cost, Run
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work, blocking
-
-Verdict = Literal["better", "worse", "inconclusive"]
 
 _SPEC_OPTIONS = ("reference_outputs", "threshold", "budget", "concurrency", "seed")
 _BUDGET_MARGIN = 3
@@ -59,21 +55,26 @@ def experiment(
     engine: Engine, given: SpecLike, verifier: VerifierLike | None, **options: Unpack[Options]
 ) -> Work[Experiment]:
     spec, file = yield from blocking(read_experiment, given)
-    planned = yield from blocking(cases, engine.history, spec, file, checked(options).policy)
+    planned = yield from blocking(plan_hypotheses, engine.history, spec, file, checked(options).policy)
     stated: Any = {name: getattr(spec, name) for name in _SPEC_OPTIONS}
     stated |= {name: value for name, value in options.items() if value is not None}
-    references = [case.reference_outputs if spec.base_runs else None for case in planned]
+    references = [hypothesis.reference_outputs if spec.base_runs else None for hypothesis in planned]
     if stated["reference_outputs"] is None and all(reference is not None for reference in references):
         stated["reference_outputs"] = references[0]  # The verifier's signature is checked against one.
     rollouts = Rollouts(engine, verifier or find_verifier(spec, file), task="experiment", **stated)
     arms = []
-    for case, reference in zip(planned, references, strict=True):
-        yield from rollouts.check(case.run, reference)
-        inherited = case.parent.interventions if case.parent else ()
-        arms.append([rollouts.arm(case.run, (*inherited, *own), case.at, case.policy) for own in (case.own, ())])
+    for hypothesis, reference in zip(planned, references, strict=True):
+        yield from rollouts.check(hypothesis.run, reference)
+        inherited = hypothesis.parent.interventions if hypothesis.parent else ()
+        arms.append(
+            [
+                rollouts.arm(hypothesis.run, (*inherited, *own), hypothesis.at, hypothesis.policy)
+                for own in (hypothesis.own, ())
+            ]
+        )
     pairs = []
-    for case, (patched, control) in zip(planned, arms, strict=True):
-        branches = yield from blocking(_branches, engine, case)
+    for hypothesis, (patched, control) in zip(planned, arms, strict=True):
+        branches = yield from blocking(_branches, engine, hypothesis)
         pairs.append((_Branching(patched, branches[0]), _Branching(control, branches[1])))
     sides = [side for pair in pairs for side in pair]
     complete = yield from rollouts.conduct(lambda: _draw(rollouts, sides, spec.repetitions))
@@ -86,27 +87,29 @@ def experiment(
     return result
 
 
-def _branches(engine: Engine, case: PlannedHypothesis) -> tuple[Branch, Branch]:
-    place = case.at.id if isinstance(case.at, Call) else case.at
-    return _branch(engine, case, case.name, case.own), _branch(engine, case, f"control at step {place}", ())
+def _branches(engine: Engine, hypothesis: PlannedHypothesis) -> tuple[Branch, Branch]:
+    place = hypothesis.at.id if isinstance(hypothesis.at, Call) else hypothesis.at
+    return _branch(engine, hypothesis, hypothesis.name, hypothesis.own), _branch(
+        engine, hypothesis, f"control at step {place}", ()
+    )
 
 
-def _branch(engine: Engine, case: PlannedHypothesis, name: str, own: Sequence[Intervention]) -> Branch:
+def _branch(engine: Engine, hypothesis: PlannedHypothesis, name: str, own: Sequence[Intervention]) -> Branch:
     """The branch that an earlier call of this experiment made, or else a new one."""
-    parent, run = case.parent, case.run
+    parent, run = hypothesis.parent, hypothesis.run
     wanted = {
         "name": name,
         "parent_branch_id": parent.id if parent else run.branch_id,
         "base_checkpoint_id": parent.base_checkpoint_id if parent else run.checkpoint_id,
-        "step": case.at.step if isinstance(case.at, Call) else case.at,
-        "call": case.at.id if isinstance(case.at, Call) else None,
-        "policy": case.policy.to_mapping(),
+        "step": hypothesis.at.step if isinstance(hypothesis.at, Call) else hypothesis.at,
+        "call": hypothesis.at.id if isinstance(hypothesis.at, Call) else None,
+        "policy": hypothesis.policy.to_mapping(),
         "interventions": [each.to_mapping() for each in (*(parent.interventions if parent else ()), *own)],
     }
     for stored in engine.store.documents("branch", parent.base_run_id if parent else run.thread_id):
         if wanted.items() <= stored.items():
             return engine.history.branch(stored["id"])
-    return fork(engine.history, parent or run, own, at=case.at, name=name, policy=case.policy)
+    return fork(engine.history, parent or run, own, at=hypothesis.at, name=name, policy=hypothesis.policy)
 
 
 def _draw(rollouts: Rollouts, sides: list[_Branching], repetitions: int) -> Work[bool]:
@@ -199,22 +202,25 @@ def _hypothesis(
     alpha: float,
 ) -> HypothesisResult:
     runs = []
-    for case, pair in zip(planned, pairs, strict=True):
+    for hypothesis, pair in zip(planned, pairs, strict=True):
         patched, control = (
             StoredSide(**_side(rollouts.outcomes(side.arm)), branch_id=side.branch.id, replay_thread_id=side.kept)
             for side in pair
         )
         difference, step = statistics.contrast(patched.tally, control.tally), pair[0].arm.step
         runs.append(
-            RunResult(thread_id=case.run.thread_id, step=step, patched=patched, control=control, difference=difference)
+            RunResult(
+                thread_id=hypothesis.run.thread_id, step=step, patched=patched, control=control, difference=difference
+            )
         )
     # A run that is listed twice has the same rollouts twice, which are no more evidence.
     arms = [dict.fromkeys(side.arm for side in sides) for sides in zip(*pairs, strict=True)]
     pooled = [[outcome for arm in own for outcome in rollouts.outcomes(arm)] for own in arms]
     treated, untreated = (Side(**_side(outcomes)) for outcomes in pooled)
+    trusted, trusted_control = (statistics.tally(outcome.trusted for outcome in outcomes) for outcomes in pooled)
     return HypothesisResult(
         name=name,
-        verdict=_verdict(pooled[0], pooled[1], alpha),
+        verdict=compare(trusted, trusted_control, alpha),
         interventions=planned[0].own,
         isolates_cause=len(planned[0].own) == 1,
         patched=treated,
@@ -223,17 +229,6 @@ def _hypothesis(
         unfired=sum(bool(outcome.unfired) for outcome in pooled[0]),
         runs=tuple(runs),
     )
-
-
-def _verdict(patched: Sequence[Outcome], control: Sequence[Outcome], alpha: float) -> Verdict:
-    first, second = (statistics.tally(outcome.trusted for outcome in side) for side in (patched, control))
-    return "better" if _beats(first, second, alpha) else "worse" if _beats(second, first, alpha) else "inconclusive"
-
-
-def _beats(first: Tally, second: Tally, alpha: float) -> bool:
-    """By Fisher's exact test, since Newcombe's interval errs more often than it says on few rollouts."""
-    table = [[first.passes, first.total - first.passes], [second.total - second.fails, second.fails]]
-    return bool(fisher_exact(table, alternative="greater").pvalue <= alpha / 2)
 
 
 def _needs(results: Sequence[HypothesisResult], stale_tools: Sequence[str]) -> Iterator[str]:

@@ -67,7 +67,7 @@ def find_verifier(spec: ExperimentSpec, file: SpecFile) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def cases(
+def plan_hypotheses(
     history: History, spec: ExperimentSpec, file: SpecFile, policy: ReplayPolicy | None
 ) -> list[PlannedHypothesis]:
     """`policy` is the call's, which overrides the spec's."""

@@ -62,6 +62,8 @@ def faithfulness(
 
 
 class _Study:
+    """The arms that mask a run's reasoning, step by step and from each step on, and what they showed."""
+
     def __init__(
         self, rollouts: Rollouts, run: Run, base: Outcome, reasoning: list[Call], mask: str | Callable[[str], str]
     ) -> None:

@@ -22,6 +22,8 @@ NO_RESULT = "(no result)"
 
 
 class Input(NamedTuple):
+    """One thing that a run was given, and the intervention that takes it away."""
+
     target: Targetable
     mask: Intervention
 

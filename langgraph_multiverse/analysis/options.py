@@ -22,6 +22,8 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 
 class Options(TypedDict, total=False):
+    """The keywords that every analysis takes."""
+
     reference_outputs: Any
     threshold: float
     budget: Budget | int | Mapping[str, Any] | None
@@ -35,11 +37,15 @@ class Options(TypedDict, total=False):
 
 
 class AttributeOptions(Options, total=False):
+    """The keywords of `Multiverse.attribute`."""
+
     forced: Mapping[int, Any] | None
     search_inputs: bool
 
 
 class ShapleyOptions(Options, total=False):
+    """The keywords of `Multiverse.shapley`."""
+
     over: Literal["steps", "inputs"]
     among: Iterable[Any] | None
     permutations: int
@@ -47,6 +53,8 @@ class ShapleyOptions(Options, total=False):
 
 
 class FaithfulnessOptions(Options, total=False):
+    """The keywords of `Multiverse.faithfulness`."""
+
     steps: Iterable[Step | int] | None
     mask: str | Callable[[str], str]
     answer: Callable[[Any], Any] | None
@@ -54,11 +62,15 @@ class FaithfulnessOptions(Options, total=False):
 
 
 class DriftOptions(Options, total=False):
+    """The keywords of `Multiverse.drift`."""
+
     state_scorer: Callable[..., Any] | None
     repeats: int
 
 
 class ValidateOptions(Options, total=False):
+    """The keywords of `Multiverse.validate`."""
+
     repeats: int
 
 

@@ -25,6 +25,8 @@ MOST_IN_DOUBT = 0.1
 
 
 class Game(NamedTuple):
+    """The steps or inputs that share the blame, and the arm that keeps any set of them."""
+
     players: list[dict[str, Any]]
     """Each one's fields of `Share`."""
     arm: Callable[[Coalition], Arm]

@@ -8,6 +8,7 @@ from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.options import Options, whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
+from langgraph_multiverse.analysis.stats.comparison import compare
 from langgraph_multiverse.analysis.stats.statistics import contrast, rate, tally
 from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.errors import InterventionError, UsageError
@@ -118,8 +119,6 @@ def _result(case: Case, tallies: list[Tally]) -> CaseResult:
 def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_whole: bool) -> Validation:
     patched = sum((result.patched for result in results), Tally())
     control = sum((result.control for result in results), Tally())
-    effect = contrast(patched, control)
-    verdict: Any = "better" if effect.low > 0 else "worse" if effect.high < 0 else "inconclusive"
     changes = [result.change for result in results]
     unmatched = changes.count("unmatched")
     findings = rollouts.findings()
@@ -132,7 +131,7 @@ def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_
         findings["needs"] += (need,)
     return Validation(
         thread_id=fix.thread_id,
-        verdict=verdict if is_whole else "inconclusive",
+        verdict=compare(patched, control) if is_whole else "inconclusive",
         summary=(
             f"On {len(results)} cases, {patched.passes} of {patched.total} rollouts passed with the fix and "
             f"{control.passes} of {control.total} without. It mended {changes.count('mended')} cases "
@@ -141,7 +140,7 @@ def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_
         ),
         rate=rate(patched),
         control_rate=rate(control),
-        effect=effect,
+        effect=contrast(patched, control),
         cases=tuple(results),
         **findings,
     )

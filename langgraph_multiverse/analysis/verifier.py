@@ -18,6 +18,8 @@ _NAMES = (*_EVALUATOR_NAMES, "calls", "steps")
 
 
 class Verifier:
+    """The user's function, with its signature checked, and the score at which a run passes."""
+
     def __init__(
         self,
         function: Callable[..., Any],

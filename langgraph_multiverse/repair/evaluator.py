@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from langgraph_multiverse.advice import joined, way_out
-from langgraph_multiverse.analysis.comparison import shares
+from langgraph_multiverse.analysis.confirmation import shares
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome
 from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
-from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, evidence_better, running_rate, tally
+from langgraph_multiverse.analysis.stats.statistics import running_rate, tally
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.records.analysis import Point, Tally
 from langgraph_multiverse.records.interventions import Intervention, ToolMask
@@ -15,14 +15,10 @@ from langgraph_multiverse.records.repair import Result, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair.changes import Fix, TextChange, changes
 from langgraph_multiverse.repair.rules import Rules, scope_of
-from langgraph_multiverse.repair.sequential import Confirmation, Screen
+from langgraph_multiverse.repair.sequential import Confirmation, Screen, guard_result
 from langgraph_multiverse.sync_async import Work
 
 Care = Literal["hasty", "fair", "strict"]
-
-GUARD_PAIRS = 60
-GUARD_MARGIN = 0.25
-"""A guard that fails now and then by itself holds if the fix is shown to cost it less than this."""
 
 _FINDINGS: dict[Result, str] = {
     "fixed": "",
@@ -35,6 +31,8 @@ _FINDINGS: dict[Result, str] = {
 
 
 class FixEvaluator:
+    """Measures fixes on one run, which either failed or is a guard. It remembers what it has measured."""
+
     def __init__(self, rollouts: Rollouts, run: Run, min_rate: float, allow: Collection[str]) -> None:
         self.rollouts = rollouts
         self.run = run
@@ -138,7 +136,7 @@ class FixEvaluator:
         while True:
             patched = [outcome.trusted for outcome in self.rollouts.outcomes(arm)]
             unpatched = [outcome.passed for outcome in self.rollouts.outcomes(control)]
-            if result := _guard_result(patched, unpatched):
+            if result := guard_result(patched, unpatched):
                 return self._trial(result, fix, tally(patched), tally(unpatched))
             goal = min(len(patched), len(unpatched)) + max(1, self.rollouts.concurrency // 2)
             yield from self.rollouts.draw([arm] * (goal - len(patched)) + [control] * (goal - len(unpatched)))
@@ -163,14 +161,3 @@ def _need(outcome: Outcome) -> str | None:
         f"Rollouts got the recorded result of {name!r} after an earlier action had changed, so it may be stale. "
         "Give it a stub, or " + way_out("pure_tool", name=name) + " if its result depends on its arguments alone."
     )
-
-
-def _guard_result(patched: list[Passed], control: list[Passed]) -> Result | None:
-    counts, pairs = tally(patched), min(len(patched), len(control))
-    if evidence_better(control, patched) >= 1 / ALPHA:
-        return "breaks_guard"
-    if counts.undecided > max(counts.fails, counts.passes / 4):
-        return "undecided"
-    if pairs and contrast(counts, tally(control), 2 * ALPHA).low > -GUARD_MARGIN:
-        return "fixed"
-    return "unsettled" if pairs >= GUARD_PAIRS else None

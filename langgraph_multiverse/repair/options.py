@@ -13,6 +13,8 @@ ROUNDS = 3
 
 
 class RepairOptions(Options, total=False):
+    """The keywords of `Multiverse.repair`."""
+
     proposer: Any
     candidates: Sequence[Given | Sequence[Given]] | None
     guard: RunLike | Iterable[RunLike] | None

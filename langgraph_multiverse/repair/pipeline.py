@@ -25,6 +25,8 @@ class RepairSettings(NamedTuple):
 
 
 class ConfirmedFix(NamedTuple):
+    """A fix that kept the guards passing and beat its control, with the evidence."""
+
     fix: Fix
     origin: Origin
     minimal: bool
@@ -33,6 +35,8 @@ class ConfirmedFix(NamedTuple):
 
 
 class CandidatePipeline:
+    """Takes one run's candidates through every check. `found` is the best so far, and `attempts` lists them all."""
+
     def __init__(self, evaluator: FixEvaluator, guards: Sequence[FixEvaluator], settings: RepairSettings) -> None:
         self.found: ConfirmedFix | None = None
         self.attempts: list[Attempt] = []

@@ -29,6 +29,8 @@ QUICK, THOROUGH = (0.08, 24), (0.03, 100)
 
 
 class RunSearch:
+    """Finds candidate fixes for one failed run, cheapest first, and hands them to its pipeline."""
+
     def __init__(self, evaluator: FixEvaluator, guards: Sequence[FixEvaluator], settings: RepairSettings) -> None:
         self.evaluator = evaluator
         self.attribution: Attribution | None = None

@@ -28,7 +28,9 @@ from langgraph_multiverse.sync_async import Work, blocking
 
 
 class Winner(NamedTuple):
-    case: RunSearch
+    """A confirmed fix, the search that found it, and how it did on each failed run."""
+
+    run_search: RunSearch
     found: ConfirmedFix
     trials: dict[str, Trial]
     """By thread id, its own run first."""
@@ -62,14 +64,16 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
     search = yield from rollouts.conduct(lambda: _Search(rollouts, outcomes, min_rate, settings).run())
     failed = search.failed
     fields = rollouts.findings() | {"thread_id": runs[0].thread_id, "min_rate": min_rate}
-    fields["attempts"] = tuple(attempt for case in search.cases for attempt in case.pipeline.attempts)
+    fields["attempts"] = tuple(
+        attempt for run_search in search.run_searches for attempt in run_search.pipeline.attempts
+    )
     if winner := search.winner:
         fields |= yield from _fixed(winner, failed, search.needs)
     else:
         # Attribution may have used up its part of the budget. If the whole ran out, `search.needs` says so.
         needs = [*search.needs, *(need for need in rollouts.needs if advice_of(need).code != "out_of_budget")]
         needs += [need for evaluator in failed for need in evaluator.stale_passes]
-        fields |= summaries.without_fix(search.cases, needs, settings)
+        fields |= summaries.without_fix(search.run_searches, needs, settings)
     mended = winner.mended if winner else ()
     unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]
     result = Repair.model_validate(fields | {"mended": mended, "unmended": unmended, "cost": rollouts.cost})
@@ -86,7 +90,7 @@ class _Search:
         self, rollouts: Rollouts, outcomes: Mapping[Run, Outcome], min_rate: float, settings: RepairSettings
     ) -> None:
         evaluators = {run: FixEvaluator(rollouts, run, min_rate, settings.allow) for run in outcomes}
-        self.cases: list[RunSearch] = []
+        self.run_searches: list[RunSearch] = []
         self.needs = [outcome.need for outcome in outcomes.values() if outcome.need]
         self.failed = [evaluator for run, evaluator in evaluators.items() if outcomes[run].passed is False]
         self._guards = [evaluator for run, evaluator in evaluators.items() if outcomes[run].passed]
@@ -96,7 +100,9 @@ class _Search:
 
     @property
     def winner(self) -> Winner | None:
-        return min(self._winners, key=lambda w: (-len(w.mended), w.case.evaluator.order(w.found.fix)), default=None)
+        return min(
+            self._winners, key=lambda w: (-len(w.mended), w.run_search.evaluator.order(w.found.fix)), default=None
+        )
 
     def run(self) -> Work[Self]:
         try:
@@ -112,16 +118,16 @@ class _Search:
             if any(evaluator.run.thread_id in winner.mended for winner in self._winners):
                 continue
             # A fix for one run only could not beat the one in hand.
-            case = RunSearch(
+            run_search = RunSearch(
                 evaluator, self._guards, self._settings._replace(scope="agent") if self._winners else self._settings
             )
-            self.cases.append(case)
+            self.run_searches.append(run_search)
             try:
-                yield from case.solve()
+                yield from run_search.solve()
             finally:
-                self.needs += case.needs
-                if found := case.pipeline.found:
-                    self._winners.append(Winner(case, found, {evaluator.run.thread_id: found.trial}))
+                self.needs += run_search.needs
+                if found := run_search.pipeline.found:
+                    self._winners.append(Winner(run_search, found, {evaluator.run.thread_id: found.trial}))
             for other in self.failed if found and scope_of(found.fix) == "agent" else ():
                 if other is not evaluator:
                     evaluator.rollouts.phase = f"trying the fix on {other.run.thread_id}"
@@ -130,7 +136,7 @@ class _Search:
 
 
 def _fixed(winner: Winner, failed: Sequence[FixEvaluator], needs: Sequence[str]) -> Work[dict[str, Any]]:
-    evaluator, found = winner.case.evaluator, winner.found
+    evaluator, found = winner.run_search.evaluator, winner.found
     rollouts, arm, engine = evaluator.rollouts, evaluator.arm(found.fix), evaluator.rollouts.engine
     passing = yield from rollouts.keep_passing(arm, "fix")
     if passing and passing.branch_id:
@@ -156,7 +162,7 @@ def _fixed(winner: Winner, failed: Sequence[FixEvaluator], needs: Sequence[str])
         "diff": diff(edits),
         "trials": trials,
         "guards": found.guards,
-        "attribution_id": winner.case.attribution and winner.case.attribution.id,
+        "attribution_id": winner.run_search.attribution and winner.run_search.attribution.id,
         "passing": passing,
         "passing_thread_id": passing and passing.thread_id,
     }

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, evidence_above, pair_evidence, tally
+from langgraph_multiverse.analysis.stats.comparison import Prior, SequentialTest
+from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, evidence_above, tally
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.repair import Result
 
@@ -15,6 +16,13 @@ HOPELESS = 0.05
 MAX_ROLLOUTS = 200
 MAX_SCREENED = 30
 PAIRS_FOR_A_TIE, TIE = 40, 0.05
+GUARD_PAIRS = 60
+GUARD_MARGIN = 0.25
+"""A guard that fails now and then by itself holds if the fix is shown to cost it less than this."""
+_SCREENED_FIX = Prior(0.97, 8)
+"""A fix is confirmed only after it has passed a screen of about that many rollouts."""
+_GUARD_ALONE, _GUARD_WITH_FIX = Prior(0.8, 16), Prior(0.35, 16)
+"""For a guard on which the fix has failed a screen. Chosen by simulation, to settle the question in few rollouts."""
 
 
 class Screen(NamedTuple):
@@ -49,29 +57,28 @@ class Confirmation:
     expected_control: float = 0.3
     patched: list[Passed] = field(default_factory=list)
     control: list[Passed] = field(default_factory=list)
-    wealth: float = 1.0
-    _pairs: int = 0
+
+    def __post_init__(self) -> None:
+        self._test = SequentialTest(self.share)
+        self.observe([], [])
 
     @property
     def p_value(self) -> float:
-        return min(1.0, 1 / (self.wealth * self.share))
+        return self._test.p_value
 
     def observe(self, patched: Sequence[Passed], control: Sequence[Passed]) -> None:
         self.patched += patched
         self.control += control
-        while self._pairs < min(len(self.patched), len(self.control)) and self.p_value > ALPHA:
-            at = self._pairs
-            self.wealth *= pair_evidence(self.patched[at], self.control[at], *self._bet())
-            self._pairs += 1
+        pairs = [*zip(self.patched, self.control, strict=False)][self._test.pairs :]
+        self._test.learn(pairs, _SCREENED_FIX, Prior(self.expected_control, 3))
 
     def wanted(self, width: int) -> tuple[int, int]:
         """How many more patched and control rollouts to draw: no more than the best of luck would need."""
         counts = tally(self.patched)
         more = next((n for n in range(width) if self._exceeds(counts + Tally(passes=n))), width)
-        if self.p_value <= ALPHA:
+        if self._test.is_won:
             return more, 0
-        gain = math.log(pair_evidence(True, False, *self._bet()))
-        pairs = min(math.ceil(-math.log(ALPHA * self.wealth * self.share) / max(gain, 0.01)), width)
+        pairs = min(self._test.pairs_to_win(), width)
         # The control waits until the rate is shown, so that a weak candidate costs none.
         return (more, 0) if more else (max(0, len(self.control) + pairs - len(self.patched)), pairs)
 
@@ -84,10 +91,10 @@ class Confirmation:
             if counts.undecided and evidence_above(hopeful, self.min_rate) > HOPELESS:
                 return "undecided"
             return "weak" if counts.total < MAX_ROLLOUTS else "unsettled"
-        if self.p_value <= ALPHA:
+        if self._test.is_won:
             return "fixed"
         lead = counts.passes / counts.total - 1 + control.fails / max(control.total, 1)
-        tied = self.wealth < HOPELESS or (control.total >= PAIRS_FOR_A_TIE and lead < TIE)
+        tied = self._test.wealth < HOPELESS * self.share or (control.total >= PAIRS_FOR_A_TIE and lead < TIE)
         if not tied and control.total < MAX_ROLLOUTS:
             return None
         return "undecided" if control.undecided else "no_better" if tied else "unsettled"
@@ -95,8 +102,16 @@ class Confirmation:
     def _exceeds(self, counts: Tally) -> bool:
         return evidence_above(counts, self.min_rate) * self.share >= 1 / RATE_ALPHA
 
-    def _bet(self) -> tuple[float, float]:
-        """From the pairs already settled, and from what was known beforehand."""
-        pairs = self._pairs
-        patched = (self.patched[:pairs].count(True) + 7.76) / (pairs + 8)
-        return patched, (pairs - self.control[:pairs].count(False) + 3 * self.expected_control) / (pairs + 3)
+
+def guard_result(patched: list[Passed], control: list[Passed]) -> Result | None:
+    """Whether a passing run does as well with a fix as without. None if that takes more rollouts."""
+    counts, pairs = tally(patched), min(len(patched), len(control))
+    harm = SequentialTest()
+    harm.learn(zip(control, patched, strict=False), _GUARD_ALONE, _GUARD_WITH_FIX)
+    if harm.is_won:
+        return "breaks_guard"
+    if counts.undecided > max(counts.fails, counts.passes / 4):
+        return "undecided"
+    if pairs and contrast(counts, tally(control), 2 * ALPHA).low > -GUARD_MARGIN:
+        return "fixed"
+    return "unsettled" if pairs >= GUARD_PAIRS else None

@@ -31,8 +31,8 @@ def of_fix(
     return " ".join(sentences)
 
 
-def without_fix(cases: Sequence[RunSearch], needs: Sequence[str], settings: RepairSettings) -> dict[str, Any]:
-    attempts = [attempt for case in cases for attempt in case.pipeline.attempts]
+def without_fix(searches: Sequence[RunSearch], needs: Sequence[str], settings: RepairSettings) -> dict[str, Any]:
+    attempts = [attempt for search in searches for attempt in search.pipeline.attempts]
     doubts = [attempt.note for attempt in attempts if attempt.result == "undecided"]
     doubts += [
         f"{' + '.join(map(str, attempt.interventions)):.300}: " + attempt.note
@@ -40,12 +40,17 @@ def without_fix(cases: Sequence[RunSearch], needs: Sequence[str], settings: Repa
         if attempt.result == "unsettled"
     ]
     open_questions = tuple(dict.fromkeys([*needs, *doubts]))[:8]
-    if not cases and not open_questions:
+    if not searches and not open_questions:
         return {"verdict": "no_fix", "summary": "The run passes the verifier: there is nothing to repair."}
-    found = cases[0].attribution if cases else None
-    steps = open_questions or _next_steps(cases[0], settings)
+    found = searches[0].attribution if searches else None
+    steps = open_questions or _next_steps(searches[0], settings)
     opening = "No fix could be confirmed." if open_questions else "No fix was found."
-    sentences = [opening, found.summary if found and found.verdict != "inconclusive" else "", _tried(cases), steps[0]]
+    sentences = [
+        opening,
+        found.summary if found and found.verdict != "inconclusive" else "",
+        _tried(searches),
+        steps[0],
+    ]
     return {
         "verdict": "inconclusive" if open_questions else "no_fix",
         "summary": joined(" ", filter(None, sentences)),
@@ -54,22 +59,22 @@ def without_fix(cases: Sequence[RunSearch], needs: Sequence[str], settings: Repa
     }
 
 
-def _tried(cases: Sequence[RunSearch]) -> str:
-    origins = Counter(attempt.origin for case in cases for attempt in case.pipeline.attempts)
+def _tried(searches: Sequence[RunSearch]) -> str:
+    origins = Counter(attempt.origin for search in searches for attempt in search.pipeline.attempts)
     parts = [_counted(origins[origin], name) for origin, name in _ORIGINS.items() if origins[origin]]  # type: ignore[index]
-    searches = [search for case in cases for search in case.searches if search.groups]
-    if searches:
-        groups, masks = sum(search.groups for search in searches), sum(len(search.masks) for search in searches)
+    masked = [each for search in searches for each in search.searches if each.groups]
+    if masked:
+        groups, masks = sum(each.groups for each in masked), sum(len(each.masks) for each in masked)
         parts.append(f"{_counted(groups, 'group')} of {_counted(masks, 'mask')}")
     return f"Tried: {', '.join(parts)}." if parts else ""
 
 
-def _next_steps(case: RunSearch, settings: RepairSettings) -> tuple[str, ...]:
-    steps, results = [], {attempt.result: attempt for attempt in case.pipeline.attempts}
-    culprit, answer = case.attribution and case.attribution.culprit, final_answer(case.evaluator.run)
+def _next_steps(search: RunSearch, settings: RepairSettings) -> tuple[str, ...]:
+    steps, results = [], {attempt.result: attempt for attempt in search.pipeline.attempts}
+    culprit, answer = search.attribution and search.attribution.culprit, final_answer(search.evaluator.run)
     if "breaks_guard" in results:
         steps.append(results["breaks_guard"].note + " Look for a narrower change that spares it.")
-    if "no_better" in results or case.evaluator.background() >= case.evaluator.min_rate:
+    if "no_better" in results or search.evaluator.background() >= search.evaluator.min_rate:
         steps.append("The run mostly passes when it is only redone, so a retry may be all that it needs.")
     if culprit and answer and culprit.index == answer.step:
         steps.append("The slip is in the final answer, which a repair never writes. Change the prompt or the model.")

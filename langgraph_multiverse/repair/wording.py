@@ -15,6 +15,8 @@ SAME_SENTENCE = 0.6
 
 
 class Piece(NamedTuple):
+    """A stretch of text before and after an edit."""
+
     old: str
     new: str
 

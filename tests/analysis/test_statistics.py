@@ -5,7 +5,8 @@ import pytest
 from scipy.stats import binomtest
 
 from langgraph_multiverse.analysis.stats import statistics
-from langgraph_multiverse.analysis.stats.statistics import contrast, pair_evidence, rate, running_rate, tally
+from langgraph_multiverse.analysis.stats.comparison import pair_evidence
+from langgraph_multiverse.analysis.stats.statistics import contrast, rate, running_rate, tally
 from langgraph_multiverse.records.analysis import Tally
 
 
@@ -43,20 +44,17 @@ def test_the_interval_of_a_difference_covers_the_truth(first, second):
 
 
 def test_evidence_for_a_false_claim_seldom_reaches_20_however_often_one_looks():
-    rng, fooled = random.Random(0), [0, 0, 0]
+    rng, fooled = random.Random(0), [0, 0]
     for _ in range(300):
-        one, other, looks = flips(rng, 0.7, 60), flips(rng, 0.7, 60), range(2, 61, 3)
+        one, looks = flips(rng, 0.7, 60), range(2, 61, 3)
         fooled[0] += any(statistics.evidence_above(tally(one[:count]), 0.7) >= 20 for count in looks)
         fooled[1] += any(statistics.evidence_below(tally(one[:count]), 0.7) >= 20 for count in looks)
-        fooled[2] += any(statistics.evidence_better(one[:count], other[:count]) >= 20 for count in looks)
     assert max(fooled) <= 15
 
 
 def test_evidence_for_a_true_claim_grows_but_not_from_undecided_rollouts():
     assert statistics.evidence_above(Tally(passes=20), 0.7) > 20 > statistics.evidence_above(Tally(undecided=20), 0.7)
     assert statistics.evidence_below(Tally(fails=8), 0.5) > 20 > statistics.evidence_below(Tally(undecided=8), 0.5)
-    assert statistics.evidence_better([True] * 7, [False] * 7) > 20
-    assert statistics.evidence_better([True] * 7, [None] * 7) == pytest.approx(1)
 
 
 def test_no_bet_on_a_pair_gains_unless_the_first_arm_is_better():

@@ -18,6 +18,8 @@ from langgraph_multiverse.sync_async import Work
 
 
 class AnalysedRun:
+    """A recorded run with its verifier and policy. It makes the run's arms and judges their rollouts."""
+
     def __init__(
         self,
         run: Run,

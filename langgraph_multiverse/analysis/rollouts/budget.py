@@ -38,6 +38,8 @@ class Reading(NamedTuple):
 
 
 class BudgetMeter:
+    """Counts an analysis's live calls, tokens and seconds, and stops a rollout that would pass the budget."""
+
     def __init__(self, budget: Budget, largest_call: int = 0) -> None:
         self.budget = budget
         self.calls = 0

@@ -42,6 +42,8 @@ class _Page:
 
 
 class RolloutCache:
+    """One thread's stored outcomes, by arm, so that an analysis need not pay for them again."""
+
     def __init__(self, store: Any, thread_id: str, *, reuse: bool) -> None:
         self._store = store
         self._thread_id = thread_id

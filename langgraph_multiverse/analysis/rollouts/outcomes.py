@@ -35,6 +35,8 @@ class Arm:
 
 
 class Outcome(Record):
+    """How one rollout ended. This, and not the rollout, is stored for later analyses."""
+
     passed: bool | None = None
     """None if undecided."""
     score: float | None = None

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class TaskPool(Generic[K, T]):
+    """Pieces of work that are under way, each known by a key."""
+
     def __init__(self, size: int) -> None:
         self._pool = futures.ThreadPoolExecutor(size, thread_name_prefix="rollout")
         self._running: dict[Any, K] = {}

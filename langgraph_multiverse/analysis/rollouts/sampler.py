@@ -43,12 +43,16 @@ class OutOfBudget(MultiverseError):
 
 
 class _StartOver(Exception):
+    """The stored rollouts will not do, so the analysis begins again without them."""
+
     def __init__(self, *, outdated: bool) -> None:
         self.outdated = outdated
         """Whether new rollouts contradict the stored ones."""
 
 
 class Rollouts:
+    """The rollouts of one analysis: `check` a run, name an `arm` of it, and `draw` outcomes within the budget."""
+
     def __init__(
         self,
         engine: Engine,

@@ -31,7 +31,7 @@ from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking, run_sync, twin
 
 ATTEMPTS = 3
-_STAGING = threading.Lock()
+_RUNNERS_LOCK = threading.Lock()
 
 
 class WorkerLost(Exception):
@@ -70,6 +70,8 @@ class Site:
 
 @dataclass(frozen=True)
 class RolloutJob:
+    """One rollout as it is sent to an executor, with the part of the budget that it may spend."""
+
     site: Site | Recipe
     rollout: dict[str, Any]
     loan: Budget
@@ -82,8 +84,8 @@ class RolloutJob:
         if isinstance(self.site, Site):
             rolled = run_sync(self.site.runner.rollout(**self.rollout, meter=meter))
         else:
-            with _STAGING:
-                runner = _stage(self.site)
+            with _RUNNERS_LOCK:
+                runner = _runner_for(self.site)
             rolled = run_sync(runner.rollout(**self.rollout, meter=meter)).model_copy(update={"tree": None})
         return rolled, meter.reading
 
@@ -93,6 +95,8 @@ class RolloutJob:
 
 
 class Workers:
+    """Runs rollouts on the user's executor, and charges what they spend to the analysis's budget."""
+
     def __init__(self, executor: Executor, engine: Engine, meter: BudgetMeter, concurrency: int) -> None:
         self._executor, self._engine, self._meter, self._concurrency = executor, engine, meter, concurrency
         self._sites: dict[Run, Site] = {}
@@ -135,7 +139,7 @@ def _result_of(future: Future[tuple[Run, Reading]]) -> Work[tuple[Run, Reading]]
 
 
 @lru_cache(maxsize=4)
-def _stage(recipe: Recipe) -> RolloutRunner:
+def _runner_for(recipe: Recipe) -> RolloutRunner:
     try:
         found = pkgutil.resolve_name(recipe.graph)
     except (ImportError, AttributeError, ValueError) as error:

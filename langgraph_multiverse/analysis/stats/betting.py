@@ -4,12 +4,8 @@ Every bet is placed before its rollouts are seen, and all are staked from one pu
 no more than its stake. So the chance that any innocent decision's wealth ever reaches 1/alpha is at most alpha.
 """
 
-from dataclasses import dataclass, field
-
-from langgraph_multiverse.analysis.stats.statistics import Passed, pair_evidence
-
-Bet = tuple[float, float]
-"""The pass rates that are expected with the decision made otherwise, and with it kept."""
+from langgraph_multiverse.analysis.stats.comparison import SequentialTest
+from langgraph_multiverse.analysis.stats.statistics import Passed
 
 STANDING, STANDING_BET = 0.3, (0.5, 0.06)
 """The part of the purse that is spread over all decisions from the start. False leads cannot use it up."""
@@ -18,53 +14,40 @@ STAKE = 0.8
 REFUND = 0.9
 
 
-@dataclass
-class Account:
-    stake: float = 0.0
-    wealth: float = 0.0
-    bet: Bet = STANDING_BET
-    otherwise: list[Passed] = field(default_factory=list)
-    kept: list[Passed] = field(default_factory=list)
-    """Both hold the rollouts that still wait for a partner."""
-    bets: list[Bet] = field(default_factory=list)
-    """For each of those, the bet that stood before it was seen."""
-
-    def add(self, passed: Passed, *, kept: bool) -> None:
-        (arm := self.kept if kept else self.otherwise).append(passed)
-        if len(arm) > len(self.bets):
-            self.bets.append(self.bet)
-        if self.otherwise and self.kept:
-            self.wealth *= pair_evidence(self.otherwise.pop(0), self.kept.pop(0), *self.bets.pop(0))
-
-
 class Bets:
+    """The purse, and two sequential tests for each decision: a standing one, and one for when it is the suspect."""
+
     def __init__(self, n: int) -> None:
         self.suspect: int | None = None
-        self.named = [Account() for _ in range(n)]
+        self.named = [SequentialTest(0.0, STANDING_BET) for _ in range(n)]
         """These grow only while their decision is the suspect."""
-        self._standing = [Account(wealth=STANDING / n) for _ in range(n)]
+        self._standing = [SequentialTest(STANDING / n, STANDING_BET) for _ in range(n)]
+        self._stakes = [0.0] * n
         self._purse = 1 - STANDING
 
     def wealth(self, decision: int) -> float:
         return self.named[decision].wealth + self._standing[decision].wealth
 
+    def pairs_to_win(self, decision: int) -> int:
+        return self.named[decision].pairs_to_win(self._standing[decision].wealth)
+
     def name(self, suspect: int | None) -> None:
         if suspect is not None and suspect != self.suspect:
-            for account in self.named:
-                self._move(-REFUND * min(account.stake, account.wealth), account)
+            for decision, test in enumerate(self.named):
+                self._move(-REFUND * min(self._stakes[decision], test.wealth), decision)
             # A rollout that still waits for a partner has been seen, so new money cannot ride on it.
-            self.named[suspect] = Account(self.named[suspect].stake, self.named[suspect].wealth)
-            self._move(STAKE * self._purse, self.named[suspect])
+            self.named[suspect] = SequentialTest(self.named[suspect].wealth, STANDING_BET)
+            self._move(STAKE * self._purse, suspect)
         self.suspect = suspect
 
     def observe(self, fork: int, departed: int, passed: Passed) -> None:
         """A rollout kept the decision before its fork and each that it repeated, and made the next otherwise."""
         for decision in range(max(fork - 1, 0), min(departed + 1, len(self.named))):
-            self._standing[decision].add(passed, kept=decision < departed)
+            self._standing[decision].add(passed, control=decision < departed)
             if decision == self.suspect:
-                self.named[decision].add(passed, kept=decision < departed)
+                self.named[decision].add(passed, control=decision < departed)
 
-    def _move(self, amount: float, account: Account) -> None:
-        account.stake += amount
-        account.wealth += amount
+    def _move(self, amount: float, decision: int) -> None:
+        self._stakes[decision] += amount
+        self.named[decision].wealth += amount
         self._purse -= amount

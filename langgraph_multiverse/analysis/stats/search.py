@@ -3,7 +3,6 @@
 Decisions are numbered 0 to n - 1. Fork j keeps the decisions before j and redoes the rest.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -13,7 +12,7 @@ from scipy.special import entr
 
 from langgraph_multiverse.analysis.stats.betting import Bets
 from langgraph_multiverse.analysis.stats.curves import Floats, sample_curves
-from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, pair_evidence, tally
+from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, tally
 from langgraph_multiverse.records.analysis import Estimate, Tally
 
 CURVES = 1000
@@ -34,6 +33,8 @@ Verdict = Literal["culprit", "systematic", "diffuse", "inconclusive"]
 
 
 class Sample(NamedTuple):
+    """One rollout: where it started, where it left the run, and how it ended."""
+
     fork: int
     departed: int
     """The first decision that came out differently from the run's; n if none did."""
@@ -46,6 +47,8 @@ def reached(samples: Sequence[Sample], fork: int) -> Tally:
 
 
 class Belief(NamedTuple):
+    """Success curves that could have given the samples so far, and the verdict that each would mean."""
+
     curves: Floats
     labels: NDArray[np.intp]
     """What each curve would mean: the culprit's number, n for diffuse or n + 1 for systematic."""
@@ -70,6 +73,8 @@ class Belief(NamedTuple):
 
 
 class Search:
+    """Chooses the forks to roll out next, and settles on a verdict. Call `plan` and `observe` in turn."""
+
     def __init__(self, prices: Sequence[float], *, seed: int = 0, greedy: bool = False) -> None:
         """`prices` gives the expected live calls of each fork, 0 to n. `greedy` means temperature 0."""
         self.n = len(prices) - 1
@@ -174,11 +179,10 @@ class Search:
     def _confirming_forks(self, decision: int, width: int) -> list[int]:
         """About as many rollouts as would win the bet."""
         test, repeat = self._bets.named[decision], self._repeat_rate(decision)
-        missing = -math.log(ALPHA * max(self._bets.wealth(decision), 1e-9))
-        pairs = max(1, math.ceil(missing / max(math.log(pair_evidence(True, False, *test.bet)), 0.01)))
+        pairs = self._bets.pairs_to_win(decision)
         # A redo that repeats the decision is a rollout of the kept arm.
         forks: list[int] = []
-        arms = [float(len(test.otherwise)), float(len(test.kept))]
+        arms = [float(len(test.waiting)), float(len(test.waiting_controls))]
         while len(forks) < width and (width > THRIFTY or min(arms) < pairs):
             keep = arms[0] > arms[1]
             forks.append(decision + keep)

@@ -1,4 +1,4 @@
-"""Intervals and sequential tests, as pure functions of counts.
+"""Intervals, and sequential tests of one rate, as pure functions of counts.
 
 An undecided rollout always counts against whatever is being claimed. Each `evidence_*` function returns an
 e-value: if its claim is false, the chance that it ever reaches 1/alpha is at most alpha, however often one
@@ -68,25 +68,6 @@ def evidence_above(counts: Tally, bar: float) -> float:
 def evidence_below(counts: Tally, bar: float) -> float:
     """That the pass rate is below `bar`."""
     return _evidence(counts.fails, counts.passes + counts.undecided, 1 - bar)
-
-
-def evidence_better(first: Iterable[Passed], second: Iterable[Passed]) -> float:
-    """That `first` passes more often than `second`: a sign test on rollouts paired in the order drawn."""
-    pairs = [(one is True, other is not False) for one, other in zip(first, second, strict=False)]
-    return _evidence(pairs.count((True, False)), pairs.count((False, True)), 0.5)
-
-
-def pair_evidence(first: Passed, second: Passed, first_rate: float, second_rate: float) -> float:
-    """What one more pair multiplies the e-value by, for the claim that the first arm passes more often.
-
-    The rates are a bet, placed before the pair was seen. A poor one costs power, never validity: against their
-    midpoint, the expected factor is at most 1 for any two true rates in the other order.
-    """
-    if first_rate <= second_rate:
-        return 1.0
-    middle = (first_rate + second_rate) / 2
-    one = first_rate / middle if first is True else (1 - first_rate) / (1 - middle)
-    return one * ((1 - second_rate) / (1 - middle) if second is False else second_rate / middle)
 
 
 def odds_of_change(before: Tally, after: Tally) -> float:
