@@ -70,3 +70,6 @@ from .records.validation import Case as Case
 from .records.validation import Validation as Validation
 from .repair.fix_file import FixFile as FixFile
 from .saver import MultiverseSaver as MultiverseSaver
+from .worlds import folder_copy as folder_copy
+from .worlds import postgres_copy as postgres_copy
+from .worlds import sqlite_copy as sqlite_copy

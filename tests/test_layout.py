@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     ["advice"],
     ["errors", "sync_async", "compat"],
-    ["hashing"],
+    ["hashing", "worlds"],
     ["render"],
     ["records"],
     ["store"],

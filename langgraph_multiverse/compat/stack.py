@@ -87,3 +87,28 @@ def is_user_module(name: str, file: str | None) -> bool:
         return True
     installed = {"site-packages", "dist-packages"}.intersection(PurePath(file).parts)
     return not installed and not file.startswith(_STANDARD_LIBRARY)
+
+
+def runs_within(modules: tuple[str, ...], functions: frozenset[str] = frozenset()) -> bool:
+    """Whether the running task is inside one of these functions, or a module whose name, plus a dot, starts so."""
+    return any(
+        f"{module_of(frame)}.".startswith(modules) or frame.f_code.co_name in functions
+        for frame in callers(sys._getframe(1))
+    )
+
+
+def library_locals(module: str, function: str) -> Mapping[str, Any] | None:
+    """The variables of a library's function that the running task is inside, or None if it is not."""
+    for frame in callers(sys._getframe(1)):
+        if frame.f_code.co_qualname == function and module_of(frame).partition(".")[0] == module:
+            return frame.f_locals
+    return None
+
+
+def called_by_library() -> bool:
+    """Whether the nearest caller that is neither Python's nor ours is an installed package's code."""
+    for frame in callers(sys._getframe(1)):
+        package = module_of(frame).partition(".")[0]
+        if package not in sys.stdlib_module_names and package != "langgraph_multiverse":
+            return not is_user_code(frame)
+    return False

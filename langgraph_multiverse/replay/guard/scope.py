@@ -3,14 +3,18 @@
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
+from langgraph_multiverse.replay.guard.resources import Resource
+
 
 class Action(NamedTuple):
     """Something that code is about to do outside the process."""
 
     description: str
-    """Such as "a connection to db:5432". It names no more than hosts and programs: the rest may hold credentials."""
+    """Such as "a connection to db:5432". It names only hosts, files and programs: the rest may hold credentials."""
     by_handler: bool = False
     """The code is a callback handler's."""
+    resources: tuple[Resource, ...] = ()
+    """All that it touches. Empty where that cannot be known, as for a subprocess."""
 
     def __str__(self) -> str:
         return self.description
