@@ -92,17 +92,17 @@ def test_sqlites_other_ways_of_writing_are_stopped(tmp_path):
                 write()
 
 
-@pytest.mark.parametrize("connect", [sqlite3.connect, duckdb.connect])
-def test_reading_a_local_database_and_working_in_ones_own_pass(connect, tmp_path):
-    with closing(connect(str(tmp_path / "db"))) as db:
+@pytest.mark.parametrize("driver", [sqlite3, duckdb])
+def test_reading_a_local_database_and_working_in_ones_own_pass(driver, tmp_path):
+    with closing(driver.connect(str(tmp_path / "db"))) as db:
         db.execute(CREATE)
 
     def work():
-        with closing(connect(str(tmp_path / "db"))) as db, closing(connect(":memory:")) as own:
+        with closing(driver.connect(str(tmp_path / "db"))) as db, closing(driver.connect(":memory:")) as own:
             db.execute(f"WITH n AS ({COUNT}) SELECT * FROM n").fetchall()
             db.execute("PRAGMA table_info('debits')").fetchall()
             db.execute("CREATE TEMP TABLE notes (n INT)")
-            if connect is sqlite3.connect:
+            if driver is sqlite3:
                 db.executescript("PRAGMA foreign_keys = ON; CREATE TABLE IF NOT EXISTS debits (n INT)")
             own.execute(CREATE)
             own.cursor().execute(INSERT)
@@ -124,7 +124,7 @@ DUCKDB = {
 def test_a_write_to_duckdb_is_stopped(way, tmp_path):
     with duckdb.connect(tmp_path / "db") as db:
         db.execute(CREATE)
-        assert_stopped(lambda: DUCKDB[way](db), lambda: db.execute(COUNT).fetchone()[0])
+        assert_stopped(lambda: DUCKDB[way](db), lambda: db.execute(COUNT).fetchall()[0][0])
 
 
 def test_duckdb_writes_no_file_even_from_a_replays_own_database(tmp_path):
