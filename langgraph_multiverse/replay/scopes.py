@@ -20,6 +20,10 @@ class ReplayScope:
     def __init__(self, replay: ReplayState) -> None:
         self.replay = replay
 
+    @property
+    def isolated(self) -> bool:
+        return self.replay.plan.isolated
+
     def outbound(self, action: Action) -> None:
         if action.by_handler and self.replay.plan.isolated:
             # An ordinary error, which LangChain logs: a handler only watches, so the replay goes on without it.

@@ -9,6 +9,8 @@ from tests.support.shapes import World
 
 
 class Allowing:
+    isolated = True
+
     def __init__(self, allowed):
         self.allowlist = Allowlist(allowed)
 

@@ -12,7 +12,7 @@ from langgraph_multiverse.compat.drivers import duckdb_connection
 from langgraph_multiverse.replay.guard import files
 from langgraph_multiverse.replay.guard.gates import Describe, Function, Patches, Wrapper, ask, gate, methods
 from langgraph_multiverse.replay.guard.resources import Handle, Resource, file_at
-from langgraph_multiverse.replay.guard.scope import SCOPE, Action
+from langgraph_multiverse.replay.guard.scope import Action, is_isolated
 from langgraph_multiverse.replay.guard.scratch import is_scratch
 
 _READS = frozenset({"SELECT", "TRANSACTION", "SET", "VARIABLE_SET", "PRAGMA", "LOAD", "PREPARE"})
@@ -96,7 +96,7 @@ def _note_connection(connect: Function) -> Function:
     def noted(database: Any = ":memory:", *args: Any, **kwargs: Any) -> Any:
         ask(_new_file, database)
         connection = connect(database, *args, **kwargs)
-        if SCOPE.get() is not None and database in ("", ":memory:"):
+        if is_isolated() and database in ("", ":memory:"):
             _memories[connection] = None
         return connection
 

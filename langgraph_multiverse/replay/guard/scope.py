@@ -23,6 +23,10 @@ class Action(NamedTuple):
 class GuardScope(Protocol):
     """Decides what the code that is running now may do."""
 
+    @property
+    def isolated(self) -> bool:
+        """False where the code runs for real, as in a resume. Its temporary files are then no replay's own."""
+
     def outbound(self, action: Action) -> None:
         """Return to allow the action, or raise to stop it."""
 
@@ -33,3 +37,9 @@ class Stopped(BaseException):
 
 SCOPE: ContextVar[GuardScope | None] = ContextVar("multiverse_guard_scope", default=None)
 """While this holds None, nothing is guarded."""
+
+
+def is_isolated() -> bool:
+    """Whether what the running code makes belongs to a replay, so that replays may change it."""
+    scope = SCOPE.get()
+    return scope is not None and scope.isolated

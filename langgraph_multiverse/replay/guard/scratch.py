@@ -7,7 +7,7 @@ from pathlib import Path
 from langgraph_multiverse.compat.stack import called_by_library, library_locals, runs_within
 from langgraph_multiverse.replay.guard.gates import within
 from langgraph_multiverse.replay.guard.resources import file_at
-from langgraph_multiverse.replay.guard.scope import SCOPE
+from langgraph_multiverse.replay.guard.scope import is_isolated
 
 _LOGGERS = ("logging.", "loguru.", "structlog.", "warnings.", "coverage.", "pdb.")
 _CACHES = (
@@ -35,7 +35,7 @@ def note_temporary(name: str | bytes) -> None:
     One that stays behind in a folder of the user's is not noted, so it is stopped: that is how an atomic write starts.
     """
     global _next_sweep
-    if SCOPE.get() is None:
+    if not is_isolated():
         return
     path = file_at(name)
     if path.parent == file_at(within(None, tempfile.gettempdir)) or _deletes_itself():

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from langgraph_multiverse.replay.guard import files
 from langgraph_multiverse.replay.guard.gates import Describe, Function, Patches, gate
 from langgraph_multiverse.replay.guard.resources import Handle, Resource, file_at
-from langgraph_multiverse.replay.guard.scope import SCOPE, Action
+from langgraph_multiverse.replay.guard.scope import Action, is_isolated
 from langgraph_multiverse.replay.guard.scratch import is_scratch
 
 _START = re.compile(r"(?:\s|;|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
@@ -34,7 +34,7 @@ _opened_in_replay: set[int] = set()
 
 def _note_connection(connection: sqlite3.Connection) -> None:
     # A connection takes no weak reference. But each new one comes by here, so an id that is used again is put right.
-    (_opened_in_replay.discard if SCOPE.get() is None else _opened_in_replay.add)(id(connection))
+    (_opened_in_replay.add if is_isolated() else _opened_in_replay.discard)(id(connection))
 
 
 def _rows(connection: sqlite3.Connection, sql: str, parameters: Any = ()) -> list[Any]:
