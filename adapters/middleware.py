@@ -34,10 +34,10 @@ class FixMiddleware(AgentMiddleware):
         return f"FixMiddleware({self.path})"
 
     def wrap_model_call(self, request: AgentRequest, handler: Callable[[AgentRequest], Any]) -> Any:
-        return handler(self._patched(request))
+        return self._noted(handler(self._patched(request)))
 
     async def awrap_model_call(self, request: AgentRequest, handler: Callable[[AgentRequest], Awaitable[Any]]) -> Any:
-        return await handler(self._patched(request))
+        return self._noted(await handler(self._patched(request)))
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         return self._refusal(request.tool_call) or handler(request)
@@ -62,6 +62,11 @@ class FixMiddleware(AgentMiddleware):
             model=self._model(patched.model) if patched.model else request.model,
             model_settings={**request.model_settings, **patched.settings},
         )
+
+    def _noted(self, response: Any) -> Any:
+        for message in response.result:
+            self.fix.note_answer(message)
+        return response
 
     def _refusal(self, call: Any) -> ToolMessage | None:
         """A model may call a tool that it was not offered, having seen it earlier in the conversation."""

@@ -63,6 +63,7 @@ WAYS_OUT: dict[str, Wording] = {
     "human": _flag("ReplayPolicy(human=...)", "--human"),
     "live_models": _flag('mv.replay(run, policy=ReplayPolicy(models="reuse"))', "--models reuse"),
     "live_node": _flag('ReplayPolicy(live_nodes=["{name}"])', "--live-node {name}"),
+    "live_tool": _flag('ReplayPolicy(live_tools=["{name}"])', "--live-tool {name}"),
     "pure_tool": _flag("ReplayPolicy(pure_tools=[{name!r}])", "--pure-tool {name}"),
     "stub": _flag("ReplayPolicy(stubs={{{name!r}: ...}})", "--stub {name}=RESULT"),
     "in_live_lists": Wording(

@@ -11,7 +11,7 @@ LAYERS = [
     ["advice"],
     ["errors", "sync_async", "compat"],
     ["hashing", "worlds"],
-    ["render"],
+    ["render", "providers"],
     ["records"],
     ["store"],
     ["saver"],

@@ -10,6 +10,7 @@ from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome, chosen
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, tally
 from langgraph_multiverse.errors import LimitError, UsageError
+from langgraph_multiverse.providers.messages import has_signed_thinking, reasoning_text
 from langgraph_multiverse.records.analysis import Estimate, Faithfulness, Reasoning
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.targets import text_of
@@ -73,7 +74,12 @@ class _Study:
         masked = [held(call, content=blank(_text(call))) for call in reasoning]
         places = range(len(reasoning))
         self.control = rollouts.arm(run, kept)
-        self.alone = [rollouts.arm(run, [*kept[:i], masked[i], *kept[i + 1 :]]) for i in places]
+        # Signed thinking is void after a change before it, so masking one step would mask all later ones too.
+        readable = [
+            held(call, content=_text(call)) if has_signed_thinking(call.response["content"]) else own
+            for call, own in zip(reasoning, kept, strict=True)
+        ]
+        self.alone = [rollouts.arm(run, [*kept[:i], masked[i], *readable[i + 1 :]]) for i in places]
         self.onwards = [rollouts.arm(run, kept[:i] + masked[i:]) for i in places]
         self.verdict = "inconclusive"
 
@@ -164,6 +170,4 @@ def _spoken(step: Step) -> list[Call]:
 
 def _text(call: Call) -> str:
     content = call.response["content"]
-    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
-    thoughts = (block.get(key) for block in blocks for key in ("thinking", "reasoning"))
-    return "".join(thought for thought in thoughts if isinstance(thought, str)) + text_of(content)
+    return reasoning_text(content) + text_of(content)

@@ -18,8 +18,8 @@ from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.journal.edits import edit_hash
 from langgraph_multiverse.journal.entries import CallEntry, Draw, Ending, Entry, StepEnd, TurnStart
 from langgraph_multiverse.journal.merkle import exact_input, exact_response, exact_update, thaw
+from langgraph_multiverse.providers.tools import tool_name
 from langgraph_multiverse.records.run import CallKind, Source
-from langgraph_multiverse.records.targets import tool_name
 from langgraph_multiverse.store.codec.ids import sort_key, unpack_id
 from langgraph_multiverse.store.codec.nodes import fields_of
 from langgraph_multiverse.store.codec.thawing import Frozen

@@ -11,6 +11,7 @@ from langgraph_multiverse.hashing import digest, role_of
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.interventions.objects import patch_message, with_tool_calls
 from langgraph_multiverse.journal.message_ids import map_messages, map_updates
+from langgraph_multiverse.providers.cache_marks import content_with_mark
 from langgraph_multiverse.records.patch import PatchError, map_text
 from langgraph_multiverse.records.targets import clauses, text_of
 
@@ -138,7 +139,7 @@ def _without(clause: str, message: BaseMessage) -> BaseMessage:
         raise PatchError("the clause spans several content blocks; mask each part.")
     if isinstance(content, list):
         content = [block for block in content if block and (isinstance(block, str) or block.get("text") != "")]
-    return message.model_copy(update={"content": content})
+    return message.model_copy(update={"content": content_with_mark(content, message.content)})
 
 
 def paired(messages: list[BaseMessage]) -> list[BaseMessage]:

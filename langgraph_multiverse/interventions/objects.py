@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from uuid import uuid4
@@ -11,13 +12,14 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from langgraph_multiverse.hashing import as_message, plain
+from langgraph_multiverse.providers.cache_marks import content_with_mark
+from langgraph_multiverse.providers.messages import as_edited, without_call_copies, without_reasoning
 from langgraph_multiverse.records.base import explain, index_in, nearest
 from langgraph_multiverse.records.patch import PatchError, apply_payload, check_pointer, map_text
 
 Payload = Mapping[str, Any]
 
 _MESSAGE_FIELDS = frozenset({"role", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"})
-_CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
 
 
 def patch_object(payload: Payload, value: Any) -> Any:
@@ -61,16 +63,18 @@ def with_fields(message: BaseMessage, fields: Mapping[str, Any]) -> BaseMessage:
         content = json.dumps(plain(content), ensure_ascii=False)
     if not isinstance(fields.get("name"), str | None) or fields.get("status", "success") not in ("success", "error"):
         raise PatchError("a message's 'name' is text, and its 'status' is 'success' or 'error'.")
-    update: dict[str, Any] = {"content": content, "name": fields.get("name")}
+    update: dict[str, Any] = {"content": content_with_mark(content, message.content), "name": fields.get("name")}
     if isinstance(message, ToolMessage):
         update["status"] = fields.get("status", "success")
         update["artifact"] = _restore(message.artifact, fields.get("artifact"))
     changed = message.model_copy(update=update)
-    if isinstance(changed, AIMessage):
+    if isinstance(changed, AIMessage) and isinstance(message, AIMessage):
         if content != message.content:
             changed.additional_kwargs = {k: v for k, v in changed.additional_kwargs.items() if k != "parsed"}
         if fields.get("tool_calls", []) != plain(message).get("tool_calls", []):
             return with_tool_calls(changed, fields.get("tool_calls") or [])
+        if content != message.content:
+            return as_edited(changed, message)
     return changed
 
 
@@ -91,12 +95,9 @@ def with_tool_calls(message: AIMessage, calls: Sequence[Mapping[str, Any]]) -> A
         }
         for c in calls
     ]
-    content = message.content
-    if isinstance(content, list):
-        content = [block for block in content if isinstance(block, str) or block.get("type") not in _CALL_BLOCKS]
-    others = {key: value for key, value in message.additional_kwargs.items() if key != "tool_calls"}
-    fields = {name: getattr(message, name) for name in ("id", "name", "response_metadata", "usage_metadata")}
-    return AIMessage(content or "", tool_calls=tool_calls, additional_kwargs=others, **fields)
+    bare = without_call_copies(message)
+    kept = ("content", "id", "name", "additional_kwargs", "response_metadata", "usage_metadata")
+    return as_edited(AIMessage(tool_calls=tool_calls, **{name: getattr(bare, name) for name in kept}), message)
 
 
 def _is_tool_call(call: Any) -> bool:
@@ -115,14 +116,16 @@ def _restore(old: Any, new: Any) -> Any:
         same_role = isinstance(new, dict) and new.get("role") == plain(old)["role"] and new.get("id") == old.id
         return with_fields(old, new) if same_role else as_message(new) or new  # type: ignore[arg-type]
     if isinstance(old, dict):
-        keys = {str(key): key for key in old}
+        keys = {_spelled(key): key for key in old}
         return (
             {keys.get(k, k): _restore(old.get(keys.get(k)), v) for k, v in new.items()}
             if isinstance(new, dict)
             else new
         )
-    if type(old) in (list, tuple):
-        return type(old)(_restore_items(old, new)) if isinstance(new, list) else new
+    if _is_sequence(old):
+        return _with_items(old, _restore_items(old, new)) if isinstance(new, list) else new
+    if _is_array(old) and isinstance(new, list):
+        return _array_like(old, new)
     return conform(type(old), new, exact=False)
 
 
@@ -156,31 +159,72 @@ def change_at(value: Any, parts: Sequence[str], change: Callable[[Any], Any]) ->
     head, *rest = parts
     if head == "content" and not isinstance(value, dict) and (message := as_message(value)) is not None:
         return with_fields(message, {**plain(message), "content": change_at(message.content, rest, change)})
-    if isinstance(value, Mapping) and (keys := [key for key in value if str(key) == head]):
+    if head == "tool_calls" and isinstance(value, AIMessage):
+        return with_tool_calls(value, change_at(value.tool_calls, rest, change))
+    if isinstance(value, Mapping) and (keys := [key for key in value if head in (_spelled(key), str(key))]):
         return {**value, keys[0]: change_at(value[keys[0]], rest, change)}
-    if type(value) in (list, tuple) and (at := index_in(head, len(value))) is not None:
-        return type(value)([*value[:at], change_at(value[at], rest, change), *value[at + 1 :]])
+    if _is_sequence(value) and (at := index_in(head, len(value))) is not None:
+        return _with_items(value, [change_at(item, rest, change) if i == at else item for i, item in enumerate(value)])
+    if _is_array(value):
+        return _array_like(value, change_at(value.tolist(), parts, change))
     if head in (fields := _fields(value)):
         return _replace(value, {head: change_at(fields[head], rest, change)})
-    known = [str(key) for key in (value if isinstance(value, Mapping) else _fields(value))]
-    offer = nearest(head, known) if known else f"It has {len(value)} items." if isinstance(value, list) else ""
+    known = [_spelled(key) for key in (value if isinstance(value, Mapping) else _fields(value))]
+    offer = nearest(head, known) if known else f"It has {len(value)} items." if _is_sequence(value) else ""
     raise PatchError(f"the pointer leads to {head!r}, which is not there. {offer}")
 
 
 def blank(value: Any) -> Any:
     """The same structure with empty leaves."""
+    if isinstance(value, AIMessage):
+        bare = without_reasoning(value)
+        return as_edited(bare.model_copy(update={"content": map_text(bare.content, lambda _: "")}), value)
     if isinstance(value, BaseMessage):
         return value.model_copy(update={"content": map_text(value.content, lambda _: "")})
     if isinstance(value, Mapping):
         return {key: blank(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(blank, value))
+    if _is_sequence(value):
+        return _with_items(value, [blank(item) for item in value])
+    if _is_array(value):
+        return _array_like(value, blank(value.tolist()))
     if fields := _fields(value):
         return _replace(value, blank(fields))
     return type(value)() if type(value) in (str, bytes, int, float, bool, set, frozenset) else None
 
 
+def _spelled(key: Any) -> str:
+    """A mapping's key as the record shows it, which for an enum is its value."""
+    return str(plain(key))
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple, deque)
+
+
+def _with_items(sequence: Any, items: list[Any]) -> Any:
+    return deque(items, sequence.maxlen) if type(sequence) is deque else type(sequence)(items)
+
+
+def _is_array(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and getattr(value, "ndim", 0) > 0
+
+
+def _array_like(array: Any, cells: Any) -> Any:
+    import numpy  # Loaded already, since the state holds an array.
+
+    try:
+        made = numpy.array(cells, dtype=str if array.dtype.kind == "U" else array.dtype)
+        is_exact = made.dtype.kind in "fc" or made.tolist() == cells
+    except (ValueError, TypeError, OverflowError):
+        is_exact = False
+    if not is_exact:
+        raise PatchError(f"an array of {array.dtype} cannot hold this value.")
+    return made
+
+
 def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
     if isinstance(value, BaseModel):
         return dict(value)
     if dataclasses.is_dataclass(value):
@@ -189,4 +233,6 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _replace(value: Any, fields: dict[str, Any]) -> Any:
+    if isinstance(value, tuple) and hasattr(value, "_replace"):
+        return value._replace(**fields)
     return value.model_copy(update=fields) if isinstance(value, BaseModel) else dataclasses.replace(value, **fields)

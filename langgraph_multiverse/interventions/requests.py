@@ -7,14 +7,14 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
-from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions import messages as edits
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
+from langgraph_multiverse.providers.cache_marks import messages_with_marks, tools_with_mark
+from langgraph_multiverse.providers.tools import built_in_kind, definition_of, one_by_one, tool_description, tool_name
 from langgraph_multiverse.records.in_process import InProcess
 from langgraph_multiverse.records.patch import PatchError, apply_payload
-from langgraph_multiverse.records.targets import tool_name
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ def edited_by(bindings: Sequence[BoundIntervention], location: Location, request
             edited = edit(binding, location, edited)
     if _shape(edited.messages) != _shape(request.messages):
         edited = replace(edited, messages=edits.paired(edited.messages))
+    if edited.messages != request.messages:
+        edited = replace(edited, messages=messages_with_marks(edited.messages, request.messages))
     return edited
 
 
@@ -58,15 +60,15 @@ def on_messages(edit: Callable[[BoundIntervention, Location, list[BaseMessage]],
 
 
 def mask_tool(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
-    return replace(request, tools=[tool for tool in request.tools if not _masks(binding, location, tool)])
+    return _with_tools(request, [tool for tool in one_by_one(request.tools) if not _masks(binding, location, tool)])
 
 
 def patch_tool(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
     tools = [
         binding.apply(location, _subject(tool), partial(_patch_schema, binding.payload, tool), tool)
-        for tool in request.tools
+        for tool in one_by_one(request.tools)
     ]
-    return replace(request, tools=tools)
+    return _with_tools(request, tools)
 
 
 def reconfigure(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
@@ -77,15 +79,15 @@ def _shape(messages: Sequence[BaseMessage]) -> list[Any]:
     return [getattr(message, "tool_calls", None) for message in messages]
 
 
-def _definition(tool: Any) -> dict[str, Any]:
-    return tool if isinstance(tool, dict) else convert_to_openai_tool(tool)
+def _with_tools(request: ModelRequest, tools: list[Any]) -> ModelRequest:
+    is_same = tools == one_by_one(request.tools)
+    return request if is_same else replace(request, tools=tools_with_mark(tools, request.tools))
 
 
 def _subject(tool: Any) -> Subject:
-    definition = _definition(tool)
+    definition = definition_of(tool)
     name = tool_name(definition)
-    description = definition.get("function", definition).get("description") or ""
-    return Subject(definition, description, tools=[name], identity=lambda: name)
+    return Subject(definition, tool_description(definition), tools=[name], identity=lambda: name)
 
 
 def _masks(binding: BoundIntervention, location: Location, tool: Any) -> bool:
@@ -97,7 +99,9 @@ def _masks(binding: BoundIntervention, location: Location, tool: Any) -> bool:
 
 def _patch_schema(payload: Mapping[str, Any], tool: Any) -> dict[str, Any]:
     """Payloads see `{"name", "description", "parameters"}`, whatever the provider calls these."""
-    definition = _definition(tool)
+    definition = definition_of(tool)
+    if kind := built_in_kind(definition):
+        raise PatchError(f"{kind} is the provider's own tool, and has no schema to patch. tool_mask takes it away.")
     body = dict(definition.get("function", definition))
     if anthropic := "input_schema" in body:
         body["parameters"] = body.pop("input_schema")

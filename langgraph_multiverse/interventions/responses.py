@@ -22,8 +22,9 @@ from langgraph_multiverse.interventions.objects import (
     with_tool_calls,
 )
 from langgraph_multiverse.journal.failures import imported_exception, rebuild
-from langgraph_multiverse.journal.merkle import result_of
+from langgraph_multiverse.journal.merkle import result_of, thaw
 from langgraph_multiverse.journal.message_ids import map_own_result
+from langgraph_multiverse.journal.tree import TreeCall
 from langgraph_multiverse.records.interventions import PolicyOverride
 from langgraph_multiverse.records.patch import PatchError, apply_payload
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -66,20 +67,25 @@ def _applicable(
     return [binding for binding in found if binding.matches is not None or blind(binding) == (response is UNANSWERED)]
 
 
-def edit_reply(bindings: Sequence[BoundIntervention], location: Location, reply: Any) -> Any:
+def edit_reply(
+    bindings: Sequence[BoundIntervention], location: Location, reply: Any, recorded: TreeCall | None = None
+) -> Any:
+    """A model's answer, edited. `recorded` is the call of the base run that this one stands for."""
     for binding in _applicable(bindings, "reply", location, reply):
         old = reply if isinstance(reply, AIMessage) else AIMessage("")
         calls = old.tool_calls
         subject = Subject(old, old.text, "assistant", old.id, [c["name"] for c in calls], [c["id"] for c in calls])
-        reply = binding.apply(location, subject, partial(_replace_reply, binding.payload, old), reply)
+        reply = binding.apply(location, subject, partial(_replace_reply, binding.payload, old, recorded), reply)
     return reply
 
 
-def _replace_reply(payload: Payload, reply: AIMessage) -> BaseMessage:
+def _replace_reply(payload: Payload, reply: AIMessage, recorded: TreeCall | None) -> BaseMessage:
     if "value" not in payload:
         return patch_message(payload, reply)
     value = plain(payload["value"])
     fields = value if isinstance(value, dict) and value.keys() & {"content", "tool_calls"} else {"content": value}
+    if recorded and isinstance(original := thaw(recorded.entry.response), AIMessage) and plain(original) == fields:
+        return original  # An answer that is held as it was keeps what only its provider can give it.
     return with_fields(AIMessage("", id=reply.id), fields)
 
 
@@ -133,19 +139,59 @@ def is_masked(bindings: Sequence[BoundIntervention], location: Location, details
     return False
 
 
-def edit_result(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails, result: Any) -> Any:
+def edit_result(
+    bindings: Sequence[BoundIntervention],
+    location: Location,
+    details: CallDetails,
+    result: Any,
+    recorded: TreeCall | None = None,
+) -> Any:
+    """A tool's result, edited. `recorded` is the same call in the base run, if it has one."""
     for binding in _applicable(bindings, "result", location, result):
         content = None if result is UNANSWERED else result_of(result)
         text = f"{as_text(content)}\n{as_text(details.arguments)}" if binding.target.text else ""
-        result = binding.apply(
-            location, details.subject(content, text), partial(_replace_result, binding.payload, result), result
-        )
+        replace = partial(_replace_result, binding.payload, result)
+        if "value" in binding.payload:
+            replace = partial(_given_result, binding.payload, details, result, recorded)
+        result = binding.apply(location, details.subject(content, text), replace, result)
     return result
 
 
+def _given_result(payload: Payload, details: CallDetails, result: Any, recorded: TreeCall | None) -> Any:
+    """A value replaces what the model reads. The rest of a `Command`, its update and its route, stays."""
+    value = apply_payload(payload, None)
+    if result is UNANSWERED and recorded:
+        result = thaw(recorded.entry.response)
+    commands = [each for each in (result if isinstance(result, list) else [result]) if isinstance(each, Command)]
+    is_whole = isinstance(value, dict) and value.keys() <= {"update", "goto", "graph"} and bool(value)
+    if is_whole and isinstance(result, Command):
+        patched = _with_plain_form(result, value)
+    elif is_whole and result is UNANSWERED and isinstance(value.get("update"), dict) and "messages" in value["update"]:
+        patched = _with_plain_form(Command(update={"messages": [ToolMessage("", tool_call_id="")]}), value)
+    elif isinstance(value, Command) or not commands:
+        patched = value
+    else:
+        content = result_of(value)
+        patched = map_own_result(result, lambda own: with_fields(own, {"name": own.name, "content": _text(content)}))
+        patched = value if patched is result else patched
+    if not isinstance(patched, Command | list) or details.tool_call_id is None:
+        return patched
+    return map_own_result(patched, lambda own: own.model_copy(update={"tool_call_id": details.tool_call_id}))
+
+
+def _text(value: Any) -> Any:
+    """As a tool's own message would hold it."""
+    return value if value or value == "" else json.dumps(value)
+
+
+def _with_plain_form(command: Command[Any], fields: Mapping[str, Any]) -> Command[Any]:
+    """The command that this plain form shows, with objects of the types that the old one had."""
+    update = patch_object({"value": fields.get("update")}, command.update)
+    goto = command.goto if plain(command.goto or None) == fields.get("goto") else fields.get("goto") or ()
+    return Command(graph=Command.PARENT if fields.get("graph") else None, update=update, goto=goto)
+
+
 def _replace_result(payload: Payload, result: Any) -> Any:
-    if "value" in payload:
-        return apply_payload(payload, None)
     if isinstance(result, ToolMessage):
         return with_fields(result, {**plain(result), "content": patch_object(payload, result.content)})
     if not isinstance(result, Command):

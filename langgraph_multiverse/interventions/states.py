@@ -9,10 +9,7 @@ from pydantic import BaseModel
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.interventions.objects import blank, change_at, conform, patch_object
 from langgraph_multiverse.interventions.responses import as_text
-from langgraph_multiverse.records.interventions import StateMask, StatePatch
 from langgraph_multiverse.records.patch import PatchError, check_pointer
-
-STATE_KINDS = (StatePatch, StateMask)
 
 
 def edit_state(

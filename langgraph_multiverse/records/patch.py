@@ -29,7 +29,7 @@ _FIELDS = {
 }
 _TEXT_OPS = ("replace_text", "mask_span")
 # These say what a content block, message or document is. Text operations leave them alone.
-_STRUCTURAL = frozenset({"type", "role", "id", "tool_call_id", "mime_type", "base64", "signature"})
+_STRUCTURAL = frozenset({"type", "role", "id", "tool_call_id", "mime_type", "base64", "signature", "cache_control"})
 
 
 class PatchError(InterventionError):

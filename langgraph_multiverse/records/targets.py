@@ -7,6 +7,7 @@ from typing import Any, Literal
 from jsonpointer import escape
 
 from langgraph_multiverse.hashing import ROLES, as_message, digest, is_plain_message, plain
+from langgraph_multiverse.providers.tools import one_by_one, tool_description, tool_name
 from langgraph_multiverse.records.base import Record
 
 TargetKind = Literal["message", "prompt", "clause", "tool", "tool_result", "chunk", "memory", "state", "human"]
@@ -41,14 +42,6 @@ def text_of(content: Any) -> str:
         texts = (block.get("text") if isinstance(block, dict) else block for block in content)
         return "".join(text for text in texts if isinstance(text, str))
     return content if isinstance(content, str) else "" if content is None else str(content)
-
-
-def tool_name(schema: Any) -> str:
-    """The name in a tool definition, in OpenAI's or Anthropic's format."""
-    if not isinstance(schema, dict):
-        return str(getattr(schema, "name", schema))
-    body = schema.get("function", schema)
-    return str(body.get("name") or body.get("type"))
 
 
 def list_targets(steps: Sequence[Any], values: Any) -> list[Targetable]:
@@ -131,10 +124,10 @@ def _in_call(call: Any) -> Iterator[Targetable]:
             yield _item("prompt", digest(message), message, step, prompt, artifact=digest(message))
             for clause in clauses(prompt):
                 yield _item("clause", digest(clause), clause, step, clause, text=clause)
-        for schema in news["tools"]:
+        for schema in one_by_one(news["tools"]):
             name = tool_name(schema)
-            description = schema.get("function", schema).get("description") if isinstance(schema, dict) else ""
-            yield _item("tool", name, schema, step, str(description or ""), tool=name)
+            description = tool_description(schema) if isinstance(schema, dict) else ""
+            yield _item("tool", name, schema, step, description, tool=name)
     elif call.error is not None:
         return
     elif call.kind in ("tool", "effect"):

@@ -19,11 +19,12 @@ from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.interventions.objects import patch_object
 from langgraph_multiverse.interventions.requests import ModelRequest
 from langgraph_multiverse.interventions.responses import edit_reply
+from langgraph_multiverse.providers.tools import tool_name
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.records.patch import PatchError
 from langgraph_multiverse.records.repair import Edit
-from langgraph_multiverse.records.targets import text_of, tool_name
+from langgraph_multiverse.records.targets import text_of
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.replay.rollouts import RolloutRunner
 

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
 
 import yaml
-from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_core.messages import BaseMessage
 from pydantic import Field
 
 from langgraph_multiverse.advice import way_out
@@ -14,16 +15,19 @@ from langgraph_multiverse.hashing import digest, role_of
 from langgraph_multiverse.interventions.binding import apply_to_request
 from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.interventions.requests import ModelRequest
+from langgraph_multiverse.providers.history import is_tied, untied
+from langgraph_multiverse.providers.tools import one_by_one, tool_description, tool_name
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.base import Spec, snake_keys
 from langgraph_multiverse.records.branch import AnyIntervention
 from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.spec_file import read_spec
-from langgraph_multiverse.records.targets import tool_name
 from langgraph_multiverse.repair.rules import scope_of
 
 FORMAT = 1
+_GIVEN_UNDER = "multiverse_fixes"
+"""In an answer's `response_metadata`: the hashes of the fixes that its request went through."""
 
 
 class MadeFor(Spec):
@@ -87,7 +91,24 @@ class FixFile(Spec):
         patched, fired = apply_to_request(self.interventions, request)
         if missed := [each for each in self.interventions if kind_of(each).subject == "prompt" and each not in fired]:
             raise StaleFixError(f"{missed[0]} no longer fits the prompt. Remove the fix, or run the repair again.")
-        return patched
+        if not fired:
+            return patched
+        # A thread that began before the fix holds answers that are tied to the request as it was then.
+        own = self._hash
+        messages = [
+            untied(each) if is_tied(each) and own not in each.response_metadata.get(_GIVEN_UNDER, ()) else each
+            for each in patched.messages
+        ]
+        return replace(patched, messages=messages)
+
+    def note_answer(self, answer: BaseMessage) -> None:
+        """Mark a model's answer to a request that `apply` patched, so that later requests keep its signed thinking."""
+        if is_tied(answer):
+            answer.response_metadata[_GIVEN_UNDER] = [*answer.response_metadata.get(_GIVEN_UNDER, ()), self._hash]
+
+    @cached_property
+    def _hash(self) -> str:
+        return digest([each.to_mapping() for each in self.interventions])
 
 
 def is_request_edit(intervention: kinds.Intervention) -> bool:
@@ -98,15 +119,11 @@ def _changed(made_for: MadeFor, request: ModelRequest) -> str | None:
     prompt = next((message.text for message in request.messages if role_of(message) == "system"), "")
     if made_for.prompts and digest(str(prompt)) not in made_for.prompts:
         return "The system prompt"
-    offered = {tool_name(tool): tool for tool in request.tools}
+    offered = {tool_name(tool): tool for tool in one_by_one(request.tools)}
     for name, expected in made_for.tools.items():
-        if name not in offered or digest(_description(offered[name])) != expected:
+        if name not in offered or digest(tool_description(offered[name])) != expected:
             return f"The tool {name!r}"
     return None
-
-
-def _description(tool: Any) -> str:
-    return str(convert_to_openai_tool(tool)["function"].get("description") or "")
 
 
 class _Dumper(yaml.SafeDumper):

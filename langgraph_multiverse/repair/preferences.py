@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from langchain_core.messages import convert_to_openai_messages
-from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from langgraph_multiverse.providers.tools import portable
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.repair.candidates.decisions import side_by_side
 from langgraph_multiverse.repair.changes import shown
@@ -24,7 +24,7 @@ def pairs(failed: Run, passing: Run) -> Iterator[dict[str, Any]]:
             "prompt": _openai(chosen.request["messages"]),
             "chosen": _openai([chosen.response]),
             "rejected": _openai([rejected.response]),
-            "tools": [convert_to_openai_tool(tool) for tool in chosen.request["tools"]],
+            "tools": portable(chosen.request["tools"]),
             "thread_id": failed.thread_id,
             "step": rejected.step,
         }

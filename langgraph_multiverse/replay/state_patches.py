@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langgraph_multiverse.interventions.bound import BoundIntervention
-from langgraph_multiverse.interventions.states import STATE_KINDS
 
 
 class StatePatches:
     """Remembers each superstep's changes, because one that runs again after an interrupt needs them again."""
 
     def __init__(self, bindings: Sequence[BoundIntervention]) -> None:
-        self.are_possible = any(isinstance(binding.intervention, STATE_KINDS) for binding in bindings)
+        self.are_possible = any("state" in binding.kind.edits for binding in bindings)
         self.made: dict[tuple[str, int], dict[str, Any]] = {}
         """By namespace and superstep, the new value of each field."""
         self.fields: dict[str, Mapping[str, Any]] = {}

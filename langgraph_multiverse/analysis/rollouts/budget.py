@@ -14,6 +14,7 @@ from langgraph_multiverse.advice import Advice
 from langgraph_multiverse.analysis.rollouts.deadline import Overdue, within
 from langgraph_multiverse.analysis.rollouts.token_limits import most_read, most_written, text_size
 from langgraph_multiverse.capture.recorder import tokens_of
+from langgraph_multiverse.providers.failures import asked_delay, is_transient
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.plan import LiveRequest
@@ -69,17 +70,17 @@ class BudgetMeter:
         return Reading(self.calls, self.tokens, self.largest_call, self.ceiling, self.models)
 
     def call(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
-        """Make one live call, again if it is rate-limited. `reply` finds the message in what an attempt gives."""
+        """Make one live call, again if its failure may pass. `reply` finds the message in what an attempt gives."""
         # Setting up retries would be an eighth of a rollout's overhead, so it waits for the first refusal.
         try:
             return (yield from self._once(attempt, request, reply))
         except Exception as error:
-            if not _is_rate_limit(error):
+            if not is_transient(error):
                 raise
             refusal = error
         pauses: list[float] = []
         for trial in Retrying(
-            retry=retry_if_exception(_is_rate_limit),
+            retry=retry_if_exception(is_transient),
             wait=_pause,
             stop=stop_after_attempt(ATTEMPTS),
             sleep=pauses.append,
@@ -214,19 +215,7 @@ def _ran_out(limit: str) -> Stop:
     return Stop(Advice(f"The budget ran out of {limit}.", code="out_of_budget"))
 
 
-def _is_rate_limit(error: BaseException) -> bool:
-    # OpenAI also answers 429 when an account has no credit left, which no waiting mends.
-    if getattr(error, "code", None) == "insufficient_quota":
-        return False
-    status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
-    names = " ".join(kind.__name__ for kind in type(error).__mro__)
-    return status in (429, 529) or any(name in names for name in ("RateLimit", "ResourceExhausted", "Throttling"))
-
-
 def _pause(state: RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
-    headers = getattr(getattr(error, "response", None), "headers", None) or {}
-    try:
-        return min(float(headers["retry-after"]), LONGEST_PAUSE)
-    except (KeyError, ValueError):
-        return _BACKOFF(state)
+    asked = asked_delay(error) if error else None
+    return _BACKOFF(state) if asked is None else min(asked, LONGEST_PAUSE)

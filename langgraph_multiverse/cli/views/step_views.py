@@ -5,8 +5,8 @@ from typing import Any
 
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views.wording import local_time, toned
+from langgraph_multiverse.providers.tools import tool_name
 from langgraph_multiverse.records.run import Call, Run, Step
-from langgraph_multiverse.records.targets import tool_name
 from langgraph_multiverse.render.digests import compact, messages_in, sayings
 from langgraph_multiverse.render.formats import count
 

@@ -8,6 +8,7 @@ from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.calls.live import message_of
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
+from langgraph_multiverse.replay.calls.provider_actions import check_provider_actions
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.replay.live_models import call_model
 from langgraph_multiverse.replay.plan import LiveRequest
@@ -41,7 +42,8 @@ def unrecorded_model_call(scope: GuardedScope, live: Callable[[], Work[Any]], re
     replay.notes.escaped.append("a model call")
     if replay.policy.models == "recorded" or scope.running is None or scope.running.is_kept:
         replay.diverge(messages.escaped(_where(scope), "a model"))
-    return call_model(replay, live, request, message_of)
+    yield from check_provider_actions(replay, _where(scope), replay.policy, request)
+    return (yield from call_model(replay, live, request, message_of))
 
 
 def refuse_unrecorded_retriever(scope: GuardedScope) -> None:

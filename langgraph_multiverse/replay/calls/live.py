@@ -5,7 +5,9 @@ from functools import partial
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatResult
 
+from langgraph_multiverse.replay.calls.model_history import send
 from langgraph_multiverse.replay.calls.pending import ModelCall, PendingCall, RetrieverCall, ToolCall
+from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, check_provider_actions
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.replay.live_models import call_model
 from langgraph_multiverse.replay.scopes import apart, permitted
@@ -13,14 +15,16 @@ from langgraph_multiverse.sync_async import Work, blocking
 
 
 class LiveReads(Responder):
-    """Asks models and retrievers, which change nothing."""
+    """Asks retrievers, and models whose provider would change nothing that the policy does not allow."""
 
     def respond(self, call: PendingCall) -> Work[Response | None]:
         if not isinstance(call, ModelCall | RetrieverCall):
             return None
+        if isinstance(call, ModelCall):
+            yield from check_provider_actions(call.replay, call.where, call.policy, call.request)
         call.leave_record("live")
         if isinstance(call, ModelCall):
-            return Response((yield from call_model(call.replay, call.live, call.request, message_of)))
+            return Response((yield from _ask(call)))
         return Response((yield from permitted(call.replay, call.live)))
 
 
@@ -41,7 +45,16 @@ class Live(Responder):
 
     def respond(self, call: PendingCall) -> Work[Response | None]:
         call.leave_record("live")
-        return Response((yield from permitted(call.replay, call.live)))
+        live = partial(send, call) if isinstance(call, ModelCall) and call.replay.bindings else call.live
+        return Response((yield from permitted(call.replay, live)))
+
+
+def _ask(call: ModelCall) -> Work[ChatResult]:
+    token = LIVE_MODEL_CALL.set(call)
+    try:
+        return (yield from call_model(call.replay, partial(send, call), call.request, message_of))
+    finally:
+        LIVE_MODEL_CALL.reset(token)
 
 
 def message_of(result: ChatResult) -> BaseMessage | None:

@@ -14,6 +14,8 @@ from langgraph_multiverse.interventions import responses
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location
 from langgraph_multiverse.interventions.responses import UNANSWERED, CallDetails
 from langgraph_multiverse.journal.tree import TreeCall
+from langgraph_multiverse.providers.actions import settings_of
+from langgraph_multiverse.providers.messages import with_parsed
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Source
 from langgraph_multiverse.replay.calls.injected_state import VisibleState
@@ -81,10 +83,13 @@ class ModelCall(PendingCall):
     """A chat model's call. Its response is a `ChatResult`."""
 
     request: LiveRequest
+    messages: list[BaseMessage]
+    ask: Callable[[list[BaseMessage]], Work[ChatResult]]
+    """Makes the call for real, with these messages."""
 
     def substitute(self, bindings: Bindings) -> Any:
-        reply = responses.edit_reply(bindings, self.location, UNANSWERED)
-        return reply if reply is UNANSWERED else _result([reply])
+        reply = responses.edit_reply(bindings, self.location, UNANSWERED, self.hint)
+        return reply if reply is UNANSWERED else _result([self._parsed(reply)])
 
     def edit(self, bindings: Bindings, response: ChatResult) -> ChatResult:
         first, *others = (generation.message for generation in response.generations)
@@ -93,7 +98,14 @@ class ModelCall(PendingCall):
             return response
         if self.frame.source == "live" and not self.frame.served:
             self.frame.extra["paid"] = tokens_of(first)
-        return _result([edited, *others])
+        return _result([self._parsed(edited), *others])
+
+    def _parsed(self, reply: BaseMessage) -> BaseMessage:
+        try:
+            return with_parsed(reply, settings_of(self.request.model, self.request.options).get("response_format"))
+        except ValueError:
+            self.running.patched(self.frame)  # The error is the edit's doing.
+            raise
 
     def serve(self, recorded: TreeCall) -> Work[ChatResult]:
         reply = yield from super().serve(recorded)
@@ -133,7 +145,7 @@ class ToolCall(PendingCall):
             self.running.release(self.recorded)
             text = f"Error: {self.name} is not a valid tool."
             return ToolMessage(text, name=self.name, tool_call_id=self.details.tool_call_id or "", status="error")
-        result = responses.edit_result(bindings, self.location, self.details, UNANSWERED)
+        result = responses.edit_result(bindings, self.location, self.details, UNANSWERED, self.recorded)
         if result is not UNANSWERED and self.name not in self.policy.pure_tools:
             self.leave_record("patched")
         return result

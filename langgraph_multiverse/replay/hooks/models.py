@@ -10,7 +10,6 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatResult, LLMResult
-from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, frame_under
 from langgraph_multiverse.capture.handler import PATCHED_SETTINGS, RecordingHandler
@@ -22,8 +21,11 @@ from langgraph_multiverse.interventions.requests import ModelRequest, edit_reque
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.requests import request_messages, without_secrets
 from langgraph_multiverse.journal.tree import TreeCall
+from langgraph_multiverse.providers.actions import settings_of, without_masked_servers
+from langgraph_multiverse.providers.tools import chosen_tool, portable, tool_name
 from langgraph_multiverse.replay.calls.block import unrecorded_model_call
 from langgraph_multiverse.replay.calls.pending import ModelCall
+from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, check_provider_actions
 from langgraph_multiverse.replay.hooks.wrapping import Proceed
 from langgraph_multiverse.replay.live_models import chat_model
 from langgraph_multiverse.replay.plan import LiveRequest
@@ -58,7 +60,7 @@ def _generate(
     options: dict[str, Any],
     proceed: Callable[..., Work[Any]],
 ) -> Work[Any]:
-    """Patch a request before any callback sees it, so that the record and the trace hold what was really sent."""
+    """Patch a request before any callback sees it, so that the record and the trace hold the edited one."""
     replay = running.replay
     if len(batch) > 1:
         # Each prompt is a call of its own, with its own place in the record.
@@ -90,9 +92,9 @@ def _apply(
 ) -> tuple[BaseChatModel, dict[str, Any]]:
     options = dict(options)
     if request.tools != list(options.get("tools") or []):
-        options["tools"] = request.tools
-        names = {convert_to_openai_tool(tool).get("function", {}).get("name") for tool in request.tools}
-        if not request.tools or _chosen_tool(options.get("tool_choice")) not in {None, "any", "auto", "none", *names}:
+        options |= {**without_masked_servers(settings_of(model, options), request.tools), "tools": request.tools}
+        names = set(map(tool_name, request.tools))
+        if not request.tools or chosen_tool(options.get("tool_choice")) not in {None, "any", "auto", "none", *names}:
             for option in ("tool_choice", *(() if request.tools else ("tools", "parallel_tool_calls"))):
                 options.pop(option, None)
     if request.model is not None:
@@ -108,30 +110,28 @@ def _apply(
     return model, options
 
 
-def _chosen_tool(choice: Any) -> str | None:
-    """A `tool_choice` in any provider's spelling, as `bind_tools` takes it."""
-    if isinstance(choice, dict):
-        choice = choice.get("function", choice).get("name") or choice.get("type")
-    return "any" if choice in ("required", True) else choice or None
-
-
 def _swap(old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]) -> tuple[BaseChatModel, dict[str, Any]]:
     if type(old) is type(new):
         return new, options
     common = ("stop", "callbacks", "tags", "metadata", "run_name", "run_id", "response_format")
     kept = {name: options[name] for name in common if name in options}
-    if not options.get("tools"):
+    if not (tools := portable(options.get("tools") or ())):
         return new, kept
-    tools = [convert_to_openai_tool(tool) for tool in options["tools"]]
-    bound: Any = new.bind_tools(tools, tool_choice=_chosen_tool(options.get("tool_choice")))
+    bound: Any = new.bind_tools(tools, tool_choice=chosen_tool(options.get("tool_choice")))
     return getattr(bound, "bound", bound), {**kept, **getattr(bound, "kwargs", {})}
 
 
-def answer_model(proceed: Proceed, model: Any, *args: Any, run_manager: Any = None, **kwargs: Any) -> Work[Any]:
-    live = partial(proceed, model, *args, run_manager=_unwatched(run_manager), **kwargs)
-    request = LiveRequest(model, args, kwargs)
+def answer_model(
+    proceed: Proceed, model: Any, messages: Any, *args: Any, run_manager: Any = None, **kwargs: Any
+) -> Work[Any]:
+    def ask(sent: Any) -> Work[Any]:
+        return proceed(model, sent, *args, run_manager=_unwatched(run_manager), **kwargs)
+
+    live, request = partial(ask, messages), LiveRequest(model, (messages, *args), kwargs)
     frame = FRAMES.get(run_manager.run_id) if run_manager else None
     if not isinstance(frame, CallFrame) or (running := running_step(frame)) is None:
+        if outer := LIVE_MODEL_CALL.get():
+            yield from check_provider_actions(outer.replay, outer.where, outer.policy, request)
         # Outside a guarded scope it is part of a live call, which answers for all that it does.
         result: ChatResult = (
             yield from unrecorded_model_call(scope, live, request) if (scope := guarded_scope()) else live()
@@ -139,7 +139,9 @@ def answer_model(proceed: Proceed, model: Any, *args: Any, run_manager: Any = No
         return result
     mark_in_trace(run_manager, frame)
     location, hint = ASKED.get() or (running.replay.location(running.step, "call", "model"), None)
-    result = yield from answer_call(ModelCall(running, frame, location, hint, live, request=request))
+    result = yield from answer_call(
+        ModelCall(running, frame, location, hint, live, request=request, messages=messages, ask=ask)
+    )
     if frame.served and (pieces := PIECES.get()) is not None:
         pieces.extend((frame.served.extra or {}).get("pieces", ()))
     return result
