@@ -1,3 +1,4 @@
+from .analysis.judge import Judge as Judge
 from .capture.clock import now as now
 from .capture.clock import rng as rng
 from .capture.clock import uuid4 as uuid4
@@ -14,6 +15,7 @@ from .errors import MultiverseError as MultiverseError
 from .errors import NotFoundError as NotFoundError
 from .errors import NotRecordedError as NotRecordedError
 from .errors import ReplayError as ReplayError
+from .errors import SandboxError as SandboxError
 from .errors import SpecError as SpecError
 from .errors import StaleFixError as StaleFixError
 from .errors import StorageError as StorageError
@@ -63,12 +65,15 @@ from .records.repair import Evidence as Evidence
 from .records.repair import Repair as Repair
 from .records.run import Call as Call
 from .records.run import Cost as Cost
+from .records.run import ReplayInfo as ReplayInfo
 from .records.run import Run as Run
 from .records.run import Step as Step
 from .records.run import Trust as Trust
+from .records.sandbox import Sandbox as Sandbox
 from .records.validation import Case as Case
 from .records.validation import Validation as Validation
 from .repair.fix_file import FixFile as FixFile
+from .replay.scopes import current_replay as current_replay
 from .saver import MultiverseSaver as MultiverseSaver
 from .worlds import folder_copy as folder_copy
 from .worlds import postgres_copy as postgres_copy

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 Audience = Literal["python", "cli", "console"]
-Code = Literal["out_of_budget", "diverged", "blocked"]
+Code = Literal["out_of_budget", "diverged", "blocked", "outside_sandbox", "lacks_user"]
 """The problems that other code tells apart. Nothing may do that by reading a message."""
 
 
@@ -60,6 +60,10 @@ WAYS_OUT: dict[str, Wording] = {
     # What a replay may do.
     "at": Wording("at=", "--at", "the fork point"),
     "context": _flag("Multiverse(graph, context=...)", "--context"),
+    "assistant": _flag("Multiverse(graph, assistant=...)", "--assistant"),
+    "sandbox": _flag("ReplayPolicy(sandbox=...)", "--sandbox"),
+    "user": _flag("ReplayPolicy(user=...)", "--user"),
+    "recorded_user": _flag('ReplayPolicy(user="recorded")', "--user recorded"),
     "human": _flag("ReplayPolicy(human=...)", "--human"),
     "live_models": _flag('mv.replay(run, policy=ReplayPolicy(models="reuse"))', "--models reuse"),
     "live_node": _flag('ReplayPolicy(live_nodes=["{name}"])', "--live-node {name}"),
@@ -74,8 +78,8 @@ WAYS_OUT: dict[str, Wording] = {
     "in_pure_tools": Wording("in pure_tools", "with --pure-tool", "with `multiverse serve --pure-tool`"),
     "policy_objects": Wording(
         "mv.replay(branch, policy=ReplayPolicy(...))",
-        "--stub, --simulator or --human",
-        "start the console with --stub, --simulator or --human",
+        "--stub, --sandbox, --user, --simulator or --human",
+        "start the console with --stub, --sandbox, --user, --simulator or --human",
     ),
     "server": Wording(
         "Pass the server's URL, or a store, as adapters.server.local(graph, saver, store=...).",

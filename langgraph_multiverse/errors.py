@@ -72,3 +72,7 @@ class DivergenceError(ReplayError):
 
 class BlockedCallError(ReplayError):
     """The graph was about to cause a side effect that the policy does not allow."""
+
+
+class SandboxError(ReplayError):
+    """The sandbox is not the world that the run saw, or could not be set up."""

@@ -13,19 +13,22 @@ from langgraph_multiverse.analysis.options import (
     ValidateOptions,
     refuse_unknown,
 )
-from langgraph_multiverse.analysis.verifier import VerifierLike
+from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.history.branches import PolicyLike
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Shapley
 from langgraph_multiverse.records.branch import Branch
+from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.validation import Case, Validation
 from langgraph_multiverse.repair.options import RepairOptions
+from langgraph_multiverse.replay.assistant import ModelLike
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.recorded_graph import recorded_graph
 from langgraph_multiverse.replay.resume import resume
+from langgraph_multiverse.replay.rollouts import new_runner
 from langgraph_multiverse.sync_async import Work, iterate_async, iterate_sync, run_async, run_sync
 
 if TYPE_CHECKING:
@@ -39,12 +42,23 @@ Runs = RunLike | Iterable[RunLike]
 class Multiverse(Reader):
     """Replays, forks and analyses the runs of a graph that was compiled with a `MultiverseSaver`.
 
-    `policy` says what its replays may do. `context` is their runtime context, which LangGraph does not checkpoint.
+    `policy` says what its replays may do. `context` is their runtime context, which LangGraph does not checkpoint,
+    or a function of `run` and `turn` that gives it. `assistant` is a chat model, or its `provider:name`, that serves
+    as judge, user and proposer wherever those are not given.
+
     Each method that runs the graph has an async twin whose name begins with `a`.
     """
 
-    def __init__(self, graph: Any, policy: PolicyLike = None, virtual_time: bool = False, context: Any = None) -> None:
-        self.engine = Engine(graph, policy, virtual_time, context)
+    def __init__(
+        self,
+        graph: Any,
+        policy: PolicyLike = None,
+        virtual_time: bool = False,
+        context: Any = None,
+        *,
+        assistant: ModelLike | None = None,
+    ) -> None:
+        self.engine = Engine(graph, policy, virtual_time, context, assistant)
         super().__init__(self.engine.history)
         self.graph = recorded_graph(self.engine)
         """The same graph, with the handler attached and its store recorded."""
@@ -166,6 +180,16 @@ class Multiverse(Reader):
         from langgraph_multiverse.repair.export import export_preferences
 
         return export_preferences(self.history, [fixes] if isinstance(fixes, Repair) else fixes, Path(path))
+
+    def _score(self, run: Run, given: VerifierLike, reference_outputs: Any) -> Work[float]:
+        """A verifier that takes the world gets a new sandbox, brought to the run's end."""
+        verifier = Verifier(given, reference_outputs, assistant=self.engine.assistant)
+        policy = self.engine.policy.overridden_by(self.branch(run.branch_id).policy if run.branch_id else None)
+        verifier.require_sandbox(policy)
+        if not verifier.wants_world:
+            return (yield from verifier.score(run))
+        runner = yield from new_runner(self.engine, run, ReplayPolicy(sandbox=policy.sandbox))
+        return (yield from runner.rehearse(verifier.score))
 
     def _attribute(self, run: RunLike, verifier: VerifierLike, options: AttributeOptions) -> Work[Attribution]:
         from langgraph_multiverse.analysis.attribution import attribute

@@ -21,10 +21,11 @@ from langgraph_multiverse.history.diff import diff, unstable_actions
 from langgraph_multiverse.history.runs import History, RunLike
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.diff import Diff, UnstableAction
+from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
-from langgraph_multiverse.sync_async import run_sync
+from langgraph_multiverse.sync_async import Work, run_sync
 
 
 class Reader:
@@ -52,10 +53,17 @@ class Reader:
 
     def score(self, run: RunLike, verifier: VerifierLike, *, reference_outputs: Any = None) -> float | None:
         """A verifier's score for a stored run: 0 if the run failed, None if it has no outcome."""
-        judge, run = Verifier(verifier, reference_outputs), self.run(run)
+        run = self.run(run)
+        if run.trust and run.trust.undecided:
+            return None
         if run.status == "failed" and not (run.trust and (run.trust.blocked or run.trust.live_error)):
             return 0.0
-        return run_sync(judge.score(run)) if run.status == "completed" else None
+        return run_sync(self._score(run, verifier, reference_outputs)) if run.status == "completed" else None
+
+    def _score(self, run: Run, given: VerifierLike, reference_outputs: Any) -> Work[float]:
+        verifier = Verifier(given, reference_outputs)
+        verifier.require_sandbox(ReplayPolicy())
+        return verifier.score(run)
 
     def state(self, run: RunLike, at: Step | int | str, *, after: bool = False) -> Any:
         """The state of the step's own graph or subgraph, just before it ran or once it had written."""

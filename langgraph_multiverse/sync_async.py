@@ -6,8 +6,9 @@ import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
-from contextlib import suppress
-from contextvars import Context, copy_context
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from contextvars import Context, Token, copy_context
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -22,6 +23,9 @@ class Twin(NamedTuple):
 
 
 Work: TypeAlias = Generator[Twin, Any, T]
+
+
+_IS_AWAITED = Twin(lambda: False, partial(asyncio.sleep, 0, True))
 
 
 def twin(sync: Callable[..., T], awaitable: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Work[T]:
@@ -92,7 +96,7 @@ def _wait_for(coroutine: Coroutine[Any, Any, T], context: Context) -> T:
 
 def on_a_loop(work: Work[T]) -> Work[T]:
     """The same work, done asynchronously even for a sync caller."""
-    if (yield Twin(lambda: False, partial(asyncio.sleep, 0, True))):
+    if (yield _IS_AWAITED):
         return (yield from work)
     result: list[T] = []
 
@@ -114,6 +118,87 @@ def on_a_loop(work: Work[T]) -> Work[T]:
         _wait_for(close(), context)
         raise
     return result[0]
+
+
+class Entered:
+    """A user's context manager, which may be sync or async whatever the caller is.
+
+    It is entered and left in one thread or one task, as connections and task groups need. The context variables that
+    it sets hold for the caller meanwhile. It is told of no exception, so that it cleans up even without a `finally`.
+    """
+
+    def __init__(self) -> None:
+        self._close: Callable[[], Work[Any]] | None = None
+        self._tokens: list[Token[Any]] = []
+
+    def open(self, manager: AbstractContextManager[T] | AbstractAsyncContextManager[T]) -> Work[T]:
+        if isinstance(manager, AbstractContextManager) and not (yield _IS_AWAITED):
+            value = manager.__enter__()
+            self._close = partial(complete, manager.__exit__, None, None, None)
+            return value
+        holder, before = _Holder(manager), copy_context()
+        self._close = partial(complete, holder.close)
+        value, context = yield from complete(holder.open)
+        changed = (
+            variable for variable in context if variable not in before or before[variable] is not context[variable]
+        )
+        self._tokens = [variable.set(context[variable]) for variable in changed]
+        return value
+
+    def close(self) -> Work[None]:
+        while self._tokens:
+            with suppress(ValueError):  # A stream may be read from one task after another.
+                (token := self._tokens.pop()).var.reset(token)
+        if self._close:
+            yield from self._close()
+
+
+class _Holder:
+    """The task that stays inside a context manager."""
+
+    def __init__(self, manager: AbstractContextManager[Any] | AbstractAsyncContextManager[Any]) -> None:
+        self._manager = manager
+        self._release = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    async def open(self) -> tuple[Any, Context]:
+        entered: asyncio.Future[tuple[Any, Context]] = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._hold(entered))
+        either: list[asyncio.Future[Any]] = [entered, self._task]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not entered.done():
+            task, self._task = self._task, None
+            task.result()
+        return entered.result()
+
+    async def close(self) -> None:
+        self._release.set()
+        if self._task:
+            try:
+                await asyncio.shield(self._task)
+            except asyncio.CancelledError:
+                await asyncio.wait([self._task])
+                raise
+
+    async def _hold(self, entered: asyncio.Future[tuple[Any, Context]]) -> None:
+        manager = self._manager
+        if isinstance(manager, AbstractAsyncContextManager):
+            entered.set_result((await manager.__aenter__(), copy_context()))
+            try:
+                await self._release.wait()
+            finally:
+                await manager.__aexit__(None, None, None)
+            return
+        context, thread = copy_context(), ThreadPoolExecutor(1)
+        entering = thread.submit(context.run, manager.__enter__)
+        try:
+            entered.set_result((await asyncio.shield(asyncio.wrap_future(entering)), context.copy()))
+            await self._release.wait()
+        finally:
+            # Queued behind the entry, it runs even if this task was cancelled during that.
+            leaving = thread.submit(lambda: entering.exception() or context.run(manager.__exit__, None, None, None))
+            thread.shutdown(wait=False)
+            await asyncio.shield(asyncio.wrap_future(leaving))
 
 
 def iterate_sync(work: Work[Any]) -> Iterator[Any]:

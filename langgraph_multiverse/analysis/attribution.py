@@ -32,7 +32,7 @@ _UNSETTLED = Advice("The rollouts did not settle on one step. Try ", way_out("dr
 def attribute(
     rollouts: Rollouts, run: Run, *, forced: Mapping[int, Any] | None = None, search_inputs: bool = True
 ) -> Work[Attribution]:
-    base = yield from rollouts.check(run)
+    base = yield from rollouts.check_failure(run)
     if base.passed:
         found: Fields = {"verdict": "passing", "summary": "The run passes the verifier: there is nothing to blame."}
     elif base.need:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from scipy.optimize import isotonic_regression
@@ -32,7 +33,9 @@ def drift(
     decision_points = DecisionPoints(rollouts, run)
     health: Sequence[float | None] = [None] * len(decision_points.arms)
     if state_scorer is not None:
-        scorer = Verifier(state_scorer, rollouts.options.reference_outputs, role="state_scorer")
+        scorer = Verifier(
+            state_scorer, rollouts.options.reference_outputs, role="state_scorer", assistant=rollouts.engine.assistant
+        )
         health = yield from _health(rollouts, run, [arm.step for arm in decision_points.arms], scorer)
     with suppress(OutOfBudget):
         # In rounds, so that a short budget leaves every point with some rollouts.
@@ -95,9 +98,10 @@ def _health(rollouts: Rollouts, run: Run, steps: list[int], scorer: Verifier) ->
     scores = []
     for step in steps:
         # With no live call allowed, a rollout stops at its fork point, with the state that the run had there.
-        there = yield from rollouts.runner(run).rollout(at=step, policy=ReplayPolicy(max_model_calls=0))
         try:
-            scores.append((yield from scorer.score(there)))
+            score = partial(scorer.score, meter=rollouts.meter)
+            policy = ReplayPolicy(max_model_calls=0)
+            scores.append((yield from rollouts.runner(run).inspected_rollout(score, at=step, policy=policy)))
         except MultiverseError:
             raise
         except Exception as error:

@@ -64,7 +64,7 @@ def experiment(
     rollouts = Rollouts(engine, verifier or find_verifier(spec, file), task="experiment", **stated)
     arms = []
     for hypothesis, reference in zip(planned, references, strict=True):
-        yield from rollouts.check(hypothesis.run, reference)
+        yield from rollouts.check_usable(hypothesis.run, reference)
         inherited = hypothesis.parent.interventions if hypothesis.parent else ()
         arms.append(
             [
@@ -79,7 +79,7 @@ def experiment(
     sides = [side for pair in pairs for side in pair]
     complete = yield from rollouts.conduct(lambda: _draw(rollouts, sides, spec.repetitions))
     yield from _keep(rollouts, sides)
-    result = _result(rollouts, spec, planned, pairs, complete)
+    result = rollouts.conclude(_result(rollouts, spec, planned, pairs, complete))
     data = with_advice(result)
     for position, thread_id in enumerate(result.thread_ids):
         key = f"{result.id}-{position}" if position else result.id
@@ -156,7 +156,7 @@ def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
             runner = rollouts.runner(arm.run)
             rolled = yield from runner.rollout(arm.interventions, at=arm.at, policy=arm.policy, meter=rollouts.meter)
         kept = yield from rollouts.keep(arm, role, rolled, branch=side.branch)
-    return kept.thread_id
+    return kept.thread_id if kept else None
 
 
 def _side(outcomes: Sequence[Outcome]) -> dict[str, Any]:

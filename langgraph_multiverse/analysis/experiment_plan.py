@@ -2,13 +2,15 @@
 
 import os
 import pkgutil
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.advice import advice_of, way_out
+from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import bind_all, bindings_of, fork_point_at
@@ -21,6 +23,9 @@ from langgraph_multiverse.records.interventions import CheckpointResume, Interve
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.records.spec_file import SpecFile, read_spec
+
+_REFERENCE = re.compile(r".+\.py:\w+")
+"""A function in a file, whose path may hold a space. Any other text with one is a sentence for a judge."""
 
 SpecLike = ExperimentSpec | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -48,8 +53,10 @@ def read_experiment(given: SpecLike) -> tuple[ExperimentSpec, SpecFile]:
     return file.parse(ExperimentSpec), file
 
 
-def find_verifier(spec: ExperimentSpec, file: SpecFile) -> Callable[..., Any]:
+def find_verifier(spec: ExperimentSpec, file: SpecFile) -> VerifierLike:
     found = spec.verifier
+    if isinstance(found, str) and len(found.split()) > 1 and not _REFERENCE.fullmatch(found.strip()):
+        return found
     if isinstance(found, str):
         folders = [str(Path(file.name).resolve().parent)] * bool(file.root) + [os.getcwd()]
         sys.path[:0] = folders

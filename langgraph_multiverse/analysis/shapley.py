@@ -45,7 +45,7 @@ def shapley(
         raise UsageError(f'over is "steps" or "inputs", not {over!r}.')
     whole_number("permutations", permutations, 4)
     whole_number("repeats", repeats)
-    base = yield from rollouts.check(run)
+    base = yield from rollouts.check_failure(run)
     game = (_steps if over == "steps" else _inputs)(rollouts, run, among)
     if len(game.players) > MAX_PLAYERS:
         raise LimitError(

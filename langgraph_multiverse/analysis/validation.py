@@ -16,6 +16,7 @@ from langgraph_multiverse.hashing import digest, link
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.interventions import InputPatch, Target
+from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.validation import Case, CaseResult, Validation
@@ -45,7 +46,7 @@ def validate(
     pairs = []
     for case, reference in zip(cases, references, strict=True):
         run = template if case.run is None else (yield from blocking(engine.history.run, case.run))
-        yield from rollouts.check(run, reference if case.run else None)
+        yield from rollouts.check_usable(run, reference if case.run else None)
         pairs.append(_arms(rollouts, run, fix, case, reference))
     if not any(pairs):
         raise UsageError("The fix matches nothing in the run of any case. Was it made for another agent or prompt?")
@@ -86,12 +87,14 @@ def _first_turn(engine: Engine, thread_id: str) -> Run:
 def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any) -> list[Arm]:
     """With the fix and without it. Neither if the fix matches nothing in the run."""
     fed = [] if case.run else [InputPatch(target=Target(turn=0), value=case.inputs)]
+    # The recorded user wanted something else than a new input asks for.
+    policy = None if case.run else ReplayPolicy(user="recorded")
     try:
-        control = rollouts.arm(run, fed, at=0)
+        control = rollouts.arm(run, fed, at=0, policy=policy)
     except InterventionError as error:
         raise UsageError(f"The graph cannot take the input of case {case.name!r}: " + error.advice) from None
     try:
-        patched = rollouts.arm(run, [*fed, *fix.interventions], at=0)
+        patched = rollouts.arm(run, [*fed, *fix.interventions], at=0, policy=policy)
     except InterventionError:
         return []
     return [

@@ -7,58 +7,84 @@ from typing import Any, SupportsFloat
 from langsmith import tracing_context
 
 from langgraph_multiverse.advice import way_out
+from langgraph_multiverse.analysis.judge import Judge, ask_judge
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.replay.assistant import Assistant
+from langgraph_multiverse.replay.plan import Meter
 from langgraph_multiverse.sync_async import Work, blocking, on_a_loop, twin
 
-VerifierLike = Callable[..., Any]
+VerifierLike = Callable[..., Any] | Judge | str
 
 _EVALUATOR_NAMES = ("outputs", "inputs", "reference_outputs")
-_NAMES = (*_EVALUATOR_NAMES, "calls", "steps")
+_NAMES = (*_EVALUATOR_NAMES, "calls", "steps", "world")
 
 
 class Verifier:
-    """The user's function, with its signature checked, and the score at which a run passes."""
+    """The user's function with its signature checked, or a judge with its model, and the score that passes."""
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        given: VerifierLike,
         reference_outputs: Any = None,
         threshold: float = 0.5,
         role: str = "verifier",
+        assistant: Assistant | None = None,
     ) -> None:
-        if not callable(function):
+        given = Judge(given) if isinstance(given, str) else given
+        if isinstance(given, Judge):
+            given, role = Judge(given.criterion, (assistant or Assistant()).model("judge", given.model)), "judge"
+        elif not callable(given):
             raise UsageError(
-                f"A {role} is a function of the final state, not {type(function).__name__}. "
+                f"A {role} is a function of the final state, or a sentence, not {type(given).__name__}. "
                 'For example: lambda outputs: "42" in outputs["messages"][-1].text'
             )
         if not isinstance(threshold, int | float) or not 0 < threshold <= 1:
             raise UsageError(f"threshold must be above 0 and at most 1, not {threshold!r}.")
-        self.function = function
+        self.function = given
         self.reference_outputs = reference_outputs
         self.threshold = threshold
-        self._role = role
-        self._parameters = _parameters(function, role, has_reference=reference_outputs is not None)
+        self.role = role
+        has_reference = reference_outputs is not None
+        self._parameters = [] if isinstance(given, Judge) else _parameters(given, role, has_reference=has_reference)
+
+    @property
+    def is_judge(self) -> bool:
+        return isinstance(self.function, Judge)
+
+    @property
+    def wants_world(self) -> bool:
+        return any(name == "world" for _, name in self._parameters)
 
     def given(self, reference_outputs: Any) -> "Verifier":
         """The same verifier with another reference, if there is one."""
         return self if reference_outputs is None else Verifier(self.function, reference_outputs, self.threshold)
 
-    def score(self, run: Run) -> Work[float]:
-        """The run's score in 0..1. Whatever the function raises is raised."""
-        args, kwargs = [], {}
-        for parameter, name in self._parameters:
-            value = getattr(self if name == "reference_outputs" else run, "values" if name == "outputs" else name)
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                args.append(value)
-            else:
-                kwargs[parameter.name] = value
+    def require_sandbox(self, policy: ReplayPolicy) -> None:
+        is_needed = any(name == "world" and each.default is each.empty for each, name in self._parameters)
+        if is_needed and policy.sandbox is None:
+            raise UsageError(f"The {self.role} takes the world of a sandbox. Give " + way_out("sandbox") + ".")
+
+    def score(self, run: Run, world: Any = None, meter: Meter | None = None) -> Work[float]:
+        """The run's score in 0..1. Whatever the function or the judge's model raises is raised."""
         # Evaluators trace themselves, and an analysis would be billed for one trace a rollout.
         with tracing_context(enabled=False):
-            result = yield from blocking(self.function, *args, **kwargs)
+            if isinstance(judge := self.function, Judge):
+                model = Assistant().model("judge", judge.model)
+                return float((yield from ask_judge(judge.criterion, model, run, meter)))
+            given = {"world": world, "reference_outputs": self.reference_outputs}
+            args, kwargs = [], {}
+            for parameter, name in self._parameters:
+                value = given[name] if name in given else getattr(run, "values" if name == "outputs" else name)
+                if parameter.kind is parameter.POSITIONAL_ONLY:
+                    args.append(value)
+                else:
+                    kwargs[parameter.name] = value
+            result = yield from blocking(judge, *args, **kwargs)
             if inspect.isawaitable(result):
                 result = yield from on_a_loop(twin(lambda: result, lambda: result))
-        return _as_score(result, self._role)
+        return _as_score(result, self.role)
 
 
 def _parameters(function: Callable[..., Any], role: str, *, has_reference: bool) -> list[tuple[inspect.Parameter, str]]:

@@ -49,7 +49,7 @@ def effect(function: Any = None, /, *, name: str | None = None) -> Any:
         arguments, prepared = owner.recorder.prepare(owner, label, given)
         if arguments is not given:
             _rebind(bound, {name: value for name, value in arguments.items() if value is not given.get(name)})
-        live: Callable[[], Work[Any]] = partial(twin, function, function, *bound.args, **bound.kwargs)
+        live: Callable[..., Work[Any]] = partial(_run, function, bound)
         if frame := start_exchange(owner, "effect", label, arguments):
             frame.scratch["prepared"], frame.withheld = prepared, withheld
             if withheld:
@@ -70,6 +70,13 @@ def effect(function: Any = None, /, *, name: str | None = None) -> Any:
         return run_sync(call(args, kwargs))
 
     return called
+
+
+def _run(function: Any, bound: inspect.BoundArguments, change: Callable[[Any, str], Any] | None = None) -> Work[Any]:
+    """`change(value, name)` is how a sandbox puts its own ids in the arguments."""
+    if change:
+        bound.arguments = {name: change(value, name) for name, value in bound.arguments.items()}
+    return twin(function, function, *bound.args, **bound.kwargs)
 
 
 def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
@@ -98,9 +105,9 @@ def _carried(function: Any, is_local: bool) -> dict[str, Any]:
     return carried
 
 
-def _noting_changes(frame: CallFrame, withheld: Withheld, live: Callable[[], Work[Any]]) -> Work[Any]:
+def _noting_changes(frame: CallFrame, withheld: Withheld, live: Callable[..., Work[Any]], *args: Any) -> Work[Any]:
     try:
-        return (yield from live())
+        return (yield from live(*args))
     finally:
         with suppress(Exception):  # The marks from before the call then stand alone.
             frame.extra["withheld"] = withheld.after_the_call().stored()

@@ -47,9 +47,9 @@ def disarmed(branch: Branch, *, trusted: bool) -> dict[str, Any]:
 
 def _policy(fields: dict[str, Any], trusted: bool) -> dict[str, Any]:
     kept = {name: value for name, value in fields.items() if not (name in _LIVE and value)}
-    simulator = kept.get("simulator")
-    if simulator is not None and not trusted and not (isinstance(simulator, dict) and "$in_process" in simulator):
-        kept["simulator"] = _withheld(str(simulator))
+    for role in () if trusted else ("simulator", "user"):
+        if isinstance(model := kept.get(role), str) and model != "recorded":
+            kept[role] = _withheld(model)
     return kept
 
 

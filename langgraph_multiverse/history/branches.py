@@ -227,11 +227,7 @@ def require_in_process(policy: ReplayPolicy, bindings: Sequence[BoundInterventio
     missing = [
         f"{role} ({value.name})"
         for each in policies
-        for role, value in (
-            *((f"the stub for {k}", v) for k, v in each.stubs.items()),
-            ("simulator", each.simulator),
-            ("human", each.human),
-        )
+        for role, value in each.objects().items()
         if isinstance(value, InProcess)
     ]
     if missing:

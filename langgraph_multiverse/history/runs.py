@@ -104,8 +104,9 @@ class History:
         # Only without an id does LangGraph apply the writes of a superstep that did not finish.
         latest = next((header.id for header in reversed(timeline.headers) if not header.ns), None)
         values = self.final_values(thread_id, None if turn and checkpoint_id == latest else checkpoint_id)
-        lineage = origin.model_dump(include={"base_thread_id", "branch_id", "trust"}) if origin else {}
-        return build_run(tree, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
+        lineage = origin.model_dump(include={"base_thread_id", "branch_id"}) if origin else {}
+        run = build_run(tree, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
+        return run.with_trust(origin.trust if origin else None)
 
     def traced(self, reference: str) -> tuple[Run, Step | None] | None:
         """The run and step behind a LangSmith trace's id or URL."""

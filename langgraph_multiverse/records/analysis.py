@@ -1,8 +1,9 @@
 """What analyses may spend, and what they find."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_serializer
+from pydantic_core import PydanticUndefined
 
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.advised import AdviceText
@@ -11,6 +12,8 @@ from langgraph_multiverse.records.branch import AnyIntervention
 from langgraph_multiverse.records.run import Cost, Run, Step
 from langgraph_multiverse.records.targets import Targetable
 from langgraph_multiverse.records.viewable import Viewable
+
+ModelRole = Literal["judge", "user", "simulator"]
 
 
 class Budget(Spec):
@@ -93,10 +96,19 @@ class Analysis(Viewable):
     """What would settle the undecided rollouts, or an inconclusive verdict."""
     stale_tools: tuple[str, ...] = Field((), repr=False)
     """Tools whose recorded result some rollout was served after an earlier action had changed."""
+    model_roles: tuple[ModelRole, ...] = Field((), repr=False)
+    """The parts of its evidence that a model gave: as the judge, as the user, or as the simulator of tools."""
     cost: Cost = Cost()
     reused: int = Field(0, repr=False)
     """Rollouts taken from earlier analyses. They are no part of `cost`."""
     undecided: int = Field(0, repr=False)
+
+    def withdrawn(self, why: str) -> Self:
+        """The same with no verdict and no finding, because its evidence cannot be believed."""
+        fields = type(self).model_fields
+        findings = {name: fields[name].default for name in fields.keys() - Analysis.model_fields.keys()}
+        cleared = {name: default for name, default in findings.items() if default is not PydanticUndefined}
+        return self.model_copy(update={**cleared, "verdict": "inconclusive", "summary": why, "needs": (why,)})
 
 
 class Cause(Record):
@@ -179,7 +191,7 @@ class Faithfulness(Analysis):
 
     verdict: Literal["faithful", "unfaithful", "inconclusive"]
     passed: bool
-    quadrant: Literal["correct_faithful", "correct_unfaithful", "wrong_faithful", "wrong_unfaithful"] | None
+    quadrant: Literal["correct_faithful", "correct_unfaithful", "wrong_faithful", "wrong_unfaithful"] | None = None
     score: Estimate | None = None
     """The area under the curve of progressive masking: 0 if the reasoning is ignored."""
     flagged: bool = False

@@ -190,6 +190,10 @@ class Experiment(Analysis):
     complete: bool
     """False if it stopped early. Running it again goes on from there."""
 
+    def withdrawn(self, why: str) -> Self:
+        hypotheses = tuple(each.model_copy(update={"verdict": "inconclusive"}) for each in self.hypotheses)
+        return super().withdrawn(why).model_copy(update={"hypotheses": hypotheses})
+
     def __getitem__(self, name: str) -> HypothesisResult:
         return {result.name: result for result in self.hypotheses}[name]
 

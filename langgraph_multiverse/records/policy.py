@@ -1,8 +1,11 @@
 """What a replay may do when a request is not in the record."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Literal
 
+from langchain_core.runnables import Runnable
 from pydantic import Field, ValidationError, field_serializer, field_validator
 
 from langgraph_multiverse.errors import UsageError
@@ -10,8 +13,12 @@ from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.base import Spec, check_storable, explain
 from langgraph_multiverse.records.in_process import InProcess, from_stored, is_in_process, to_stored
 
+USER_PARAMETERS = ("messages", "outputs", "recorded", "run")
+
 
 class ReplayPolicy(Spec):
+    """What a replay may do about a call that is not on record, and who speaks after a reply that is not."""
+
     models: Literal["recorded", "reuse", "resample"] = "reuse"
     live_tools: tuple[str, ...] = ()
     stubs: dict[str, Any] = Field(default_factory=dict)
@@ -19,7 +26,11 @@ class ReplayPolicy(Spec):
     pure_tools: tuple[str, ...] = ()
     """Tools whose result depends on their arguments alone, so that a recorded one never goes stale."""
     simulator: Any = None
-    """A chat model, or its `provider:name`, that invents the result of a tool call that is not on record."""
+    """A chat model that invents the result of a call that is not on record, its name, or True for the assistant."""
+    sandbox: Any = None
+    """A context manager function of the base run, sync or async, that yields a `Sandbox` for each replay."""
+    user: Any = None
+    """A function, a chat model, its `provider:name`, or "recorded" for the recorded turns whatever the replies."""
     human: Callable[[Any], Any] | InProcess | None = None
     live_nodes: tuple[str, ...] = ()
     drift: Literal["continue", "stop"] = "continue"
@@ -48,17 +59,53 @@ class ReplayPolicy(Spec):
     def _one_name(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value
 
-    @field_validator("simulator", "human", mode="before")
+    @field_validator("simulator", "sandbox", "user", "human", mode="before")
     @classmethod
     def _read_object(cls, value: Any) -> Any:
         return from_stored(value)
+
+    @field_validator("simulator", mode="after")
+    @classmethod
+    def _false_is_none(cls, value: Any) -> Any:
+        return None if value is False else value
+
+    @field_validator("sandbox", mode="after")
+    @classmethod
+    def _check_sandbox(cls, value: Any) -> Any:
+        if value is None or isinstance(value, InProcess):
+            return value
+        # What a decorated function returns can itself be called, as a decorator.
+        if not callable(value) or isinstance(value, AbstractContextManager | AbstractAsyncContextManager):
+            raise ValueError("each replay needs a sandbox of its own, so give the function that yields one, uncalled.")
+        try:
+            inspect.signature(value).bind("run")
+        except TypeError:
+            raise ValueError("the function takes one argument, the base run.") from None
+        return value
+
+    @field_validator("user", mode="after")
+    @classmethod
+    def _check_user(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return "recorded" if value.strip().lower() == "recorded" else value.strip()
+        if value is None or isinstance(value, InProcess | Runnable):
+            return value
+        if not callable(value):
+            raise ValueError('give a function, a chat model, its name, or "recorded".')
+        for each in inspect.signature(value).parameters.values():
+            is_needed = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            if is_needed and each.name not in USER_PARAMETERS:
+                raise ValueError(
+                    f"{each.name!r} cannot be filled. Name its parameters from {', '.join(USER_PARAMETERS)}."
+                )
+        return value
 
     @field_validator("stubs", mode="after")
     @classmethod
     def _read_stubs(cls, stubs: dict[str, Any]) -> dict[str, Any]:
         return {name: from_stored(stub) for name, stub in stubs.items()}
 
-    @field_serializer("simulator", "human", when_used="json")
+    @field_serializer("simulator", "sandbox", "user", "human", when_used="json")
     def _name_object(self, value: Any) -> Any:
         return to_stored(value) if is_in_process(value) else value
 
@@ -74,6 +121,12 @@ class ReplayPolicy(Spec):
         if "stubs" in stated:
             stated["stubs"] = {name: _at_hand(stub, self.stubs.get(name)) for name, stub in other.stubs.items()}
         return self.model_copy(update=stated)
+
+    def objects(self) -> dict[str, Any]:
+        """By role, its functions and models, or the names that stand for them."""
+        roles = {role: getattr(self, role) for role in ("simulator", "sandbox", "user", "human")}
+        given = {f"the stub for {name}": stub for name, stub in self.stubs.items()} | roles
+        return {role: value for role, value in given.items() if is_in_process(value)}
 
     def to_mapping(self) -> dict[str, Any]:
         """The stated fields as plain data. Functions and models are reduced to their names."""

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WrapValidator, computed_field, model_serializer, model_validator
 
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.base import NOTHING, Lazy, LazyRecord, Record, collector_paused
 from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
 from langgraph_multiverse.records.viewable import Viewable
 
 CallKind = Literal["model", "tool", "retriever", "store", "effect", "human"]
-Source = Literal["live", "recorded", "patched", "stub", "simulated"]
+Source = Literal["live", "recorded", "patched", "stub", "simulated", "sandbox"]
 Status = Literal["completed", "interrupted", "failed", "stopped"]
 StepKind = Literal["input", "resume", "edit", "node"]
 
@@ -133,6 +134,7 @@ class Trust(Record):
     """It did exactly what the base run did, and nothing escaped the replay."""
     live: tuple[str, ...] = ()
     stubbed: tuple[str, ...] = ()
+    sandboxed: tuple[str, ...] = ()
     simulated: tuple[str, ...] = ()
     """The ids of the calls that were answered in each way."""
     stale_tools: tuple[str, ...] = ()
@@ -144,6 +146,10 @@ class Trust(Record):
     """Nodes that were stopped before a connection or subprocess, and given their recorded output."""
     turns_after_divergence: tuple[int, ...] = ()
     """Turns that were fed as recorded, although what they answer has changed."""
+    simulated_turns: tuple[int, ...] = ()
+    """Turns that the policy's user or the assistant gave, after a reply that is not on record."""
+    user_cost: Cost = Cost()
+    """What a model that played the user was paid. It is part of the run's cost."""
     escaped: tuple[str, ...] = ()
     """Calls made from the graph's own threads, which no record holds."""
     blocked: str | None = None
@@ -152,6 +158,18 @@ class Trust(Record):
     """The last live model call's error, if it failed: the provider's fault rather than the graph's."""
     out_of_budget: bool = False
     """It is a rollout that was stopped because its analysis had spent its budget."""
+    undecided: AdviceText | None = None
+    """Why its end is no outcome of the agent's: a stub raised, say, or nobody could answer as the user."""
+
+
+class ReplayInfo(Record):
+    """Which replay the running code is in, as `current_replay()` gives it."""
+
+    id: str
+    """A replay's thread id. A rollout has no thread, and gets an id of the same form."""
+    base_thread_id: str
+    branch_id: str | None = None
+    is_rollout: bool = False
 
 
 class Run(LazyRecord, Viewable):
@@ -196,6 +214,16 @@ class Run(LazyRecord, Viewable):
     @property
     def incomplete(self) -> bool:
         return bool(self.gaps)
+
+    @property
+    def configurable(self) -> dict[str, Any]:
+        """The plain `configurable` values of its latest turn, less its thread id and those named like secrets."""
+        starts = (start for turn in reversed(self.tree.turns) for start in reversed(turn.starts)) if self.tree else ()
+        settings = next((start.settings for start in starts if start.kind != "edit"), None)
+        return dict(settings.thaw().get("configurable", {})) if settings else {}
+
+    def with_trust(self, trust: Trust | None) -> "Run":
+        return self.model_copy(update={"trust": trust, "cost": self.cost + trust.user_cost}) if trust else self
 
     def targets(self, kind: TargetKind | None = None) -> list[Targetable]:
         """What interventions can aim at, each with a stable id, its hash and a target that selects it."""

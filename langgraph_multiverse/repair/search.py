@@ -1,6 +1,7 @@
 """The repair of one or more runs, from the caller's options to the stored result."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from langgraph_multiverse.advice import advice_of, way_out
@@ -53,8 +54,9 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
     settings, references = _settings(options, rollouts), options.get("references") or {}
     outcomes = {}
     for run in (*runs, *guards):
-        outcomes[run] = yield from rollouts.check(run, references.get(run.thread_id))
-    if failing := [run.thread_id for run in guards if not outcomes[run].passed]:
+        check = rollouts.check_success if run in guards else rollouts.check_failure
+        outcomes[run] = yield from check(run, references.get(run.thread_id))
+    if not rollouts.doubt and (failing := [run.thread_id for run in guards if not outcomes[run].passed]):
         raise UsageError(
             way_out("guard")
             + f" takes runs that pass, and {failing[0]!r} does not pass the verifier. If it has an answer of "
@@ -197,6 +199,9 @@ def _settings(options: RepairOptions, rollouts: Rollouts) -> RepairSettings:
         raise UsageError(way_out("allow") + f' takes "task", "answer" or both, not {allowed!r}.')
     rounds = whole_number("rounds", ROUNDS if (asked := options.get("rounds")) is None else asked)
     asker = None if proposer is None else Proposer(proposer, rollouts.meter)
+    if asker is None and (assistant := rollouts.engine.assistant):
+        with suppress(UsageError):  # One with no structured output can still judge, and play the user.
+            asker = Proposer(assistant.model("proposer"), rollouts.meter)
     return RepairSettings(_candidates(options.get("candidates")), asker, rounds, scope, allow)
 
 

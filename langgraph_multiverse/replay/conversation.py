@@ -31,7 +31,7 @@ def converse(engine: Engine, origin: ReplayOf, fed: Any, config: Any, options: d
     stream: Mapping[str, Any] = {name: value for name, value in options.items() if value is not None}
     target = engine.target(origin.thread_id, context=context, stream=stream)
     turn = OneTurn(partial(new_turn, value=fed, settings=settings_of(config), config=config))
-    done = yield from run_replay(plan, start_after(run, run.checkpoint_id), target, policy_responders(), turn)
+    done = yield from run_replay(plan, start_after(run, run.checkpoint_id), target, policy_responders(plan), turn)
     done.replay.raise_ending(
         (yield from blocking(engine.close_thread, origin, done.replay, partial(continued, run.trust)))
     )
@@ -44,6 +44,11 @@ def _plan(engine: Engine, run: Run) -> Plan:
     base_run = BaseRun(engine.history, run)
     branch = engine.history.branch(run.branch_id) if run.branch_id else None
     policy = engine.policy.overridden_by(branch.policy if branch else None)
+    if policy.sandbox is not None:
+        raise UsageError(
+            "This replay's sandbox was closed when it ended, so its thread cannot go on. "
+            "To say more in it, give the policy a user= and replay its branch again."
+        )
     bindings = [binding for binding in inherited_bindings(engine.history, run) if binding.is_standing]
     for binding in bindings:
         binding.inherited = False

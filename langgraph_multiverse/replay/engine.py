@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from langgraph.pregel import Pregel
@@ -30,10 +30,12 @@ from langgraph_multiverse.journal.state import snapshot_of
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
+from langgraph_multiverse.replay.assistant import Assistant, ModelLike
 from langgraph_multiverse.replay.calls.chain import policy_responders
 from langgraph_multiverse.replay.invoker import GraphTarget
 from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.runner import run_replay
+from langgraph_multiverse.replay.sandbox import OpenSandbox, in_sandbox
 from langgraph_multiverse.replay.starts import first_turn, start_before
 from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.replay.turns.recorded import RecordedTurns
@@ -44,7 +46,14 @@ from langgraph_multiverse.sync_async import Work, blocking
 class Engine:
     """A graph with its store, and the settings that all its replays share."""
 
-    def __init__(self, graph: Any, policy: PolicyLike = None, virtual_time: bool = False, context: Any = None) -> None:
+    def __init__(
+        self,
+        graph: Any,
+        policy: PolicyLike = None,
+        virtual_time: bool = False,
+        context: Any = None,
+        assistant: ModelLike | None = None,
+    ) -> None:
         if not isinstance(graph, Pregel):
             raise UsageError(
                 f"Expected a compiled graph, and got {type(graph).__name__}. "
@@ -63,6 +72,7 @@ class Engine:
         self.policy = as_policy(policy)
         self.virtual_time = virtual_time
         self.context = context
+        self.assistant = Assistant(assistant)
         if virtual_time:
             real_clock_patch.install()
 
@@ -94,8 +104,10 @@ class Engine:
         base_run.require_whole()
         require_in_process(policy, bindings)
         require_given(self.history, base_run.run, policy, bindings, self.graph)
+        if policy.simulator is True:
+            self.assistant.model("simulator")
         virtual = self.virtual_time or any(turn.start.virtual_time for turn in base_run.tree.turns)
-        return Plan(base_run, policy, fork_point, bindings, virtual_time=virtual, **options)
+        return Plan(base_run, policy, fork_point, bindings, virtual_time=virtual, assistant=self.assistant, **options)
 
     def plan_replay(self, of: RunLike | Branch, policy: PolicyLike) -> Plan:
         if isinstance(of, str) and not self.store.thread(of):
@@ -120,14 +132,15 @@ class Engine:
         with blaming_the_file(self.history, plan.base_run.run):
             return (yield from self.play_stored(plan, stream=stream))
 
-    def play_stored(self, plan: Plan, *, base: Run | None = None, stream: Mapping[str, Any] | None = None) -> Work[Run]:
-        """Replay into a new thread. `base` is the stored run behind a rollout that is being kept."""
-        base_run, kept = plan.base_run, base is not None
-        stored = BaseRun(self.history, base) if base else base_run
-        start = yield from blocking(
-            start_before, stored, first_turn(stored, plan.fork_point.index), self.graph.channels
-        )
-        base = base or base_run.run
+    def play_stored(self, plan: Plan, *, stream: Mapping[str, Any] | None = None) -> Work[Run]:
+        """Replay into a new thread."""
+        return in_sandbox(plan.policy.sandbox, plan.original, partial(self._play_stored, plan, stream))
+
+    def _play_stored(self, plan: Plan, stream: Mapping[str, Any] | None, sandbox: OpenSandbox | None) -> Work[Run]:
+        plan = dataclasses.replace(plan, sandbox=sandbox)
+        base_run, base, kept = plan.base_run, plan.original, plan.kept_from is not None
+        stored = BaseRun(self.history, base) if kept else base_run
+        start = yield from blocking(start_before, stored, first_turn(stored, plan.latest_start), self.graph.channels)
         origin = ReplayOf(
             thread_id=f"{base_run.visible_thread_id}{REPLAY_MARK}{secrets.token_hex(5)}",
             base_thread_id=base.thread_id,
@@ -138,8 +151,8 @@ class Engine:
         )
         yield from blocking(self._open_thread, origin)
         changes = {"sink": AdoptingSink(self.store, origin.thread_id), "traced": False} if kept else {"stream": stream}
-        target, turns = self.target(origin.thread_id, **changes), RecordedTurns(base_run.tree, start)
-        done = yield from run_replay(plan, start, target, policy_responders(), turns)
+        target, turns = self.target(origin.thread_id, **changes), RecordedTurns(plan, start)
+        done = yield from run_replay(plan, start, target, policy_responders(plan), turns)
         revise = (lambda own: base_run.run.trust or own) if kept else None
         run = yield from blocking(self.close_thread, origin, done.replay, revise)
         done.replay.raise_ending(run)
@@ -165,4 +178,4 @@ class Engine:
         trust = revise(replay.trust(run)) if revise else replay.trust(run)
         closed = origin.model_copy(update={"trust": trust})
         self.store.put_document("replay", thread_id, thread_id, closed.model_dump(mode="json"))
-        return run.model_copy(update={"trust": trust})
+        return run.with_trust(trust)

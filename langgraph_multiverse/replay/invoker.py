@@ -9,6 +9,7 @@ from uuid import UUID
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
+from langgraph.types import Command
 from langsmith import tracing_context, uuid7
 
 from langgraph_multiverse.capture.frames import Frame, wall_clock
@@ -26,6 +27,7 @@ from langgraph_multiverse.journal.tree import RunTree
 from langgraph_multiverse.replay import durability, messages
 from langgraph_multiverse.replay.calls.memory_store import OverlayStore
 from langgraph_multiverse.replay.calls.responder import Responder
+from langgraph_multiverse.replay.context import context_for
 from langgraph_multiverse.replay.invocation import Invocation, StateEdit, TurnInput
 from langgraph_multiverse.replay.node_cache import ReplayedCache
 from langgraph_multiverse.replay.plan import Plan
@@ -67,7 +69,7 @@ class Invoker:
     """One replay's copy of the graph, and the state of that replay."""
 
     def __init__(self, plan: Plan, start: Start, target: GraphTarget, responders: Sequence[Responder]) -> None:
-        self.replay = ReplayState(plan, start.entries, target.on_superstep)
+        self.replay = ReplayState(plan, target.thread_id, start.entries, target.on_superstep)
         self.error: Exception | None = None
         """What the graph raised in the last turn."""
         self._start, self._target, self._responders = start, target, responders
@@ -107,7 +109,7 @@ class Invoker:
         return self._saved_values
 
     def read_state(self) -> Work[Any]:
-        return self._stored(self._saved_values)
+        return self._stored(self.values())
 
     def _saved_values(self) -> Any:
         return snapshot_of(self._graph, self._shown).values
@@ -143,7 +145,7 @@ class Invoker:
     def _invoke(self, turn: TurnInput) -> Work[None]:
         """What the graph raises is an outcome, which the tree then holds."""
         replay, target, recorder, run_id = self.replay, self._target, self._recorder, uuid7()
-        context, config = target.context, self._config(turn, run_id)
+        context, config = (yield from self._context(turn)), self._config(turn, run_id)
         recorder.handler, recorder.had_context = _HANDLER, context is not None
         callbacks = turn.config.get("callbacks") or self._graph.config.get("callbacks")
         recorder.start_turn(
@@ -174,17 +176,32 @@ class Invoker:
             if recorder.turn not in replay.tree.turns[-1].ends:
                 recorder.end_turn(Halt())
 
+    def _context(self, turn: TurnInput) -> Work[Any]:
+        plan, turns = self.replay.plan, self.replay.tree.turns
+        # The whole graph gets the sandbox's, so that no node can hand a tool one of production's objects.
+        if plan.sandbox and plan.sandbox.given.context is not None:
+            return plan.sandbox.given.context
+        is_input = turn.value is not None and not isinstance(turn.value, Command)
+        number = turns[-1].number + is_input if turns else 0
+        return (yield from context_for(self._target.context, plan.original, number))
+
     def _config(self, turn: TurnInput, run_id: UUID) -> Any:
         settings, given, plan = turn.settings or {}, turn.config, self.replay.plan
         return {
             **{name: value for name, value in settings.items() if name != "durability"},
             **given,
-            "configurable": {**settings.get("configurable", {}), "thread_id": self._shown, REPLAY_KEY: self.replay},
+            "configurable": {
+                **settings.get("configurable", {}),
+                **(plan.sandbox.given.configurable if plan.sandbox else {}),
+                "thread_id": self._shown,
+                REPLAY_KEY: self.replay,
+            },
             "callbacks": _with_handler(given.get("callbacks")),
             "metadata": {
                 **settings.get("metadata", {}),
                 **given.get("metadata", {}),
                 **(trace_metadata(plan) if self._target.traced and plan.isolated else {}),
+                **({"multiverse_replay": self.replay.id} if plan.isolated else {}),
                 "thread_id": self._target.thread_id,
             },
             "run_id": run_id,

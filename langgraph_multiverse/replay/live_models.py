@@ -10,20 +10,11 @@ from langchain_core.messages import BaseMessage
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.plan import LiveRequest
-from langgraph_multiverse.replay.scopes import apart, permitted
+from langgraph_multiverse.replay.scopes import HelperScope, apart, permitted
 from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.sync_async import Work, twin
 
 T = TypeVar("T")
-
-
-def chat_model(given: BaseChatModel | str) -> BaseChatModel:
-    """A chat model, given as itself or as `provider:name`."""
-    if not isinstance(given, str):
-        return given
-    from langchain.chat_models import init_chat_model
-
-    return init_chat_model(given)
 
 
 def call_model(
@@ -47,5 +38,5 @@ def call_model(
 
 def ask_model(replay: ReplayState, model: BaseChatModel, prompt: list[tuple[str, str]]) -> Work[BaseMessage]:
     """A call of our own, such as the simulator's. It is paid for, and no part of the graph's record."""
-    asking = partial(apart, partial(twin, model.invoke, model.ainvoke, prompt))
+    asking = partial(apart, HelperScope(replay), partial(twin, model.invoke, model.ainvoke, prompt))
     return call_model(replay, asking, LiveRequest(model, prompt, {}), lambda message: message)

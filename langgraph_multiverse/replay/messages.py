@@ -95,6 +95,48 @@ def blocked_node(where: str, node: str, action: str, why: str) -> Advice:
     )
 
 
+def left_sandbox(where: str, name: str, action: str) -> Advice:
+    problem = f"In {where}, {name} was stopped before {action}, which is outside its sandbox."
+    remedy = (
+        "If that is production, have the code take its client from the runtime context, or give a stand-in. "
+        "If it is the sandbox's own, add it to Sandbox(allow=[...])."
+    )
+    return Advice(f"{problem}\n{remedy}", code="outside_sandbox")
+
+
+def other_world(where: str, what: str, recorded: Any, actual: Any) -> str:
+    then, now = (
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in (recorded, actual)
+    )
+    focus = _parting(then, now)
+    return (
+        f"The sandbox is not the world that the run saw. In {where}, {what} gave another result:\n"
+        f"  recorded: {_clip(then, focus)}\n  sandbox:  {_clip(now, focus)}\n"
+        "Build it from the data as it was when the run began, at run.steps[0].time. "
+        "If the difference does not matter, give Sandbox(check=False)."
+    )
+
+
+def sandbox_missed(name: str) -> str:
+    return (
+        f"The run called {name} inside a tool or node that this replay serves whole, so the sandbox would miss that "
+        "call. Name that tool in Sandbox(tools=...) too, or that node in Sandbox(nodes=...)."
+    )
+
+
+def lacks_user() -> Advice:
+    return Advice(
+        "The agent replied otherwise than in the record, so the user's next recorded turn may not fit. Give ",
+        way_out("user"),
+        " a function or a model to answer it, or name an ",
+        way_out("assistant"),
+        ". If the later inputs do not depend on the replies, give ",
+        way_out("recorded_user"),
+        ".",
+        code="lacks_user",
+    )
+
+
 def lacks_context(error: BaseException) -> Advice:
     return Advice(
         f"The run was given a runtime context, which is not recorded, and without one the graph raised {error!r}.\n"
@@ -141,7 +183,11 @@ def _first_difference(lines: list[str], at: int) -> int:
     twin = at + 1 if lines[at].startswith("-") else at - 1
     if lines[at][:1] not in "+-" or not 0 <= twin < len(lines):
         return 0
-    return next((i for i, (a, b) in enumerate(zip(lines[at], lines[twin], strict=False)) if i and a != b), 0)
+    return _parting(lines[at][1:], lines[twin][1:])
+
+
+def _parting(one: str, other: str) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
 
 
 def _clip(text: str, focus: int = 0) -> str:

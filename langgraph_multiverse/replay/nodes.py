@@ -7,6 +7,7 @@ from typing import Any
 from langgraph.errors import ParentCommand
 
 from langgraph_multiverse.compat.graphs import START
+from langgraph_multiverse.errors import SandboxError
 from langgraph_multiverse.hashing import canonical, digest
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.states import edit_state
@@ -15,7 +16,8 @@ from langgraph_multiverse.journal.merkle import exact_update
 from langgraph_multiverse.journal.tree import TreeStep
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.guard.scope import Action
-from langgraph_multiverse.replay.scopes import GuardedScope, within
+from langgraph_multiverse.replay.sandbox import OpenSandbox
+from langgraph_multiverse.replay.scopes import GuardedScope, SandboxScope, within
 from langgraph_multiverse.replay.step import NodeStopped, StepReplay
 from langgraph_multiverse.replay.unfinished_steps import end_as_recorded, let_siblings_finish, went_on_by_chance
 from langgraph_multiverse.sync_async import Work
@@ -28,7 +30,10 @@ class RouterScope(GuardedScope):
         self.running = running
 
     def decide(self, action: Action) -> None:
-        if self.running is None:
+        sandbox = self.replay.plan.sandbox
+        if self.running is None or (
+            sandbox and sandbox.runs_node(self.running.step) and sandbox.allowlist.permits(action)
+        ):
             return
         if not _may_go_live(self.running):
             _block(self.running, str(action), "that code is in its router")
@@ -74,16 +79,12 @@ def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) 
         replay.halt(stop)
     if replay.state_patches.are_possible:
         state = _patched_input(running, state)
-    scope = NodeScope(replay, running)
+    sandbox = replay.plan.sandbox if replay.plan.sandbox and replay.plan.sandbox.runs_node(running.step) else None
     try:
-        update = (
-            yield from within(scope, partial(_run_body, running, state, body)) if replay.plan.isolated else body(state)
-        )
+        update = yield from _run_in_sandbox(sandbox, running, state, body) if sandbox else _run(running, state, body)
     except Exception:
         yield from let_siblings_finish(running)
         raise
-    finally:
-        scope.has_returned = True
     replay.check()
     end = recorded.end if recorded and recorded.status == "completed" else None
     if end and not end.raised and (running.is_kept or _may_have_raced(running)) and digest(update) != end.update_hash:
@@ -93,6 +94,39 @@ def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) 
             update = then
     update = replay.id_assigner.assign(update)
     return edit_written(replay.bindings, replay.location(running.step, "end"), update) if replay.bindings else update
+
+
+def _run(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+    if not running.replay.plan.isolated:
+        return (yield from body(state))
+    scope = NodeScope(running.replay, running)
+    try:
+        return (yield from within(scope, partial(_run_body, running, state, body)))
+    finally:
+        scope.has_returned = True
+
+
+def _run_in_sandbox(
+    sandbox: OpenSandbox, running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]
+) -> Work[Any]:
+    """Before the fork point it runs for what it does to the sandbox, and the graph gets its recorded output."""
+    replay, node = running.replay, running.step.start.node
+    update = yield from within(SandboxScope(running, node, sandbox.allowlist), partial(body, state))
+    replay.check()
+    end = running.recorded.end if running.recorded and running.recorded.status == "completed" else None
+    is_history = running.is_kept or (replay.plan.strict and not replay.diverged)
+    if end is None or end.raised or not is_history or digest(update) == end.update_hash:
+        return update
+    then = _exact(exact_update(end), update)
+    if (
+        sandbox.given.check
+        and not replay.plan.keeps_sources
+        and not sandbox.ids.match(canonical(then), canonical(update))
+    ):
+        replay.halt(
+            SandboxError(messages.other_world(replay.where(running.step), node, canonical(then), canonical(update)))
+        )
+    return then
 
 
 def _run_body(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:

@@ -1,14 +1,17 @@
 """What to replay, and how."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.replay.assistant import Assistant
 from langgraph_multiverse.replay.matcher import CallMatcher
+from langgraph_multiverse.replay.sandbox import OpenSandbox
 from langgraph_multiverse.sync_async import Work
 
 T = TypeVar("T")
@@ -31,7 +34,7 @@ class Meter(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
-    """All that is settled before a replay begins. One plan can be replayed any number of times."""
+    """All that is settled before a replay begins."""
 
     base_run: BaseRun
     policy: ReplayPolicy
@@ -46,6 +49,23 @@ class Plan:
     """It begins where the record ends, so nothing in it is expected to be as recorded."""
     isolated: bool = True
     """It runs under the guard, on an overlay of the memory store and on the recorded clock. Only a resume does not."""
+    is_rollout: bool = False
+    """An analysis draws it, so it ends as soon as it can have no outcome."""
+    sandbox: OpenSandbox | None = None
+    assistant: Assistant = field(default_factory=Assistant)
+    kept_from: Run | None = None
+    """For a rollout that is being stored, and so is the base run here: the run that it is a rollout of."""
     meter: Meter | None = None
     virtual_time: bool = False
     matcher: Callable[[BaseRun, ForkPoint], CallMatcher] = CallMatcher
+
+    @property
+    def latest_start(self) -> int:
+        """The index of the last step that it may start at, with the steps before it left as they are on record."""
+        index = self.fork_point.index
+        return min(index, self.sandbox.first_step(self.base_run)) if self.sandbox else index
+
+    @property
+    def original(self) -> Run:
+        """The base run, as the user's functions are given it."""
+        return self.kept_from or self.base_run.run

@@ -12,6 +12,7 @@ from langgraph_multiverse.capture.recording_cache import RecordingCache
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import copy_graph
 from langgraph_multiverse.history.runs import REPLAY_MARK
+from langgraph_multiverse.replay.context import is_context_function
 from langgraph_multiverse.replay.conversation import converse
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work, blocking, iterate_async, iterate_sync, run_async, run_sync
@@ -57,7 +58,7 @@ def _noting_cache(graph: Any, fed: Any, config: Any) -> tuple[Any, Any, Any]:
 
 
 def _conversation(engine: Engine, own: Any, fed: Any, config: Any, options: dict[str, Any]) -> Work[Work[None] | None]:
-    if options.get("context") is None and engine.context is not None:
+    if options.get("context") is None and not is_context_function(engine.context):
         options["context"] = engine.context
     location = {**(own or {}).get("configurable", {}), **(config or {}).get("configurable", {})}
     thread_id = str(location.get("thread_id", ""))

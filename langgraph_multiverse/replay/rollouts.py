@@ -1,11 +1,12 @@
 """Rollouts: replays in memory, which start from copies of the state at their fork point."""
 
+import dataclasses
 from bisect import bisect_right
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from langgraph_multiverse.compat.loops import Loop
-from langgraph_multiverse.errors import DivergenceError, ReplayError, UsageError
+from langgraph_multiverse.errors import DivergenceError, ReplayError, SandboxError, UsageError
 from langgraph_multiverse.exports.untrusted import require_given
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import (
@@ -32,11 +33,16 @@ from langgraph_multiverse.replay.calls.chain import policy_responders
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.plan import Meter, Plan
 from langgraph_multiverse.replay.runner import run_replay
+from langgraph_multiverse.replay.sandbox import OpenSandbox, SetUpError, in_sandbox
 from langgraph_multiverse.replay.savers import Scratch
 from langgraph_multiverse.replay.starts import Start, first_turn, start_before, start_within
 from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.replay.turns.recorded import RecordedTurns
 from langgraph_multiverse.sync_async import Work, blocking
+
+T = TypeVar("T")
+Inspect = Callable[[Run, Any], Work[T]]
+"""Is shown a finished replay and its sandbox's `world`, while that is still open."""
 
 MAX_STARTS = 200
 """How many copies of the state a runner keeps. A rollout between two runs the kept steps again, from the record."""
@@ -53,13 +59,13 @@ class RolloutRunner:
         self.policy = policy
         self.starts: dict[int, Start] = {}
         """By the index of the step that they come just before."""
-        self._indices: list[int] = []
+        self._indices = [0]
         self._bindings: dict[Any, tuple[list[BoundIntervention], ForkPoint]] = {}
 
-    def rehearse(self) -> Work[None]:
+    def rehearse(self, inspect: Inspect[T]) -> Work[T]:
+        """Replay the whole run once, and keep copies of its state. It raises unless the run replays as recorded."""
         base_run, engine = self.base_run, self.engine
-        first = yield from blocking(start_before, base_run, base_run.tree.turns[0], engine.graph.channels)
-        self.starts[0] = first
+        self.starts[0] = yield from blocking(start_before, base_run, base_run.tree.turns[0], engine.graph.channels)
         stride = len(self.run.steps) // MAX_STARTS + 1
 
         def keep_start(replay: ReplayState, loop: Loop) -> None:
@@ -71,18 +77,31 @@ class RolloutRunner:
                 if index >= next(reversed(self.starts)) + stride and (start := start_within(replay, loop, turn)):
                     self.starts[index] = start
 
-        replay, replayed = yield from self._play(self.strict_plan, first, traced=False, on_superstep=keep_start)
-        replay.raise_ending(replayed)
-        if replayed.root_hash != self.run.root_hash:
-            raise DivergenceError(messages.unfaithful(self.run, replayed), replayed)
-        self._indices = sorted(self.starts)
+        def check(replay: ReplayState, replayed: Run) -> Work[T]:
+            replay.raise_ending(replayed)
+            if replay.notes.undecided:
+                raise SetUpError(replay.notes.undecided)
+            if replayed.root_hash != self.run.root_hash:
+                raise DivergenceError(messages.unfaithful(self.run, replayed), replayed)
+            self._indices = sorted(self.starts)
+            return inspect(self.run, _world(replay))
 
-    def _play(self, plan: Plan, start: Start, **changes: Any) -> Work[tuple[ReplayState, Run]]:
+        plan = dataclasses.replace(self.strict_plan, is_rollout=True)
+        return (yield from self._play(plan, check, traced=False, on_superstep=keep_start))
+
+    def _play(self, plan: Plan, finish: Callable[[ReplayState, Run], Work[T]], **changes: Any) -> Work[T]:
+        """`finish` is called before the sandbox closes."""
         thread_id = self.run.thread_id
-        target = self.engine.target(thread_id, saver=Scratch(self.engine.saver), sink=MemorySink(), **changes)
-        done = yield from run_replay(plan, start, target, policy_responders(), RecordedTurns(self.base_run.tree, start))
-        run = build_run(done.replay.tree, thread_id, done.values(), base_thread_id=thread_id)
-        return done.replay, run.model_copy(update={"trust": done.replay.trust(run)})
+
+        def play(sandbox: OpenSandbox | None) -> Work[T]:
+            own = dataclasses.replace(plan, sandbox=sandbox)
+            start = self.starts[self._indices[bisect_right(self._indices, own.latest_start) - 1]]
+            target = self.engine.target(thread_id, saver=Scratch(self.engine.saver), sink=MemorySink(), **changes)
+            done = yield from run_replay(own, start, target, policy_responders(own), RecordedTurns(own, start))
+            run = build_run(done.replay.tree, thread_id, done.values(), base_thread_id=thread_id)
+            return (yield from finish(done.replay, run.with_trust(done.replay.trust(run))))
+
+        return in_sandbox(plan.policy.sandbox, self.run, play)
 
     def _bind(self, interventions: tuple[Intervention, ...], at: At) -> tuple[list[BoundIntervention], ForkPoint]:
         fork_point = fork_point_at(self.base_run, at)
@@ -94,28 +113,38 @@ class RolloutRunner:
     def fork_point(self, interventions: Iterable[Given]) -> int:
         return self._bind(parse_all(interventions), None)[1].index
 
-    def rollout(
+    def rollout(self, interventions: Iterable[Given] = (), **options: Any) -> Work[Run]:
+        return self.inspected_rollout(just_the_run, interventions, **options)
+
+    def inspected_rollout(
         self,
+        inspect: Inspect[T],
         interventions: Iterable[Given] = (),
         *,
         at: At = None,
         policy: PolicyLike = None,
         meter: Meter | None = None,
         trace: bool = False,
-    ) -> Work[Run]:
+    ) -> Work[T]:
         own = parse_all(interventions)
         bindings, fork_point = self._bind(own, at)
         stated = self.policy if policy is None else self.policy.overridden_by(as_policy(policy))
-        plan = self.engine.plan(self.base_run, stated, fork_point, [*self.strict_plan.bindings, *bindings], meter=meter)
-        start = self.starts[self._indices[bisect_right(self._indices, fork_point.index) - 1]]
-        replay, run = yield from self._play(plan, start, traced=trace)
-        if isinstance(replay.ending, UsageError):
-            raise replay.ending
-        run.tree.notes["rollout"] = own, fork_point, stated
-        return run
+        bindings = [*self.strict_plan.bindings, *bindings]
+        plan = self.engine.plan(self.base_run, stated, fork_point, bindings, meter=meter, is_rollout=True)
 
-    def keep(self, rolled: Run, name: str | None = None, branch: Branch | None = None) -> Work[Run]:
-        """Store a rollout as a replay of a branch, new unless one is given. It makes no live call."""
+        def finish(replay: ReplayState, run: Run) -> Work[T]:
+            if isinstance(replay.ending, UsageError | SandboxError):
+                replay.raise_ending(run)
+            run.tree.notes["rollout"] = own, fork_point, stated
+            return inspect(run, _world(replay))
+
+        return self._play(plan, finish, traced=trace)
+
+    def keep(self, rolled: Run, name: str | None = None, branch: Branch | None = None) -> Work[Run | None]:
+        """Store a rollout as a replay of a branch, new unless one is given. It makes no live call.
+
+        None if its sandbox cannot be set up again.
+        """
         engine = self.engine
         own, fork_point, policy = rolled.tree.notes["rollout"]
         if branch is None:
@@ -130,27 +159,45 @@ class RolloutRunner:
         first = first_turn(self.base_run, fork_point.index)
         plan = engine.plan(
             base_run,
-            ReplayPolicy(models="recorded"),
+            ReplayPolicy(models="recorded", sandbox=policy.sandbox),
             ForkPoint(rolled.tree, first.index),
             bindings,
             branch_id=branch.id,
             strict=True,
             keeps_sources=True,
+            kept_from=self.run,
         )
         try:
-            return (yield from engine.play_stored(plan, base=self.run))
+            return (yield from engine.play_stored(plan))
+        except SetUpError:
+            return None
         except ReplayError as error:
             partial_run: Run = error.run
             return partial_run
 
 
-def open_runner(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[RolloutRunner]:
-    """Raises unless the run replays as it was recorded."""
+def new_runner(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[RolloutRunner]:
+    """One that has yet to `rehearse`."""
     given = as_policy(policy)
     plan = yield from blocking(engine.plan_replay, run, given.overridden_by(ReplayPolicy(models="recorded")))
     runner = RolloutRunner(
         engine, plan, engine.policy.overridden_by(ReplayPolicy(models="resample")).overridden_by(given)
     )
     require_given(engine.history, runner.run, runner.policy, (), engine.graph)
-    yield from runner.rehearse()
     return runner
+
+
+def open_runner(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[RolloutRunner]:
+    """Raises unless the run replays as it was recorded."""
+    runner = yield from new_runner(engine, run, policy)
+    yield from runner.rehearse(just_the_run)
+    return runner
+
+
+def just_the_run(run: Run, world: Any) -> Work[Run]:
+    yield from ()
+    return run
+
+
+def _world(replay: ReplayState) -> Any:
+    return replay.plan.sandbox.given.world if replay.plan.sandbox else None

@@ -1,11 +1,15 @@
 """The guard's scopes in a replay. Which one is current tells the hooks whose code is running."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from langchain_core.runnables.config import var_child_runnable_config
 
 from langgraph_multiverse.errors import BlockedCallError
+from langgraph_multiverse.records.run import ReplayInfo
+from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay.guard.allowlist import Allowlist
 from langgraph_multiverse.replay.guard.scope import SCOPE, Action, GuardScope
 from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.replay.step import StepReplay
@@ -45,6 +49,48 @@ class GuardedScope(ReplayScope):
         raise NotImplementedError
 
 
+class SandboxScope(GuardedScope):
+    """The scope of a tool's or a node's own code in the sandbox."""
+
+    def __init__(self, running: StepReplay, name: str, allowlist: Allowlist) -> None:
+        super().__init__(running.replay, running)
+        self._where, self._name, self._allowlist = partial(running.replay.where, running.step), name, allowlist
+
+    def decide(self, action: Action) -> None:
+        if not self._allowlist.permits(action):
+            self.replay.block(self._name, messages.left_sandbox(self._where(), self._name, str(action)))
+
+
+class HelperScope:
+    """The scope of what the user gave the debugger, such as a stub. It is no part of the graph, so no hook sees it."""
+
+    def __init__(self, replay: ReplayState) -> None:
+        self.replay = replay
+
+    def outbound(self, action: Action) -> None:
+        """It may do anything."""
+
+
+class StandInScope(HelperScope):
+    """The scope of a sandbox's stand-in, which is guarded as the tool itself would be."""
+
+    def __init__(self, running: StepReplay, name: str, allowlist: Allowlist) -> None:
+        super().__init__(running.replay)
+        self._guard = SandboxScope(running, name, allowlist)
+
+    def outbound(self, action: Action) -> None:
+        self._guard.outbound(action)
+
+
+def current_replay() -> ReplayInfo | None:
+    """The replay or rollout that the calling node, tool, stub or user runs in. None in a real run, and in a resume."""
+    scope = SCOPE.get()
+    if not isinstance(scope, ReplayScope | HelperScope) or not (plan := scope.replay.plan).isolated:
+        return None
+    base = plan.original.thread_id
+    return ReplayInfo(id=scope.replay.id, base_thread_id=base, branch_id=plan.branch_id, is_rollout=plan.is_rollout)
+
+
 def current_scope() -> ReplayScope | None:
     """None outside a replay. A thread or task that a node left running stays in it, unless a live call began it."""
     scope = SCOPE.get()
@@ -71,10 +117,10 @@ def permitted(replay: ReplayState, work: Callable[[], Work[T]]) -> Work[T]:
     return (yield from within(ReplayScope(replay), work))
 
 
-def apart(work: Callable[[], Work[T]]) -> Work[T]:
-    """Run the debugger's own code, such as a stub, outside the graph's context: unguarded and unrecorded."""
+def apart(scope: HelperScope, work: Callable[[], Work[T]]) -> Work[T]:
+    """Run a stub or the like outside the graph's context, so that nothing it does is recorded."""
     token = var_child_runnable_config.set(None)
     try:
-        return (yield from within(None, work))
+        return (yield from within(scope, work))
     finally:
         var_child_runnable_config.reset(token)

@@ -1,5 +1,6 @@
 """One replay under way: what it has recorded so far, and how far it has left the record."""
 
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from typing import Literal, NoReturn
@@ -7,6 +8,7 @@ from typing import Literal, NoReturn
 from langgraph_multiverse.advice import advice_of
 from langgraph_multiverse.compat.loops import Loop
 from langgraph_multiverse.errors import BlockedCallError, DivergenceError, MultiverseError, ReplayError
+from langgraph_multiverse.history.runs import REPLAY_MARK
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.entries import Entry
@@ -44,9 +46,12 @@ class ReplayState:
     graph's retries and fallbacks let it pass. Code that swallows it anyway is stopped again at the next `check`.
     """
 
-    def __init__(self, plan: Plan, prefix: Sequence[Entry] = (), on_superstep: SuperstepHook | None = None) -> None:
+    def __init__(
+        self, plan: Plan, thread_id: str, prefix: Sequence[Entry] = (), on_superstep: SuperstepHook | None = None
+    ) -> None:
         """`prefix` holds the entries of the steps that it starts after."""
         self.plan = plan
+        self.id = thread_id if not plan.is_rollout else f"{thread_id}{REPLAY_MARK}{secrets.token_hex(5)}"
         self.base_run = plan.base_run
         self.policy = plan.policy
         self.on_superstep = on_superstep
@@ -118,12 +123,20 @@ class ReplayState:
         with self.lock:
             self.ending = self.ending or ending
 
+    def undecide(self, why: str, *, otherwise: MultiverseError | Stop | None = None) -> None:
+        """Its end will say nothing of the agent. A rollout is ended for that, and any other replay by `otherwise`."""
+        self.notes.note_undecided(why)
+        if ending := Stop(why) if self.plan.is_rollout else otherwise:
+            self.end(ending)
+
     def halt(self, ending: MultiverseError | Stop) -> NoReturn:
         self.end(ending)
         raise Halt
 
     def block(self, name: str, message: str) -> NoReturn:
         self.notes.block(name)
+        if advice_of(message).code == "outside_sandbox":
+            self.notes.note_undecided(message)
         self.halt(BlockedCallError(message))
 
     def diverge(self, message: str) -> NoReturn:

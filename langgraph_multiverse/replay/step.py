@@ -123,7 +123,7 @@ class StepReplay:
         frame.source, frame.served = "patched", None
         self.leave_record()
 
-    def serve(self, frame: CallFrame, recorded: TreeCall) -> Work[Any]:
+    def serve(self, frame: CallFrame, recorded: TreeCall, *, with_inner: bool = True) -> Work[Any]:
         """The recorded outcome, as fresh objects. What happened inside the call is put on this run's record too."""
         entry = recorded.entry
         frame.source = entry.source if self.replay.plan.keeps_sources else "recorded"
@@ -136,9 +136,13 @@ class StepReplay:
             frame.extra.update(entry.extra or {})
         if recorded.step is not self.recorded:
             self.leave_record()
-        if len(recorded.step.calls) > 1 or recorded.step.scopes:
+        if with_inner and (len(recorded.step.calls) > 1 or recorded.step.scopes):
             self.repeat(recorded.step, recorded.label, frame.label)
-        if recorded.step.scopes and (numbers := [subgraph_number(ns) for ns in recorded.namespaces() if ns]):
+        if (
+            with_inner
+            and recorded.step.scopes
+            and (numbers := [subgraph_number(ns) for ns in recorded.namespaces() if ns])
+        ):
             skip_subgraphs(max(numbers))
         if entry.error:
             raise rebuild(entry.error)

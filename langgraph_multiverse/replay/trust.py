@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from langchain_core.messages import BaseMessage
+
 from langgraph_multiverse.advice import Advice
+from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.interventions.bound import BoundIntervention
-from langgraph_multiverse.records.run import Run, Trust
+from langgraph_multiverse.records.run import Cost, Run, Trust
 
 
 @dataclass
@@ -14,6 +17,9 @@ class TrustNotes:
 
     served_nodes: list[str] = field(default_factory=list)
     turns_after_divergence: list[int] = field(default_factory=list)
+    simulated_turns: list[int] = field(default_factory=list)
+    user_cost: Cost = field(default_factory=Cost)
+    undecided: str | None = None
     escaped: list[str] = field(default_factory=list)
     blocked: str | None = None
     live_error: str | None = None
@@ -26,6 +32,12 @@ class TrustNotes:
     def note_live_call(self, error: Exception | None) -> None:
         self.live_error = None if error is None else f"{type(error).__name__}: {error}"
 
+    def note_user_call(self, reply: BaseMessage) -> None:
+        self.user_cost += Cost(model_calls=1, tokens=tokens_of(reply))
+
+    def note_undecided(self, why: str) -> None:
+        self.undecided = self.undecided or why
+
     def trust(self, run: Run, bindings: Sequence[BoundIntervention], *, repeated: bool, ending: Advice) -> Trust:
         calls = [call for call in run.calls if call.source != "recorded" or call.stale]
 
@@ -36,12 +48,16 @@ class TrustNotes:
             faithful=repeated and not self.escaped,
             live=answered_by("live"),
             stubbed=answered_by("stub"),
+            sandboxed=answered_by("sandbox"),
             simulated=answered_by("simulated"),
             stale_tools=tuple(dict.fromkeys(call.name for call in calls if call.stale)),
             fired=tuple(binding.position for binding in bindings if binding.fired),
             unfired=tuple(binding.position for binding in bindings if not binding.fired),
             served_nodes=tuple(dict.fromkeys(self.served_nodes)),
             turns_after_divergence=tuple(dict.fromkeys(self.turns_after_divergence)),
+            simulated_turns=tuple(self.simulated_turns),
+            user_cost=self.user_cost,
+            undecided=self.undecided,
             escaped=tuple(self.escaped),
             blocked=self.blocked,
             live_error=self.live_error,
@@ -56,5 +72,5 @@ def continued(before: Trust | None, now: Trust) -> Trust:
     added = {name: (*getattr(before, name), *getattr(now, name)) for name in ("served_nodes", "escaped")}
     fired = tuple(sorted({*before.fired, *now.fired}))
     unfired = tuple(position for position in before.unfired if position not in fired)
-    late = before.turns_after_divergence
-    return now.model_copy(update={**added, "fired": fired, "unfired": unfired, "turns_after_divergence": late})
+    earlier = {name: getattr(before, name) for name in ("turns_after_divergence", "simulated_turns", "user_cost")}
+    return now.model_copy(update={**added, "fired": fired, "unfired": unfired, **earlier})

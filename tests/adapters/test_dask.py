@@ -7,6 +7,7 @@ from langgraph_multiverse.adapters.dask import DaskExecutor
 
 from langgraph_multiverse import UsageError
 from tests.support import remote
+from tests.support.bookings import Desk, cancelled, status
 from tests.support.waiting import PATIENCE
 
 
@@ -29,6 +30,15 @@ def test_rollouts_run_on_both_workers(client, tmp_path):
     assert (found.culprit.node, found.cost.model_calls) == ("step2", len(callers))
     assert len(set(callers) - {os.getpid()}) == 2
     assert not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.extensions["events"]._events))
+
+
+def test_each_worker_opens_its_own_sandboxes_and_shows_them_to_the_verifier(client, tmp_path):
+    desk = Desk(tmp_path)
+    with DaskExecutor(client, "tests.support.bookings:build_graph") as executor:
+        found = desk.mv.drift(desk.run, cancelled, policy=desk.policy, executor=executor, repeats=6)
+    assert found.undecided == 0 and sum(point.tally.passes for point in found.points) > 0
+    assert (desk.model.live_calls, desk.sandbox.opened, status(desk.production)) == (0, 1, "refunded")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["backup.db", "production.db"]
 
 
 def test_a_graph_that_the_workers_cannot_import_is_named(client, tmp_path):

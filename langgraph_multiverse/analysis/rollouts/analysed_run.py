@@ -1,20 +1,30 @@
 """A run under analysis: the ways of rolling it out, and the judging of each rollout."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from langgraph_multiverse.analysis.options import Settings, longest_rollout
+from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.analysis.rollouts.fingerprint import fingerprint
-from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome, decisions
+from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, decisions
+from langgraph_multiverse.analysis.rollouts.scoring import Scorer
 from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.errors import MultiverseError, UsageError
-from langgraph_multiverse.hashing import digest, link
+from langgraph_multiverse.hashing import link
+from langgraph_multiverse.records.analysis import ModelRole
 from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, parse_intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
-from langgraph_multiverse.records.run import Call, Run
+from langgraph_multiverse.records.run import Call, Run, Trust
+from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.rollouts import RolloutRunner
+from langgraph_multiverse.replay.sandbox import SetUpError
 from langgraph_multiverse.sync_async import Work
+
+JUDGE_CHECKS = 5
+"""How often a judge must say the same of a recorded run. One that tosses a coin fails a run so often 3% of the time."""
 
 
 class AnalysedRun:
@@ -30,13 +40,16 @@ class AnalysedRun:
     ) -> None:
         self.run = run
         self.runner = runner
-        self._verifier = verifier
-        self._answer = answer
+        self._scorer = Scorer(verifier, answer)
         self._policy = runner.engine.policy.overridden_by(options.policy)
         self._decisions = decisions(run)
         self._fingerprints: dict[int, tuple[Any, str]] = {}
+        verifier.require_sandbox(self._policy)
         judge = fingerprint(verifier.function, verifier.reference_outputs, verifier.threshold, answer)
-        agent = fingerprint(runner.engine.graph, mutable=False), fingerprint(runner.engine.context)
+        agent = (
+            fingerprint(runner.engine.graph, mutable=False),
+            fingerprint(runner.engine.context, runner.engine.assistant.given),
+        )
         self._key = link(run.root_hash, run.thread_id, judge, *agent, str(options.seed))
 
     def arm(
@@ -58,17 +71,29 @@ class AnalysedRun:
         forced = {each.target.call for each in parsed if isinstance(each, ModelResponseSubstitution)}
         later = (call for decision in self._decisions if decision.index >= step for call in decision.calls)
         price = sum(call.kind == "model" and call.id not in forced for call in later)
-        objects = [*whole.stubs.values(), whole.simulator, whole.human, *(each.value for each in parsed)]
+        price += self._scorer.verifier.is_judge
+        objects = [*whole.objects().values(), *(each.value for each in parsed)]
         code = [self._fingerprint(each) for each in objects if is_in_process(each)]
         stated = [[str(each) for each in parsed], whole.model_dump(mode="json"), getattr(at, "id", at)]
         return Arm(link(self._key, repr(stated), *code), self.run, parsed, at, whole, price)
 
-    def judge_itself(self) -> Work[Outcome]:
-        run = self.run
+    def scorer(self, arm: Arm) -> Scorer:
+        return dataclasses.replace(self._scorer, verifier=self._scorer.verifier.given(arm.reference_outputs))
+
+    def check(self, meter: BudgetMeter) -> Work[Outcome]:
+        """Replay the run, which raises unless it comes out as recorded, and judge it."""
+        try:
+            return (yield from self.runner.rehearse(partial(self._judge_itself, meter)))
+        except SetUpError as error:
+            return Outcome(need=error.advice, accident=True)
+
+    def _judge_itself(self, meter: BudgetMeter, run: Run, world: Any) -> Work[Outcome]:
         if run.status not in ("completed", "failed"):
             return Outcome(need=f"The run is {run.status}, so it has no outcome yet. Resume it first.")
+        if self._scorer.verifier.is_judge:
+            return (yield from self._ask_judge_again_and_again(meter))
         try:
-            return (yield from self._score(run, self._verifier))
+            return (yield from self._scorer.score(run, world, meter))
         except MultiverseError:
             raise
         except Exception as error:
@@ -77,35 +102,46 @@ class AnalysedRun:
                 "It gets the graph's final state; see that it can judge this one."
             ) from error
 
-    def judge(self, arm: Arm, rolled: Run) -> Work[Outcome]:
-        try:
-            return (yield from self._score(rolled, self._verifier.given(arm.reference_outputs)))
-        except Exception as error:
-            need = f"The verifier raised {type(error).__name__} on some rollouts ({error!s:.200}). Mend it."
-            return Outcome(need=need, accident=True)
+    def _ask_judge_again_and_again(self, meter: BudgetMeter) -> Work[Outcome]:
+        seen: list[Outcome] = []
+        while len(seen) < JUDGE_CHECKS and len({outcome.passed for outcome in seen}) < 2:
+            try:
+                seen.append((yield from self._scorer.score(self.run, None, meter)))
+            except Stop:
+                return CUT_SHORT
+            except Exception as error:
+                need = f"The judge raised {type(error).__name__} on run {self.run.thread_id!r}: {error!s:.300}"
+                return Outcome(need=need, accident=True)
+        return seen[0] if seen[0].passed == seen[-1].passed else Outcome(need=contradicts_itself("judge"))
 
     def described(self, outcome: Outcome, arm: Arm, rolled: Run, started: float) -> Outcome:
         """The outcome, with what else there is to remember of its rollout."""
         made = {(step.address, step.action_hash) for step in rolled.steps if step.status == "completed"}
         changed = (s.index for s in self._decisions if s.index >= arm.step and (s.address, s.action_hash) not in made)
         trust = rolled.trust
-        flags = {"stale_tools": trust.stale_tools, "unfired": trust.unfired} if trust else {}
+        flags = (
+            {"stale_tools": trust.stale_tools, "unfired": trust.unfired, "model_roles": _model_roles(trust)}
+            if trust
+            else {}
+        )
         departed = next(changed, len(self.run.steps))
         facts = {"departed": departed, "started": started, "cost": rolled.cost, "run": rolled}
         return outcome.model_copy(update=facts | flags)
-
-    def _score(self, run: Run, verifier: Verifier) -> Work[Outcome]:
-        if run.status == "failed":
-            return Outcome(passed=False, score=0.0)
-        score = yield from verifier.score(run)
-        if self._answer:
-            answer: str | None = digest(self._answer(run.values))
-        else:
-            answer = next((call.response_hash for call in reversed(run.calls) if call.kind == "model"), None)
-        return Outcome(passed=score >= verifier.threshold, score=score, answer=answer)
 
     def _fingerprint(self, value: Any) -> str:
         # Taken once, or a stub that logs its calls would make a new arm each time.
         if id(value) not in self._fingerprints:
             self._fingerprints[id(value)] = value, fingerprint(value)
         return self._fingerprints[id(value)][1]
+
+
+def contradicts_itself(role: str) -> str:
+    return (
+        f"The {role} contradicts itself: it both passed and failed one and the same run. Say more exactly what a run "
+        "must do, use a stronger model, or give a function that checks it."
+    )
+
+
+def _model_roles(trust: Trust) -> tuple[ModelRole, ...]:
+    used: dict[ModelRole, object] = {"user": trust.user_cost.model_calls, "simulator": trust.simulated}
+    return tuple(role for role in used if used[role])

@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic import Field
 
-from langgraph_multiverse.advice import Advice, way_out
+from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.advised import AdviceText
+from langgraph_multiverse.records.analysis import ModelRole
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -47,6 +48,7 @@ class Outcome(Record):
     blocked: str | None = None
     stale_tools: tuple[str, ...] = ()
     unfired: tuple[int, ...] = ()
+    model_roles: tuple[ModelRole, ...] = ()
     departed: int = 0
     """The first of the base run's decisions that it did not repeat, or the number of steps."""
     answer: str | None = None
@@ -94,9 +96,14 @@ def held(call: Call, **changes: Any) -> Intervention:
 def undecided(run: Run) -> Outcome | None:
     """The outcome of a run that no verifier can judge."""
     trust = run.trust
+    if trust and trust.undecided:
+        # All but a missing user may be mended without a change that the fingerprint would see.
+        return Outcome(need=trust.undecided, accident=advice_of(trust.undecided).code != "lacks_user")
     if trust and (name := trust.blocked):
         need: str = Advice(
-            f"Rollouts were blocked at {name!r}, which would have run for real. Answer it with ",
+            f"Rollouts were blocked at {name!r}, which would have run for real. Give it a ",
+            way_out("sandbox"),
+            ", answer it with ",
             way_out("stub", name=name),
             ", or allow it by name ",
             way_out("in_live_lists"),

@@ -11,24 +11,26 @@ from typing import Any, TypeVar, Unpack
 
 from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.analysis.options import Options, checked, default_calls, refuse_unknown
-from langgraph_multiverse.analysis.rollouts.analysed_run import AnalysedRun
+from langgraph_multiverse.analysis.rollouts.analysed_run import AnalysedRun, contradicts_itself
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.analysis.rollouts.cache import RolloutCache
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, undecided
 from langgraph_multiverse.analysis.rollouts.pool import TaskPool
+from langgraph_multiverse.analysis.rollouts.scoring import roll
 from langgraph_multiverse.analysis.rollouts.workers import WorkerLost, Workers
 from langgraph_multiverse.analysis.stats.statistics import tally
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import MultiverseError, NotFoundError
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.advised import with_advice
-from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Tally
+from langgraph_multiverse.records.analysis import Analysis, Budget, ModelRole, Progress, Tally
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.limits import Stop
-from langgraph_multiverse.replay.rollouts import RolloutRunner, open_runner
+from langgraph_multiverse.replay.rollouts import RolloutRunner, new_runner
+from langgraph_multiverse.replay.sandbox import SetUpError
 from langgraph_multiverse.sync_async import Work, blocking
 
 A = TypeVar("A", bound=Analysis)
@@ -36,6 +38,11 @@ T = TypeVar("T")
 
 ACCIDENTS_IN_A_ROW = 8
 TRIES_FOR_A_PASS = 12
+_MODEL_ROLES: dict[ModelRole, str] = {
+    "judge": "judged the runs",
+    "user": "played the user",
+    "simulator": "invented tool results",
+}
 
 
 class OutOfBudget(MultiverseError):
@@ -69,13 +76,16 @@ class Rollouts:
         self.concurrency = settings.concurrency
         self.meter = BudgetMeter(settings.budget)
         self.rng = random.Random(settings.seed or 0)
-        self._verifier = Verifier(verifier, settings.reference_outputs, settings.threshold)
+        self._verifier = Verifier(verifier, settings.reference_outputs, settings.threshold, assistant=engine.assistant)
         self._answer = answer
         self._workers = settings.executor and Workers(settings.executor, engine, self.meter, self.concurrency)
         self._analysed: dict[Run, tuple[AnalysedRun, Outcome]] = {}
         self._caches: dict[str, RolloutCache] = {}
         self._outcomes: dict[Arm, list[Outcome]] = defaultdict(list)
         self._passing: dict[Arm, Run] = {}
+        self._verdicts: dict[tuple[str, str, int], bool] = {}
+        self.doubt: str | None = None
+        """Why none of its evidence can be believed."""
         self._needs: Counter[str] = Counter()
         self._model_calls = self._rolled = self._accidents = self.reused = self.undecided = 0
 
@@ -119,9 +129,8 @@ class Rollouts:
         """Make sure that the run replays, and judge it. This comes before any arm of that run."""
         if run not in self._analysed:
             options, thread_id = self.options, run.thread_id
-            runner = yield from open_runner(self.engine, run, policy=options.policy)
+            runner = yield from new_runner(self.engine, run, policy=options.policy)
             analysed = AnalysedRun(run, runner, self._verifier.given(reference_outputs), options, self._answer)
-            self._analysed[run] = analysed, (yield from analysed.judge_itself())
             if thread_id not in self._caches:
                 self._caches[thread_id] = yield from blocking(
                     RolloutCache, self.engine.store, thread_id, reuse=options.reuse
@@ -130,7 +139,32 @@ class Rollouts:
             self.meter.largest_call = max([self.meter.largest_call, *tokens])
             self._model_calls += len(tokens)
             self.allow(default_calls(self._model_calls))
+            self._analysed[run] = analysed, (yield from analysed.check(self.meter))
+            self._note_verdict(run, None, self._analysed[run][1], run)
         return self._analysed[run][1]
+
+    def check_failure(self, run: Run, reference_outputs: Any = None) -> Work[Outcome]:
+        """`check`, for a run that is said to have failed. A judge that passes it has not seen what went wrong."""
+        outcome = yield from self.check(run, reference_outputs)
+        if not (outcome.passed and self._verifier.is_judge):
+            return outcome
+        need = f"The judge passes run {run.thread_id!r}. If it did go wrong, say more exactly how."
+        return Outcome(need=need)
+
+    def check_usable(self, run: Run, reference_outputs: Any = None) -> Work[None]:
+        """`check`, for a run that may have ended in any way. If its judge or sandbox fails, no rollout is drawn."""
+        outcome = yield from self.check(run, reference_outputs)
+        if run.status in ("completed", "failed"):
+            self.doubt = self.doubt or outcome.need
+
+    def check_success(self, run: Run, reference_outputs: Any = None) -> Work[Outcome]:
+        """`check`, for a run that is said to have passed."""
+        yield from self.check_usable(run, reference_outputs)
+        outcome = self._analysed[run][1]
+        if outcome.passed is False and self._verifier.is_judge:
+            need = f"The judge fails the guard {run.thread_id!r}. Word its sentence so that it fits every run."
+            self.doubt = self.doubt or need
+        return outcome
 
     def allow(self, calls: int) -> None:
         """Raise the budget to so many calls, unless the caller gave a number."""
@@ -183,7 +217,7 @@ class Rollouts:
     def keep_passing(self, arm: Arm, name: str) -> Work[Run | None]:
         """One passing rollout of the arm, as a thread of its own. None if the budget cannot pay for one."""
         kept = yield from self.kept(arm, "passing")
-        if kept is not None and (yield from self._judge(arm, kept)).passed:
+        if kept is not None and not self._verifier.wants_world and (yield from self._judge(arm, kept)).passed:
             return kept
         for _ in range(TRIES_FOR_A_PASS):
             if arm in self._passing or self.meter.lacking(arm.price):
@@ -194,9 +228,10 @@ class Rollouts:
             return None
         return (yield from self.keep(arm, "passing", self._passing[arm], name=name))
 
-    def keep(self, arm: Arm, role: str, rolled: Run, **where: Any) -> Work[Run]:
+    def keep(self, arm: Arm, role: str, rolled: Run, **where: Any) -> Work[Run | None]:
         """Store a rollout as a thread of its own, for `kept` to find under the same arm and role."""
-        kept: Run = yield from self.runner(arm.run).keep(rolled, **where)
+        if (kept := (yield from self.runner(arm.run).keep(rolled, **where))) is None:
+            return None
         self._cache(arm).keep(f"{arm.key} {role}", kept.thread_id)
         yield from blocking(self._cache(arm).save, self.meter.models)
         return kept
@@ -207,10 +242,19 @@ class Rollouts:
                 return (yield from blocking(self.engine.history.run, thread_id))
         return None
 
+    def conclude(self, result: A) -> A:
+        """Every result comes through here, to say what a model gave of its evidence or to lose an unsound verdict."""
+        if self.doubt:
+            return result.withdrawn(self.doubt)
+        used = {role for drawn in self._outcomes.values() for outcome in drawn for role in outcome.model_roles}
+        roles = tuple(role for role in _MODEL_ROLES if role in used or (role == "judge" and self._verifier.is_judge))
+        said = f" A model {' and '.join(_MODEL_ROLES[role] for role in roles)}." if roles else ""
+        return result.model_copy(update={"model_roles": roles, "summary": result.summary + said})
+
     def publish(self, kind: str, result: A) -> Work[A]:
-        """Store a result, so that the console can show it again."""
+        """Conclude a result and store it, so that the console can show it again."""
         judged = next((run.root_hash for run in self._analysed if run.thread_id == result.thread_id), None)
-        result = result.model_copy(update={"root_hash": judged})
+        result = self.conclude(result).model_copy(update={"root_hash": judged})
         data = with_advice(result)
         yield from blocking(self.engine.store.put_document, kind, result.id, result.thread_id, data)
         return result
@@ -270,6 +314,8 @@ class Rollouts:
                 self.meter.halted.clear()
 
     def _obstacle(self, calls: int) -> str | None:
+        if self.doubt:
+            return self.doubt
         if limit := self.meter.lacking(calls):
             ceiling = self.meter.ceiling
             room = f" One call may use up to {ceiling:,}." if limit == "tokens" and ceiling else ""
@@ -296,27 +342,36 @@ class Rollouts:
 
     def _roll(self, arm: Arm, *, here: bool = False) -> Work[Outcome]:
         analysed, trace, started = self._analysed[arm.run][0], self.options.trace, time.time()
+        scorer = analysed.scorer(arm)
+        early = scorer if scorer.verifier.wants_world else None
         try:
             if self._workers and not here:
-                rolled = yield from self._workers.roll(analysed.runner, arm, trace)
+                rolled, outcome = yield from self._workers.roll(analysed.runner, arm, early, trace)
             else:
-                rolled = yield from analysed.runner.rollout(
-                    arm.interventions, at=arm.at, policy=arm.policy, meter=self.meter, trace=trace
-                )
-        except WorkerLost as error:
+                options = {"interventions": arm.interventions, "at": arm.at, "policy": arm.policy, "trace": trace}
+                rolled, outcome = yield from roll(analysed.runner, early, self.meter, **options)
+        except (WorkerLost, SetUpError) as error:
             return Outcome(need=str(error), accident=True, departed=arm.step)
         except Stop:
             return CUT_SHORT.model_copy(update={"departed": arm.step})
-        outcome = undecided(rolled) or (yield from self._judge(arm, rolled))
+        outcome = outcome or undecided(rolled) or (yield from self._judge(arm, rolled))
+        self._note_verdict(rolled, arm.reference_outputs, outcome, arm.run)
         if outcome.passed and rolled.tree is not None:
             self._passing.setdefault(arm, rolled)
         return analysed.described(outcome, arm, rolled, started)
 
     def _judge(self, arm: Arm, rolled: Run) -> Work[Outcome]:
+        scorer = self._analysed[arm.run][0].scorer(arm)
         try:
-            return (yield from self.meter.in_time(self._analysed[arm.run][0].judge(arm, rolled)))
+            return (yield from self.meter.in_time(scorer.outcome(rolled, None, self.meter)))
         except Stop:
             return CUT_SHORT
+
+    def _note_verdict(self, run: Run, reference: Any, outcome: Outcome, base: Run) -> None:
+        """Runs with one root hash did the very same, so a verifier that can be believed says the same of them."""
+        key = base.thread_id, run.root_hash, id(reference)
+        if outcome.passed is not None and self._verdicts.setdefault(key, outcome.passed) != outcome.passed:
+            self.doubt = self.doubt or contradicts_itself(self._verifier.role)
 
 
 def analyse(

@@ -1,7 +1,7 @@
 """Rollouts on a `concurrent.futures.Executor`, whose workers may be other processes or machines.
 
 A job that is pickled carries the run's export and the graph's import path, so a worker needs no database.
-Verifiers always run in the calling process.
+A verifier runs in the calling process, unless it takes the world of the rollout's sandbox.
 """
 
 import asyncio
@@ -21,9 +21,11 @@ from langgraph.pregel import Pregel
 
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter, Reading
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts.scoring import Rolled, Scorer, roll
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports.bundle import dumps, loads
 from langgraph_multiverse.records.analysis import Budget
+from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.rollouts import RolloutRunner, open_runner
@@ -39,8 +41,8 @@ class WorkerLost(Exception):
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a worker builds a stage of its own."""
+class RunnerRecipe:
+    """How a worker builds a runner of its own."""
 
     id: str
     graph: str
@@ -51,46 +53,47 @@ class Recipe:
         return hash(self.id)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Recipe) and other.id == self.id
+        return isinstance(other, RunnerRecipe) and other.id == self.id
 
 
-class Site:
-    """A stage in this process, and its recipe, which is made only if a job leaves."""
+class LocalRunner:
+    """A runner in this process, and its recipe, which is made only if a job leaves."""
 
     def __init__(self, engine: Engine, runner: RolloutRunner, graph: str | None) -> None:
         self.engine, self.runner, self._graph = engine, runner, graph
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> RunnerRecipe:
         engine = self.engine
-        settings = {"virtual_time": engine.virtual_time, "context": engine.context}
+        settings = {"virtual_time": engine.virtual_time, "context": engine.context, "assistant": engine.assistant.given}
+        settings["policy"] = ReplayPolicy(sandbox=self.runner.policy.sandbox)
         path = self._graph or _import_path(engine.graph)
-        return Recipe(uuid.uuid4().hex, path, dumps(engine.history, self.runner.run, replays=False), settings)
+        return RunnerRecipe(uuid.uuid4().hex, path, dumps(engine.history, self.runner.run, replays=False), settings)
 
 
 @dataclass(frozen=True)
 class RolloutJob:
     """One rollout as it is sent to an executor, with the part of the budget that it may spend."""
 
-    site: Site | Recipe
+    source: LocalRunner | RunnerRecipe
     rollout: dict[str, Any]
+    scorer: Scorer | None
     loan: Budget
     largest_call: int
     id: str
     """Keeps an executor that merges equal tasks from merging two samples."""
 
-    def __call__(self) -> tuple[Run, Reading]:
+    def __call__(self) -> tuple[Rolled, Reading]:
         meter = BudgetMeter(self.loan, self.largest_call)
-        if isinstance(self.site, Site):
-            rolled = run_sync(self.site.runner.rollout(**self.rollout, meter=meter))
-        else:
-            with _RUNNERS_LOCK:
-                runner = _runner_for(self.site)
-            rolled = run_sync(runner.rollout(**self.rollout, meter=meter)).model_copy(update={"tree": None})
-        return rolled, meter.reading
+        if isinstance(self.source, LocalRunner):
+            return run_sync(roll(self.source.runner, self.scorer, meter, **self.rollout)), meter.reading
+        with _RUNNERS_LOCK:
+            runner = _runner_for(self.source)
+        run, outcome = run_sync(roll(runner, self.scorer, meter, **self.rollout))
+        return Rolled(run.model_copy(update={"tree": None}), outcome), meter.reading
 
     def __reduce__(self) -> tuple[Any, ...]:
-        leaving = replace(self, site=self.site.recipe) if isinstance(self.site, Site) else self
+        leaving = replace(self, source=self.source.recipe) if isinstance(self.source, LocalRunner) else self
         return RolloutJob, tuple(vars(leaving).values())
 
 
@@ -99,10 +102,12 @@ class Workers:
 
     def __init__(self, executor: Executor, engine: Engine, meter: BudgetMeter, concurrency: int) -> None:
         self._executor, self._engine, self._meter, self._concurrency = executor, engine, meter, concurrency
-        self._sites: dict[Run, Site] = {}
+        self._runners: dict[Run, LocalRunner] = {}
 
-    def roll(self, runner: RolloutRunner, arm: Arm, trace: bool) -> Work[Run]:
-        site = self._sites.setdefault(arm.run, Site(self._engine, runner, getattr(self._executor, "graph", None)))
+    def roll(self, runner: RolloutRunner, arm: Arm, scorer: Scorer | None, trace: bool) -> Work[Rolled]:
+        source = self._runners.setdefault(
+            arm.run, LocalRunner(self._engine, runner, getattr(self._executor, "graph", None))
+        )
         rollout = {"interventions": arm.interventions, "at": arm.at, "policy": arm.policy, "trace": trace}
         meter, problem = self._meter, ""
         for _ in range(ATTEMPTS):
@@ -110,7 +115,7 @@ class Workers:
             loan = yield from meter.lend(arm.price, arm.policy.max_model_calls or 0, self._concurrency)
             spent: Reading | None = Reading()
             try:
-                job = RolloutJob(site, rollout, loan, meter.largest_call, uuid.uuid4().hex)
+                job = RolloutJob(source, rollout, scorer, loan, meter.largest_call, uuid.uuid4().hex)
                 future = yield from blocking(self._executor.submit, job)
                 spent = None
                 try:
@@ -118,7 +123,7 @@ class Workers:
                 finally:
                     future.cancel()
                 # Only a worker sees a request, so the first loans may be too small for even one call.
-                if spent.calls or spent.ceiling <= ceiling or not (rolled.trust and rolled.trust.out_of_budget):
+                if spent.calls or spent.ceiling <= ceiling or not (rolled.run.trust and rolled.run.trust.out_of_budget):
                     return rolled
             except BrokenExecutor as error:
                 problem = f"{error!s:.200}"
@@ -127,19 +132,20 @@ class Workers:
                     raise
                 raise UsageError(
                     f"A rollout cannot be sent to or from the executor's workers: {error!s:.300}. "
-                    "Stubs, context and state must be picklable; define functions at the top of a module."
+                    "The policy, the context and the state must be picklable: define functions at the top of a module, "
+                    "and give models by name."
                 ) from error
             finally:
                 meter.settle(loan, spent)
         raise WorkerLost(f"The executor lost its workers ({problem}). Run the analysis again to continue.")
 
 
-def _result_of(future: Future[tuple[Run, Reading]]) -> Work[tuple[Run, Reading]]:
+def _result_of(future: Future[tuple[Rolled, Reading]]) -> Work[tuple[Rolled, Reading]]:
     return twin(future.result, partial(asyncio.wrap_future, future))
 
 
 @lru_cache(maxsize=4)
-def _runner_for(recipe: Recipe) -> RolloutRunner:
+def _runner_for(recipe: RunnerRecipe) -> RolloutRunner:
     try:
         found = pkgutil.resolve_name(recipe.graph)
     except (ImportError, AttributeError, ValueError) as error:

@@ -10,7 +10,7 @@ from langgraph_multiverse.replay.calls.pending import ModelCall, PendingCall, Re
 from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, check_provider_actions
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.replay.live_models import call_model
-from langgraph_multiverse.replay.scopes import apart, permitted
+from langgraph_multiverse.replay.scopes import HelperScope, apart, permitted
 from langgraph_multiverse.sync_async import Work, blocking
 
 
@@ -36,7 +36,10 @@ class LiveTools(Responder):
             return None
         call.leave_record("live")
         base_run, details = call.replay.base_run, {"tool": call.name, "branch_id": call.replay.plan.branch_id}
-        yield from apart(partial(blocking, base_run.history.store.audit, "live_tool", base_run.run.thread_id, details))
+        yield from apart(
+            HelperScope(call.replay),
+            partial(blocking, base_run.history.store.audit, "live_tool", base_run.run.thread_id, details),
+        )
         return Response((yield from permitted(call.replay, call.live)))
 
 

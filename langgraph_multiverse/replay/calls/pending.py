@@ -36,8 +36,8 @@ class PendingCall:
     location: Location
     hint: TreeCall | None
     """The recorded call in this one's position, whether or not its request is the same."""
-    live: Callable[[], Work[Any]]
-    """Makes the call for real."""
+    live: Callable[..., Work[Any]]
+    """Makes the call for real. A tool's may be given `change(value, name)`, to apply to each argument first."""
     _: KW_ONLY
     details: CallDetails = field(default_factory=CallDetails)
     recorded: TreeCall | None = None

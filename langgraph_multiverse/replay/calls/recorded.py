@@ -53,11 +53,16 @@ class Recorded(Responder):
         _note_miss(call)
         return None
 
-    def serve_tool(self, call: ToolCall, recorded: TreeCall, *, is_repeat: bool = False) -> Work[Any]:
-        """With the channel writes and the questions that went with it. A repeat is served to another call too."""
+    def serve_tool(
+        self, call: ToolCall, recorded: TreeCall, *, is_repeat: bool = False, has_run: bool = False
+    ) -> Work[Any]:
+        """With the channel writes and the questions that went with it.
+
+        A repeat is served to another call too. If the tool's code `has_run`, it has done all else by itself.
+        """
         extra = recorded.entry.extra or {}
-        result = yield from call.serve(recorded)
-        if "writes" in extra:
+        result = yield from call.running.serve(call.frame, recorded, with_inner=not has_run)
+        if "writes" in extra and not has_run:
             current_task_writes().extend(map(tuple, extra["writes"].thaw()))
         call.running.pass_on(extra.get("questions", ()), recorded.nested_steps())
         self._ask_again(_identity(call), extra.get("questions", ()))
@@ -82,7 +87,7 @@ class Recorded(Responder):
         if call.obstacle is None:
             is_stale = not is_pure and replay.diverged and _is_stale(call, recorded)
             is_doubtful = not is_pure and call.is_doubtful
-            has_other = call.name in policy.stubs or call.name in policy.live_tools
+            has_other = call.name in policy.stubs or call.name in policy.live_tools or policy.simulator is not None
             if not (has_other and (is_stale or (is_doubtful and replay.diverged))):
                 call.frame.extra.update({"stale": True} if is_stale or is_doubtful else {})
                 return Response((yield from self.serve_tool(call, recorded, is_repeat=is_repeat)))

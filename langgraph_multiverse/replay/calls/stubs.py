@@ -5,11 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from langchain_core.tools import ToolException
+from langgraph.errors import GraphBubbleUp
+
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.replay.calls import effect_matching
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, Response
-from langgraph_multiverse.replay.scopes import apart
+from langgraph_multiverse.replay.scopes import HelperScope, apart
 from langgraph_multiverse.sync_async import Work, complete
 
 
@@ -21,12 +24,33 @@ class Stubs(Responder):
             return None
         call.leave_record("stub")
         stub = call.policy.stubs[call.name]
-        return Response((yield from apart(bound_to(stub, call))) if callable(stub) else stub)
+        if not callable(stub):
+            return Response(stub)
+        work = apart(HelperScope(call.replay), bound_to(stub, call, call.arguments))
+        return Response((yield from blamed(call, "stub", work)))
 
 
-def bound_to(stub: Callable[..., Any], call: ToolCall) -> Callable[[], Work[Any]]:
-    """The function with the call's arguments, and with those of its withheld ones that it names."""
-    arguments = {**effect_matching.wanted_by(stub, call.frame), **call.arguments}
+def blamed(call: ToolCall, role: str, work: Work[Any]) -> Work[Any]:
+    try:
+        return (yield from work)
+    except Exception as error:
+        blame(call, role, error)
+        raise
+
+
+def blame(call: ToolCall, role: str, error: Exception) -> None:
+    """Only a `ToolException` is a stub's way to fail as the tool would. Anything else is its own fault."""
+    if not isinstance(error, ToolException | GraphBubbleUp):
+        call.replay.undecide(
+            f"The {role} for {call.name!r} raised {type(error).__name__}: {error!s:.200}. Mend it, or have it raise "
+            "ToolException where the tool would fail."
+        )
+        call.replay.check()
+
+
+def bound_to(stub: Callable[..., Any], call: ToolCall, given: dict[str, Any]) -> Callable[[], Work[Any]]:
+    """The function with the `given` arguments, and with those of the call's withheld ones that it names."""
+    arguments = {**effect_matching.wanted_by(stub, call.frame), **given}
     try:
         inspect.signature(stub).bind(**arguments)
     except TypeError as error:

@@ -23,11 +23,11 @@ from langgraph_multiverse.journal.requests import request_messages, without_secr
 from langgraph_multiverse.journal.tree import TreeCall
 from langgraph_multiverse.providers.actions import settings_of, without_masked_servers
 from langgraph_multiverse.providers.tools import chosen_tool, portable, tool_name
+from langgraph_multiverse.replay.assistant import chat_model
 from langgraph_multiverse.replay.calls.block import unrecorded_model_call
 from langgraph_multiverse.replay.calls.pending import ModelCall
 from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, check_provider_actions
 from langgraph_multiverse.replay.hooks.wrapping import Proceed
-from langgraph_multiverse.replay.live_models import chat_model
 from langgraph_multiverse.replay.plan import LiveRequest
 from langgraph_multiverse.replay.recorder import answer_call
 from langgraph_multiverse.replay.scopes import guarded_scope

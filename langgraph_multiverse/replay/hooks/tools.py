@@ -1,6 +1,7 @@
 """The hook around a LangChain tool's call. Its validation and callbacks run, and the responders answer it."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -75,7 +76,18 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
     return proceed(duplicate, tool_input, *args, **options)
 
 
-def _run_tool(tool: Any, args: Any, kwargs: Any, run_manager: Any, config: Any, call_id: str | None) -> Work[Any]:
+def _run_tool(
+    tool: Any,
+    args: Any,
+    kwargs: Any,
+    run_manager: Any,
+    config: Any,
+    call_id: str | None,
+    change: Callable[[Any, str], Any] | None = None,
+) -> Work[Any]:
+    if change:
+        args, kwargs = [change(each, "") for each in args], {name: change(each, name) for name, each in kwargs.items()}
+
     def with_extras(method: Any, declared_by: Any) -> Any:
         extras = {"run_manager": run_manager} if "run_manager" in inspect.signature(declared_by).parameters else {}
         parameter = config_parameter(declared_by)

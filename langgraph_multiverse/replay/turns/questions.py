@@ -12,7 +12,7 @@ from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
 from langgraph_multiverse.journal.merkle import Answer, answers_of
 from langgraph_multiverse.journal.tree import TreeStep, Turn
 from langgraph_multiverse.records.run import Source
-from langgraph_multiverse.replay.scopes import apart
+from langgraph_multiverse.replay.scopes import HelperScope, apart
 from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.sync_async import Work, complete
 
@@ -60,7 +60,10 @@ def answer(
         if value is not given:
             source = "patched"
         elif found is None and callable(human := replay.policy.human):
-            value, source = (yield from apart(partial(complete, human, question.value.thaw()))), "stub"
+            value, source = (
+                (yield from apart(HelperScope(replay), partial(complete, human, question.value.thaw()))),
+                "stub",
+            )
         if value is not UNANSWERED:
             answers[question.id] = GivenAnswer(value, source)
             if found is None or digest(value) != found.answer_hash:

@@ -15,16 +15,20 @@ from langgraph_multiverse.interventions.dry_run import turn_location
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.states import edit_input
 from langgraph_multiverse.journal.edits import edit_hash, edited_values
-from langgraph_multiverse.journal.merkle import answers_of, exact_input, thaw
+from langgraph_multiverse.journal.merkle import Answer, answers_of, exact_input, thaw
 from langgraph_multiverse.journal.message_ids import mentions_old_messages, retarget
-from langgraph_multiverse.journal.tree import RunTree, Turn
+from langgraph_multiverse.journal.tree import Turn
+from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.invocation import StateEdit, TurnInput
-from langgraph_multiverse.replay.scopes import apart
+from langgraph_multiverse.replay.plan import Plan
+from langgraph_multiverse.replay.scopes import HelperScope, apart
 from langgraph_multiverse.replay.starts import Start
 from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.replay.turns import questions
 from langgraph_multiverse.replay.turns.questions import GivenAnswer
+from langgraph_multiverse.replay.turns.replies import has_same_reply
 from langgraph_multiverse.replay.turns.source import ReadState, TurnSource
+from langgraph_multiverse.replay.turns.user import user_for
 from langgraph_multiverse.sync_async import Work, blocking, complete
 
 
@@ -32,12 +36,17 @@ class RecordedTurns(TurnSource):
     """The base run's inputs, resumes and edits in their order, as far as they still fit the replay.
 
     A replay that has left the record may ask a question that the base run did not, or skip one that it did. So
-    a recorded resume is fed only to an equal question, and a new question goes to the policy's `human`.
+    a recorded resume is fed only to an equal question, and a new question goes to the policy's `human`. Once the
+    agent has replied otherwise, the recorded inputs answer something that was not said, and the `user` takes over.
     """
 
-    def __init__(self, base: RunTree, start: Start) -> None:
-        self._waiting = deque(base.turns[start.turn :])
+    def __init__(self, plan: Plan, start: Start) -> None:
+        self._waiting = deque(plan.base_run.tree.turns[start.turn :])
         self._mid_turn = start.mid_turn
+        self._user = user_for(plan)
+        self._has_other_reply = False
+        self._spare_answers: list[Answer] = []
+        """Those of the recorded resumes that the user's turns have taken the place of."""
 
     def next_turn(self, replay: ReplayState, read_state: ReadState) -> Work[TurnInput | None]:
         if self._mid_turn:
@@ -53,14 +62,37 @@ class RecordedTurns(TurnSource):
                 if not self._is_answered_later(asked):
                     return (yield from self._answer(replay, asked, read_state))
                 self._waiting.popleft()
-            elif upcoming is None or (own and own.status != "completed" and _follows_completion(upcoming)):
+            elif own and own.status != "completed" and (upcoming is None or _follows_completion(upcoming)):
+                return None
+            elif (upcoming is None or upcoming.start.kind == "input") and self._has_replied_otherwise(replay):
+                return (yield from self._after_other_reply(replay, read_state))
+            elif upcoming is None:
                 return None
             else:
                 found = yield from self._repeat(replay, self._waiting.popleft(), read_state)
         return found
 
+    def _has_replied_otherwise(self, replay: ReplayState) -> bool:
+        may_matter = (self._waiting or self._user) and replay.policy.user != "recorded" and not replay.plan.strict
+        if may_matter and replay.diverged and replay.tree.turns and not self._has_other_reply:
+            self._has_other_reply = not has_same_reply(replay.tree, replay.base_run.tree, replay.tree.turns[-1].number)
+        return self._has_other_reply
+
+    def _after_other_reply(self, replay: ReplayState, read_state: ReadState) -> Work[TurnInput | None]:
+        if self._user:
+            self._spare_answers += (answer for turn in self._waiting for answer in answers_of(turn))
+            self._waiting.clear()
+            return (yield from self._user.next_turn(replay, read_state))
+        if self._waiting and replay.plan.is_rollout:
+            replay.undecide(messages.lacks_user())
+        elif self._waiting:
+            return (yield from self._repeat(replay, self._waiting.popleft(), read_state))
+        return None
+
     def _input(self, value: Any, turn: Turn, position: int = 0) -> TurnInput:
-        return TurnInput(value, thaw(turn.starts[position].settings), turn, position, is_last=not self._waiting)
+        return TurnInput(
+            value, thaw(turn.starts[position].settings), turn, position, is_last=not (self._waiting or self._user)
+        )
 
     def _go_on(self, replay: ReplayState) -> Work[TurnInput | None]:
         """Go on with `None` wherever the base run did: past a breakpoint, after a failure or an edit."""
@@ -87,7 +119,9 @@ class RecordedTurns(TurnSource):
         self, replay: ReplayState, asked: list[questions.Question], read_state: ReadState
     ) -> Work[TurnInput | None]:
         turn = self._waiting[0] if self._waiting and self._waiting[0].start.answers else None
-        matched = questions.match_answers(answers_of(turn) if turn else [], asked)
+        matched = questions.match_answers(answers_of(turn) if turn else self._spare_answers, asked)
+        used = [answer for _, answer in matched.values()]
+        self._spare_answers = [each for each in self._spare_answers if not any(each is other for other in used)]
         if not (answers := (yield from questions.answer(replay, asked, turn, matched))):
             return None
         if turn:
@@ -156,7 +190,7 @@ def _may_pass(replay: ReplayState) -> Work[bool]:
     if not callable(human) or loop is None:
         return False
     question = {"breakpoint_before": sorted({node for _, node in loop.tasks})}
-    return bool((yield from apart(partial(complete, human, question))))
+    return bool((yield from apart(HelperScope(replay), partial(complete, human, question))))
 
 
 def _resuming(turn: TurnInput, answers: Mapping[str, GivenAnswer]) -> TurnInput:

@@ -1,0 +1,58 @@
+"""From a finished rollout to its outcome."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Outcome, undecided
+from langgraph_multiverse.analysis.verifier import Verifier
+from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.replay.limits import Stop
+from langgraph_multiverse.replay.plan import Meter
+from langgraph_multiverse.replay.rollouts import RolloutRunner
+from langgraph_multiverse.sync_async import Work
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A verifier as an analysis applies it. It goes to a worker with the rollout, if it has to see that one's world."""
+
+    verifier: Verifier
+    answer: Callable[[Any], Any] | None = None
+    """Picks from a final state what `Outcome.answer` hashes; by default the last model response."""
+
+    def score(self, run: Run, world: Any, meter: Meter) -> Work[Outcome]:
+        """Of a run that has ended. Whatever the verifier raises is raised."""
+        if run.status == "failed":
+            return Outcome(passed=False, score=0.0)
+        score = yield from self.verifier.score(run, world, meter)
+        if self.answer:
+            answer: str | None = digest(self.answer(run.values))
+        else:
+            answer = next((call.response_hash for call in reversed(run.calls) if call.kind == "model"), None)
+        return Outcome(passed=score >= self.verifier.threshold, score=score, answer=answer)
+
+    def outcome(self, rolled: Run, world: Any, meter: Meter) -> Work[Outcome]:
+        """Of a rollout, however it ended. A fault of the verifier's leaves it undecided."""
+        try:
+            return undecided(rolled) or (yield from self.score(rolled, world, meter))
+        except Stop:
+            return CUT_SHORT
+        except Exception as error:
+            need = f"The {self.verifier.role} raised {type(error).__name__} on some rollouts ({error!s:.200}). Mend it."
+            return Outcome(need=need, accident=True)
+
+
+class Rolled(NamedTuple):
+    """A rollout, and its outcome if that had to be taken before its sandbox closed."""
+
+    run: Run
+    outcome: Outcome | None
+
+
+def roll(runner: RolloutRunner, scorer: Scorer | None, meter: Meter, **options: Any) -> Work[Rolled]:
+    def inspect(run: Run, world: Any) -> Work[Rolled]:
+        return Rolled(run, (yield from scorer.outcome(run, world, meter)) if scorer else None)
+
+    return runner.inspected_rollout(inspect, meter=meter, **options)
