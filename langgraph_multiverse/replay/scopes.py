@@ -64,6 +64,8 @@ class SandboxScope(GuardedScope):
 class HelperScope:
     """The scope of what the user gave the debugger, such as a stub. It is no part of the graph, so no hook sees it."""
 
+    isolated = True
+
     def __init__(self, replay: ReplayState) -> None:
         self.replay = replay
 

@@ -29,7 +29,7 @@ SITUATIONS = {
         ("stale", "pure stub live", "recorded", False),
         ("stale", "stub live simulator", "stub", False),
         ("stale", "live simulator", "live", False),
-        ("stale", "simulator", "recorded", True),
+        ("stale", "simulator", "simulated", False),
         ("new", "stub live simulator", "stub", False),
         ("new", "live simulator", "live", False),
         ("new", "simulator", "simulated", False),

@@ -6,7 +6,6 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, Literal
 
-from langchain.chat_models import init_chat_model
 from pydantic import BaseModel, Field
 
 from langgraph_multiverse.advice import way_out
@@ -20,6 +19,7 @@ from langgraph_multiverse.records.repair import Evidence
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.changes import Fix
+from langgraph_multiverse.replay.assistant import chat_model
 from langgraph_multiverse.replay.plan import LiveRequest
 from langgraph_multiverse.sync_async import Work, complete, twin
 
@@ -53,7 +53,7 @@ class Proposals(BaseModel):
 
 class Proposer:
     def __init__(self, given: Any, meter: BudgetMeter) -> None:
-        given = init_chat_model(given) if isinstance(given, str) else given
+        given = chat_model(given) if isinstance(given, str) else given
         self._meter = meter
         self._given = given
         self._model = None

@@ -9,7 +9,7 @@ from langgraph_multiverse.providers.actions import acting_tools, follows_edited_
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.replay.calls.pending import ModelCall
 from langgraph_multiverse.replay.plan import LiveRequest
-from langgraph_multiverse.replay.scopes import apart
+from langgraph_multiverse.replay.scopes import HelperScope, apart
 from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.sync_async import Work, blocking
 
@@ -44,4 +44,4 @@ def check_provider_actions(replay: ReplayState, where: str, policy: ReplayPolicy
     store, thread_id = replay.base_run.history.store, replay.base_run.run.thread_id
     for allowed in names:
         details = {"tool": allowed, "branch_id": replay.plan.branch_id}
-        yield from apart(partial(blocking, store.audit, "live_tool", thread_id, details))
+        yield from apart(HelperScope(replay), partial(blocking, store.audit, "live_tool", thread_id, details))
