@@ -109,7 +109,7 @@ def test_no_replay_adds_to_a_conversation_that_the_provider_keeps(provider):
         ({"googleSearch": {}}, {}, []),
         ({"name": "refund", "input_schema": {}}, {}, []),
         ({"toolSpec": {"name": "refund"}}, {}, []),
-        (lambda amount: amount, {}, []),
+        pytest.param(lambda amount: amount, {}, [], id="a function"),
     ],
     ids=str,
 )
