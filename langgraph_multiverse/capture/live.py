@@ -10,14 +10,16 @@ from weakref import WeakKeyDictionary
 from langchain_core.runnables import RunnableConfig
 
 from langgraph_multiverse.capture.frames import FRAMES
-from langgraph_multiverse.capture.recorder import Recorder
+from langgraph_multiverse.capture.recorder import Recorder, logger
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import DURABILITY, RUNTIME, is_default_recursion_limit
+from langgraph_multiverse.errors import StorageError
 from langgraph_multiverse.journal.entries import Ending
 from langgraph_multiverse.journal.requests import Conversation, without_secrets
 from langgraph_multiverse.journal.sinks import JournalSink
 from langgraph_multiverse.journal.tracing import trace_of
 from langgraph_multiverse.store import Store
+from langgraph_multiverse.store.db.leases import Release
 from langgraph_multiverse.sync_async import Work, twin
 
 MAX_LINGERING = 256
@@ -69,6 +71,8 @@ class LiveRecorder(Recorder):
         self.fed = fed
         self.waiting = True
         self.outer = False
+        self.release: Release | None = None
+        self.has_ended = False
         store.watch(thread_id, self)
 
     def hands_over(self) -> bool:
@@ -83,6 +87,7 @@ class LiveRecorder(Recorder):
         if not self.waiting or self.outer or runtime is None:
             return
         self.waiting = False
+        self._take_lease()
         try:
             run_id = config.get("metadata", {}).get("run_id")
             self.journal.run_id = None if run_id is None else str(run_id)
@@ -94,6 +99,20 @@ class LiveRecorder(Recorder):
         except Exception as error:
             self.miss("the turn's input", error)
 
+    def _take_lease(self) -> None:
+        try:
+            self.release = self.store.lease(self.thread_id)
+        except StorageError as error:
+            logger.warning(
+                "Thread %r will not show as running, so do not resume it meanwhile. %s", self.thread_id, error
+            )
+        if self.has_ended:  # It was cancelled while the saver was reading, in another thread.
+            self._give_lease_back()
+
+    def _give_lease_back(self) -> None:
+        if self.release:
+            self.release()
+
     def abandon(self, run_id: UUID) -> None:
         """A sync node that is cancelled goes on in its thread. A resume must not repeat what it still does."""
         self.run_ids.discard(run_id)
@@ -104,10 +123,28 @@ class LiveRecorder(Recorder):
 
     def flush(self) -> Work[None]:
         if not self.waiting:
-            yield from twin(self.store.flush, self.store.aflush, self.thread_id)
+            if self.has_ended:
+                yield from twin(self._finish, self._afinish)
+            else:
+                yield from twin(self.store.flush, self.store.aflush, self.thread_id)
             yield from self.index_trace(self.journal)
 
+    def _finish(self) -> None:
+        """The lease lasts until the turn's end is stored, so that no other process takes the turn for a crash."""
+        try:
+            self.store.flush(self.thread_id)
+        finally:
+            self._give_lease_back()
+
+    async def _afinish(self) -> None:
+        try:
+            await self.store.shared.offload(self._finish)
+        except BaseException:
+            self._give_lease_back()  # Cancelled before a worker had begun.
+            raise
+
     def end_turn(self, error: BaseException | None) -> Ending:
+        self.has_ended = True
         self.store.unwatch(self.thread_id, self)
         if self.waiting:
             return "completed"

@@ -61,9 +61,14 @@ class Workspace:
 
     def run(self, thread_id: str) -> Run:
         thread = self.store.thread(thread_id)
-        return self._run(thread_id, thread.updated) if thread else self.reader.run(thread_id)
+        return (
+            self._run(thread_id, thread.updated, self.store.is_running(thread_id))
+            if thread
+            else self.reader.run(thread_id)
+        )
 
-    def _read_run(self, thread_id: str, updated: datetime) -> Run:
+    def _read_run(self, thread_id: str, updated: datetime, is_running: bool) -> Run:
+        """The last two arguments are for the cache. A crash changes a run's status, and writes nothing."""
         return self.reader.run(thread_id)
 
     def step(self, run: Run, index: int) -> Step:
@@ -91,7 +96,10 @@ class Workspace:
         deadline = time.monotonic() + LIST_SECONDS
 
         def summarise(thread: ThreadInfo) -> RunSummary:
-            if known := self._summaries.get(thread):
+            known = self._summaries.get(thread)
+            if known and (
+                known.status == "completed" or (known.status == "running") == self.store.is_running(thread.thread_id)
+            ):
                 return known
             if time.monotonic() > deadline:
                 return RunSummary(**thread._asdict(), status="unread")

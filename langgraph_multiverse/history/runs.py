@@ -82,6 +82,20 @@ class History:
         if isinstance(given, Run):
             return given if given.tree is not None else self.run(address(given.thread_id, given.checkpoint_id))
         thread_id, checkpoint_id = _coordinates(given)
+        run = self.stored_run(thread_id, checkpoint_id, turn)
+        if checkpoint_id or turn or run.status == "completed" or run.thread_id != thread_id:
+            return run
+        if not self.store.is_running(thread_id):
+            if run.tree.turns[-1].end:
+                return run
+            # What looks like a crash may be a turn that has ended since it was read.
+            run = self.stored_run(thread_id)
+            if run.tree.turns[-1].end or not self.store.is_running(thread_id):
+                return run
+        return run.model_copy(update={"status": "running", "error": None})
+
+    def stored_run(self, thread_id: str, checkpoint_id: str | None = None, turn: str | None = None) -> Run:
+        """A run as the store has it, where one that is under way looks like one that crashed."""
         timeline = Timeline(self.saver, thread_id, checkpoint_id)
         origin = self.replay_of(thread_id)
         checkpoints: Checkpoints = {}

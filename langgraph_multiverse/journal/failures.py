@@ -3,8 +3,11 @@
 import json
 import re
 import sys
+import traceback
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.hashing import link
@@ -14,12 +17,38 @@ _RANDOM = re.compile(r"0x[0-9a-f]{6,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12
 _CREDENTIAL = re.compile(r"(?i:(?<=bearer )|(?<=api_key=)|(?<=[?&]key=))[\w.~+/-]{8,}|\bsk-[\w-]{16,}")
 _COMPUTED = ("status_code", "code", "errno", "strerror", "filename", "retry_after")
 
+_ORIGINS = "_origins"  # Among the attributes, where a name with an underscore is never put on a rebuilt exception.
+_MAX_ORIGINS = 16  # Deeper than libraries wrap one another's errors. It also ends a chain that is a loop.
+
 MAX_ATTRIBUTE = 20_000
 """Characters of JSON. A larger attribute of an exception is not kept."""
 
 
 def describe(error: BaseException) -> list[Any]:
     """`[class name, message, repr, "module:class" of it and its bases, attributes as JSON]`."""
+    described = _describe_alone(error)
+    if origins := [failure_hash(_describe_alone(origin)) for origin in islice(_origins(error), _MAX_ORIGINS)]:
+        described[4][_ORIGINS] = json.dumps(origins)
+    return described
+
+
+def _origins(error: BaseException) -> Iterator[BaseException]:
+    """The errors that this one passes on, nearest first: its cause, its members, or the one its `except` had caught."""
+    waiting = deque([error])
+    while waiting:
+        error = waiting.popleft()
+        found = [*error.exceptions] if isinstance(error, BaseExceptionGroup) else []
+        if error.__cause__:
+            found.append(error.__cause__)
+        elif (caught := error.__context__) and caught.__traceback__:
+            # Not if it comes from something that the `except` block went on to call.
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            found += [caught] if frames[-1:] == [caught.__traceback__.tb_frame] else []
+        yield from found
+        waiting += found
+
+
+def _describe_alone(error: BaseException) -> list[Any]:
     classes = [f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__[:-1]]
     message, shown = (_CREDENTIAL.sub("***", text) for text in (str(error), repr(error)))
     return [type(error).__name__, message, shown, classes, dict(_attributes(error, message))]
@@ -75,6 +104,11 @@ def summary(described: Sequence[Any]) -> str | None:
 
 def failure_hash(described: Sequence[Any]) -> str:
     return link(described[0], _RANDOM.sub("", described[1]))
+
+
+def failure_hashes(described: Sequence[Any]) -> list[str]:
+    """That of an error, and those of the errors that it passes on."""
+    return [failure_hash(described), *json.loads(described[4].get(_ORIGINS, "[]"))]
 
 
 def imported_exception(path: str) -> type[Exception] | None:

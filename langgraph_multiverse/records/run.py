@@ -14,7 +14,7 @@ from langgraph_multiverse.records.viewable import Viewable
 
 CallKind = Literal["model", "tool", "retriever", "store", "effect", "human"]
 Source = Literal["live", "recorded", "patched", "stub", "simulated", "sandbox"]
-Status = Literal["completed", "interrupted", "failed", "stopped"]
+Status = Literal["completed", "interrupted", "failed", "stopped", "running"]
 StepKind = Literal["input", "resume", "edit", "node"]
 
 

@@ -29,7 +29,20 @@ from langgraph_multiverse.sync_async import Work, blocking
 def resume(engine: Engine, given: RunLike) -> Work[Run]:
     """The real thread, carried on. Calls that had finished are served, and all others are live."""
     thread_id = yield from blocking(engine.history.thread_id_of, given)
-    run = yield from blocking(engine.history.run, thread_id)
+    release = yield from blocking(engine.store.lease_alone, thread_id)
+    if release is None:
+        raise UsageError(
+            f"Run {thread_id!r} is still running, or is being resumed, so a resume would make its calls twice. "
+            "Wait for it to end, or end its process first."
+        )
+    try:
+        return (yield from _go_on(engine, thread_id))
+    finally:
+        release()  # Not in another thread, which a cancelled task could not wait for.
+
+
+def _go_on(engine: Engine, thread_id: str) -> Work[Run]:
+    run = yield from blocking(engine.history.stored_run, thread_id)
     if run.base_thread_id is not None:
         raise UsageError(f"{thread_id!r} is a replay. Go on in it with mv.graph, or replay its branch again.")
     state = yield from blocking(snapshot_of, engine.graph, thread_id)
@@ -54,7 +67,7 @@ def resume(engine: Engine, given: RunLike) -> Work[Run]:
     turn = TurnInput(_unsaved_input(last, state), thaw(last.starts[-1].settings))
     yield from blocking(engine.store.audit, "resume", thread_id, {})
     done = yield from run_replay(plan, start, engine.target(thread_id), [Leftovers(), Live()], OneTurn(lambda _: turn))
-    resumed = yield from blocking(engine.history.run, thread_id)
+    resumed = yield from blocking(engine.history.stored_run, thread_id)
     done.replay.raise_ending(resumed)
     return resumed
 

@@ -89,6 +89,7 @@ class Shared:
 
     def close(self) -> None:
         self.database.close()
+        self.database.leases.close()
         while self._workers:
             self._workers.popitem()[1].shutdown(wait=False)
 

@@ -18,6 +18,7 @@ from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.codec.untrusted import UntrustedReader
 from langgraph_multiverse.store.committing import Opening, PendingWrite, commit
 from langgraph_multiverse.store.db.database import Session, T, batches
+from langgraph_multiverse.store.db.leases import KEY_BYTES, Release
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
 from langgraph_multiverse.store.shared import Shared, Watcher
 from langgraph_multiverse.store.threads import Selection, ThreadInfo
@@ -93,6 +94,20 @@ class Store:
                 watchers.pop(name, None)
                 self.shared.unloaded.discard(name)
                 self.shared.restarted.discard(name)
+
+    def lease(self, thread_id: str) -> Release:
+        """Mark a thread as running, for all processes, until the result is called or this process ends."""
+        return self._database.leases.shared(self._lease_key(thread_id))
+
+    def lease_alone(self, thread_id: str) -> Release | None:
+        """The same, unless it is running already."""
+        return self._database.leases.exclusive(self._lease_key(thread_id))
+
+    def is_running(self, thread_id: str) -> bool:
+        return self._database.leases.is_held(self._lease_key(thread_id))
+
+    def _lease_key(self, thread_id: str) -> int:
+        return int.from_bytes(self.tools.sealer.digest(pack_name(str(thread_id)), KEY_BYTES))
 
     def lineage(self, thread_id: str) -> list[CheckpointHeader]:
         """The thread's checkpoints in all namespaces, in the order they were written."""

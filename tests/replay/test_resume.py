@@ -255,6 +255,69 @@ def test_a_resume_refuses_to_make_a_finished_tool_call_again_with_other_argument
     assert world.live == ["get_fare(Oslo)"]
 
 
+def timing_out(world, times):
+    """An effect that acts, and then raises the first few times."""
+
+    @effect
+    def charge():
+        receipt = world.touch("charge")
+        if len(world.live) <= times:
+            raise TimeoutError("no answer")
+        return receipt
+
+    return charge
+
+
+def test_an_effect_that_acted_raised_and_was_caught_does_not_run_again():
+    world, outages = World(), [1, 2]
+    charge = timing_out(world, 1)
+
+    def notify():
+        if outages and outages.pop():
+            fail()
+
+    def pay(state):
+        try:
+            return {"log": [charge()]}
+        except TimeoutError as error:
+            notify()
+            return {"log": [str(error)]}
+
+    mv, run = world.record(world.chain(pay), Turn({"log": []}, raises=ConnectionError))
+    assert mv.resume(run).status == "failed"
+    run = mv.resume(run)
+    assert (run.values["log"], world.live) == (["no answer"], ["charge"])
+
+
+def test_of_a_nodes_own_tries_only_the_one_that_it_failed_with_runs_again():
+    world = World()
+    charge = timing_out(world, 2)
+
+    def pay(state):
+        try:
+            return {"log": [charge()]}
+        except TimeoutError:
+            return {"log": ["second try", charge()]}
+
+    mv, run = world.record(world.chain(pay), Turn({"log": []}, raises=TimeoutError))
+    assert mv.resume(run).values["log"][0] == "second try" and len(world.live) == 3
+
+
+@pytest.mark.parametrize("with_cause", [True, False])
+def test_an_effect_whose_error_the_node_passed_on_as_its_own_runs_again(with_cause):
+    world = World()
+    charge = timing_out(world, 1)
+
+    def pay(state):
+        try:
+            return {"log": [charge()]}
+        except TimeoutError as error:
+            raise ValueError("not paid") from (error if with_cause else None)
+
+    mv, run = world.record(world.chain(pay), Turn({"log": []}, raises=ValueError))
+    assert mv.resume(run).status == "completed" and len(world.live) == 2
+
+
 def test_of_parallel_tool_calls_only_the_unfinished_one_runs_again():
     world, broken = World(), [True]
 

@@ -8,6 +8,7 @@ from langgraph_multiverse.compat.graphs import subgraph_number
 from langgraph_multiverse.hashing import canonical, plain
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.fork_point import ForkPoint
+from langgraph_multiverse.journal.failures import failure_hash, failure_hashes
 from langgraph_multiverse.journal.requests import plain_request
 from langgraph_multiverse.journal.tree import TreeCall, TreeStep
 from langgraph_multiverse.replay import messages
@@ -42,7 +43,9 @@ class LeftoverMatcher(CallMatcher):
         return [call for earlier in self._tasks.get(_task(step), ()) for call in earlier.calls if call.label == label]
 
     def find(self, frame: CallFrame, step: TreeStep, hint: TreeCall | None) -> TreeCall | None:
-        return next(filter(_is_finished, self.calls_of(step, frame.label)), None)
+        calls = self.calls_of(step, frame.label)
+        # Of several failures, only the latest says whether the node still catches it.
+        return next(filter(_has_result, calls), None) or next(filter(_is_finished, calls[:1]), None)
 
 
 class Leftovers(Responder):
@@ -93,8 +96,24 @@ def _with_same_data(call: PendingCall, found: TreeCall) -> TreeCall:
     return found
 
 
-def _is_finished(call: TreeCall) -> bool:
+def _has_result(call: TreeCall) -> bool:
     return not call.entry.error and "questions" not in (call.entry.extra or {})
+
+
+def _is_finished(call: TreeCall) -> bool:
+    """Whether a resume serves this call: it has a result, or an error that the node caught and went on from."""
+    if not call.entry.error or "unfinished" in (call.entry.extra or {}):
+        return _has_result(call)
+    later = {other for other in call.step.calls if other.entry.id > call.entry.id} - set(call.nested_calls())
+    if call.entry.kind in ("model", "retriever") and not any(map(_has_result, later)):
+        return False  # Asking again does no harm, and nothing has been built on the failure.
+    outermost, failure = call.step, failure_hash(call.entry.error)
+    while outermost.outer:
+        outermost = outermost.outer
+    if outermost.end is None or outermost.status != "failed" or failure not in failure_hashes(outermost.end.error):
+        return True
+    # The node failed with this error. If it had tried again, that was the last try's.
+    return any(other.entry.error and failure_hash(other.entry.error) == failure for other in later)
 
 
 def _has_no_lost_calls(call: TreeCall) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
 
 from langgraph_multiverse.errors import StorageError
+from langgraph_multiverse.store.db.leases import Leases
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ class Database(ABC):
     """A job may be run more than once, so it changes nothing outside its session."""
 
     location: str
+    leases: Leases
     driver_errors: ClassVar[tuple[type[Exception], ...]]
     closed = False
 

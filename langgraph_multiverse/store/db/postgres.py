@@ -4,6 +4,7 @@ import os
 import re
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import psycopg
@@ -12,6 +13,8 @@ from psycopg_pool import ConnectionPool
 
 from langgraph_multiverse.errors import StorageError, UsageError
 from langgraph_multiverse.store.db.database import Database, Job, Session, T
+from langgraph_multiverse.store.db.leases import Leases
+from langgraph_multiverse.store.db.postgres_locks import PostgresLocks
 
 CONNECTIONS = 8
 _CONNECT_SECONDS = 10
@@ -96,6 +99,7 @@ class Postgres(Database):
             psycopg.connect(self._url, **self._options).close()
         except psycopg.Error as error:
             raise self._explain(error) from None
+        self.leases = Leases(PostgresLocks(partial(psycopg.connect, self._url, **self._options), self.location))
         self._pools: dict[int, ConnectionPool[Any]] = {}
         # A pool that is left to the interpreter's exit waits there for its threads, with warnings.
         self._close = weakref.finalize(self, _close, self._pools)

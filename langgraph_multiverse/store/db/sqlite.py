@@ -11,7 +11,9 @@ from typing import Any, ClassVar, Literal
 
 from langgraph_multiverse.errors import CorruptionError, NotFoundError, StorageError, UsageError
 from langgraph_multiverse.store.db.database import Database, Job, Session, T
+from langgraph_multiverse.store.db.file_locks import leases_of
 from langgraph_multiverse.store.db.group_commit import CommitQueue
+from langgraph_multiverse.store.db.leases import Leases, NoLocks
 
 Mode = Literal["ro", "rw", "rwc"]  # Read only, read and write, or create too.
 
@@ -74,6 +76,7 @@ class Sqlite(Database):
                 "Give the path of a SQLite file, ':memory:', or a postgresql:// URL."
             )
         self._uri = MEMORY
+        self.leases = Leases(NoLocks())
         if self.location != MEMORY:
             path = Path(self.location).expanduser().resolve()
             if mode != "rwc" and not path.exists():
@@ -81,6 +84,7 @@ class Sqlite(Database):
             with suppress(OSError):  # Opening the file says what is wrong.
                 path.parent.mkdir(parents=True, exist_ok=True)
             self._uri = f"{path.as_uri()}?mode={mode}"
+            self.leases = leases_of(path)
         self._inherited: list[_SqliteSession] = []
         self.patiently(self._start)
 
