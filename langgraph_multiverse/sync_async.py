@@ -12,6 +12,8 @@ from contextvars import Context, Token, copy_context
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from langgraph_multiverse.forking import module_lock
+
 T = TypeVar("T")
 
 
@@ -68,7 +70,7 @@ def complete(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Work
 
 
 _loops: dict[tuple[int, asyncio.AbstractEventLoop | None], asyncio.AbstractEventLoop] = {}
-_loops_lock = threading.Lock()
+_loops_lock = module_lock()
 
 
 def _lasting_loop() -> asyncio.AbstractEventLoop:

@@ -8,7 +8,7 @@ import langgraph_multiverse
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    ["advice"],
+    ["advice", "forking"],
     ["errors", "sync_async", "compat"],
     ["hashing", "worlds"],
     ["render", "providers"],

@@ -214,8 +214,7 @@ class MultiverseCallbackHandler(RecordingHandler):
         self.virtual_time = virtual_time
 
     def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
-        if (thread_id := metadata.get("thread_id")) is None:
-            return
+        thread_id = metadata.get("thread_id", "")  # LangGraph leaves out one that is false.
         if outer is not None and isinstance(outer.recorder, LiveRecorder):
             outer.recorder.yield_to_inner_run()
         recorder = LiveRecorder(self.saver.store, str(thread_id), run_id, inputs, virtual_time=self.virtual_time)

@@ -14,6 +14,7 @@ from langgraph_multiverse.capture.recorder import Recorder, logger
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import DURABILITY, RUNTIME, is_default_recursion_limit
 from langgraph_multiverse.errors import StorageError
+from langgraph_multiverse.forking import at_fork, module_lock
 from langgraph_multiverse.journal.entries import Ending
 from langgraph_multiverse.journal.requests import Conversation, without_secrets
 from langgraph_multiverse.journal.sinks import JournalSink
@@ -56,8 +57,9 @@ class _RecentRequests:
 
 
 _lingering: deque[UUID] = deque()
-_lingering_lock = threading.Lock()
+_lingering_lock = module_lock()
 _MEMORIES: WeakKeyDictionary[Any, _RecentRequests] = WeakKeyDictionary()
+at_fork(after_in_child=_MEMORIES.clear)  # Another thread may have held the lock of one.
 
 
 class LiveRecorder(Recorder):
@@ -87,6 +89,10 @@ class LiveRecorder(Recorder):
         if not self.waiting or self.outer or runtime is None:
             return
         self.waiting = False
+        if (named := str(config["configurable"]["thread_id"])) != self.thread_id:  # Such as 0.
+            self.store.unwatch(self.thread_id, self)
+            self.thread_id = self.journal.thread_id = named
+            self.store.watch(named, self)
         self._take_lease()
         try:
             run_id = config.get("metadata", {}).get("run_id")

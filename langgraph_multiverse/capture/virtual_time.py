@@ -7,7 +7,6 @@ import ctypes
 import gc
 import random
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -19,13 +18,14 @@ from typing import Any
 from langgraph_multiverse.capture.clock import draw_seed, draw_time, draw_uuid
 from langgraph_multiverse.capture.frames import current_frame
 from langgraph_multiverse.compat.stack import in_model_or_handler, is_user_code, is_user_module, module_of
+from langgraph_multiverse.forking import module_lock
 
 EXACT_DRAWS = 1000
 """A step's first random numbers are the process's own, recorded one by one. The rest share one seed."""
 
 Function = Callable[..., Any]
 
-_lock = threading.Lock()
+_lock = module_lock()
 _stand_ins: dict[Function, Function] = {}
 
 

@@ -1,7 +1,6 @@
 """The link between a recorded turn and its LangSmith trace, in both directions. Nothing here sends anything."""
 
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 from uuid import UUID
@@ -13,6 +12,7 @@ from langsmith.run_helpers import get_tracing_context
 from langsmith.utils import get_tracer_project, tracing_is_enabled
 
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.forking import module_lock
 from langgraph_multiverse.journal.entries import TurnEnd, TurnStart, decode
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.store import Store
@@ -23,7 +23,7 @@ MAX_SHARERS = 5
 MAX_REFERENCE_LENGTH = 20_000
 
 _ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
-_sharing = threading.Lock()
+_sharing = module_lock()
 
 
 def trace_of(config: RunnableConfig, run_id: UUID) -> Sequence[Any]:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_snake
 
 from langgraph_multiverse.errors import LimitError
+from langgraph_multiverse.forking import at_fork
 
 MAX_NESTING = 100
 """Of what people write: specs, interventions and policies."""
@@ -152,6 +153,10 @@ def explain(error: ValidationError, *models: type[BaseModel]) -> str:
     return " ".join(sentences)
 
 
+_pauses: list[None] = []
+at_fork(after_in_child=lambda: gc.enable() if _pauses else None)  # The thread that would have done so is not there.
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Reading a long history makes many objects and no garbage.
@@ -162,8 +167,10 @@ def collector_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    _pauses.append(None)
     gc.disable()
     try:
         yield
     finally:
         gc.enable()
+        _pauses.pop()

@@ -17,8 +17,8 @@ _HEAD = "SELECT value FROM multiverse_meta WHERE name = 'audit'"
 def entry(action: str, thread_id: str | None, details: dict[str, Any]) -> dict[str, Any]:
     try:
         user = getpass.getuser()
-    except (KeyError, OSError):  # A container's user often has no name.
-        user = str(os.getuid())
+    except (KeyError, OSError, ImportError):  # A container's user often has no name, and Windows has no `pwd`.
+        user = str(os.getuid()) if hasattr(os, "getuid") else "unknown"
     time = datetime.now(UTC).isoformat()
     return {"time": time, "user": user, "action": action, "thread_id": thread_id, "details": details}
 

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.base import CipherProtocol
 
+from langgraph_multiverse import forking
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.cache import Cache
@@ -63,21 +64,34 @@ class Shared:
         self.restarted: set[str] = set()
         self.dropped: Cache[bool] = Cache(2**20)
         self.early_writes: Cache[list[Node]] = Cache(2**16)
-        self._workers: dict[int, ThreadPoolExecutor] = {}
+        self._workers = ThreadPoolExecutor(WORKERS, "multiverse")
+        forking.watch(self)
 
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run on threads of our own: the loop's may all be busy with nodes that wait for us."""
-        process = os.getpid()
-        if process not in self._workers:
-            self._workers.setdefault(process, ThreadPoolExecutor(WORKERS, "multiverse"))
-        return await asyncio.get_running_loop().run_in_executor(self._workers[process], function, *arguments)
+        if self.database.closed:  # The threads are gone, and the function says what is wrong.
+            return function(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
+
+    def before_fork(self) -> None:
+        pass
+
+    def after_fork(self, *, in_child: bool) -> None:
+        """What waits to be written is the parent's to write, and so are the turns that are about to start."""
+        if in_child:
+            self.lock, self.buffers, self.lines = threading.Lock(), {}, WeakValueDictionary()
+            self._workers = ThreadPoolExecutor(WORKERS, "multiverse")
+            while self.unloaded:
+                self.watchers.pop(self.unloaded.pop(), None)
 
     def loaded(self, name: str, config: RunnableConfig, checkpoint_id: str | None) -> None:
         if name in self.unloaded:
             self.unloaded.discard(name)
             if checkpoint_id is None:
                 self.restarted.add(name)
-        for watcher in self.watchers.get(name, ()):
+        # LangGraph tells callbacks no id that is false, such as 0. Their watchers wait under the empty one.
+        unnamed = self.watchers.get("", ()) if name and not config["configurable"]["thread_id"] else ()
+        for watcher in self.watchers.get(name, unnamed):
             watcher.loaded(config, checkpoint_id)
 
     def forget(self, name: str) -> None:
@@ -90,11 +104,15 @@ class Shared:
     def close(self) -> None:
         self.database.close()
         self.database.leases.close()
-        while self._workers:
-            self._workers.popitem()[1].shutdown(wait=False)
+        self._workers.shutdown(wait=False)
 
 
 def connect(location: str | os.PathLike[str], mode: Mode) -> Database:
+    forking.watch(database := _database(location, mode))
+    return database
+
+
+def _database(location: str | os.PathLike[str], mode: Mode) -> Database:
     if not isinstance(location, str | os.PathLike):
         raise UsageError(
             f"MultiverseSaver opens its own connections, so it cannot use a {type(location).__name__}. "

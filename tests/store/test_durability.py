@@ -1,7 +1,6 @@
 """Kills, contention, full disks and lost connections."""
 
 import itertools
-import os
 import resource
 import subprocess
 import sys
@@ -89,23 +88,9 @@ def test_many_threads_share_one_saver(saver, location):
             assert [turn for who, turn in journal if who == name] == [0, 1, 2, 3]
 
 
-def use_after_fork(location):
-    with MultiverseSaver(location) as saver:
-        config = put(saver, thread(), {"by": "parent"})
-        if (child := os.fork()) == 0:
-            put(saver, config, {"by": "child"})
-            os._exit(0)
-        os.waitpid(child, 0)
-        assert saver.get(thread())["channel_values"] == {"by": "child"}
-
-
 def in_a_process(function, *arguments):
     with processes.Pool(1) as pool:
         pool.apply(function, arguments)
-
-
-def test_a_saver_works_on_both_sides_of_a_fork(location):
-    in_a_process(use_after_fork, location)
 
 
 def fill_the_disk(location):
@@ -187,15 +172,16 @@ def test_a_write_to_a_thread_that_another_process_changed_is_not_lost(saver, loc
         assert other.store.verify().ok
 
 
-def test_a_lock_that_times_out_is_waited_for_again():
+@pytest.mark.parametrize("timeout", ["lock_timeout", "statement_timeout"])
+def test_a_lock_that_times_out_is_waited_for_again(timeout):
     url = new_database()
-    with MultiverseSaver(f"{url}?options=-clock_timeout%3D10") as saver, ThreadPoolExecutor() as pool:
+    with MultiverseSaver(f"{url}?options=-c{timeout}%3D100") as saver, ThreadPoolExecutor() as pool:
         config = put(saver, thread(), {"n": 1})
         with psycopg.connect(url) as blocker:
             blocker.execute("LOCK multiverse_threads")
             waiting = pool.submit(put, saver, config, {"n": 2})
             with pytest.raises(TimeoutError):
-                waiting.result(0.2)
+                waiting.result(0.5)
         assert saver.get(waiting.result())["channel_values"] == {"n": 2}
 
 

@@ -8,7 +8,6 @@ import asyncio
 import copy
 import pkgutil
 import sys
-import threading
 import uuid
 from concurrent.futures import BrokenExecutor, Executor, Future
 from dataclasses import dataclass, replace
@@ -24,6 +23,7 @@ from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts.scoring import Rolled, Scorer, roll
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports.bundle import dumps, loads
+from langgraph_multiverse.forking import module_lock
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
@@ -33,7 +33,7 @@ from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking, run_sync, twin
 
 ATTEMPTS = 3
-_RUNNERS_LOCK = threading.Lock()
+_RUNNERS_LOCK = module_lock()
 
 
 class WorkerLost(Exception):

@@ -5,7 +5,6 @@ a pool, are wrapped. It is classes that are wrapped, never objects, so connectio
 """
 
 import sys
-import threading
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 from langgraph_multiverse.compat.patching import wrap_attribute
+from langgraph_multiverse.forking import module_lock
 from langgraph_multiverse.replay.guard import (
     duckdb,
     files,
@@ -33,7 +33,7 @@ _LISTENERS: dict[str, Function] = {
     **files.LISTENERS,
     **sqlite.LISTENERS,
 }
-_lock = threading.Lock()
+_lock = module_lock()
 _installed = False
 
 

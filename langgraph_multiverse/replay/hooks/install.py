@@ -1,7 +1,5 @@
 """Putting every hook in place, once, when the first replay begins."""
 
-import threading
-
 from langchain_core.language_models import BaseChatModel
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import BaseTool
@@ -10,6 +8,7 @@ from langgraph_multiverse.capture import effects
 from langgraph_multiverse.compat.graphs import node_class, wrap_own_resources
 from langgraph_multiverse.compat.loops import wrap_tick
 from langgraph_multiverse.compat.runnables import MODEL_ANSWERS
+from langgraph_multiverse.forking import module_lock
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
 from langgraph_multiverse.replay.guard import patches
 from langgraph_multiverse.replay.hooks.models import answer_model, request_model
@@ -21,7 +20,7 @@ from langgraph_multiverse.replay.hooks.supersteps import begin_superstep
 from langgraph_multiverse.replay.hooks.tools import call_tool
 from langgraph_multiverse.replay.hooks.wrapping import wrap_pair
 
-_lock = threading.Lock()
+_lock = module_lock()
 _installed = False
 
 

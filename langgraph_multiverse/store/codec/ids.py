@@ -9,6 +9,7 @@ from langgraph_multiverse.errors import LimitError
 
 MAX_NAME_BYTES = 2000
 
+_REPLAY_SUFFIX = re.compile(rb"~[0-9a-f]{10}\Z")  # Not counted, so that whatever records can be replayed.
 _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UUID_EPOCH = 12_219_292_800 * 10**6  # From 1582 to 1970.
@@ -18,7 +19,7 @@ _MICROSECOND = timedelta(microseconds=1)
 def pack_name(name: object) -> bytes:
     """A thread id or namespace as bytes, which both databases take whole, NUL included."""
     packed = str(name).encode(errors="surrogatepass")
-    if len(packed) > MAX_NAME_BYTES:
+    if len(packed) > MAX_NAME_BYTES and len(_REPLAY_SUFFIX.sub(b"", packed)) > MAX_NAME_BYTES:
         raise LimitError(
             f"A thread id or namespace may be {MAX_NAME_BYTES:,} bytes long, and {str(name)[:40]!r}... "
             f"is {len(packed):,}. Use a shorter one."

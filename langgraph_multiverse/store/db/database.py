@@ -95,6 +95,13 @@ class Database(ABC):
         """After a deletion, clear what is left of it from the files and give the space back."""
 
     @abstractmethod
+    def before_fork(self) -> None:
+        """Give up whatever a child must not inherit."""
+
+    @abstractmethod
+    def after_fork(self, *, in_child: bool) -> None: ...
+
+    @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod

@@ -4,6 +4,7 @@ import os
 import re
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -22,7 +23,10 @@ _SEND_BYTES = 2**20
 _LOCK = int.from_bytes(b"multivrs")  # Writers share this advisory lock, and whoever deletes takes it alone.
 _COMPACTED = ", ".join(f"multiverse_{name}" for name in ("rows", "segments", "blobs", "holds", "documents"))
 # A lost connection, a deadlock, a lock timeout, too many connections, or a server that is restarting.
-_TRANSIENT = ("08", "40", "55P03", "53300", "57P01", "57P02", "57P03", "57P05", "25P03")
+# `statement_timeout` (57014) and `transaction_timeout` (25P04) end a wait for a lock too, and do not say so.
+_TRANSIENT = ("08", "40", "55P03", "53300", "57014", "57P01", "57P02", "57P03", "57P05", "25P03", "25P04")
+
+_inherited: list[object] = []  # A parent's pools. Collecting one would wait for threads that this process lacks.
 
 
 class _PostgresSession(Session):
@@ -68,7 +72,9 @@ class _PostgresSession(Session):
     def columns(self, table: str) -> list[str]:
         sql = (
             "SELECT attname FROM pg_attribute JOIN pg_class AS c ON c.oid = attrelid"
-            " WHERE relname = ? AND pg_table_is_visible(c.oid) AND attnum > 0"
+            " JOIN pg_namespace AS n ON n.oid = relnamespace"
+            # Where CREATE TABLE puts it. A table further down the search path is somebody else's.
+            " WHERE relname = ? AND nspname = current_schema() AND attnum > 0"
         )
         return [name for (name,) in self.query(sql, (table,))]
 
@@ -101,6 +107,7 @@ class Postgres(Database):
             raise self._explain(error) from None
         self.leases = Leases(PostgresLocks(partial(psycopg.connect, self._url, **self._options), self.location))
         self._pools: dict[int, ConnectionPool[Any]] = {}
+        self._connections: weakref.WeakSet[psycopg.Connection[Any]] = weakref.WeakSet()
         # A pool that is left to the interpreter's exit waits there for its threads, with warnings.
         self._close = weakref.finalize(self, _close, self._pools)
 
@@ -115,10 +122,32 @@ class Postgres(Database):
         self.closed = True
         self._close()
 
+    def before_fork(self) -> None:
+        pass
+
+    def after_fork(self, *, in_child: bool) -> None:
+        """A child lets go of the sockets in silence. Else a dead parent's transaction would keep its locks."""
+        if not in_child:
+            return
+        _inherited.extend([*self._pools.values(), *self._connections])
+        self._pools.clear()
+        with open(os.devnull, "rb") as nothing:
+            for connection in self._connections:
+                with suppress(psycopg.Error):  # It was closed.
+                    os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)
+        self._connections.clear()
+
     def _pool(self) -> ConnectionPool[Any]:
         process = os.getpid()  # A forked child must not talk on its parent's sockets.
         if process not in self._pools:
-            pool = ConnectionPool(self._url, kwargs=self._options, min_size=1, max_size=CONNECTIONS, open=True)
+            pool = ConnectionPool(
+                self._url,
+                kwargs=self._options,
+                min_size=1,
+                max_size=CONNECTIONS,
+                configure=self._connections.add,
+                open=True,
+            )
             if self._pools.setdefault(process, pool) is not pool:
                 pool.close()
         return self._pools[process]
@@ -158,6 +187,8 @@ class Postgres(Database):
     def _explain(self, error: Exception) -> StorageError:
         full = isinstance(error, psycopg.errors.DiskFull)
         advice = "Free some disk space and try again" if full else "Check the URL, the server and the role's rights"
+        if isinstance(error, psycopg.errors.QueryCanceled | psycopg.errors.LockNotAvailable):
+            advice = "End the transaction that holds the lock, or raise the server's timeout"
         return StorageError(f"Cannot use {self.location}: {str(error).strip()}\n{advice}.")
 
 

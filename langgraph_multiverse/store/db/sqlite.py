@@ -1,8 +1,14 @@
-"""SQLite: one connection that writes, and a few that read beside it."""
+"""SQLite: one connection that writes, and a few that read beside it.
+
+None of them crosses a fork. SQLite counts a file's POSIX locks once for the whole process, and a child inherits the
+count without the locks. Even its new connections would then take none, and another process could delete their log.
+"""
 
 import os
 import re
 import sqlite3
+import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +16,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from langgraph_multiverse.errors import CorruptionError, NotFoundError, StorageError, UsageError
-from langgraph_multiverse.store.db.database import Database, Job, Session, T
+from langgraph_multiverse.forking import module_lock
+from langgraph_multiverse.store.db.database import PATIENCE_SECONDS, Database, Job, Session, T
 from langgraph_multiverse.store.db.file_locks import leases_of
 from langgraph_multiverse.store.db.group_commit import CommitQueue
 from langgraph_multiverse.store.db.leases import Leases, NoLocks
@@ -21,6 +28,11 @@ MEMORY = ":memory:"
 PAGE_BYTES = 2048
 _BUSY_SECONDS = 5
 _IDLE_READERS = 4
+
+_creating = module_lock()
+_inherited: list[
+    object
+] = []  # Connections that were in use at a fork. Closing one would undo the parent's transaction.
 
 
 class _SqliteSession(Session):
@@ -83,10 +95,16 @@ class Sqlite(Database):
                 raise NotFoundError(f"There is no database at {self.location}. Check the path.")
             with suppress(OSError):  # Opening the file says what is wrong.
                 path.parent.mkdir(parents=True, exist_ok=True)
-            self._uri = f"{path.as_uri()}?mode={mode}"
+                if mode == "rwc":
+                    _create_private(path)
+            self._uri = f"{path.as_uri()}?mode={mode.removesuffix('c')}"
             self.leases = leases_of(path)
-        self._inherited: list[_SqliteSession] = []
-        self.patiently(self._start)
+        self._open_writer: _SqliteSession | None = None
+        self._readers: deque[_SqliteSession] = deque()
+        self._reading: set[_SqliteSession] = set()
+        self._held: list[threading.Lock] = []
+        self._durable = self._is_quiet = self._is_usable = True
+        self._make_locks()
 
     def prepare(self) -> None:
         for setting in (f"page_size = {PAGE_BYTES}", "auto_vacuum = INCREMENTAL", "journal_mode = WAL"):
@@ -99,24 +117,55 @@ class Sqlite(Database):
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            while self._readers:
-                self._readers.pop().connection.close()
-            self._writer.connection.close()
+            self._disconnect()
 
-    def _start(self) -> None:
-        self._writer = self._connect()
-        self._readers: deque[_SqliteSession] = deque()
+    def before_fork(self) -> None:
+        """Let the transactions end, admit no more, and close every connection. Each side opens its own later."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        self._held = [lock for lock in (self._lock, self._admitting) if lock.acquire(timeout=PATIENCE_SECONDS)]
+        while self._reading and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self._is_quiet = len(self._held) == 2 and not self._reading
+        if self._is_quiet and self._uri != MEMORY:
+            self._disconnect()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        while self._held:
+            self._held.pop().release()
+        if in_child:
+            self._make_locks()  # The writes that wait in line are the parent's to commit.
+        if in_child and not self._is_quiet:
+            _inherited.extend([self._open_writer, *self._readers, *self._reading])
+            self._open_writer, self._readers, self._reading, self._is_usable = None, deque(), set(), False
+
+    def _make_locks(self) -> None:
         self._line: CommitQueue[tuple[Job[Any], bool]] = CommitQueue()
         self._lock = self._line.lock
-        self._durable = True
-        self._process = os.getpid()
+        self._admitting = threading.Lock()  # Held while a reader takes a connection.
 
-    def _restart_after_fork(self) -> None:
-        if self._process != os.getpid() and self._uri != MEMORY:
-            self._inherited += [self._writer, *self._readers]  # Closing them would harm the parent's.
-            self._start()
+    @property
+    def _writer(self) -> _SqliteSession:
+        """Only for whoever holds the lock."""
+        if self._open_writer is None:
+            if self.closed:
+                raise sqlite3.ProgrammingError("the saver was closed")
+            self._open_writer, self._durable = self._connect(), True
+        return self._open_writer
+
+    def _disconnect(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._readers.pop().connection.close()
+        if self._open_writer is not None:
+            self._open_writer.connection.close()
+            self._open_writer = None
 
     def _connect(self) -> _SqliteSession:
+        if not self._is_usable:
+            raise StorageError(
+                f"This process was forked in the middle of a transaction on {self.location}, and SQLite cannot "
+                "lock the file from here. Fork outside the saver's calls, or use the 'spawn' start method."
+            )
         connection = sqlite3.connect(
             self._uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
@@ -145,11 +194,9 @@ class Sqlite(Database):
         if self._uri == MEMORY:
             with self._lock:
                 return self._writer.transact("BEGIN", job)
-        self._restart_after_fork()
-        try:
-            session = self._readers.pop()
-        except IndexError:
-            session = self._connect()
+        with self._admitting:
+            session = self._readers.pop() if self._readers else self._connect()
+            self._reading.add(session)
         try:
             return session.transact("BEGIN", job)
         finally:
@@ -157,18 +204,19 @@ class Sqlite(Database):
                 self._readers.append(session)
             else:
                 session.connection.close()
+            self._reading.discard(session)
 
     def _write(self, job: Job[T], durable: bool, exclusive: bool) -> T:
-        self._restart_after_fork()
         result: T = self._line.join((job, durable), self._commit)
         return result
 
     def _commit(self, writes: list[tuple[Job[Any], bool]]) -> list[Any]:
         durable = any(durable for _, durable in writes)
+        writer = self._writer
         if durable != self._durable:
-            self._writer.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            writer.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
-        return self._writer.transact("BEGIN IMMEDIATE", lambda session: [job(session) for job, _ in writes])
+        return writer.transact("BEGIN IMMEDIATE", lambda session: [job(session) for job, _ in writes])
 
     def is_transient(self, error: BaseException | None) -> bool:
         return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
@@ -184,6 +232,12 @@ class Sqlite(Database):
             sqlite3.SQLITE_NOTADB: "Name a SQLite database, or a file that does not exist yet.",
         }.get(code, "Check the path, and the permissions of the file and its folder.")
         return StorageError(f"Cannot use {self.location}: {error}. {advice}")
+
+
+def _create_private(path: Path) -> None:
+    """An empty file for its owner alone, unless there is one. SQLite gives the log the same permissions."""
+    with _creating:  # Closing a file drops the locks that any thread has taken on it meanwhile.
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
 def _code(error: BaseException | None) -> int:
