@@ -103,7 +103,8 @@ def _in_memory(given: Any, context: Any) -> Multiverse:
     settings = {"context": context}
     if isinstance(found, Multiverse):
         settings = {"context": found.engine.context if context is None else context}
-        settings["virtual_time"], found = found.engine.virtual_time, found.engine.graph
+        settings |= {"virtual_time": found.engine.virtual_time, "factory": found.engine.factory}
+        found = found.engine.graph
     graph = found.compile() if isinstance(found, StateGraph) else found
     if not isinstance(graph, Pregel):
         raise UsageError(f"Expected a graph, a Multiverse or a function that gives one, not {type(graph).__name__}.")

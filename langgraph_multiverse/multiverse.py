@@ -25,7 +25,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.validation import Case, Validation
 from langgraph_multiverse.repair.options import RepairOptions
 from langgraph_multiverse.replay.assistant import ModelLike
-from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.replay.engine import Engine, GraphFactory
 from langgraph_multiverse.replay.recorded_graph import recorded_graph
 from langgraph_multiverse.replay.resume import resume
 from langgraph_multiverse.replay.rollouts import new_runner
@@ -44,7 +44,8 @@ class Multiverse(Reader):
 
     `policy` says what its replays may do. `context` is their runtime context, which LangGraph does not checkpoint,
     or a function of `run` and `turn` that gives it. `assistant` is a chat model, or its `provider:name`, that serves
-    as judge, user and proposer wherever those are not given.
+    as judge, user and proposer wherever those are not given. `factory` is for a graph that is built from a config: each
+    run is replayed on what it returns for the run's recorded `configurable`.
 
     Each method that runs the graph has an async twin whose name begins with `a`.
     """
@@ -57,8 +58,9 @@ class Multiverse(Reader):
         context: Any = None,
         *,
         assistant: ModelLike | None = None,
+        factory: GraphFactory | None = None,
     ) -> None:
-        self.engine = Engine(graph, policy, virtual_time, context, assistant)
+        self.engine = Engine(graph, policy, virtual_time, context, assistant, factory)
         super().__init__(self.engine.history)
         self.graph = recorded_graph(self.engine)
         """The same graph, with the handler attached and its store recorded."""
@@ -181,10 +183,13 @@ class Multiverse(Reader):
 
         return export_preferences(self.history, [fixes] if isinstance(fixes, Repair) else fixes, Path(path))
 
-    def _score(self, run: Run, given: VerifierLike, reference_outputs: Any) -> Work[float]:
+    def _verifier(self, given: VerifierLike, reference_outputs: Any) -> Verifier:
+        return Verifier(given, reference_outputs, assistant=self.engine.assistant)
+
+    def _score(self, run: Run, verifier: Verifier, given: ReplayPolicy) -> Work[float]:
         """A verifier that takes the world gets a new sandbox, brought to the run's end."""
-        verifier = Verifier(given, reference_outputs, assistant=self.engine.assistant)
-        policy = self.engine.policy.overridden_by(self.branch(run.branch_id).policy if run.branch_id else None)
+        branch = self.branch(run.branch_id).policy if run.branch_id else None
+        policy = self.engine.policy.overridden_by(branch).overridden_by(given)
         verifier.require_sandbox(policy)
         if not verifier.wants_world:
             return (yield from verifier.score(run))

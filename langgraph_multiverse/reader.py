@@ -14,6 +14,7 @@ from langgraph_multiverse.history.branches import (
     At,
     Given,
     PolicyLike,
+    as_policy,
     fork,
     snapshot,
 )
@@ -51,17 +52,26 @@ class Reader:
         """The run that a LangSmith trace shows, and the step that the id or URL points at. It sends nothing."""
         return self.history.traced(str(id_or_url)) or (self.run(id_or_url), None)
 
-    def score(self, run: RunLike, verifier: VerifierLike, *, reference_outputs: Any = None) -> float | None:
-        """A verifier's score for a stored run: 0 if the run failed, None if it has no outcome."""
+    def score(
+        self, run: RunLike, verifier: VerifierLike, *, reference_outputs: Any = None, policy: PolicyLike = None
+    ) -> float | None:
+        """A verifier's score for a stored run: 0 if the run failed, None if it has no outcome.
+
+        `policy` gives the sandbox, for a verifier that takes its `world`.
+        """
         run = self.run(run)
         if run.trust and run.trust.undecided:
             return None
         if run.status == "failed" and not (run.trust and (run.trust.blocked or run.trust.live_error)):
             return 0.0
-        return run_sync(self._score(run, verifier, reference_outputs)) if run.status == "completed" else None
+        if run.status != "completed":
+            return None
+        return run_sync(self._score(run, self._verifier(verifier, reference_outputs), as_policy(policy)))
 
-    def _score(self, run: Run, given: VerifierLike, reference_outputs: Any) -> Work[float]:
-        verifier = Verifier(given, reference_outputs)
+    def _verifier(self, given: VerifierLike, reference_outputs: Any) -> Verifier:
+        return Verifier(given, reference_outputs)
+
+    def _score(self, run: Run, verifier: Verifier, given: ReplayPolicy) -> Work[float]:
         verifier.require_sandbox(ReplayPolicy())
         return verifier.score(run)
 

@@ -22,3 +22,10 @@ def test_an_example_goes_from_its_failure_to_a_saved_fix(name, removed, tmp_path
     assert len([*tmp_path.glob("*.fix.yaml"), *tmp_path.glob("*.run.json")]) == 2
     if name == "supervisor":
         assert "Real payments: [600]" in printed
+
+
+def test_the_support_desk_blames_the_step_that_cancelled_the_wrong_booking(tmp_path):
+    command = [sys.executable, EXAMPLES / "support_desk.py"]
+    printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "Step 5 (model) lost the run" in printed
+    assert "The real database is untouched." in printed

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -16,6 +16,7 @@ from langsmith.utils import LangSmithConflictError
 from pydantic import BaseModel
 
 from langgraph_multiverse import Reader, Run, plain
+from langgraph_multiverse.analysis.verifier import VerifierLike
 
 from .datasets import dataset_named, put_examples
 from .lineup import Column, line_up
@@ -68,7 +69,7 @@ def publish_comparison(
     mv: Reader,
     base: Any,
     others: Any = None,
-    verifier: Callable[..., Any] | None = None,
+    verifier: VerifierLike | None = None,
     client: Client | None = None,
     *,
     name: str | None = None,
@@ -123,7 +124,7 @@ def _identity(run: Run) -> str:
     return f"{run.thread_id!a} {run.root_hash}"
 
 
-def _key(verifier: Callable[..., Any]) -> str:
+def _key(verifier: VerifierLike) -> str:
     name = getattr(verifier, "__name__", "")
     return name if name.isidentifier() and not name.startswith("_") else "verifier"
 

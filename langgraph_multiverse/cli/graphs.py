@@ -11,6 +11,7 @@ from typing import Any
 
 from anyio.from_thread import start_blocking_portal
 from dotenv import load_dotenv
+from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
@@ -23,25 +24,39 @@ from langgraph_multiverse.records.spec_file import read_spec
 PROJECT_FILE = "langgraph.json"
 
 
-def find_graph(given: str | None, cleanup: ExitStack) -> tuple[Any, bool]:
-    """A `Multiverse` or a compiled graph, and whether it is the LangGraph server's.
+class NamedGraph:
+    """What `--graph` names: a graph, a `Multiverse`, or a factory of either."""
 
-    A factory that is a context manager stays open until `cleanup` closes.
-    """
-    reference, folder = located(given)
-    module, found = module_and_object(reference, "--graph", folder)
-    _stand_in_for_script(module)
-    with users_code(f"Building {reference}"):
-        if callable(found) and not isinstance(found, Pregel):
-            found = _built(found(**_factory_arguments(found, reference)), cleanup)
-        if isinstance(found, StateGraph):
-            found = found.compile()
-    if not isinstance(found, Pregel | Multiverse):
-        raise UsageError(
-            f"{reference} gives {type(found).__name__}, which is no graph. "
-            "Name a compiled graph, a StateGraph, a Multiverse, or a function that returns one."
-        )
-    return found, folder is not None
+    def __init__(self, given: str | None, cleanup: ExitStack) -> None:
+        """A factory that is a context manager stays open until `cleanup` closes."""
+        self._reference, folder = located(given)
+        module, self._found = module_and_object(self._reference, "--graph", folder)
+        _stand_in_for_script(module)
+        self._cleanup = cleanup
+        self.is_served = folder is not None
+        """Whether it is the LangGraph server's."""
+        self._is_factory = callable(self._found) and not isinstance(self._found, Pregel)
+        self._parameters = _factory_parameters(self._found, self._reference) if self._is_factory else []
+
+    @property
+    def takes_config(self) -> bool:
+        return "config" in self._parameters
+
+    def build(self, config: RunnableConfig) -> Any:
+        """A `Multiverse` or a compiled graph."""
+        found = self._found
+        with users_code(f"Building {self._reference}"):
+            if self._is_factory:
+                arguments = {name: config if name == "config" else None for name in self._parameters}
+                found = _built(found(**arguments), self._cleanup)
+            if isinstance(found, StateGraph):
+                found = found.compile()
+        if not isinstance(found, Pregel | Multiverse):
+            raise UsageError(
+                f"{self._reference} gives {type(found).__name__}, which is no graph. "
+                "Name a compiled graph, a StateGraph, a Multiverse, or a function that returns one."
+            )
+        return found
 
 
 def located(given: str | None) -> tuple[str, Path | None]:
@@ -94,19 +109,20 @@ def _stand_in_for_script(module: ModuleType) -> None:
     vars(sys.modules["__main__"])["__getattr__"] = find
 
 
-def _factory_arguments(factory: Any, reference: str) -> dict[str, Any]:
-    known: dict[str, Any] = {"config": {"configurable": {}}, "checkpointer": None, "saver": None}
+def _factory_parameters(factory: Any, reference: str) -> list[str]:
+    """Those that are filled: `config`, and any that have no default."""
     needed = [
         each.name
         for each in inspect.signature(factory).parameters.values()
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if (each.default is each.empty or each.name == "config")
+        and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]
-    if unknown := [name for name in needed if name not in known]:
+    if unknown := [name for name in needed if name not in ("config", "checkpointer", "saver")]:
         raise UsageError(
             f"{reference} needs {', '.join(unknown)}, and a factory is given only config or checkpointer. "
             "Name a function that supplies the rest."
         )
-    return {name: known[name] for name in needed}
+    return needed
 
 
 def _built(made: Any, cleanup: ExitStack) -> Any:

@@ -23,7 +23,13 @@ Reference = Annotated[
 ]
 VerifierName = Annotated[
     str | None,
-    option("--verifier", "MODULE:NAME", "The function that judges a run.", _VERIFIER, envvar="MULTIVERSE_VERIFIER"),
+    option(
+        "--verifier",
+        "FUNCTION|SENTENCE",
+        "module:function that judges a run, or a sentence for the assistant that says what should have happened.",
+        _VERIFIER,
+        envvar="MULTIVERSE_VERIFIER",
+    ),
 ]
 Repeats = Annotated[int | None, option("--repeats", "N", "Rollouts for each point or case.")]
 ProposerFlag = Annotated[
@@ -51,7 +57,22 @@ class PolicyFlags:
         list[str] | None, option("--live-node", "NODE", "Let a node connect or start a process.", _POLICY)
     ] = None
     simulator: Annotated[
-        str | None, option("--simulator", "MODEL", "A model that invents the other tools' results.", _POLICY)
+        str | None,
+        option("--simulator", "MODEL", "A model, or 'assistant', that invents the other tools' results.", _POLICY),
+    ] = None
+    sandbox: Annotated[
+        str | None,
+        option(
+            "--sandbox",
+            "MODULE:NAME",
+            "The function that yields each replay's Sandbox.",
+            _POLICY,
+            envvar="MULTIVERSE_SANDBOX",
+        ),
+    ] = None
+    user: Annotated[
+        str | None,
+        option("--user", "USER", "Who answers a new reply: module:function, a model, or 'recorded'.", _POLICY),
     ] = None
     human: Annotated[
         str | None, option("--human", "MODULE:NAME", "A function that answers new interrupt() questions.", _POLICY)
@@ -81,6 +102,16 @@ class GraphFlags:
     ] = None
     context: Annotated[
         str | None, option("--context", "VALUE", "Its runtime context: JSON, @file or module:attribute.", _GRAPH)
+    ] = None
+    assistant: Annotated[
+        str | None,
+        option(
+            "--assistant",
+            "MODEL",
+            "The model that serves as judge, user and proposer: provider:name, or module:attribute.",
+            _GRAPH,
+            envvar="MULTIVERSE_ASSISTANT",
+        ),
     ] = None
     server: Annotated[
         str | None, option("--server", "URL", "A LangGraph server whose store answers reads not on record.", _GRAPH)

@@ -21,7 +21,9 @@ def standing_policy(reader: Reader, of: Run | Branch | None = None) -> ReplayPol
 
 
 def replay(terminal: Terminal, mv: Multiverse, of: Run | Branch, flags: PolicyFlags, judge: VerifierFlags) -> int:
-    verifier = judge.verifier and Verifier(values.verifier(judge), **values.judging(judge))
+    verifier = judge.verifier and Verifier(
+        values.verifier(judge), **values.judging(judge), assistant=mv.engine.assistant
+    )
     policy = values.policy(flags, standing_policy(mv, of))
     try:
         with progress.bar(terminal, "replaying"):
@@ -33,7 +35,7 @@ def replay(terminal: Terminal, mv: Multiverse, of: Run | Branch, flags: PolicyFl
     passed = None
     if verifier:
         with users_code("The verifier"):
-            score = mv.score(run, verifier.function, reference_outputs=verifier.reference_outputs)
+            score = mv.score(run, verifier.function, reference_outputs=verifier.reference_outputs, policy=policy)
         passed = None if score is None else score >= verifier.threshold
     if terminal.as_json:
         terminal.document({**documents.run_document(run), "passed": passed})

@@ -1,6 +1,7 @@
 """From options to the things that they name: the database, the graph on it, and runs."""
 
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -59,30 +60,49 @@ def open_reader(terminal: Terminal, db: str | None, *, create: bool = False) -> 
 
 def open_multiverse(terminal: Terminal, program: GraphFlags) -> "Multiverse":
     """The user's graph on the saver of --db. Without --db, on its own saver if that is one of ours."""
-    from langgraph_multiverse.cli.graphs import find_graph
-    from langgraph_multiverse.cli.values import value_or_object
+    from langgraph_multiverse.cli.graphs import NamedGraph
+    from langgraph_multiverse.cli.values import stored_model, value_or_object
     from langgraph_multiverse.compat.graphs import copy_graph
     from langgraph_multiverse.multiverse import Multiverse
 
     if program.server and not program.server.lower().startswith(("http://", "https://")):
         raise UsageError(f"--server takes a URL, such as http://127.0.0.1:2024, not {program.server!r}.")
-    found, is_served = find_graph(program.graph, terminal.cleanup)
+    named = NamedGraph(program.graph, terminal.cleanup)
+    # A project's env file is read only with its graph.
+    db = program.db or os.environ.get("MULTIVERSE_DB")
+    found = named.build({"configurable": _latest_configurable(db) if db and named.takes_config else {}})
     settings: dict[str, Any] = {}
     if isinstance(found, Multiverse):
-        settings = {name: getattr(found.engine, name) for name in ("policy", "virtual_time", "context")}
-        found = found.engine.graph
+        found, settings = found.engine.graph, found.engine.settings()
     if program.context is not None:
         settings["context"] = value_or_object(program.context, "--context")
-    # A project's env file is read only with its graph.
-    saver, db = found.checkpointer, program.db or os.environ.get("MULTIVERSE_DB")
+    if program.assistant:
+        settings["assistant"] = stored_model(program.assistant, "--assistant")
+    saver = found.checkpointer
     if db or not isinstance(saver, MultiverseSaver) or saver.store.location == ":memory:":
         saver = MultiverseSaver(required(db), serde=keyed(getattr(saver, "serde", None)), create=False)
     held(terminal, saver, program.db)
-    if program.server or (is_served and not found.checkpointer):
-        from langgraph_multiverse.adapters.server import local
 
-        return Multiverse(local(found, saver, program.server), **settings)
-    return Multiverse(copy_graph(found, checkpointer=saver), **settings)
+    def on_saver(built: Any) -> Any:
+        graph = built.engine.graph if isinstance(built, Multiverse) else built
+        if program.server or (named.is_served and not graph.checkpointer):
+            from langgraph_multiverse.adapters.server import local
+
+            return local(graph, saver, program.server)
+        return copy_graph(graph, checkpointer=saver)
+
+    if named.takes_config:
+        settings["factory"] = lambda config: on_saver(named.build(config))
+    return Multiverse(on_saver(found), **settings)
+
+
+def _latest_configurable(db: str) -> dict[str, Any]:
+    """A factory must be called once before any run is chosen, and may insist on its settings."""
+    reader = Reader.open(db, serde=keyed(InertSerializer()))
+    with reader.saver, suppress(NotRecordedError, NotFoundError):
+        for thread in reader.saver.store.threads(roots_only=True, limit=1):
+            return reader.run(thread.thread_id).configurable
+    return {}
 
 
 def open_either(terminal: Terminal, program: GraphFlags) -> Reader:

@@ -54,18 +54,24 @@ def model(text: str, flag: str) -> Any:
     return found
 
 
-def _simulator(text: str) -> Any:
-    if not hasattr(found := model(text, "--simulator"), "invoke"):
-        raise UsageError(f"--simulator takes a chat model, and {text} is {type(found).__name__}.")
-    # A branch can store a provider's name, and not a model.
+def chat_model(name: str) -> Any:
+    from langgraph_multiverse.replay import assistant
+
+    with users_code(f"Setting up the model {name}"):
+        return assistant.chat_model(name)
+
+
+def stored_model(text: str, flag: str) -> Any:
+    """A model that is checked now. A provider's name stays a name, which a branch can store and a model it cannot."""
+    if not hasattr(found := model(text, flag), "invoke"):
+        raise UsageError(f"{flag} takes a chat model, and {text} is {type(found).__name__}.")
     return found if is_users_own(text) else text
 
 
-def chat_model(name: str) -> Any:
-    from langchain.chat_models import init_chat_model
-
-    with users_code(f"Setting up the model {name}"):
-        return init_chat_model(name)
+def _user(text: str) -> Any:
+    if text.strip().lower() == "recorded":
+        return "recorded"
+    return imported(text, "--user") if is_users_own(text) else stored_model(text, "--user")
 
 
 def interventions(given: list[str] | None) -> list[Intervention]:
@@ -109,7 +115,12 @@ def policy(flags: PolicyFlags, standing: ReplayPolicy | None = None) -> ReplayPo
         if flags.stubs or kept.keys() != standing.stubs.keys():
             stated["stubs"] = kept | dict(map(_stub, flags.stubs or ()))
     if flags.simulator:
-        stated["simulator"] = _simulator(flags.simulator)
+        is_assistant = flags.simulator.strip().lower() == "assistant"
+        stated["simulator"] = is_assistant or stored_model(flags.simulator, "--simulator")
+    if flags.sandbox:
+        stated["sandbox"] = function(flags.sandbox, "--sandbox")
+    if flags.user:
+        stated["user"] = _user(flags.user)
     if flags.human:
         stated["human"] = function(flags.human, "--human")
     return ReplayPolicy(**stated)
@@ -123,12 +134,13 @@ def _stub(text: str) -> tuple[str, Any]:
 
 
 def verifier(judge: VerifierFlags) -> Any:
-    if not judge.verifier:
+    """A function; or a sentence, which is several words that are no path to one."""
+    if not (text := (judge.verifier or "").strip()):
         raise UsageError(
-            "This command needs a function that says whether a run passed. "
-            "Name it with --verifier module:function, or set MULTIVERSE_VERIFIER."
+            "This command needs to know whether a run passed. Give --verifier module:function, or a sentence "
+            "and --assistant, or set MULTIVERSE_VERIFIER."
         )
-    return function(judge.verifier, "--verifier")
+    return text if " " in text and not REFERENCE.fullmatch(text) else function(text, "--verifier")
 
 
 def reference(text: str | None) -> Any:

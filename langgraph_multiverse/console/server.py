@@ -16,6 +16,7 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
 from langgraph_multiverse.analysis.options import Options
+from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.console import actions, stepping, views
 from langgraph_multiverse.console.access import AccessCheck
 from langgraph_multiverse.console.web import route, templates, trouble
@@ -67,7 +68,7 @@ class Console:
         reader: Reader,
         *,
         port: int = PORT,
-        verifier: Callable[..., Any] | None = None,
+        verifier: VerifierLike | None = None,
         proposer: Any = None,
         **options: Unpack[Options],
     ) -> None:
@@ -119,7 +120,7 @@ def serve(
     reader: Reader,
     *,
     port: int = PORT,
-    verifier: Callable[..., Any] | None = None,
+    verifier: VerifierLike | None = None,
     proposer: Any = None,
     open_browser: bool = False,
     announce: Callable[[str], object] = _print_url,

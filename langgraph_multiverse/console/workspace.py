@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from langgraph_multiverse.analysis.options import checked, default_calls
-from langgraph_multiverse.analysis.verifier import Verifier
+from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.console.jobs import Jobs
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
@@ -31,7 +31,7 @@ LIST_SECONDS = 0.3
 
 class Workspace:
     def __init__(
-        self, reader: Reader, verifier: Callable[..., Any] | None, proposer: Any, options: Mapping[str, Any]
+        self, reader: Reader, verifier: VerifierLike | None, proposer: Any, options: Mapping[str, Any]
     ) -> None:
         self.reader = reader
         self.store = reader.history.store
@@ -40,7 +40,8 @@ class Workspace:
         self.options = dict(options)
         self.settings = checked(options)  # type: ignore[arg-type]
         if verifier is not None:
-            Verifier(verifier, self.settings.reference_outputs, self.settings.threshold)
+            assistant = reader.engine.assistant if isinstance(reader, Multiverse) else None
+            Verifier(verifier, self.settings.reference_outputs, self.settings.threshold, assistant=assistant)
         self.token = secrets.token_urlsafe(24)
         self.jobs = Jobs()
         self._judged: dict[str, tuple[str, str]] = {}
@@ -117,7 +118,9 @@ class Workspace:
         """A verifier may be a paid model, so it runs only after the user has run something, once for each run."""
         if self.verifier is None or self._judged.get(run.thread_id, (None,))[0] == run.root_hash:
             return
-        score = self.reader.score(run, self.verifier, reference_outputs=self.settings.reference_outputs)
+        score = self.reader.score(
+            run, self.verifier, reference_outputs=self.settings.reference_outputs, policy=self.settings.policy
+        )
         if score is not None:
             self._judged[run.thread_id] = run.root_hash, "passes" if score >= self.settings.threshold else "fails"
 

@@ -29,7 +29,7 @@ def converse(engine: Engine, origin: ReplayOf, fed: Any, config: Any, options: d
     plan = yield from blocking(_plan, engine, run)
     context = options.pop("context", None) or engine.context
     stream: Mapping[str, Any] = {name: value for name, value in options.items() if value is not None}
-    target = engine.target(origin.thread_id, context=context, stream=stream)
+    target = engine.target(origin.thread_id, run, context=context, stream=stream)
     turn = OneTurn(partial(new_turn, value=fed, settings=settings_of(config), config=config))
     done = yield from run_replay(plan, start_after(run, run.checkpoint_id), target, policy_responders(plan), turn)
     done.replay.raise_ending(

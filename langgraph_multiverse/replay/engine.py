@@ -1,12 +1,14 @@
 """Running a graph against the record, into a thread of its own."""
 
 import dataclasses
+import json
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
@@ -42,6 +44,12 @@ from langgraph_multiverse.replay.turns.recorded import RecordedTurns
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking
 
+GraphFactory = Callable[[RunnableConfig], Any]
+"""Builds the compiled graph for a config, as a LangGraph server's graph factory does."""
+
+BUILT_GRAPHS = 32
+"""How many of a factory's graphs are kept: more than the runs that one repair holds open."""
+
 
 class Engine:
     """A graph with its store, and the settings that all its replays share."""
@@ -53,6 +61,7 @@ class Engine:
         virtual_time: bool = False,
         context: Any = None,
         assistant: ModelLike | None = None,
+        factory: GraphFactory | None = None,
     ) -> None:
         if not isinstance(graph, Pregel):
             raise UsageError(
@@ -73,8 +82,26 @@ class Engine:
         self.virtual_time = virtual_time
         self.context = context
         self.assistant = Assistant(assistant)
+        self.factory = factory
+        self._built = lru_cache(BUILT_GRAPHS)(self._build)
         if virtual_time:
             real_clock_patch.install()
+
+    def settings(self) -> dict[str, Any]:
+        """What it was given beside its graph, by the names of the parameters."""
+        given = {name: getattr(self, name) for name in ("policy", "virtual_time", "context", "factory")}
+        return given | {"assistant": self.assistant.given}
+
+    def graph_for(self, run: Run) -> Any:
+        """The graph as the factory builds it for the run's recorded `configurable`."""
+        return self._built(json.dumps(run.configurable, sort_keys=True)) if self.factory else self.graph
+
+    def _build(self, configurable: str) -> Any:
+        assert self.factory
+        if not isinstance(built := self.factory({"configurable": json.loads(configurable)}), Pregel):
+            raise UsageError(f"The factory must return a compiled graph, and returned {type(built).__name__}.")
+        self.store.shared.schemas.add(built)
+        return built
 
     @cached_property
     def is_async_only(self) -> bool:
@@ -87,10 +114,10 @@ class Engine:
         ]
         return any(map(lacks_sync_form, parts))
 
-    def target(self, thread_id: str, **changes: Any) -> GraphTarget:
-        """The graph on a thread of the store."""
+    def target(self, thread_id: str, run: Run, **changes: Any) -> GraphTarget:
+        """The run's graph on a thread of the store."""
         sink = JournalSink(self.store, thread_id)
-        target = GraphTarget(self.graph, self.saver, sink, thread_id, self.context, self.is_async_only)
+        target = GraphTarget(self.graph_for(run), self.saver, sink, thread_id, self.context, self.is_async_only)
         return dataclasses.replace(target, **changes)
 
     def plan(
@@ -151,7 +178,7 @@ class Engine:
         )
         yield from blocking(self._open_thread, origin)
         changes = {"sink": AdoptingSink(self.store, origin.thread_id), "traced": False} if kept else {"stream": stream}
-        target, turns = self.target(origin.thread_id, **changes), RecordedTurns(plan, start)
+        target, turns = self.target(origin.thread_id, base, **changes), RecordedTurns(plan, start)
         done = yield from run_replay(plan, start, target, policy_responders(plan), turns)
         revise = (lambda own: base_run.run.trust or own) if kept else None
         run = yield from blocking(self.close_thread, origin, done.replay, revise)

@@ -66,7 +66,9 @@ def _go_on(engine: Engine, thread_id: str) -> Work[Run]:
     start = start_after(run, state.config["configurable"].get("checkpoint_id"))
     turn = TurnInput(_unsaved_input(last, state), thaw(last.starts[-1].settings))
     yield from blocking(engine.store.audit, "resume", thread_id, {})
-    done = yield from run_replay(plan, start, engine.target(thread_id), [Leftovers(), Live()], OneTurn(lambda _: turn))
+    done = yield from run_replay(
+        plan, start, engine.target(thread_id, run), [Leftovers(), Live()], OneTurn(lambda _: turn)
+    )
     resumed = yield from blocking(engine.history.stored_run, thread_id)
     done.replay.raise_ending(resumed)
     return resumed

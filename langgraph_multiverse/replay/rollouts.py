@@ -96,7 +96,9 @@ class RolloutRunner:
         def play(sandbox: OpenSandbox | None) -> Work[T]:
             own = dataclasses.replace(plan, sandbox=sandbox)
             start = self.starts[self._indices[bisect_right(self._indices, own.latest_start) - 1]]
-            target = self.engine.target(thread_id, saver=Scratch(self.engine.saver), sink=MemorySink(), **changes)
+            target = self.engine.target(
+                thread_id, self.run, saver=Scratch(self.engine.saver), sink=MemorySink(), **changes
+            )
             done = yield from run_replay(own, start, target, policy_responders(own), RecordedTurns(own, start))
             run = build_run(done.replay.tree, thread_id, done.values(), base_thread_id=thread_id)
             return (yield from finish(done.replay, run.with_trust(done.replay.trust(run))))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from langgraph_multiverse.advice import worded
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
 from langgraph_multiverse.cli.views.wording import local_time, spent, toned
 from langgraph_multiverse.listing import Result
@@ -94,6 +95,7 @@ def cautions(found: Run) -> Iterator[tuple[str, Cell]]:
         listed |= {
             "blocked": [trust.blocked] if trust.blocked else [],
             "model error": [trust.live_error] if trust.live_error else [],
+            "no outcome": [worded(trust.undecided, "cli")] if trust.undecided else [],
             "never fired": [f"intervention {position + 1}" for position in trust.unfired],
             "may be stale": [f"the recorded result of {name}" for name in trust.stale_tools],
             "invented": [f"the result of call {id}" for id in trust.simulated],
@@ -102,6 +104,8 @@ def cautions(found: Run) -> Iterator[tuple[str, Cell]]:
         }
         if late := trust.turns_after_divergence:
             listed["fed as recorded"] = [f"{count(len(late), 'later turn')}, although the run had changed by then"]
+        if spoken := trust.simulated_turns:
+            listed["simulated user"] = [f"spoke in {count(len(spoken), 'turn')}"]
     for label, reasons in listed.items():
         if reasons:
             yield label, ("; ".join(map(str, reasons)), "yellow")
