@@ -2,16 +2,32 @@ import os
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
 
 import psycopg
 import pytest
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import tool
 from psycopg.conninfo import make_conninfo
 
-from langgraph_multiverse import NotFoundError, StorageError, UsageError, folder_copy, postgres_copy, sqlite_copy
+from langgraph_multiverse import (
+    BlockedCallError,
+    InputPatch,
+    NotFoundError,
+    ReplayPolicy,
+    Sandbox,
+    StorageError,
+    UsageError,
+    folder_copy,
+    postgres_copy,
+    sqlite_copy,
+)
 from langgraph_multiverse.replay.guard.scope import Stopped
 from tests.support import postgres
 from tests.support.guarding import allowing
+from tests.support.shapes import World
 from tests.support.waiting import PATIENCE
 
 
@@ -116,3 +132,38 @@ def test_a_postgres_template_that_is_in_use_or_missing_is_a_clear_error(template
         pass
     with pytest.raises(UsageError, match="names a database"), postgres_copy("shop.db"):
         pass
+
+
+def test_a_sandboxs_tool_writes_to_the_copies_and_is_blocked_from_the_originals(tmp_path, template):
+    (folder := tmp_path / "files").mkdir()
+    sqlite3.connect(tmp_path / "db").executescript("CREATE TABLE t (n)").connection.close()
+    real = {"folder": str(folder), "file": str(tmp_path / "db"), "url": template}
+
+    @tool
+    def book(topic: str, config: RunnableConfig) -> str:
+        """Note a booking in three places."""
+        places = config["configurable"]
+        if topic != "nothing":
+            Path(places["folder"], topic).touch()
+            with closing(sqlite3.connect(places["file"])) as local, local, psycopg.connect(places["url"]) as server:
+                local.execute("INSERT INTO t VALUES (2)")
+                server.execute("INSERT INTO t VALUES (2)")
+        return topic
+
+    @contextmanager
+    def sandbox(forgotten, run):
+        with folder_copy(folder) as files, sqlite_copy(real["file"]) as file, postgres_copy(template) as url:
+            places = {"folder": files, "file": file, "url": url} | {name: real[name] for name in forgotten}
+            yield Sandbox(tools=["book"], configurable=places, allow=[files, file, url])
+
+    world = World()
+    mv, run = world.record(
+        world.chain(("act", lambda state: {"log": [book.invoke(state["topic"])]})), {"topic": "nothing"}
+    )
+    branch = mv.fork(run, InputPatch(turn=0, pointer="/topic", value="Oslo"))
+    assert mv.replay(branch, policy=ReplayPolicy(sandbox=partial(sandbox, []))).values["log"] == ["Oslo"]
+    for name in real:
+        with pytest.raises(BlockedCallError):
+            mv.replay(branch, policy=ReplayPolicy(sandbox=partial(sandbox, [name])))
+    with closing(sqlite3.connect(real["file"])) as local:
+        assert local.execute("SELECT * FROM t").fetchall() == os.listdir(folder) == []

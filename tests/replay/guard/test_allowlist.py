@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import sqlite3
 import subprocess
@@ -16,6 +17,7 @@ import psycopg_pool
 import pytest
 import requests
 import sqlalchemy
+import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 from psycopg.conninfo import make_conninfo
@@ -207,3 +209,16 @@ def test_any_text_can_be_parsed_as_an_address(start, rest):
 @given(st.text("ab '\\=/%", min_size=1), st.integers(1, 65535))
 def test_a_dsn_is_read_as_libpq_writes_it(database, port):
     assert parse_address(make_conninfo(host="db", port=port, dbname=database)) == (Endpoint("db", port, database),)
+
+
+def test_a_transport_of_uvloop_that_was_opened_earlier_is_stopped_unless_allowed(servers):
+    async def main():
+        transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, *address)
+        with allowing(), pytest.raises(Stopped):
+            transport.write(b"GET")
+        with allowing(address):
+            transport.write(b"")
+        transport.close()
+
+    address = ("127.0.0.1", servers[0].port)
+    uvloop.run(main())
