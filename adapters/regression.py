@@ -44,7 +44,7 @@ def check(
     context: Any = None,
     trusted: bool = False,
 ) -> Run:
-    """Replay the file's run in memory, with no live call, and return the replay if its root hash is the recorded one.
+    """Replay the file's run in memory, with no live call, and return the replay if it is faithful.
 
     `graph` is a compiled graph, a `StateGraph`, a `Multiverse`, a function that gives one, or `"module:name"`.
     `branch` replays that branch's latest stored replay, and `replay` the one with that thread id. With `fixed`, the
@@ -130,7 +130,10 @@ def _cause(error: ReplayError) -> str:
 
 
 def _compare(mv: Multiverse, recorded: Run, replayed: Run, path: object) -> None:
-    if replayed.root_hash != recorded.root_hash:
-        raise Regression(f"{path} replays differently with today's code.\n{mv.diff(recorded, replayed)}")
-    if replayed.trust and replayed.trust.escaped:
-        raise Regression(f"The replay of {path} proves nothing: {replayed.trust.escaped[0]} escaped the record.")
+    trust = replayed.trust
+    if trust is None or trust.faithful:
+        return
+    if not (diff := mv.diff(recorded, replayed)).identical:
+        raise Regression(f"{path} replays differently with today's code.\n{diff}")
+    why = f"{trust.escaped[0]} escaped the record" if trust.escaped else f"call {', '.join(trust.live)} ran live"
+    raise Regression(f"The replay of {path} proves nothing: {why}.")

@@ -10,16 +10,31 @@ import hashlib
 import json
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import date, time
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 from langgraph.store.base import Item
 from langgraph.types import Command, Interrupt, Send
 from pydantic import BaseModel, SecretBytes, SecretStr
+
+from langgraph_multiverse.contents import contents_hash
+
+T = TypeVar("T")
+
+LATEST_EDITION = 1
+EDITION: ContextVar[int] = ContextVar("multiverse_hash_edition", default=LATEST_EDITION)
+"""Which rules say what a turn's hashes cover. A turn is replayed under those that it was recorded with.
+
+Under 0, release 0.1.0's, an object with no plain form counts by its text alone, a model's settings are just those that
+it reports, and text-completion models and embeddings are not calls.
+"""
+_NAMELESS_COUNT: ContextVar[bool] = ContextVar("multiverse_hash_nameless", default=False)
 
 ROLES = {"human": "user", "ai": "assistant", "developer": "system"}
 _SPEAKERS = frozenset({"user", "human", "assistant", "ai", "system", "developer", "tool"})
@@ -32,6 +47,29 @@ class _Form(Enum):
     PLAIN = auto()
     CANONICAL = auto()
     LITERAL = auto()
+
+
+def is_first_edition() -> bool:
+    return EDITION.get() == 0
+
+
+@contextmanager
+def in_edition(edition: int) -> Iterator[None]:
+    before = EDITION.get()
+    EDITION.set(edition)
+    try:
+        yield
+    finally:
+        EDITION.set(before)  # Not `reset`: a stream may be closed in another context than it began in.
+
+
+def counting_every_object(function: Callable[..., T], *args: Any) -> T:
+    """Hash the contents even of objects with no text of their own. Elsewhere those may be clients, which change."""
+    token = _NAMELESS_COUNT.set(True)
+    try:
+        return function(*args)
+    finally:
+        _NAMELESS_COUNT.reset(token)
 
 
 def plain(value: Any) -> Any:
@@ -218,8 +256,17 @@ def _simpler(value: Any, form: _Form) -> Any:
     for base in (int, float):
         if isinstance(value, base):
             return base(value)
+    return _described(value)
+
+
+def _described(value: object) -> str:
+    """An object that has no plain form: its text, which may be cut short, and a hash of all that it holds."""
     text = "".join(str(value))
-    return type(value).__qualname__ if " at 0x" in text else text
+    if is_nameless := " at 0x" in text:
+        text = type(value).__qualname__
+    if is_first_edition() or (is_nameless and not _NAMELESS_COUNT.get()) or not (held := contents_hash(value)):
+        return text
+    return f"{text} #{held}"
 
 
 def _plain_message(message: BaseMessage) -> dict[str, Any]:

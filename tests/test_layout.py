@@ -8,6 +8,8 @@ import langgraph_multiverse
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
+    ["secret_names"],
+    ["contents"],
     ["advice", "forking"],
     ["errors", "sync_async", "compat"],
     ["hashing", "worlds"],

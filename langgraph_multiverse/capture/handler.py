@@ -8,17 +8,20 @@ from functools import partial, wraps
 from typing import Any, TypeVar
 from uuid import UUID
 
-from langchain_core.messages import BaseMessage
-from langchain_core.outputs import LLMResult
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.outputs import ChatGeneration, Generation, LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 
+from langgraph_multiverse.capture.embeddings import watch_embeddings
 from langgraph_multiverse.capture.frames import FRAMES, RECENT, CallFrame, Frame, StepFrame, current_frame, frame_under
 from langgraph_multiverse.capture.live import LiveRecorder
+from langgraph_multiverse.capture.model_settings import model_settings
 from langgraph_multiverse.capture.recorder import Recorder, logger
 from langgraph_multiverse.compat.graphs import current_task_writes
-from langgraph_multiverse.compat.stack import dispatcher, in_model_or_handler, own_metadata
+from langgraph_multiverse.compat.stack import dispatcher, model_start, own_metadata
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.hashing import is_first_edition, plain
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, run_async, run_sync
 
@@ -112,8 +115,42 @@ def _end(run_id: UUID, result: Any, outcome: Callable[[], tuple[Any, BaseExcepti
     return recorder
 
 
+def _start_model_call(run_id: UUID, messages: Sequence[BaseMessage], event: Mapping[str, Any]) -> None:
+    metadata, reported, owner = event.get("metadata") or {}, event.get("invocation_params") or {}, event["owner"]
+    if owner is None or owner.step is None or RELAYED in metadata:
+        return
+    model, options, is_nested = model_start(reported)
+    if is_nested:
+        return  # A model that wraps others answers for them, and a replay that serves it never reaches them.
+    params = model_settings(model, reported, options)
+    if PATCHED_SETTINGS in metadata:
+        params = {**params, "patched": metadata[PATCHED_SETTINGS]}
+    name = str(metadata.get("ls_model_name") or params.get("_type") or "model")
+    owner.recorder.enter(run_id, owner.recorder.start_model_call(owner, run_id, name, messages, params, model))
+
+
+def replies_of(result: LLMResult) -> list[BaseMessage]:
+    """A model's answers to its first prompt. A text-completion model's become the assistant's messages."""
+    return [
+        each.message if isinstance(each, ChatGeneration) else _as_message(each, result.llm_output or {})
+        for each in result.generations[0]
+    ]
+
+
+def _as_message(generation: Generation, output: Mapping[str, Any]) -> AIMessage:
+    info = plain(generation.generation_info or {})
+    usage = info.pop("usage_metadata", None)
+    # OpenAI's and Bedrock's clients give the counts for the whole call, and Ollama's with each answer.
+    counts = output.get("token_usage") or output.get("usage") or {}
+    read = counts.get("prompt_tokens") or info.get("prompt_eval_count") or 0
+    written = counts.get("completion_tokens") or info.get("eval_count") or 0
+    if not usage and read + written:
+        usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
+    return AIMessage(generation.text, response_metadata=info, usage_metadata=usage)
+
+
 def _reply(result: LLMResult) -> Any:
-    messages = [getattr(generation, "message", None) for generation in result.generations[0]]
+    messages = replies_of(result)
     return messages[0] if len(messages) == 1 else messages
 
 
@@ -151,13 +188,12 @@ class RecordingHandler(GraphCallbackHandler):
     def on_chat_model_start(
         self, serialized: Any, messages: Sequence[Sequence[BaseMessage]], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        metadata, params = kwargs.get("metadata") or {}, kwargs.get("invocation_params") or {}
-        # A model that wraps others answers for them, and a replay that serves it never reaches them.
-        if (owner := kwargs["owner"]) and owner.step and not (RELAYED in metadata or in_model_or_handler()):
-            if PATCHED_SETTINGS in metadata:
-                params = {**params, "patched": metadata[PATCHED_SETTINGS]}
-            name = str(metadata.get("ls_model_name") or params.get("_type") or "model")
-            owner.recorder.enter(run_id, owner.recorder.start_model_call(owner, run_id, name, messages[0], params))
+        _start_model_call(run_id, messages[0], kwargs)
+
+    @_harmless
+    def on_llm_start(self, serialized: Any, prompts: Sequence[str], *, run_id: UUID, **kwargs: Any) -> None:
+        if not is_first_edition():
+            _start_model_call(run_id, [HumanMessage(prompts[0])], kwargs)
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         frame = FRAMES.get(run_id)
@@ -212,6 +248,7 @@ class MultiverseCallbackHandler(RecordingHandler):
             )
         self.saver = saver
         self.virtual_time = virtual_time
+        watch_embeddings()
 
     def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
         thread_id = metadata.get("thread_id", "")  # LangGraph leaves out one that is false.

@@ -19,7 +19,7 @@ from langgraph.types import Command
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, Recent, StepFrame, new_token, wall_clock
 from langgraph_multiverse.compat.graphs import RESUME, START, is_interrupt_id, task_indices
-from langgraph_multiverse.hashing import digest, link, plain, request_digest
+from langgraph_multiverse.hashing import EDITION, counting_every_object, digest, link, plain, request_digest
 from langgraph_multiverse.journal import failures
 from langgraph_multiverse.journal.entries import (
     CallEntry,
@@ -142,6 +142,7 @@ class Recorder:
                 find_tuples(fed),
                 self.awaited,
                 self.had_context,
+                EDITION.get(),
             )
         )
 
@@ -232,13 +233,16 @@ class Recorder:
         name: str,
         messages: Sequence[BaseMessage],
         params: Mapping[str, Any],
+        model: object,
     ) -> CallFrame:
         assert owner.step is not None
         conversation = self.conversations.setdefault(owner.step.path, Conversation())
         return CallFrame(owner, run_id, "model", name, *conversation.keep(self.sink, messages, params))
 
     def start_call(self, owner: Frame, run_id: UUID | None, kind: CallKind, name: str, request: Any) -> CallFrame:
-        return CallFrame(owner, run_id, kind, name, [self.sink.freeze(plain(request))], request_digest(request))
+        # An effect's objects may be clients, so it compares them by the marks that `redaction` makes.
+        shown, request_hash = _request(request) if kind == "effect" else counting_every_object(_request, request)
+        return CallFrame(owner, run_id, kind, name, [self.sink.freeze(shown)], request_hash)
 
     def end_call(self, frame: CallFrame, response: Any, error: BaseException | None = None) -> None:
         assert frame.step is not None
@@ -259,6 +263,8 @@ class Recorder:
                 # `Item` is among the types that a strict serializer may build, and `SearchItem` is not.
                 frame.extra["scores"] = [getattr(item, "score", None) for item in response]
                 response = [Item(**{name: getattr(item, name) for name in Item.__slots__}) for item in response]
+            elif frame.kind == "embedding":
+                response = plain(response)  # Local models give numpy's numbers.
             kept = None if response is None else self.sink.freeze(response)
             response_hash = _outcome_hash([response, writes] if writes else response, described, questions)
             extra = frame.extra
@@ -339,6 +345,10 @@ class Recorder:
             written = list(frame.writes[0])
             start, frame.step.claimed = max(frame.writes[1], frame.step.claimed), len(written)
         yield from ([channel, value] for channel, value in written[start:] if channel != RESUME)
+
+
+def _request(request: Any) -> tuple[Any, str]:
+    return plain(request), request_digest(request)
 
 
 def repeatable(call: CallEntry) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel, SecretBytes, SecretStr
 
-from langgraph_multiverse.journal.requests import URL_PASSWORD, names_a_secret
+from langgraph_multiverse.secret_names import URL_PASSWORD, names_a_secret
 from langgraph_multiverse.store import Store
 
 MAX_PARTS = 64

@@ -1,8 +1,11 @@
 """The private names of LangChain's messages, chat models and tools."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import signature
 from typing import Any
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.utils.utils import _is_auto_id
 
 
@@ -14,11 +17,30 @@ def is_automatic_id(id: str | None) -> bool:
 MODEL_ANSWERS = ("_generate_with_cache", "_agenerate_with_cache")
 """Called once a chat model's start callback has fired, and before its cache and rate limiter."""
 MODEL_EVENT_STREAMS = ("_chat_model_stream_v3", "_achat_model_stream_v3")
+TEXT_MODEL_ANSWERS = ("_generate", "_agenerate")
+TEXT_MODEL_STREAMS = ("_stream", "_astream")
+MODEL_BODIES = (*TEXT_MODEL_ANSWERS, *TEXT_MODEL_STREAMS)
+"""What a model of either kind implements, and so where its request is sent."""
+
+
+def prompt_text(model: Any, given: Any) -> str:
+    return str(model._convert_input(given).to_string())
+
+
+def text_completion(model: Any, prompt: str, run_manager: Any, options: Mapping[str, Any]) -> list[Callable[[], Any]]:
+    """The sync and the async call of a text-completion model's own code, with no callback and no cache."""
+    return [
+        partial(body, [prompt], run_manager=run_manager, **options)
+        if "run_manager" in signature(body).parameters
+        else partial(body, [prompt], stop=options.get("stop"))
+        for body in (model._generate, model._agenerate)
+    ]
 
 
 def invocation_params(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     callback_options = ("callbacks", "tags", "metadata", "run_name", "run_id")
-    return dict(model._get_invocation_params(**{k: v for k, v in options.items() if k not in callback_options}))
+    given = {name: value for name, value in options.items() if name not in callback_options}
+    return dict(model._get_invocation_params(**given) if isinstance(model, BaseChatModel) else model.asdict() | given)
 
 
 def visible_arguments(tool: Any, given: dict[str, Any]) -> dict[str, Any]:

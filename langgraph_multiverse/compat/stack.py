@@ -1,5 +1,6 @@
 """Whose code is running: the user's, or a library's."""
 
+import asyncio
 import os
 import sys
 import sysconfig
@@ -7,14 +8,15 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import PurePath
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import BaseLanguageModel
+from langchain_core.language_models import BaseLanguageModel, BaseLLM
 
 from langgraph_multiverse.compat.graphs import RUNNABLES
 
 _OURS = "langgraph_multiverse."
+_MODELS = "langchain_core.language_models."
 _MODEL_METHODS = frozenset({"_generate", "_agenerate", "_stream", "_astream", "_call", "_acall"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _TASK_STARTS = frozenset({"run_with_retry", "arun_with_retry", "stream", "astream", "_run", "run"})
@@ -56,22 +58,70 @@ def in_model_or_handler() -> bool:
     return _implementer(sys._getframe(2)) is not None
 
 
+class ModelStart(NamedTuple):
+    """What a model's start callback is not told."""
+
+    model: object
+    """None if it could not be found."""
+    options: Mapping[str, Any]
+    """Those of a text-completion model's call."""
+    is_nested: bool
+    """It is called by another model's implementation, or by a user's callback handler."""
+
+
+def model_start(params: Mapping[str, Any]) -> ModelStart:
+    """For the start callback that is under way, and was given these `invocation_params`."""
+    frame = event = dispatcher()
+    while frame and (module_of(frame).startswith("langchain_core.callbacks.") or frame.f_code.co_name == "<listcomp>"):
+        frame = frame.f_back
+    if frame is not None and module_of(frame).startswith(_MODELS):
+        is_nested = _implementer(frame) is not None
+    else:
+        *outer, frame = _awaiting_start(params) or [None]
+        is_nested = _implementer(event) is not None or any(each and _owner(each) for each in outer)
+    variables = frame.f_locals if frame else {}
+    model = variables.get("self")
+    return ModelStart(model, variables.get("kwargs", {}) if isinstance(model, BaseLLM) else {}, is_nested)
+
+
+def _awaiting_start(params: Mapping[str, Any]) -> list[FrameType | None]:
+    """An async text-completion model fires its callbacks in tasks of their own. This is the stack of its own task."""
+    try:
+        tasks = asyncio.all_tasks()
+    except RuntimeError:
+        return []
+    for task in tasks:
+        awaited: Any = task.get_coro()
+        frames = []
+        while (frame := getattr(awaited, "cr_frame", None)) is not None:
+            frames.append(frame)
+            if module_of(frame).startswith(_MODELS) and frame.f_locals.get("params") is params:
+                return frames
+            awaited = awaited.cr_await
+    return []
+
+
 def in_handler(frame: FrameType) -> bool:
     return isinstance(_implementer(frame), BaseCallbackHandler)
 
 
-def _implementer(start: FrameType) -> object:
+def _implementer(start: FrameType | None) -> object:
     # This runs for every model call, so it looks at a frame's module only where a task can begin.
-    frame: FrameType | None = start
+    frame = start
     while frame is not None:
         name = frame.f_code.co_name
         if name in _TASK_STARTS and module_of(frame).startswith(_TASK_RUNNERS):
             break
-        fits = name in _MODEL_METHODS or name.startswith("on_")
-        if fits and isinstance(owner := frame.f_locals.get("self"), BaseLanguageModel | BaseCallbackHandler):
+        if (name in _MODEL_METHODS or name.startswith("on_")) and (owner := _owner(frame)) is not None:
             return owner
         frame = frame.f_back
     return None
+
+
+def _owner(frame: FrameType) -> object:
+    name = frame.f_code.co_name
+    owner = frame.f_locals.get("self") if name in _MODEL_METHODS or name.startswith("on_") else None
+    return owner if isinstance(owner, BaseLanguageModel | BaseCallbackHandler) else None
 
 
 def is_user_code(frame: FrameType) -> bool:

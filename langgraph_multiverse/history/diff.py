@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from datetime import timedelta
+from typing import Any
 
-from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.hashing import canonical, counting_every_object
 from langgraph_multiverse.records.base import Lazy
 from langgraph_multiverse.records.changes import align, changes
 from langgraph_multiverse.records.diff import AlignedStep, Diff, Sighting, StepChange, UnstableAction
-from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.records.run import Call, Run, Step
 
 Pair = tuple[Step | None, Step | None]
 Tree = dict[int | None, list[Step]]
@@ -29,8 +30,18 @@ def diff(a: Run, b: Run) -> Diff:
         first_divergence=None if at is None else _first_runs_step(pairs, at),
         tokens=_tokens(b) - _tokens(a),
         seconds=_seconds(b) - _seconds(a),
-        lazy_state=Lazy(lambda: list(changes(canonical(a.values), canonical(b.values)))),
+        lazy_state=Lazy(lambda: list(changes(final_state(a), final_state(b)))),
     )
+
+
+def final_state(run: Run) -> Any:
+    """In canonical form. Steps' hashes do not cover it: they know no ids, reducers or changes made in place."""
+    return counting_every_object(canonical, run.values)
+
+
+def live_calls(run: Run) -> list[Call]:
+    """Those that reached outside. A replay's store is its own, and its answers to questions are given to it."""
+    return [call for call in run.calls if call.source == "live" and call.kind not in ("store", "human")]
 
 
 def _tree(run: Run) -> Tree:

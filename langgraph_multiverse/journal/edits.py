@@ -12,7 +12,7 @@ from langgraph.checkpoint.base.id import uuid6
 from langgraph.graph.message import add_messages
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
-from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.hashing import digest, in_edition
 from langgraph_multiverse.journal.state import bare, is_field, self_contained_values
 
 Saver = BaseCheckpointSaver[Any]
@@ -58,7 +58,8 @@ def edited_values(edit: Mapping[str, Any]) -> dict[str, Any]:
 
 def edit_hash(edit: Mapping[str, Any]) -> str:
     scheduled = {name: value for name, value in edit["control"].items() if value}
-    return digest([edited_values(edit), scheduled])
+    with in_edition(0):  # It is worked out on reading, so later rules would change a stored run's hash.
+        return digest([edited_values(edit), scheduled])
 
 
 def make_edit(saver: Saver, config: RunnableConfig, edit: Mapping[str, Any], specs: Mapping[str, Any] | None) -> None:

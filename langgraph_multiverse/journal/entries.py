@@ -41,6 +41,8 @@ class TurnStart(NamedTuple):
     awaited: bool = False
     """It ran on an event loop. Middleware, tools and models may have no other form."""
     had_context: bool = False
+    edition: int = 0
+    """The `hashing.EDITION` of its hashes."""
 
 
 class TurnEnd(NamedTuple):

@@ -1,6 +1,5 @@
 """Snapshots and hashes of model requests, at a cost that follows what is new in each."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,19 +10,8 @@ from langgraph_multiverse.compat.runnables import is_automatic_id
 from langgraph_multiverse.hashing import digest, link, plain
 from langgraph_multiverse.journal.entries import CallEntry, Kept
 from langgraph_multiverse.journal.sinks import Sink
+from langgraph_multiverse.secret_names import URL_PASSWORD, names_a_secret
 from langgraph_multiverse.store.cache import Cache
-
-_SECRET = re.compile(
-    r"api.?key|secret|passw|credential|authorization|cookie|headers$|private.?key|access.?key|bearer"
-    r"|(^|[_-])(token|auth|jwt|dsn)$|(?-i:[a-z]Token$)|^langgraph_auth_",
-    re.IGNORECASE,
-)
-_CURSOR = re.compile(r"(page|next|continuation|pagination|cursor|sync|idempotency|eos|bos|pad).?token$", re.IGNORECASE)
-URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
-
-
-def names_a_secret(key: object) -> bool:
-    return bool(_SECRET.search(_CURSOR.sub("", str(key))))
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:

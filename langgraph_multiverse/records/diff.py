@@ -83,7 +83,7 @@ class Diff(Viewable):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def identical(self) -> bool:
-        return self.a.root_hash == self.b.root_hash
+        return self.a.root_hash == self.b.root_hash and not self.state_changes
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -126,6 +126,9 @@ class Diff(Viewable):
     def describe(self, limit: int | None = 20) -> str:
         """The diff as text, with at most this many changed steps spelled out."""
         names = f"{self.a.thread_id!r} and {self.b.thread_id!r}"
+        if self.first_divergence is None and self.state_changes:
+            found = _at_most(10, self.state_changes)
+            return "\n".join([f"Runs {names} took the same steps, but ended in different states.", *found])
         if self.first_divergence is None:
             return f"Runs {names} did the same, in {len(self.a.steps)} steps."
         counts = ", ".join(f"{count} {kind}" for kind, count in self.counts.items())

@@ -12,7 +12,7 @@ from langgraph_multiverse.records.base import NOTHING, Lazy, LazyRecord, Record,
 from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
 from langgraph_multiverse.records.viewable import Viewable
 
-CallKind = Literal["model", "tool", "retriever", "store", "effect", "human"]
+CallKind = Literal["model", "tool", "retriever", "embedding", "store", "effect", "human"]
 Source = Literal["live", "recorded", "patched", "stub", "simulated", "sandbox"]
 Status = Literal["completed", "interrupted", "failed", "stopped", "running"]
 StepKind = Literal["input", "resume", "edit", "node"]
@@ -43,6 +43,7 @@ class Call(LazyRecord):
     | model | `{"messages", "tools", "params"}` | the assistant message |
     | tool, effect | the arguments | the result |
     | retriever | `{"query"}` | a list of `{"page_content", "metadata"}` |
+    | embedding | `{"text" or "texts", "params"}` | the vector, or the vectors |
     | store | `{"namespace", "key", ...}` | the item, the items or None |
     | human | the question | the answer |
     """
@@ -131,7 +132,7 @@ class Trust(Record):
     """How far a replay can be trusted."""
 
     faithful: bool
-    """It did exactly what the base run did, and nothing escaped the replay."""
+    """It took the base run's steps to the same final state, with no live call and none that escaped the replay."""
     live: tuple[str, ...] = ()
     stubbed: tuple[str, ...] = ()
     sandboxed: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ from langgraph_multiverse.capture.handler import RecordingHandler
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import copy_graph, graph_values
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.hashing import LATEST_EDITION, in_edition
 from langgraph_multiverse.journal.edits import edit_hash, make_edit
 from langgraph_multiverse.journal.entries import TurnEnd, TurnStart
 from langgraph_multiverse.journal.requests import Conversation
@@ -100,7 +101,8 @@ class Invoker:
     def feed(self, turn: TurnInput) -> Work[None]:
         self.replay.begin(Invocation(turn, self._target.in_memory))
         self._recorder, self.error = self._new_recorder(), None
-        return self._edit(turn.value.edit) if isinstance(turn.value, StateEdit) else self._invoke(turn)
+        with in_edition(_edition_of(turn, self.replay.base_run.tree)):
+            yield from self._edit(turn.value.edit) if isinstance(turn.value, StateEdit) else self._invoke(turn)
 
     def values(self) -> Callable[[], Any]:
         """Reads the state from the graph's own channels where it can, which spares a round trip to the saver."""
@@ -221,7 +223,8 @@ class Invoker:
         chunks = yield Twin(partial(graph.stream, fed, config, **{**options, **stream}), open_async)
         try:
             while (chunk := (yield from self._watching_handlers(twin(next, anext, chunks, _END)))) is not _END:
-                yield Emit.of(chunk)
+                with in_edition(LATEST_EDITION):  # The caller's code runs here.
+                    yield Emit.of(chunk)
         except Abandoned:
             yield Twin(lambda: chunks.close(), lambda: chunks.aclose())
             raise
@@ -229,6 +232,14 @@ class Invoker:
     def _watching_handlers(self, work: Work[T]) -> Work[T]:
         """The graph's own callback handlers also run outside its nodes, where the guard is otherwise off."""
         return within(ReplayScope(self.replay), lambda: work) if self._graph.config.get("callbacks") else work
+
+
+def _edition_of(turn: TurnInput, base: RunTree) -> int:
+    """That of the recorded calls which this turn is likeliest to be served."""
+    if turn.recorded:
+        return turn.recorded.starts[turn.position].edition
+    starts = (start for each in reversed(base.turns) for start in reversed(each.starts) if start.kind != "edit")
+    return next((start.edition for start in starts), LATEST_EDITION)
 
 
 def _needs_context(tree: RunTree) -> bool:

@@ -24,15 +24,21 @@ def call_model(
     if stop := replay.limits.count_model_call():
         replay.halt(stop)
     meter = replay.plan.meter
+    result = yield from ask_provider(replay, partial(meter.call, attempt, request, reply) if meter else attempt)
+    replay.limits.add_tokens(tokens_of(reply(result)))
+    return result
+
+
+def ask_provider(replay: ReplayState, attempt: Callable[[], Work[T]]) -> Work[T]:
+    """Make a live call, and note its failure, which is the provider's doing and not the agent's."""
     try:
-        result = yield from permitted(replay, partial(meter.call, attempt, request, reply) if meter else attempt)
+        result = yield from permitted(replay, attempt)
     except Stop as reached:
         replay.halt(reached)
     except Exception as error:
         replay.notes.note_live_call(error)
         raise
     replay.notes.note_live_call(None)
-    replay.limits.add_tokens(tokens_of(reply(result)))
     return result
 
 

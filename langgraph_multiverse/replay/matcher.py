@@ -34,7 +34,11 @@ class CallMatcher:
 
     def find(self, frame: CallFrame, step: TreeStep, hint: TreeCall | None) -> TreeCall | None:
         """The unused call with this request: of this very step if there is one, else the first of the nearest."""
-        if hint and hint.entry.request_hash == frame.request_hash and hint not in self.used:
+        if (
+            hint
+            and (hint.entry.name, hint.entry.request_hash) == (frame.name, frame.request_hash)
+            and hint not in self.used
+        ):
             return hint
         best, best_rank = None, -1
         for call in self.base_run.by_request.get((frame.name, frame.request_hash), ()):

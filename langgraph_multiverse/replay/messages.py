@@ -3,10 +3,12 @@
 import difflib
 import json
 import re
+from importlib.metadata import version
 from typing import Any
 
 from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.history.diff import final_state, live_calls
 from langgraph_multiverse.records.run import Run
 
 _CLOCK_OR_CHANCE = re.compile(
@@ -64,7 +66,9 @@ def unfaithful(base: Run, replayed: Run) -> str:
         (then, now) for then, now in pairs if (then.node, then.update, then.error) != (now.node, now.update, now.error)
     ]
     lines = [f"Run {base.thread_id!r} does not replay with today's code, so rollouts would say nothing about it."]
-    if differing:
+    if replayed.root_hash == base.root_hash:
+        lines += _beyond_steps(base, replayed)
+    elif differing:
         then, now = ({"node": step.node, "update": step.update, "error": step.error} for step in differing[0])
         lines += [f"Step {differing[0][0].index} differs:", request_diff(then, now), *hint(then, now)]
     else:
@@ -73,6 +77,29 @@ def unfaithful(base: Run, replayed: Run) -> str:
             f"the replay, {len(replayed.steps)} and {len(replayed.calls)}."
         ]
     return "\n".join([*lines, "Check out the code that made the run, or record it again."])
+
+
+def _beyond_steps(base: Run, replayed: Run) -> list[str]:
+    """Why a replay that took the recorded steps is not faithful."""
+    if replayed.trust and replayed.trust.escaped:
+        return [f"{replayed.trust.escaped[0]} escaped the record."]
+    if live := live_calls(replayed):
+        return [f"Call {live[0].id} of {live[0].name} ran live."]
+    then, now = final_state(base), final_state(replayed)
+    return [
+        "It takes the same steps, but ends in another state:",
+        request_diff(then, now),
+        *hint(then, now),
+        "Look for a reducer, a message's id, or a tool that changes the state in place: a served tool does not run.",
+    ]
+
+
+def unanswered_model(name: str) -> str:
+    return (
+        f"{name} was about to run without the replay having been asked, so it was stopped before it sent anything. "
+        "Either its class goes round LangChain's own way of calling a model, "
+        f"or this release does not work with langchain-core {version('langchain-core')}."
+    )
 
 
 def blocked_action(where: str, name: str, arguments: Any, recorded: Any, why: str) -> Advice:

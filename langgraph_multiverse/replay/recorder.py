@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import UUID
 
+from langchain_core.messages import BaseMessage
+
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.interventions.responses import CallDetails, edit_arguments
@@ -11,8 +13,9 @@ from langgraph_multiverse.journal.entries import CallEntry, Ending, Entry, StepE
 from langgraph_multiverse.journal.merkle import CUT_OFF
 from langgraph_multiverse.journal.requests import Conversation
 from langgraph_multiverse.journal.sinks import JournalSink, Sink
-from langgraph_multiverse.replay.calls.pending import PendingCall, StoreCall, ToolCall
+from langgraph_multiverse.replay.calls.pending import EmbeddingCall, PendingCall, StoreCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, answer
+from langgraph_multiverse.replay.hooks.model_bodies import check_bodies
 from langgraph_multiverse.replay.state import Halt, ReplayState
 from langgraph_multiverse.replay.step import StepReplay, running_step
 from langgraph_multiverse.sync_async import Work, twin
@@ -84,6 +87,19 @@ class ReplayRecorder(Recorder):
             self.replay.leave_record()
         return end
 
+    def start_model_call(
+        self,
+        owner: Frame,
+        run_id: UUID,
+        name: str,
+        messages: Sequence[BaseMessage],
+        params: Mapping[str, Any],
+        model: object,
+    ) -> CallFrame:
+        if model is not None:
+            check_bodies(type(model))
+        return super().start_model_call(owner, run_id, name, messages, params, model)
+
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
         running = running_step(frame)
         return super().draw(frame, kind, (lambda: running.draw(frame, kind, fresh)) if running else fresh)
@@ -99,6 +115,8 @@ class ReplayRecorder(Recorder):
         assert running is not None
         if frame.kind == "store":
             return answer_call(StoreCall(running, frame, *running.position_of(frame), live, op=request))
+        if frame.kind == "embedding":
+            return answer_call(EmbeddingCall(running, frame, *running.position_of(frame), live))
         location, hint = frame.scratch["prepared"]
         return answer_call(
             ToolCall(running, frame, location, hint, live, details=CallDetails(frame.name, None, request))

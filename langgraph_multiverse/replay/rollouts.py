@@ -81,7 +81,7 @@ class RolloutRunner:
             replay.raise_ending(replayed)
             if replay.notes.undecided:
                 raise SetUpError(replay.notes.undecided)
-            if replayed.root_hash != self.run.root_hash:
+            if not (replayed.trust and replayed.trust.faithful):
                 raise DivergenceError(messages.unfaithful(self.run, replayed), replayed)
             self._indices = sorted(self.starts)
             return inspect(self.run, _world(replay))

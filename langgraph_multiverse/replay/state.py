@@ -155,8 +155,8 @@ class ReplayState:
             raise self.ending
 
     def trust(self, run: Run) -> Trust:
-        repeated = run.root_hash == self.base_run.run.root_hash and self.ending is None
-        return self.notes.trust(run, self.new_bindings, repeated=repeated, ending=advice_of(self.ending or ""))
+        base = self.base_run.run if self.ending is None else None
+        return self.notes.trust(run, base, self.new_bindings, ending=advice_of(self.ending or ""))
 
     def _length(self) -> int:
         return sum(1 + sum(step.is_shown for step in turn.root.walk()) for turn in self.tree.turns)

@@ -7,6 +7,8 @@ from langchain_core.messages import BaseMessage
 
 from langgraph_multiverse.advice import Advice
 from langgraph_multiverse.capture.recorder import tokens_of
+from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.history.diff import final_state, live_calls
 from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.records.run import Cost, Run, Trust
 
@@ -38,14 +40,15 @@ class TrustNotes:
     def note_undecided(self, why: str) -> None:
         self.undecided = self.undecided or why
 
-    def trust(self, run: Run, bindings: Sequence[BoundIntervention], *, repeated: bool, ending: Advice) -> Trust:
+    def trust(self, run: Run, base: Run | None, bindings: Sequence[BoundIntervention], *, ending: Advice) -> Trust:
+        """`base` is None for a replay that was ended early, which repeats no run."""
         calls = [call for call in run.calls if call.source != "recorded" or call.stale]
 
         def answered_by(source: str) -> tuple[str, ...]:
             return tuple(call.id for call in calls if call.source == source)
 
         return Trust(
-            faithful=repeated and not self.escaped,
+            faithful=base is not None and not self.escaped and _repeats(run, base),
             live=answered_by("live"),
             stubbed=answered_by("stub"),
             sandboxed=answered_by("sandbox"),
@@ -63,6 +66,15 @@ class TrustNotes:
             live_error=self.live_error,
             out_of_budget=ending.code == "out_of_budget",
         )
+
+
+def _repeats(run: Run, base: Run) -> bool:
+    """The dearest test comes last: most rollouts fail an earlier one."""
+    if run.root_hash != base.root_hash or live_calls(run):
+        return False
+    if "final_state" not in base.tree.notes:
+        base.tree.notes["final_state"] = digest(final_state(base))
+    return bool(digest(final_state(run)) == base.tree.notes["final_state"])
 
 
 def continued(before: Trust | None, now: Trust) -> Trust:

@@ -6,10 +6,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from langgraph_multiverse.adapters.regression import check
 
-from langgraph_multiverse import CheckpointResume, MultiverseSaver, Reader
+from langgraph_multiverse import CheckpointResume, Multiverse, MultiverseSaver, Reader
+from tests.released import desk
 from tests.released.shop import LIVE, Order, shop
 from tests.released.write import CONFIG, contents
+from tests.support.providers import Provider
 
 RELEASES = {path.parent.name: path.parent for path in Path(__file__).parent.glob("*/contents.json")}
 
@@ -43,3 +46,24 @@ def test_a_released_file_opens_whole_verifies_and_replays(release, kind, tmp_pat
         assert first.values == {"messages": []} and {type(state.values["order"]) for state in later} == {Order}
         assert mv.fork("order-1", CheckpointResume(snapshot="before the price")).step == 2
         assert mv.replay(mv.branch("cheap")).values["messages"][-1].text == "Refunded 5 €."
+
+
+def test_an_export_of_calls_that_are_now_hashed_otherwise_keeps_its_hash_and_passes():
+    desk.LIVE.clear()
+    with Provider() as provider:
+        replay = check(desk.desk(provider), desk.EXPORT)
+    assert replay.root_hash == "8afff1e8a044b9bce3d9fbf1e3dadebb"
+    assert replay.trust.faithful
+    assert replay.trust.served_nodes == ("complete",)
+    assert (desk.LIVE, provider.live_calls) == ([], 0)
+
+
+def test_a_released_thread_that_goes_on_is_replayed_turn_by_turn_under_each_turns_rules(tmp_path):
+    with Provider() as provider, MultiverseSaver(tmp_path / "runs.db") as saver:
+        mv = Multiverse(desk.desk(provider).compile(checkpointer=saver))
+        old = mv.load(desk.EXPORT, trusted=True)
+        mv.graph.invoke({"log": []}, {"configurable": {"thread_id": old.thread_id}})
+        run = mv.run(old.thread_id)
+        assert [call.kind for call in run.calls[len(old.calls) :]] == ["model", "model", "effect", "model", "embedding"]
+        assert run.steps[len(old.steps) - 1].hash == old.steps[-1].hash
+        assert mv.replay(run).trust.faithful

@@ -36,14 +36,16 @@ def refuse_unrecorded_tool(name: str) -> None:
             scope.replay.block(name, messages.escaped(_where(scope), name))
 
 
-def unrecorded_model_call(scope: GuardedScope, live: Callable[[], Work[Any]], request: LiveRequest) -> Work[Any]:
+def unrecorded_model_call(
+    scope: GuardedScope, live: Callable[[], Work[Any]], request: LiveRequest, reply: Callable[[Any], Any] = message_of
+) -> Work[Any]:
     """It is not in the record, and this replay's record will lack it too."""
     replay = scope.replay
     replay.notes.escaped.append("a model call")
     if replay.policy.models == "recorded" or scope.running is None or scope.running.is_kept:
         replay.diverge(messages.escaped(_where(scope), "a model"))
     yield from check_provider_actions(replay, _where(scope), replay.policy, request)
-    return (yield from call_model(replay, live, request, message_of))
+    return (yield from call_model(replay, live, request, reply))
 
 
 def refuse_unrecorded_retriever(scope: GuardedScope) -> None:

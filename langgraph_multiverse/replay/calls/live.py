@@ -6,25 +6,27 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatResult
 
 from langgraph_multiverse.replay.calls.model_history import send
-from langgraph_multiverse.replay.calls.pending import ModelCall, PendingCall, RetrieverCall, ToolCall
+from langgraph_multiverse.replay.calls.pending import EmbeddingCall, ModelCall, PendingCall, RetrieverCall, ToolCall
 from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, check_provider_actions
 from langgraph_multiverse.replay.calls.responder import Responder, Response
-from langgraph_multiverse.replay.live_models import call_model
+from langgraph_multiverse.replay.live_models import ask_provider, call_model
 from langgraph_multiverse.replay.scopes import HelperScope, apart, permitted
 from langgraph_multiverse.sync_async import Work, blocking
 
 
 class LiveReads(Responder):
-    """Asks retrievers, and models whose provider would change nothing that the policy does not allow."""
+    """Asks retrievers, embeddings, and models whose provider would change nothing that the policy forbids."""
 
     def respond(self, call: PendingCall) -> Work[Response | None]:
-        if not isinstance(call, ModelCall | RetrieverCall):
+        if not isinstance(call, ModelCall | RetrieverCall | EmbeddingCall):
             return None
         if isinstance(call, ModelCall):
             yield from check_provider_actions(call.replay, call.where, call.policy, call.request)
         call.leave_record("live")
         if isinstance(call, ModelCall):
             return Response((yield from _ask(call)))
+        if isinstance(call, EmbeddingCall):
+            return Response((yield from ask_provider(call.replay, call.live)))
         return Response((yield from permitted(call.replay, call.live)))
 
 

@@ -169,6 +169,10 @@ class RetrieverCall(PendingCall):
         return response if edited == response else edited
 
 
+class EmbeddingCall(PendingCall):
+    """A node's request for the vectors of some text."""
+
+
 @dataclass(kw_only=True)
 class StoreCall(PendingCall):
     """One operation on the graph's memory store."""

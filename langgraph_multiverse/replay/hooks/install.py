@@ -5,6 +5,7 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import BaseTool
 
 from langgraph_multiverse.capture import effects
+from langgraph_multiverse.capture.embeddings import watch_embeddings
 from langgraph_multiverse.compat.graphs import node_class, wrap_own_resources
 from langgraph_multiverse.compat.loops import wrap_tick
 from langgraph_multiverse.compat.runnables import MODEL_ANSWERS
@@ -17,6 +18,7 @@ from langgraph_multiverse.replay.hooks.retrievers import call_retriever
 from langgraph_multiverse.replay.hooks.side_threads import own_resources
 from langgraph_multiverse.replay.hooks.streams import wrap_streams
 from langgraph_multiverse.replay.hooks.supersteps import begin_superstep
+from langgraph_multiverse.replay.hooks.text_models import wrap_text_models
 from langgraph_multiverse.replay.hooks.tools import call_tool
 from langgraph_multiverse.replay.hooks.wrapping import wrap_pair
 
@@ -36,6 +38,8 @@ def install() -> None:
         wrap_pair(BaseTool, "run", "arun", call_tool)
         wrap_pair(BaseRetriever, "invoke", "ainvoke", call_retriever)
         wrap_streams()
+        wrap_text_models()
+        watch_embeddings()
         wrap_tick(begin_superstep)
         wrap_own_resources(own_resources)
         effects.unrecorded_effect_hooks.append(refuse_unrecorded_tool)

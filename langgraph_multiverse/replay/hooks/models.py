@@ -61,30 +61,37 @@ def _generate(
     proceed: Callable[..., Work[Any]],
 ) -> Work[Any]:
     """Patch a request before any callback sees it, so that the record and the trace hold the edited one."""
-    replay = running.replay
     if len(batch) > 1:
         # Each prompt is a call of its own, with its own place in the record.
         generations = []
         for prompt in batch:
             generations += (yield from _generate(running, owner, model, [prompt], options, proceed)).generations
         return LLMResult(generations=generations)
-
-    def ends_alike(entry: CallEntry) -> bool:
-        return digest(request_messages(entry, only_new=True)[-1:]) == digest(batch[0][-1:])
-
-    hint = running.stands_for("model", None, owner.label, ends_alike)
-    location = replay.location(running.step, "call", "model", hint)
-    if replay.bindings:
-        tools = options.get("tools") or []
-        params = without_secrets({k: v for k, v in invocation_params(model, options).items() if k != "tools"})
-        request = edit_request(replay.bindings, location, ModelRequest(batch[0], list(tools), params=params))
-        batch = [request.messages]
-        model, options = _apply(model, options, request)
+    location, hint, model, messages, options = prepare_request(running, owner, model, batch[0], options)
     token = ASKED.set((location, hint))
     try:
-        return (yield from proceed(model, batch, **options))
+        return (yield from proceed(model, [messages], **options))
     finally:
         ASKED.reset(token)
+
+
+def prepare_request(
+    running: StepReplay, owner: Frame, model: Any, messages: list[BaseMessage], options: dict[str, Any]
+) -> tuple[Location, TreeCall | None, Any, list[BaseMessage], dict[str, Any]]:
+    """Where a call stands, the recorded call that stands there, and its request as interventions change it."""
+
+    def ends_alike(entry: CallEntry) -> bool:
+        return digest(request_messages(entry, only_new=True)[-1:]) == digest(messages[-1:])
+
+    replay, hint = running.replay, running.stands_for("model", None, owner.label, ends_alike)
+    location = replay.location(running.step, "call", "model", hint)
+    if not replay.bindings:
+        return location, hint, model, messages, options
+    tools = options.get("tools") or []
+    params = without_secrets({k: v for k, v in invocation_params(model, options).items() if k != "tools"})
+    request = edit_request(replay.bindings, location, ModelRequest(messages, list(tools), params=params))
+    model, options = _apply(model, options, request)
+    return location, hint, model, request.messages, options
 
 
 def _apply(

@@ -1,0 +1,171 @@
+"""The hooks around a text-completion model's call. To the responders, its prompt is one user's message."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial, wraps
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel, BaseLLM
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.outputs import ChatGeneration, ChatResult, Generation, GenerationChunk, LLMResult
+from langchain_core.runnables import ensure_config
+
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, frame_under
+from langgraph_multiverse.capture.handler import replies_of
+from langgraph_multiverse.compat.runnables import TEXT_MODEL_ANSWERS, TEXT_MODEL_STREAMS, prompt_text, text_completion
+from langgraph_multiverse.compat.stack import in_model_or_handler
+from langgraph_multiverse.hashing import is_first_edition
+from langgraph_multiverse.replay.calls.block import unrecorded_model_call
+from langgraph_multiverse.replay.calls.pending import ModelCall
+from langgraph_multiverse.replay.guard.scope import Action
+from langgraph_multiverse.replay.hooks.models import chunks_of, prepare_request
+from langgraph_multiverse.replay.hooks.wrapping import Proceed, stand_in, wrap_pair
+from langgraph_multiverse.replay.plan import LiveRequest
+from langgraph_multiverse.replay.recorder import answer_call
+from langgraph_multiverse.replay.scopes import HelperScope, apart, guarded_scope
+from langgraph_multiverse.replay.step import StepReplay, running_step
+from langgraph_multiverse.replay.tracing import mark_in_trace
+from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
+
+_FOR_CALLBACKS = ("callbacks", "tags", "metadata", "run_name", "run_id")
+
+
+def wrap_text_models() -> None:
+    wrap_pair(BaseLLM, "generate", "agenerate", _generate)
+    for name, whole in (("stream", _whole), ("astream", _awhole)):
+        setattr(BaseLLM, name, _answered_stream(getattr(BaseLLM, name), whole))
+
+
+class _TextCall:
+    """One prompt, as interventions have changed it, and a copy of its model that the responders answer for."""
+
+    def __init__(self, running: StepReplay, owner: Frame, model: Any, prompt: str, options: dict[str, Any]) -> None:
+        self._running = running
+        self._location, self._hint, self._model, messages, self.options = prepare_request(
+            running, owner, model, [HumanMessage(prompt)], options
+        )
+        self.prompt = _prompt_of(messages)
+        self._pieces: list[int] = []
+        # An intervention may have put a chat model in its place.
+        shown = self._model if isinstance(self._model, BaseLLM) else model
+        self.stand_in = stand_in(shown, *TEXT_MODEL_ANSWERS, self._complete)
+        vars(self.stand_in).update(zip(TEXT_MODEL_STREAMS, (self._stream, self._astream), strict=True), cache=False)
+
+    def _answer(self, run_manager: Any, kwargs: dict[str, Any]) -> Work[ChatResult]:
+        running, frame = self._running, FRAMES.get(run_manager.run_id)
+        if not isinstance(frame, CallFrame):
+            running.replay.diverge("A model's call could not be recorded, so it was not made.")
+        mark_in_trace(run_manager, frame)
+        messages: list[BaseMessage] = [HumanMessage(self.prompt)]
+        ask, request = partial(self._ask, run_manager, kwargs), LiveRequest(self._model, messages, kwargs)
+        live = partial(ask, messages)
+        call = ModelCall(running, frame, self._location, self._hint, live, request=request, messages=messages, ask=ask)
+        result: ChatResult = yield from answer_call(call)
+        self._pieces += (frame.served.extra or {}).get("pieces", ()) if frame.served else ()
+        return result
+
+    def _ask(self, run_manager: Any, kwargs: dict[str, Any], messages: list[BaseMessage]) -> Work[ChatResult]:
+        model = self._model
+        if isinstance(model, BaseChatModel):
+            asking = partial(twin, model.invoke, model.ainvoke, messages, stop=kwargs.get("stop"))
+            replies: list[BaseMessage] = [(yield from apart(HelperScope(self._running.replay), asking))]
+        else:
+            replies = replies_of((yield from twin(*text_completion(model, _prompt_of(messages), run_manager, kwargs))))
+        return ChatResult(generations=[ChatGeneration(message=reply) for reply in replies])
+
+    def _complete(self, run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[LLMResult]:
+        replies = [generation.message for generation in (yield from self._answer(run_manager, kwargs)).generations]
+        generations = [Generation(text=str(m.text), generation_info=m.response_metadata or None) for m in replies]
+        usage: Any = getattr(replies[0], "usage_metadata", None)
+        names = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens", "total_tokens": "total_tokens"}
+        output = usage and {"token_usage": {theirs: usage[ours] for theirs, ours in names.items()}}
+        return LLMResult(generations=[generations], llm_output=output)
+
+    def _stream(self, prompt: str, run_manager: Any, **kwargs: Any) -> Iterator[GenerationChunk]:
+        yield from self._chunks(run_sync(self._answer(run_manager, kwargs)))
+
+    async def _astream(self, prompt: str, run_manager: Any, **kwargs: Any) -> AsyncIterator[GenerationChunk]:
+        for chunk in self._chunks(await run_async(self._answer(run_manager, kwargs))):
+            yield chunk
+
+    def _chunks(self, result: ChatResult) -> list[GenerationChunk]:
+        reply = result.generations[0].message
+        texts = [str(chunk.text) for chunk in chunks_of(AIMessage(str(reply.text)), self._pieces) if chunk.text]
+        *earlier, last = texts or [""]
+        info = {**reply.response_metadata, "usage_metadata": getattr(reply, "usage_metadata", None)}
+        return [*(GenerationChunk(text=text) for text in earlier), GenerationChunk(text=last, generation_info=info)]
+
+
+def _generate(
+    proceed: Proceed, model: Any, prompts: Any, stop: Any = None, callbacks: Any = None, **options: Any
+) -> Work[Any]:
+    options |= {"stop": stop, "callbacks": callbacks}
+    if in_model_or_handler() and guarded_scope() is None:
+        return (yield from proceed(model, prompts, **options))
+    results = []
+    # Each prompt is a call of its own, with its own place in the record.
+    for position, prompt in enumerate(prompts):
+        own = _options_of(position, options)
+        if (step := _step_under(own["callbacks"])) and not in_model_or_handler():
+            call = _TextCall(*step, model, prompt, own)
+            results.append((yield from proceed(call.stand_in, [call.prompt], **call.options)))
+        else:
+            results.append((yield from _unrecorded(partial(proceed, model, [prompt], **own), model, prompt)))
+    if len(results) == 1:
+        return results[0]
+    return LLMResult(generations=[result.generations[0] for result in results])
+
+
+def _whole(model: BaseLLM, *args: Any, **kwargs: Any) -> Iterator[str]:
+    yield model.invoke(*args, **kwargs)
+
+
+async def _awhole(model: BaseLLM, *args: Any, **kwargs: Any) -> AsyncIterator[str]:
+    yield await model.ainvoke(*args, **kwargs)
+
+
+def _answered_stream(original: Callable[..., Any], whole: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def streamed(model: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
+        streams = any(getattr(type(model), name) is not getattr(BaseLLM, name) for name in TEXT_MODEL_STREAMS)
+        step = _step_under(ensure_config(config).get("callbacks"))
+        # One that cannot stream is invoked, and so passes the other hook.
+        if not streams:
+            return original(model, input, config, **kwargs)
+        if step is None or in_model_or_handler():
+            return (whole if guarded_scope() else original)(model, input, config, **kwargs)
+        config = ensure_config(config)
+        call = _TextCall(*step, model, prompt_text(model, input), {**kwargs, "metadata": config.get("metadata")})
+        return original(
+            call.stand_in, call.prompt, {**config, "metadata": call.options.pop("metadata")}, **call.options
+        )
+
+    return streamed
+
+
+def _step_under(callbacks: Any) -> tuple[StepReplay, Frame] | None:
+    """None where text models are not recorded."""
+    owner = frame_under(getattr(callbacks, "parent_run_id", None))
+    running = running_step(owner)
+    return (running, owner) if running and owner and not is_first_edition() else None
+
+
+def _options_of(position: int, options: dict[str, Any]) -> dict[str, Any]:
+    """`batch` gives these options as lists, with an item for each prompt."""
+    callbacks = options["callbacks"]
+    is_batch = isinstance(callbacks, list) and callbacks and not isinstance(callbacks[0], BaseCallbackHandler)
+    listed = [name for name in _FOR_CALLBACKS if isinstance(options.get(name), list) and (is_batch or name == "run_id")]
+    later = {"run_id": None} if position else {}  # A single id is the first prompt's.
+    return options | later | {name: options[name][position] for name in listed}
+
+
+def _unrecorded(live: Callable[[], Work[LLMResult]], model: Any, prompt: str) -> Work[LLMResult]:
+    if (scope := guarded_scope()) is None:
+        return live()
+    if is_first_edition() and scope.running and (scope.running.is_kept or scope.replay.policy.models == "recorded"):
+        scope.outbound(Action("a call of a text-completion model"))  # The record holds only its node's output.
+    return unrecorded_model_call(scope, live, LiveRequest(model, prompt, {}), lambda result: replies_of(result)[0])
+
+
+def _prompt_of(messages: list[BaseMessage]) -> str:
+    return "\n\n".join(str(message.text) for message in messages)
