@@ -1,13 +1,14 @@
 """Random graphs whose code is changed after recording, in ways that are easy to miss."""
 
 import random
+from typing import Annotated
 
 import pandas
 import pytest
 from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import LLM
 from langchain_core.messages import AIMessage, RemoveMessage
-from langgraph.graph import MessagesState
+from langgraph.graph import add_messages
 from langgraph.store.memory import InMemoryStore
 
 from langgraph_multiverse import Multiverse, ReplayError
@@ -18,8 +19,8 @@ CHANGEABLE = ["table", "complete", "embed", "temperature", "scribble"]
 POLICIES = [None, {"models": "reuse"}]
 
 
-class Talk(Log, MessagesState):
-    pass
+class Talk(Log):
+    messages: Annotated[list, add_messages]
 
 
 class MutableGraph(RandomGraph):
