@@ -43,7 +43,7 @@ def _hash(value: Any, seen: dict[int, tuple[Any, bytes]]) -> bytes:
         hashes = [_hash(part, seen) for part in _parts(value)]
         if isinstance(value, set | frozenset):
             hashes.sort()
-        seen[id(value)] = value, hashlib.sha256(b"".join(hashes)).digest()[:16]
+        seen[id(value)] = value, hashlib.sha256(b"".join([type(value).__qualname__.encode(), *hashes])).digest()[:16]
     return seen[id(value)][1]
 
 

@@ -107,3 +107,22 @@ tool_calls = st.lists(st.fixed_dictionaries({"name": words, "args": st.dictionar
 def test_a_message_of_text_hashes_as_its_plain_form_does(message):
     assert digest({"messages": [plain(message)]}) == digest({"messages": [message]})
     assert digest(plain(message)) == digest(message)
+
+
+class Boxed:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+    def __repr__(self):
+        return "<Boxed>"
+
+
+@given(documents, documents)
+def test_objects_that_print_alike_hash_the_same_only_if_they_hold_the_same(one, other):
+    assert (digest(Boxed(held=one)) == digest(Boxed(held=other))) == (digest(one) == digest(other))
+    assert digest(plain(Boxed(held=one))) == digest(Boxed(held=one))
+
+
+def test_an_objects_hash_gives_no_way_to_guess_its_secrets():
+    one, other = (Boxed(api_key=word, url=f"https://ada:{word}@shop.example") for word in ("one", "other"))
+    assert digest(one) == digest(other)

@@ -105,16 +105,17 @@ def test_importing_the_facade_loads_no_statistics_command_line_or_web_library():
     assert {"numpy", "scipy", "typer", "starlette", "uvicorn", "psycopg", "dask"}.isdisjoint(loaded)
 
 
-def test_recording_patches_nothing():
+def test_recording_patches_nothing_but_embeddings():
     code = """
 import datetime, random, threading, time, uuid
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, BaseLLM
+from langchain_core.embeddings import Embeddings
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import BaseTool
 from langgraph._internal._runnable import RunnableSeq
 from langgraph.pregel._loop import PregelLoop
 
-owners = [BaseChatModel, BaseRetriever, BaseTool, RunnableSeq, PregelLoop, threading.Thread]
+owners = [BaseChatModel, BaseLLM, BaseRetriever, BaseTool, RunnableSeq, PregelLoop, threading.Thread]
 owners += [datetime.datetime, time, random, uuid]
 before = [dict(vars(owner)) for owner in owners]
 def changed():
@@ -124,8 +125,8 @@ def changed():
 from tests.support.travel import Travel
 travel = Travel()
 run = travel.say("Refund Paris")
-print(changed())
+print(changed(), hasattr(Embeddings.embed_query, "__wrapped__"))
 travel.mv.replay(run)
 print(changed() > 0)
 """
-    assert run_python(code).split() == ["0", "True"]
+    assert run_python(code).split() == ["0", "True", "True"]

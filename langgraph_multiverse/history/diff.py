@@ -30,13 +30,13 @@ def diff(a: Run, b: Run) -> Diff:
         first_divergence=None if at is None else _first_runs_step(pairs, at),
         tokens=_tokens(b) - _tokens(a),
         seconds=_seconds(b) - _seconds(a),
-        lazy_state=Lazy(lambda: list(changes(final_state(a), final_state(b)))),
+        lazy_state=Lazy(lambda: list(changes(final_state(a.values), final_state(b.values)))),
     )
 
 
-def final_state(run: Run) -> Any:
-    """In canonical form. Steps' hashes do not cover it: they know no ids, reducers or changes made in place."""
-    return counting_every_object(canonical, run.values)
+def final_state(values: Any) -> Any:
+    """A run's values in canonical form. Steps' hashes miss what depends on ids, reducers or edits in place."""
+    return counting_every_object(canonical, values)
 
 
 def live_calls(run: Run) -> list[Call]:

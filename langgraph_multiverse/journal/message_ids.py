@@ -101,7 +101,7 @@ class KnownIds:
         self._has_read_requests = False
         self._nameless: list[tuple[str, str]] = []
         """The type and content of each message that was written as a string, tuple or mapping."""
-        rewritten: list[BaseMessage] = []
+        rewritten: list[tuple[BaseMessage, Turn | TreeStep | None]] = []
         turns = {turn.start.turn: turn for turn in tree.turns}
         for entry in tree.entries:
             if type(entry) is CallEntry and entry.response and entry.kind in ("model", "tool", "effect"):
@@ -110,18 +110,20 @@ class KnownIds:
             update = _written_by(entry)
             written = list(messages_in(update))
             self._note_nameless(update)
-            if any(isinstance(message, RemoveMessage) for message in written):
-                writer = tree.step_of(entry.turn, entry.id) if type(entry) is StepEnd else turns[entry.turn]
+            if not written:
+                continue
+            writer = tree.step_of(entry.turn, entry.id) if type(entry) is StepEnd else turns.get(entry.turn)
+            if writer and any(isinstance(message, RemoveMessage) for message in written):
                 if (state := state_before(writer)) is None:
                     self._learn_requests(tree)
                 self._learn_state(state)
             if type(entry) is TurnStart:
                 self.all.update(m.id for m in written if m.id and not isinstance(m, RemoveMessage))
-            rewritten += (m for m in written if m.id not in self.all and _is_uuid(m.id))
+            rewritten += ((m, writer) for m in written if m.id not in self.all and _is_uuid(m.id))
             self._learn(written)
-        rewritten += (m for m in messages_in(final) if m.id not in self.all and _is_uuid(m.id))
+        rewritten += ((m, None) for m in messages_in(final) if m.id not in self.all and _is_uuid(m.id))
         self._learn_state(final)
-        self._pair_rewritten(rewritten)
+        self._pair_rewritten(rewritten, state_before)
 
     def _note_nameless(self, update: Any) -> None:
         def note(message: BaseMessage) -> BaseMessage:
@@ -134,12 +136,22 @@ class KnownIds:
                 if not isinstance(item, BaseMessage):
                     map_messages(item, note, loose=True)
 
-    def _pair_rewritten(self, rewritten: list[BaseMessage]) -> None:
+    def _pair_rewritten(
+        self,
+        rewritten: list[tuple[BaseMessage, Turn | TreeStep | None]],
+        state_before: Callable[[Turn | TreeStep], Any],
+    ) -> None:
         """A message that a node rewrote, as a PII filter does, shows its id only beside its new content."""
         first_contents = {content for _, content in self._nameless}
         lost = [(kind, content) for kind, content in self._nameless if content not in self.by_content]
-        for message in rewritten if lost else ():
-            original = next((each for each in lost if each[0] == message.type), None)
+        for message, writer in rewritten:
+            if not lost:
+                return
+            before = state_before(writer) if writer else {}
+            replaced = [(old.type, digest(old)) for old in messages_in(before) if old.id == message.id]
+            # Where no checkpoint shows what it replaced, that is likeliest the first of its own type.
+            guesses = replaced or [each for each in lost if each[0] == message.type] or (lost if before is None else ())
+            original = next((each for each in guesses if each in lost), None)
             if original and message.id and digest(message) not in first_contents:
                 lost.remove(original)
                 self.by_content.setdefault(original[1], []).append(message.id)

@@ -85,7 +85,7 @@ def _beyond_steps(base: Run, replayed: Run) -> list[str]:
         return [f"{replayed.trust.escaped[0]} escaped the record."]
     if live := live_calls(replayed):
         return [f"Call {live[0].id} of {live[0].name} ran live."]
-    then, now = final_state(base), final_state(replayed)
+    then, now = final_state(base.values), final_state(replayed.values)
     return [
         "It takes the same steps, but ends in another state:",
         request_diff(then, now),

@@ -155,7 +155,7 @@ class ReplayState:
             raise self.ending
 
     def trust(self, run: Run) -> Trust:
-        base = self.base_run.run if self.ending is None else None
+        base = self.base_run if self.ending is None else None
         return self.notes.trust(run, base, self.new_bindings, ending=advice_of(self.ending or ""))
 
     def _length(self) -> int:

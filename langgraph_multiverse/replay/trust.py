@@ -7,7 +7,9 @@ from langchain_core.messages import BaseMessage
 
 from langgraph_multiverse.advice import Advice
 from langgraph_multiverse.capture.recorder import tokens_of
+from langgraph_multiverse.errors import LimitError
 from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.diff import final_state, live_calls
 from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.records.run import Cost, Run, Trust
@@ -40,7 +42,7 @@ class TrustNotes:
     def note_undecided(self, why: str) -> None:
         self.undecided = self.undecided or why
 
-    def trust(self, run: Run, base: Run | None, bindings: Sequence[BoundIntervention], *, ending: Advice) -> Trust:
+    def trust(self, run: Run, base: BaseRun | None, bindings: Sequence[BoundIntervention], *, ending: Advice) -> Trust:
         """`base` is None for a replay that was ended early, which repeats no run."""
         calls = [call for call in run.calls if call.source != "recorded" or call.stale]
 
@@ -68,13 +70,20 @@ class TrustNotes:
         )
 
 
-def _repeats(run: Run, base: Run) -> bool:
+def _repeats(run: Run, base: BaseRun) -> bool:
     """The dearest test comes last: most rollouts fail an earlier one."""
-    if run.root_hash != base.root_hash or live_calls(run):
+    if run.root_hash != base.run.root_hash or live_calls(run):
         return False
     if "final_state" not in base.tree.notes:
-        base.tree.notes["final_state"] = digest(final_state(base))
-    return bool(digest(final_state(run)) == base.tree.notes["final_state"])
+        base.tree.notes["final_state"] = digest(final_state(base.run.values))
+    recorded: str = base.tree.notes["final_state"]
+    if digest(final_state(run.values)) == recorded:
+        return True
+    # A rollout's state has not been through the serializer, which turns the objects in an artifact into dicts.
+    try:
+        return digest(final_state(base.history.store.freeze(run.values).thaw())) == recorded
+    except (TypeError, LimitError):
+        return False
 
 
 def continued(before: Trust | None, now: Trust) -> Trust:

@@ -39,8 +39,9 @@ def assert_refused_everywhere(mv, run, tmp_path, shown):
     [
         (lambda said: RemoveMessage(id=said[0].id), lambda said: RemoveMessage(id=said[-1].id)),
         (lambda said: AIMessage("new"), lambda said: AIMessage("new", id=said[-1].id)),
+        (lambda said: AIMessage("new", id=said[-1].id), lambda said: AIMessage("new")),
     ],
-    ids=["removes the last and not the first", "replaces and does not append"],
+    ids=["removes the last and not the first", "replaces and does not append", "appends and does not replace"],
 )
 def test_the_same_writes_to_other_messages_are_not_faithful(then, now, tmp_path):
     world = World()
