@@ -35,6 +35,10 @@ Under 0, release 0.1.0's, an object with no plain form counts by its text alone,
 it reports, and text-completion models and embeddings are not calls.
 """
 _NAMELESS_COUNT: ContextVar[bool] = ContextVar("multiverse_hash_nameless", default=False)
+STAND_IN = "withheld-"
+"""How the text begins that takes a secret's place outside the database."""
+_aliases: dict[str, str] = {}
+_aliasing = ContextVar("aliasing", default=True)
 
 ROLES = {"human": "user", "ai": "assistant", "developer": "system"}
 _SPEAKERS = frozenset({"user", "human", "assistant", "ai", "system", "developer", "tool"})
@@ -93,7 +97,26 @@ def request_digest(arguments: Any) -> str:
 
 def link(*parts: str) -> str:
     """One hash of several hashes or names."""
-    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+    text = "\0".join(parts)
+    hashed = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+    return _aliases[hashed] if hashed in _aliases and STAND_IN in text and _aliasing.get() else hashed
+
+
+def add_aliases(aliases: Mapping[str, str]) -> None:
+    """Have values with stand-ins hash as they did with their secrets, from now on in this process.
+
+    A stand-in is unique to its secret and its database, so no other value's hash can change.
+    """
+    _aliases.update(aliases)
+
+
+@contextmanager
+def without_aliases() -> Iterator[None]:
+    token = _aliasing.set(False)
+    try:
+        yield
+    finally:
+        _aliasing.reset(token)
 
 
 def role_of(message: BaseMessage) -> str:

@@ -1,6 +1,6 @@
 """The part of the facade that needs no graph: reading, forking and comparing what a store holds."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
+from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.branches import (
     At,
     Given,
@@ -27,6 +28,7 @@ from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
 from langgraph_multiverse.sync_async import Work, run_sync
+from langgraph_multiverse.withholding import Redact, Withholder
 
 
 class Reader:
@@ -131,11 +133,22 @@ class Reader:
             with suppress(NotRecordedError, NotFoundError):
                 yield self.run(thread.thread_id)
 
-    def export(self, run: RunLike, path: str | Path) -> Path:
-        """Write one portable file with the run's thread, its branches, snapshots and replays. It is not encrypted."""
+    def export(self, run: RunLike, path: str | Path, *, redact: Redact = None) -> Path:
+        """Write one portable file with the run's thread, its branches, snapshots and replays. It is not encrypted.
+
+        Secrets are replaced by stand-ins. With `redact`, so are emails, phone and card numbers, and whatever its
+        patterns or functions find.
+        """
         from langgraph_multiverse.exports.bundle import write
 
-        return write(self.history, self.run(run), Path(path))
+        return write(self.history, self.run(run), Path(path), redact)
+
+    def withholder(self, *runs: RunLike, redact: Redact = None) -> Callable[[Any], Any]:
+        """A function that gives any value as plain data, with stand-ins for its secrets and those of these runs."""
+        from langgraph_multiverse.records.withheld import read_runs
+
+        withholder = read_runs(Withholder(redact), *map(self.run, runs))
+        return lambda value: withholder(plain(value))
 
     def load(self, path: str | Path, *, trusted: bool = False) -> Run:
         """Check an export, add what this store lacks of it, and return its run.

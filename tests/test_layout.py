@@ -13,6 +13,7 @@ LAYERS = [
     ["advice", "forking"],
     ["errors", "sync_async", "compat"],
     ["hashing", "worlds"],
+    ["withholding"],
     ["render", "providers"],
     ["records"],
     ["store"],

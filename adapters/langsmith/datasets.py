@@ -47,9 +47,9 @@ def add_example(
     with connected(client, "add the example") as client:
         found = _find(client, dataset) if _as_id(dataset) else dataset_named(client, str(dataset))
         id = uuid5(found.id, f"{original.thread_id!a} {original.root_hash}")
-        inputs, expected = masked(client, as_fields(plain(original.inputs), "input"), as_fields(plain(run.values)))
-        if reference_outputs is not None:
-            expected = as_fields(plain(reference_outputs))
+        withheld = mv.withholder(original, run)
+        reference = run.values if reference_outputs is None else reference_outputs
+        inputs, expected = masked(client, as_fields(withheld(original.inputs), "input"), as_fields(withheld(reference)))
         example = {"id": id, "inputs": inputs, "reference_outputs": expected, "metadata": metadata}
         for there in put_examples(client, found, [example]):
             if there.outputs != expected:
@@ -120,6 +120,6 @@ def _recorded(mv: Reader, example: schemas.Example, client: Client) -> Run | Non
     with suppress(NotFoundError, NotRecordedError, UsageError):
         run = mv.run(source)
         inputs = as_fields(plain(run.inputs), "input")
-        if inputs == example.inputs or masked(client, inputs, None)[0] == example.inputs:
+        if inputs == example.inputs or masked(client, mv.withholder(run)(inputs), None)[0] == example.inputs:
             return run
     return None

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -20,7 +20,7 @@ from langgraph_multiverse.analysis.verifier import VerifierLike
 
 from .datasets import dataset_named, put_examples
 from .lineup import Column, line_up
-from .service import connected, masked, read_or_create, uploader
+from .service import connected, masked, masked_error, read_or_create, uploader
 from .spans import Span, as_fields, spans
 
 SPANS_A_REQUEST = 100
@@ -95,7 +95,7 @@ def publish_comparison(
         content = sorted(_hash(_identity(run), plain(reference)) for run, reference in references.items())
         dataset = dataset_named(client, f"{name} {_hash(content)}")
         examples = {run: uuid5(dataset.id, _identity(run)) for run in bases}
-        put_examples(client, dataset, [_example(client, run, examples[run], references[run]) for run in bases])
+        put_examples(client, dataset, [_example(mv, client, run, examples[run], references[run]) for run in bases])
         table = []
         for column in columns:
             project = _experiment(client, dataset, column)
@@ -103,7 +103,7 @@ def publish_comparison(
                 _Cell(run, project, examples[base], uuid5(project.id, _identity(run)), scores[run])
                 for run, base in column.entrants
             ]
-            _upload(client, column, cells)
+            _upload(mv, client, column, cells)
             table.append(cells)
         id = _compare(client, dataset, name, [cells[0].project.id for cells in table])
         if verifier:
@@ -129,9 +129,10 @@ def _key(verifier: VerifierLike) -> str:
     return name if name.isidentifier() and not name.startswith("_") else "verifier"
 
 
-def _example(client: Client, run: Run, id: UUID, reference: Any) -> dict[str, Any]:
-    expected = None if reference is None else as_fields(plain(reference))
-    inputs, expected = masked(client, as_fields(plain(run.inputs), "input"), expected)
+def _example(mv: Reader, client: Client, run: Run, id: UUID, reference: Any) -> dict[str, Any]:
+    withheld = mv.withholder(run)
+    expected = None if reference is None else as_fields(withheld(reference))
+    inputs, expected = masked(client, as_fields(withheld(run.inputs), "input"), expected)
     metadata = {"multiverse_thread_id": run.thread_id}
     return {"id": id, "inputs": inputs, "reference_outputs": expected, "metadata": metadata}
 
@@ -148,15 +149,21 @@ def _experiment(client: Client, dataset: schemas.Dataset, column: Column) -> sch
     return create()
 
 
-def _upload(client: Client, column: Column, cells: list[_Cell]) -> None:
+def _upload(mv: Reader, client: Client, column: Column, cells: list[_Cell]) -> None:
     project = cells[0].project
     if project.metadata.get(_UPLOADED):
         return
-    waiting = (span for cell in cells for span in _spans(column.label, cell))
+    waiting = (span for cell in cells for span in _safe(client, mv.withholder(cell.run), _spans(column.label, cell)))
     strict = uploader(client)
     while batch := [{**span, "session_id": project.id} for span in islice(waiting, SPANS_A_REQUEST)]:
         strict.batch_ingest_runs(create=batch)
     client.update_project(project.id, metadata={**project.metadata, _UPLOADED: True})
+
+
+def _safe(client: Client, withheld: Callable[[Any], Any], given: Iterable[Span]) -> Iterator[Span]:
+    for span in given:
+        span.update({name: withheld(span[name]) for name in ("inputs", "outputs", "error", "extra") if name in span})
+        yield {**span, "error": masked_error(client, span["error"])} if "error" in span else span
 
 
 def _spans(label: str, cell: _Cell) -> Iterator[Span]:

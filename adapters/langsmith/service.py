@@ -90,6 +90,15 @@ def masked(client: Client, inputs: dict[str, Any], outputs: dict[str, Any] | Non
     return client._hide_run_inputs(inputs), outputs and client._hide_run_outputs(outputs)
 
 
+def masked_error(client: Client, error: str) -> str:
+    """An error quotes inputs and outputs, but the client does not hide it with them. Then only its class goes up."""
+    if client._hide_inputs or client._hide_outputs:
+        kind = error.partition(":")[0]
+        return kind if kind.isidentifier() else "Error"
+    # Some releases of the client do this themselves, and some do not.
+    return str(client._anonymizer({"error": error}).get("error", "Error")) if client._anonymizer else error
+
+
 def read_or_create(read: Callable[[], T], create: Callable[[], T]) -> T:
     with suppress(utils.LangSmithNotFoundError):
         return read()

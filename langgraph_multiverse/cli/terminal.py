@@ -53,11 +53,12 @@ class Terminal:
         self._console = _Console(stream)
         self.width = self._console.width if self._console.is_terminal else _UNLIMITED
 
-    def document(self, value: Any) -> None:
+    def document(self, value: Any, *, exact: bool = False) -> None:
+        """Secrets are withheld, unless it is to be `exact`."""
         if self.as_json:
             from langgraph_multiverse.cli.views.documents import dumps
 
-            print(dumps(value), file=self.stream, flush=True)
+            print(dumps(value, exact=exact), file=self.stream, flush=True)
 
     def line(self, *parts: Cell) -> None:
         """One line that is never broken, such as a command to copy."""

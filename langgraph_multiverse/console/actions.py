@@ -25,13 +25,19 @@ TASKS = {
 
 
 def open_editor(workspace: Workspace, place: EditLocation) -> Answer:
-    edit = editable(workspace, workspace.run(place.id), place)
-    return {"text": edit.text, "is_json": edit.is_json or edit.holds_json, "kind": edit.kind}
+    run = workspace.run(place.id)
+    edit = editable(workspace, run, place)
+    return {
+        "text": edit._replace(value=workspace.withholder(run).rewritten(edit.value)).text,
+        "is_json": edit.is_json or edit.holds_json,
+        "kind": edit.kind,
+    }
 
 
 def fork(workspace: Workspace, place: EditLocation, text: str, name: str = "") -> Answer:
     run = workspace.run(place.id)
     edit = editable(workspace, run, place)
+    text = workspace.withholder(run).restored(text, as_json=edit.is_json or edit.holds_json)
     branch = workspace.multiverse.fork(run, edit.changed_to(text), name=name.strip() or f"edited {edit.label}")
     return _start_replay(workspace, branch, {})
 

@@ -4,26 +4,31 @@ from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.views import diff_view, run_view
+from langgraph_multiverse.records.withheld import read_runs, withheld_diff, withheld_run
 from langgraph_multiverse.render.pages import document
+from langgraph_multiverse.withholding import Redact, Withholder
 
 MOST_COMPARISONS = 3
 COMPARED_STEPS = 200
 
 
-def report(reader: Reader, run: RunLike) -> str:
-    """The run's steps, branches, latest results and audit trail. The branches that pass are compared first."""
+def report(reader: Reader, run: RunLike, *, redact: Redact = None) -> str:
+    """The run's steps, branches, latest results and audit trail. The branches that pass are compared first.
+
+    Secrets are replaced by stand-ins, and with `redact` what `export` would redact.
+    """
     run = reader.run(run)
     findings = Findings(reader, run.thread_id, run.root_hash)
-    comparisons = [
-        (name, diff_view(reader.diff(run, thread_id), limit=COMPARED_STEPS))
-        for thread_id, name in list(findings.comparable.items())[:MOST_COMPARISONS]
-    ]
+    diffs = [(name, reader.diff(run, other)) for other, name in list(findings.comparable.items())[:MOST_COMPARISONS]]
+    withholder = read_runs(Withholder(redact), run, *(diff.b for _, diff in diffs))
     known = {
         "results": [found.model_dump() for found in findings.latest.values()],
         "marks": findings.marks,
         "verdicts": findings.verdicts,
         "branches": findings.branches,
-        "comparisons": comparisons,
         "audit": reader.audit(run),
     }
-    return document("run", run_view(run, whole=True) | known)
+    withholder.read(known)
+    comparisons = [(name, diff_view(withheld_diff(diff, withholder), limit=COMPARED_STEPS)) for name, diff in diffs]
+    view = run_view(withheld_run(run, withholder), whole=True) | known | {"comparisons": comparisons}
+    return document("run", withholder.rewritten(view))

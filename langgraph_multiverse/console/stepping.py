@@ -24,7 +24,7 @@ EARLIER_MESSAGES = 40
 
 
 def run_page(workspace: Workspace, id: str, step: int | None = None, q: str = "", after: bool = False) -> Response:
-    run = workspace.run(id)
+    run = workspace.shown(id)
     findings = workspace.findings(run)
     failed = (each.index for each in reversed(run.steps) if each.status == "failed" and run.status == "failed")
     opened = workspace.step(run, next(reversed(findings.marks), next(failed, 0)) if step is None else step)
@@ -35,7 +35,7 @@ def run_page(workspace: Workspace, id: str, step: int | None = None, q: str = ""
 
 
 def step_panels(workspace: Workspace, id: str, step: int, q: str = "", after: bool = False) -> Response:
-    run = workspace.run(id)
+    run = workspace.shown(id)
     shown = _shown(workspace, run, workspace.step(run, step), workspace.findings(run), q, after)
     return piece("step.html", "panels", shown)
 
@@ -43,9 +43,9 @@ def step_panels(workspace: Workspace, id: str, step: int, q: str = "", after: bo
 def state_level(
     workspace: Workspace, id: str, step: int, pointer: str, after: bool = False, skip: NonNegativeInt = 0
 ) -> Response:
-    run = workspace.run(id)
+    run = workspace.shown(id)
     try:
-        value = resolve_pointer(workspace.state(run, step, after), pointer)
+        value = resolve_pointer(workspace.shown_state(run, step, after), pointer)
     except JsonPointerException:
         raise NotFoundError(f"The state at step {step} has nothing at {pointer!r}.") from None
     source, place = _state_links(workspace, run, run.steps[step], after)
@@ -53,7 +53,7 @@ def state_level(
 
 
 def earlier_messages(workspace: Workspace, id: str, step: int, call: NonNegativeInt, end: NonNegativeInt) -> Response:
-    calls = workspace.step(workspace.run(id), step).calls
+    calls = workspace.step(workspace.shown(id), step).calls
     if call >= len(calls) or calls[call].kind != "model":
         raise NotFoundError(f"Step {step} has no model call {call}.")
     messages = calls[call].request["messages"]
@@ -77,7 +77,7 @@ def _shown(workspace: Workspace, run: Run, step: Step, findings: Findings, query
             messages = call.request["messages"][len(shown["prompts"]) :]
             latest = min(max(len(shown["messages"]), LATEST_MESSAGES), MOST_MESSAGES)
             shown.update(messages=messages[-latest:], earlier=max(len(messages) - latest, 0))
-    states = [workspace.state(run, step.index, side) for side in (False, True)]
+    states = [workspace.shown_state(run, step.index, side) for side in (False, True)]
     is_held = not any(isinstance(state, NotRecordedError) for state in states)
     source, place = _state_links(workspace, run, step, after)
     return {

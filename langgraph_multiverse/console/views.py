@@ -1,6 +1,7 @@
 """The other views. None of them runs anything."""
 
 import copy
+from typing import Any
 from urllib.parse import quote
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -13,7 +14,9 @@ from langgraph_multiverse.console.web import piece
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.views import diff_view, head, outline
+from langgraph_multiverse.records.withheld import withheld_run
 from langgraph_multiverse.render.formats import file_stem
+from langgraph_multiverse.withholding import Withholder
 
 COMPARED_STEPS = 60
 BRANCHES = 50
@@ -29,8 +32,10 @@ def runs(workspace: Workspace, q: str = "", page: PositiveInt = 1) -> Response:
 
 def runs_as_data(
     workspace: Workspace, q: str = "", limit: NonNegativeInt = listing.PAGE, offset: NonNegativeInt = 0
-) -> listing.RunPage:
-    return listing.list_runs(workspace.reader, search=q, limit=limit, offset=offset)
+) -> Any:
+    return Withholder()(
+        listing.list_runs(workspace.reader, search=q, limit=limit, offset=offset).model_dump(mode="json")
+    )
 
 
 def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
@@ -43,7 +48,7 @@ def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
         if workspace.can_run
     }
     context = {"shown": shown, "live_tools": live_tools, "number": page, "size": BRANCHES}
-    return draw(workspace, "branches.html", run=head(run), findings=findings, **context)
+    return draw(workspace, "branches.html", run=head(workspace.shown(run.thread_id)), findings=findings, **context)
 
 
 def compare(workspace: Workspace, a: str, b: str = "") -> Response:
@@ -56,7 +61,9 @@ def compare(workspace: Workspace, a: str, b: str = "") -> Response:
         other = workspace.run(b)
         diff = diff_view(workspace.diff(run, other), limit=COMPARED_STEPS)
         branch = next((branch for branch in findings.branches if branch["id"] == other.branch_id), None)
-    return draw(workspace, "compare.html", run=head(run), findings=findings, diff=diff, branch=branch)
+    return draw(
+        workspace, "compare.html", run=head(workspace.shown(run.thread_id)), findings=findings, diff=diff, branch=branch
+    )
 
 
 def compared_rows(workspace: Workspace, a: str, b: str, start: NonNegativeInt) -> Response:
@@ -68,20 +75,34 @@ def analysis(workspace: Workspace, id: str) -> Response:
     run = workspace.run(id)
     findings = workspace.findings(run)
     shown = list(findings.latest.values())
-    return draw(workspace, "analysis.html", run=head(run), opened=run, findings=findings, shown=shown)
+    return draw(
+        workspace,
+        "analysis.html",
+        run=head(workspace.shown(run.thread_id)),
+        opened=workspace.shown(run.thread_id),
+        findings=findings,
+        shown=shown,
+    )
 
 
 def result(workspace: Workspace, id: str) -> Response:
     found = listing.result(workspace.reader, id)
     run = workspace.run(found.data["thread_id"])
     findings = workspace.findings(run)
-    return draw(workspace, "analysis.html", run=head(run), opened=run, findings=findings, shown=[found])
+    return draw(
+        workspace,
+        "analysis.html",
+        run=head(workspace.shown(run.thread_id)),
+        opened=workspace.shown(run.thread_id),
+        findings=findings,
+        shown=[found],
+    )
 
 
 def audit(workspace: Workspace, id: str | None = None, page: PositiveInt = 1) -> Response:
     run = None if id is None else workspace.run(id)
     entries = workspace.reader.audit(run)[::-1]
-    context = {"run": head(run), "findings": workspace.findings(run)} if run else {}
+    context = {"run": head(workspace.shown(run.thread_id)), "findings": workspace.findings(run)} if run else {}
     shown = entries[(page - 1) * AUDIT_ENTRIES : page * AUDIT_ENTRIES]
     return draw(workspace, "audit.html", entries=shown, total=len(entries), number=page, size=AUDIT_ENTRIES, **context)
 
@@ -93,14 +114,16 @@ def job(workspace: Workspace, id: str) -> Response:
     # The replay's thread is written as it runs, so reading it shows how far it has got.
     for origin in workspace.reader.history.replays(found.branch)[found.earlier_replays :][:1] if found.branch else ():
         try:
-            replay = workspace.reader.run(origin.thread_id)
+            replay = withheld_run(workspace.reader.run(origin.thread_id))
         except (NotFoundError, NotRecordedError):
             continue
         for step in replay.steps[-WATCHED_STEPS:]:
             status = "running" if found.is_running and step.status == "stopped" else step.status
             steps.append(outline(replay, step) | {"status": status, "thread_id": replay.thread_id})
     context = {"job": found, "steps": steps}
-    return draw(workspace, "job.html", run=head(run), findings=workspace.findings(run), **context)
+    return draw(
+        workspace, "job.html", run=head(workspace.shown(run.thread_id)), findings=workspace.findings(run), **context
+    )
 
 
 def download_report(workspace: Workspace, id: str) -> Response:

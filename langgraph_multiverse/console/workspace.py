@@ -20,13 +20,20 @@ from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.diff import Diff
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.records.withheld import read_runs, withheld_diff, withheld_run
 from langgraph_multiverse.store.threads import ThreadInfo
+from langgraph_multiverse.withholding import Withholder
 
 OPEN_RUNS = 6
 OPEN_STATES = 6
 SUMMARIES = 2_000
 LIST_SECONDS = 0.3
 """A page of long runs takes longer than this to read. Its other rows are filled in by later requests."""
+
+
+def _withheld(run: Run) -> tuple[Run, Withholder]:
+    withholder = read_runs(Withholder(), run)
+    return withheld_run(run, withholder), withholder
 
 
 class Workspace:
@@ -48,7 +55,8 @@ class Workspace:
         self._summaries: dict[ThreadInfo, RunSummary] = {}
         self._run = lru_cache(OPEN_RUNS)(self._read_run)
         self._state = lru_cache(OPEN_STATES)(self._read_state)
-        self.diff: Callable[[Run, Run], Diff] = lru_cache(2)(reader.diff)
+        self.diff: Callable[[Run, Run], Diff] = lru_cache(2)(lambda a, b: withheld_diff(reader.diff(a, b)))
+        self._withheld = lru_cache(OPEN_RUNS)(_withheld)
 
     @property
     def can_run(self) -> bool:
@@ -71,6 +79,16 @@ class Workspace:
     def _read_run(self, thread_id: str, updated: datetime, is_running: bool) -> Run:
         """The last two arguments are for the cache. A crash changes a run's status, and writes nothing."""
         return self.reader.run(thread_id)
+
+    def shown(self, thread_id: str) -> Run:
+        """The run with stand-ins for its secrets."""
+        return self._withheld(self.run(thread_id))[0]
+
+    def withholder(self, run: Run) -> Withholder:
+        return self._withheld(self.run(run.thread_id))[1]
+
+    def shown_state(self, run: Run, index: int, after: bool) -> Any:
+        return self.withholder(run).rewritten(self.state(self.run(run.thread_id), index, after))
 
     def step(self, run: Run, index: int) -> Step:
         if not 0 <= index < len(run.steps):

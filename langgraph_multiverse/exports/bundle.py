@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import FailFast, Field, ValidationError
 
 from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
 from langgraph_multiverse.exports import file_format
 from langgraph_multiverse.exports.checks import check_checkpoints, check_entries, check_transcripts
+from langgraph_multiverse.exports.expansion import Allowance
+from langgraph_multiverse.exports.stand_ins import withhold
 from langgraph_multiverse.exports.untrusted import LOADED, destinations, disarmed
-from langgraph_multiverse.history.runs import History, ReplayOf, last_turn
+from langgraph_multiverse.history.runs import ALIASES, History, ReplayOf, last_turn
 from langgraph_multiverse.journal.entries import Entry, TurnStart, decode
 from langgraph_multiverse.journal.state import address, snapshot_of
 from langgraph_multiverse.records.base import Record, collector_paused, explain
@@ -25,14 +27,19 @@ from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
 from langgraph_multiverse.store.log import JOURNAL
 from langgraph_multiverse.store.transfer import Document, PackedRow, PortableRow, Thread
+from langgraph_multiverse.withholding import Redact
+
+T = TypeVar("T")
+_List = Annotated[list[T], FailFast()]  # An error for each of a million items would take gigabytes.
+_Hash = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
 class _Thread(Record):
     name: str
     replay_of: ReplayOf | None
-    branches: list[Branch]
-    snapshots: list[Snapshot]
-    rows: list[PackedRow]
+    branches: _List[Branch]
+    snapshots: _List[Snapshot]
+    rows: _List[PackedRow]
 
 
 class _Content(Record):
@@ -40,16 +47,17 @@ class _Content(Record):
     checkpoint_id: str | None
     turn: str
     root_hash: str
-    blobs: list[bytes]
-    threads: list[_Thread]
+    blobs: _List[bytes]
+    threads: _List[_Thread]
     """Each after the one that it is a replay of."""
+    aliases: dict[_Hash, _Hash] = Field(default_factory=dict, fail_fast=True)
 
     def run_in(self, history: History) -> Run:
         return history.run(address(self.thread_id, self.checkpoint_id), self.turn)
 
 
-def write(history: History, run: Run, path: Path) -> Path:
-    return write_bytes(path, dumps(history, run))
+def write(history: History, run: Run, path: Path, redact: Redact = None) -> Path:
+    return write_bytes(path, dumps(history, run, redact=redact))
 
 
 def read(history: History, path: Path, *, trusted: bool = False) -> Run:
@@ -63,23 +71,39 @@ def read(history: History, path: Path, *, trusted: bool = False) -> Run:
     return loads(history, data, trusted=trusted, name=str(path))
 
 
-def dumps(history: History, run: Run, *, replays: bool = True) -> bytes:
-    """`replays=False` leaves out those that the run does not itself stand on."""
+def dumps(history: History, run: Run, *, for_worker: bool = False, redact: Redact = None) -> bytes:
+    """A worker's copy leaves out the replays that the run does not stand on. Its live calls need the secrets."""
     if history.store.thread(run.thread_id) is None or run.checkpoint_id is None:
         raise NotFoundError(f"Run {run.thread_id!r} has no checkpoint in {history.store.location} to export.")
-    threads = _related(history, run.thread_id, replays)
-    blobs, rows = transfer.packed(transfer.rows_of(history.store, thread["name"]) for thread in threads)
+    threads = _related(history, run.thread_id, not for_worker)
+    stored = [transfer.rows_of(history.store, thread["name"]) for thread in threads]
+    blobs, rows = transfer.packed(stored)
     place = {"thread_id": run.thread_id, "checkpoint_id": run.checkpoint_id, "root_hash": run.root_hash}
-    content = {
+    content: dict[str, Any] = {
         **place,
         "turn": last_turn(run),
         "blobs": blobs,
         "threads": [{**thread, "rows": own} for thread, own in zip(threads, rows, strict=True)],
+        "aliases": {new: old for thread in threads for new, old in history.aliases(thread["name"]).items()},
     }
-    about = {**place, "status": run.status, "steps": len(run.steps)}
-    about["branches"] = [branch["name"] for thread in threads for branch in thread["branches"]]
+    exact = content
+    if not for_worker:
+        with collector_paused():
+            content = withhold(history.store, content, stored, redact)
+    about = {**place, "thread_id": content["thread_id"], "status": run.status, "steps": len(run.steps)}
+    about["branches"] = [branch["name"] for thread in content["threads"] for branch in thread["branches"]]
     with _naming(f"Cannot export run {run.thread_id!r}"):
-        return file_format.encode(content, about)
+        data = file_format.encode(content, about)
+    if content is not exact:
+        with MultiverseSaver(":memory:", serde=InertSerializer()) as scratch:
+            try:
+                _checked(History(scratch), data, trusted=True)
+            except CorruptionError as error:
+                raise UsageError(
+                    f"Run {run.thread_id!r} would not load with its stand-ins: what is withheld is also a name or id "
+                    "that holds its record together. If you gave a pattern to redact, make it narrower."
+                ) from error
+    return data
 
 
 def _related(history: History, thread_id: str, replays: bool) -> list[dict[str, Any]]:
@@ -122,7 +146,8 @@ def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "
     store = history.store
     threads = [
         thread._replace(
-            documents=list(_new_documents(store, given, trusted)), mark=_merged(store, thread.mark, trusted)
+            documents=[*_new_documents(store, given, trusted), *_new_aliases(store, given, content.aliases)],
+            mark=_merged(store, thread.mark, trusted),
         )
         for thread, given in zip(transfer.readdressed(store, threads), content.threads, strict=True)
     ]
@@ -134,9 +159,12 @@ def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "
 def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, list[Thread]]:
     store = scratch.store
     try:
-        content = _Content.model_validate(file_format.decode(data))
+        content = _Content.model_validate(file_format.decode(data, trusted=trusted))
         _check_references(content)
-        all_rows = transfer.unpacked(store, content.blobs, (t.rows for t in content.threads), trusted=trusted)
+        spend = None if trusted else Allowance(len(data)).spend
+        all_rows = transfer.unpacked(
+            store, content.blobs, (t.rows for t in content.threads), trusted=trusted, spend=spend
+        )
         threads = [_thread(store, *pair, trusted) for pair in zip(content.threads, all_rows, strict=True)]
         transfer.add(store, threads)
         for thread in threads:
@@ -209,6 +237,12 @@ def _merged(store: Store, mark: Document, trusted: bool) -> Document:
     """Only the user's trust takes a destination off the list; another file cannot."""
     earlier = store.document(mark.kind, mark.id) or []
     return mark._replace(data=[] if trusted else [*earlier, *(pair for pair in mark.data if pair not in earlier)])
+
+
+def _new_aliases(store: Store, thread: _Thread, aliases: dict[str, str]) -> Iterator[Document]:
+    """A replay finds them at the thread that it stands on."""
+    if aliases and not thread.replay_of:
+        yield Document(ALIASES, thread.name, {**aliases, **(store.document(ALIASES, thread.name) or {})})
 
 
 def _new_documents(store: Store, thread: _Thread, trusted: bool) -> Iterator[Document]:

@@ -10,10 +10,12 @@ import zstandard
 from pydantic import Field, ValidationError
 
 from langgraph_multiverse.errors import CorruptionError, FormatVersionError, LimitError, UsageError
+from langgraph_multiverse.exports.expansion import check_items
 from langgraph_multiverse.records.base import Record, explain
 from langgraph_multiverse.store.codec.nodes import pack, unpack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A file without aliases is written as version 1, which every release reads."""
 MAX_FILE_BYTES = 256 * 2**20
 MAX_CONTENT_BYTES = 512 * 2**20
 
@@ -30,7 +32,7 @@ class _File(_Stamp):
     """For people. Nothing is read from it."""
     size: int = Field(ge=0)
     sha256: str
-    content: list[str]
+    content: list[str] = Field(fail_fast=True)
 
 
 def encode(content: Any, about: dict[str, Any]) -> bytes:
@@ -39,7 +41,7 @@ def encode(content: Any, about: dict[str, Any]) -> bytes:
     text = base64.b64encode(zstandard.ZstdCompressor(level=6).compress(data)).decode()
     file = _File(
         format="langgraph-multiverse-export",
-        version=FORMAT_VERSION,
+        version=FORMAT_VERSION if content.get("aliases") else 1,
         about=about,
         size=len(data),
         sha256=hashlib.sha256(data).hexdigest(),
@@ -50,7 +52,7 @@ def encode(content: Any, about: dict[str, Any]) -> bytes:
     return encoded
 
 
-def decode(encoded: bytes) -> Any:
+def decode(encoded: bytes, *, trusted: bool = False) -> Any:
     """Errors speak of "it": the caller names the file."""
     check_file_size(len(encoded))
     file = _parse(encoded.removeprefix(codecs.BOM_UTF8))
@@ -62,6 +64,8 @@ def decode(encoded: bytes) -> Any:
         data = b""
     if len(data) != file.size or hashlib.sha256(data).hexdigest() != file.sha256.lower():
         raise CorruptionError("its content does not match its hash. Export the run again")
+    if not trusted:
+        check_items(data, compressed.getbuffer().nbytes)
     return unpack(data)
 
 

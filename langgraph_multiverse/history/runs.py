@@ -8,6 +8,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import StateSnapshot
 
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
+from langgraph_multiverse.hashing import add_aliases
 from langgraph_multiverse.interventions.binding import step_index
 from langgraph_multiverse.journal import tracing
 from langgraph_multiverse.journal.entries import CallEntry, Entry, TurnStart
@@ -21,6 +22,7 @@ from langgraph_multiverse.records.run import Run, Step, Trust
 from langgraph_multiverse.saver import MultiverseSaver
 
 REPLAY_MARK = "~"
+ALIASES = "aliases"
 RunLike = Run | str | int | UUID | Mapping[str, Any] | StateSnapshot
 HOW_TO_RECORD = (
     "Run the graph through mv.graph, or pass {'callbacks': [MultiverseCallbackHandler(saver)]} in its config."
@@ -98,6 +100,7 @@ class History:
         """A run as the store has it, where one that is under way looks like one that crashed."""
         timeline = Timeline(self.saver, thread_id, checkpoint_id)
         origin = self.replay_of(thread_id)
+        add_aliases(self.aliases(thread_id))
         checkpoints: Checkpoints = {}
         entries = self._entries(timeline, origin, turn, checkpoints)
         if not entries and not timeline.chain:
@@ -150,6 +153,11 @@ class History:
             return snapshot_of(self.graph, thread_id, checkpoint_id).values
         saved = self.saver.get_tuple(address(thread_id, checkpoint_id))
         return state_of(self.saver, saved, None) if saved else {}
+
+    def aliases(self, thread_id: str) -> dict[str, str]:
+        """What its hashes stand for, if it or the run that it replays came from an export with stand-ins."""
+        kept = (self.store.document(ALIASES, thread) for thread in self.ancestry(thread_id))
+        return {new: old for aliases in kept if aliases for new, old in aliases.items()}
 
     def replay_of(self, thread_id: str) -> ReplayOf | None:
         found = self.store.document("replay", thread_id) if REPLAY_MARK in thread_id else None

@@ -118,6 +118,10 @@ class Timeline:
             elif header.source != "fork" and not self.gaps:
                 self.gaps.append(f"the turn at {header.ts} ran without MultiverseCallbackHandler")
 
+    def edits(self) -> list[Entry]:
+        """Every `update_state` of the thread, on any line. The journal has none of them."""
+        return [entry for header in self.headers if header.source == "update" for entry in self._edit(header)]
+
     def _edit(self, header: Header) -> Sequence[Entry]:
         before, after = (
             self.saver.get_tuple(address(self.thread_id, id, header.ns)) for id in (header.parent_id, header.id)

@@ -17,6 +17,8 @@ from langgraph_multiverse.forking import at_fork
 MAX_NESTING = 100
 """Of what people write: specs, interventions and policies."""
 
+MOST_PROBLEMS = 20
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -143,7 +145,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def explain(error: ValidationError, *models: type[BaseModel]) -> str:
     """A validation error as one short sentence a problem."""
     sentences = []
-    for problem in error.errors():
+    for problem in error.errors()[:MOST_PROBLEMS]:
         place = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
             known = [name for model in models for name in model.model_fields]

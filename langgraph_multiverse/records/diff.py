@@ -117,8 +117,9 @@ class Diff(Viewable):
 
     def _view(self, *, whole: bool) -> tuple[str, Any]:
         from langgraph_multiverse.records.views import NOTEBOOK_STEPS, diff_view
+        from langgraph_multiverse.records.withheld import withheld_diff
 
-        return "diff", diff_view(self, limit=None if whole else NOTEBOOK_STEPS)
+        return "diff", diff_view(withheld_diff(self), limit=None if whole else NOTEBOOK_STEPS)
 
     def __str__(self) -> str:
         return self.describe()

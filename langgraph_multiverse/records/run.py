@@ -238,8 +238,9 @@ class Run(LazyRecord, Viewable):
 
     def _view(self, *, whole: bool) -> tuple[str, Any]:
         from langgraph_multiverse.records.views import run_view
+        from langgraph_multiverse.records.withheld import withheld_run
 
-        return "run", run_view(self, whole=whole)
+        return "run", run_view(withheld_run(self), whole=whole)
 
     @model_validator(mode="before")
     @classmethod

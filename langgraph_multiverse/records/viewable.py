@@ -5,6 +5,7 @@ from typing import Any
 
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.files import write_bytes
+from langgraph_multiverse.withholding import Withholder
 
 
 class Viewable(Record):
@@ -24,4 +25,4 @@ class Viewable(Record):
 
     def _view(self, *, whole: bool) -> tuple[str, Any]:
         """The name of a template, and its plain data. A notebook gets less than the whole of a long record."""
-        return type(self).__name__.lower(), self.model_dump(mode="json")
+        return type(self).__name__.lower(), Withholder()(self.model_dump(mode="json"))

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from langgraph_multiverse.advice import Audience, worded
 from langgraph_multiverse.render import charts, digests, formats, timeline, tree
+from langgraph_multiverse.withholding import Withholder
 
 REPORT_FORMAT = 1
 
@@ -19,8 +20,14 @@ REPORT_FORMAT = 1
 def _printed(audience: Audience, value: Any) -> Any:
     """Applied to everything that a template prints."""
     if isinstance(value, str) and not isinstance(value, Markup):
-        return formats.visible(worded(value, audience).replace("\r\n", "\n"))
+        return formats.visible(_withheld(worded(value, audience)).replace("\r\n", "\n"))
     return "" if value is None else value
+
+
+def _withheld(text: str) -> str:
+    """Runs come with stand-ins already. This is for what is said about them: results, branches and errors."""
+    withheld: str = Withholder(tag=lambda _: "0").rewritten(text)
+    return withheld
 
 
 def policy_hash(inline: str) -> str:

@@ -4,7 +4,7 @@ Every byte string that a reader would decode is decoded here first, so nothing u
 Whatever is malformed raises an exception, of any class.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ MAX_EXPANDED_BYTES = 512 * 2**20
 MAX_DEPTH = nodes.MAX_NESTING + 50
 """What the store takes, and room for its own wrappings."""
 
+_ITEM_SHARE = 1 / 32  # A number or a text is that much quicker to build than a list or a shared part.
 _HARMLESS = frozenset({"null", "bytes", "bytearray"})
 _FIELD_COUNTS = {nodes.MESSAGE: 3, nodes.SEND: 2, nodes.COMMAND: 4, nodes.OVERWRITE: 1, nodes.SNAPSHOT: 1}
 
@@ -50,6 +51,8 @@ class _Value(NamedTuple):
     length: int | None = None
     """Of a list."""
     is_opaque: bool = False
+    objects: float = 0
+    """How many are built when it is read, with its shared parts spelled out."""
 
 
 _Id = str | bytes | list[str | bytes] | None
@@ -64,9 +67,14 @@ _SHAPES: dict[int, TypeAdapter[Any]] = {kind: TypeAdapter(row, config=_CONFIG) f
 
 
 class Inspector:
-    """Takes blobs in order. A pointer in them holds the position of an earlier one."""
+    """Takes blobs in order. A pointer in them holds the position of an earlier one.
 
-    def __init__(self, freezer: Freezer, *, trusted: bool) -> None:
+    `spend` is told how many objects a reader will build, before any is, and raises if that is too many.
+    """
+
+    def __init__(self, freezer: Freezer, *, trusted: bool, spend: Callable[[int], None]) -> None:
+        self._spend = spend
+        self._largest = 0.0
         self._freezer = freezer
         self._trusted = trusted
         self._inert = UntrustedReader(InertSerializer(), Schemas())
@@ -83,7 +91,11 @@ class Inspector:
         _require(kind != JOURNAL or fields[0] is None, "a journal row names a run of another database")
         for extension, _ in _walk(fields)[0]:
             _require(extension.tag == nodes.VALUE, "a row holds something other than values")
-            parts.append(node := self._value(extension.payload, 0).node)
+            value = self._value(extension.payload, 0)
+            parts.append(node := value.node)
+            # Every value of the journal is read. Of the checkpoints, which share most of theirs, only the last is.
+            self._spend(int(value.objects if kind == JOURNAL else max(value.objects - self._largest, 0)))
+            self._largest = max(self._largest, value.objects)
             extension.encoded = Ext(nodes.VALUE, node.data)
         return Node(_repacked(fields), links_of(parts))
 
@@ -97,7 +109,7 @@ class Inspector:
         return value
 
     def _tree(self, tree: Any, size: int, above: int) -> _Value:
-        extensions, depth = _walk(tree)
+        extensions, depth, objects = _walk(tree)
         _check_depth(above + depth)
         parts = []
         for extension, level in extensions:
@@ -105,7 +117,15 @@ class Inspector:
             extension.encoded = Fragment(part.node.data)
             size, depth = size + part.size - len(extension.payload), max(depth, level + part.depth)
             parts.append(part.node)
-        return _Value(Node(_repacked(tree), links_of(parts)), size, depth, len(tree) if type(tree) is list else None)
+            objects += part.objects + 1
+        return _Value(
+            Node(_repacked(tree), links_of(parts)),
+            size,
+            depth,
+            len(tree) if type(tree) is list else None,
+            False,
+            objects,
+        )
 
     def _extension(self, extension: _Extension, above: int) -> _Value:
         tag, payload = extension.tag, extension.payload
@@ -120,9 +140,12 @@ class Inspector:
         _require(type(fields) is list and len(fields) == _FIELD_COUNTS[tag], "an object has the wrong fields")
         _require(tag != nodes.MESSAGE or fields[0] in range(len(nodes.MESSAGE_CLASSES)), "a message has no class")
         inner = self._tree(fields, len(payload), above)
-        value = _Value(Node(pack(Ext(tag, inner.node.data)), inner.node.links), inner.size, inner.depth)
+        value = _Value(
+            Node(pack(Ext(tag, inner.node.data)), inner.node.links), inner.size, inner.depth, objects=inner.objects
+        )
         if tag == nodes.MESSAGE:
             _check_limits(value, above)
+            self._spend(int(value.objects))
             _check_message(thaw(value.node.data, value.node.links, self._inert))
             self._messages[payload] = value
         return value
@@ -135,46 +158,59 @@ class Inspector:
         _require(all(half.length is not None or half.is_opaque for half in (earlier, more)), "a list is none")
         node = Node(tagged(nodes.LIST, [length, earlier.node.data, more.node.data]), links_of((earlier[0], more[0])))
         total = None if more.length is None else length + more.length
-        return _Value(node, earlier.size + more.size, max(earlier.depth, more.depth), total, more.is_opaque)
+        return _Value(
+            node,
+            earlier.size + more.size,
+            max(earlier.depth, more.depth),
+            total,
+            more.is_opaque,
+            earlier.objects + more.objects + 1,
+        )
 
     def _opaque(self, kind: str, data: bytes, above: int) -> _Value:
         _require(type(kind) is str and type(data) is bytes, "a serialized object has no type")
-        depth = 0
+        depth, objects = 0, 0.0
         if kind == GUARDED or (kind == "msgpack" and not self._trusted):
-            kind, depth = GUARDED, max(_serialized_depths(data, above)) - above
+            depths, counts = zip(*_serialized_parts(data, above), strict=True)
+            kind, depth, objects = GUARDED, max(depths) - above, sum(counts) + len(counts)
         elif kind not in _HARMLESS and not self._trusted:
             raise UsageError(
                 f"it holds an object serialized as {kind[:40]!r}, and reading that could run any code. "
                 "If you trust whoever made the file, load it with " + way_out("trusted")
             )
-        return _Value(Node(tagged(nodes.OPAQUE, [kind, data]), NO_LINKS), len(data), depth, is_opaque=True)
+        return _Value(
+            Node(tagged(nodes.OPAQUE, [kind, data]), NO_LINKS), len(data), depth, is_opaque=True, objects=objects
+        )
 
 
-def _serialized_depths(data: bytes, above: int) -> Iterator[int]:
+def _serialized_parts(data: bytes, above: int) -> Iterator[tuple[int, float]]:
     """LangGraph writes an object as an extension that holds its class and then its fields."""
     waiting = [(data, above)]
     while waiting:
         data, above = waiting.pop()
-        extensions, depth = _walk(unpack(data, _Extension))
+        extensions, depth, objects = _walk(unpack(data, _Extension))
         _check_depth(above + depth)
-        yield above + depth
+        yield above + depth, objects
         waiting += [(extension.payload, above + max(level, 1)) for extension, level in extensions]
 
 
-def _walk(tree: Any) -> tuple[list[tuple[_Extension, int]], int]:
-    """The extensions in decoded data, each with the number of containers around it; and the data's depth."""
-    extensions, layer, depth = [], [tree], 0
+def _walk(tree: Any) -> tuple[list[tuple[_Extension, int]], int, float]:
+    """The extensions in decoded data, each with the number of containers around it; its depth; and its objects."""
+    extensions, layer, depth, objects = [], [tree], 0, 0.0
     while True:
         below: list[Any] = []
+        objects += len(layer) * _ITEM_SHARE
         for item in layer:
             if type(item) is _Extension:
                 extensions.append((item, depth))
             elif type(item) is list:
                 below += item
+                objects += 1
             elif type(item) is dict:
                 below += item.values()
+                objects += 1
         if not below:
-            return extensions, depth
+            return extensions, depth, objects
         layer, depth = below, depth + 1
 
 

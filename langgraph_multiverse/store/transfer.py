@@ -1,6 +1,6 @@
 """Whole threads, out of one store and into another. Each blob travels once, however many rows point at it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import CheckpointTuple
@@ -86,17 +86,22 @@ def _without_run(row: PortableRow) -> Node:
 
 
 def unpacked(
-    store: Store, blobs: Iterable[bytes], threads: Iterable[Iterable[PackedRow]], *, trusted: bool
+    store: Store,
+    blobs: Iterable[bytes],
+    threads: Iterable[Iterable[PackedRow]],
+    *,
+    trusted: bool,
+    spend: Callable[[int], None] | None = None,
 ) -> list[list[PortableRow]]:
     """What `packed` gave, checked and addressed for this store. Nothing is written."""
-    inspector = Inspector(store.tools.freezer, trusted=trusted)
+    inspector = Inspector(store.tools.freezer, trusted=trusted, spend=spend or (lambda _: None))
     for blob in blobs:
         inspector.blob(blob)
     return [[PortableRow(*row[:3], inspector.row(row[0], row[3])) for row in rows] for rows in threads]
 
 
 def entries_of(store: Store, row: PortableRow) -> list[Any]:
-    """The entries of a journal row, as `Store.journal` gives them."""
+    """A row's fields after its first: of a journal row the entries, as `Store.journal` gives them."""
 
     def frozen(_: int, data: bytes) -> Frozen:
         return Frozen(Node(data, row.record.links), store.serde)

@@ -170,7 +170,7 @@ def test_a_file_that_git_or_an_editor_has_saved_again_still_loads(saved, path):
 @pytest.mark.parametrize(
     ("change", "error", "says"),
     [
-        (lambda file: {**file, "version": 2}, FormatVersionError, "Upgrade"),
+        (lambda file: {**file, "version": 3}, FormatVersionError, "Upgrade"),
         (lambda file: {**file, "sha256": "0" * 64}, CorruptionError, "does not match its hash"),
         (lambda file: {**file, "content": [file["content"][0][:-8]]}, CorruptionError, "does not match its hash"),
         (lambda file: {**file, "content": None}, CorruptionError, "content"),

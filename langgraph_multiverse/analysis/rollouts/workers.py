@@ -68,7 +68,7 @@ class LocalRunner:
         settings = {"virtual_time": engine.virtual_time, "context": engine.context, "assistant": engine.assistant.given}
         settings["policy"] = ReplayPolicy(sandbox=self.runner.policy.sandbox)
         path = self._graph or _import_path(engine.graph)
-        return RunnerRecipe(uuid.uuid4().hex, path, dumps(engine.history, self.runner.run, replays=False), settings)
+        return RunnerRecipe(uuid.uuid4().hex, path, dumps(engine.history, self.runner.run, for_worker=True), settings)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ def show(
     from langgraph_multiverse import listing
     from langgraph_multiverse.cli import resolve
     from langgraph_multiverse.cli.views import documents, run_views, step_views
+    from langgraph_multiverse.records.withheld import read_runs, withheld_run
+    from langgraph_multiverse.withholding import Withholder
 
     reader = resolve.open_reader(terminal, db)
     found = resolve.find_run(reader, run)
@@ -68,12 +70,15 @@ def show(
             "state": resolve.state(reader, found, chosen),
             "state_after": resolve.state(reader, found, chosen, True),
         }
+        withholder = read_runs(Withholder(), found)
+        states, found = withholder(states), withheld_run(found, withholder)
+        chosen = found.steps[chosen.index]
         terminal.document({"thread_id": found.thread_id, **documents.step_document(chosen), **states})
         step_views.step(terminal, found, chosen, states["state"], full=full)
     elif terminal.as_json:
         terminal.document(found)
     else:
-        run_views.run(terminal, found, full=full)
+        run_views.run(terminal, withheld_run(found), full=full)
         run_views.attachments(terminal, found, reader.branches(found), listing.results(reader, found))
 
 
@@ -114,6 +119,7 @@ def diff(
     from langgraph_multiverse.cli import resolve
     from langgraph_multiverse.cli.views import run_views
     from langgraph_multiverse.errors import UsageError
+    from langgraph_multiverse.records.withheld import withheld_diff
 
     reader = resolve.open_reader(terminal, db)
     a = resolve.find_run(reader, first)
@@ -124,7 +130,7 @@ def diff(
     else:
         raise UsageError(f"{a.thread_id!r} is no replay, so name a second run to compare it with.")
     terminal.document(found)
-    run_views.diff(terminal, found, full=full)
+    run_views.diff(terminal, withheld_diff(found), full=full)
     return exits.NO if exit_code and not found.identical else exits.DONE
 
 
@@ -149,9 +155,16 @@ def targets(
     from langgraph_multiverse.cli import resolve, values
     from langgraph_multiverse.cli.views import list_views
     from langgraph_multiverse.records.targets import TargetKind
+    from langgraph_multiverse.records.withheld import read_runs
+    from langgraph_multiverse.withholding import Withholder
 
     wanted = kind and values.one_of(kind, get_args(TargetKind), "--kind")
-    listed = resolve.find_run(resolve.open_reader(terminal, db), run).targets(wanted or None)
+    base = resolve.find_run(resolve.open_reader(terminal, db), run)
+    withhold = read_runs(Withholder(), base).rewritten
+    listed = [
+        each.model_copy(update=withhold({"text": each.text, "target": each.target}))
+        for each in base.targets(wanted or None)
+    ]
     found = [target for target in listed if (search or "").casefold() in target.text.casefold()]
     terminal.document(found)
     list_views.targets(terminal, found)

@@ -22,6 +22,11 @@ Output = Annotated[
     Path | None, option("--output --out -o", "FILE", "Where to write. Named after the run, unless given.")
 ]
 
+Redacting = Annotated[bool, option("--redact", None, "Replace emails, phone and card numbers too.")]
+Patterns = Annotated[
+    list[str] | None, option("--redact-pattern", "REGEX", "As --redact, and what this matches. May be repeated.")
+]
+
 
 def serve(
     terminal: "Terminal",
@@ -43,7 +48,7 @@ def serve(
     from langgraph_multiverse.cli import replaying, resolve, values
 
     def announce(url: str) -> None:
-        terminal.document({"url": url})
+        terminal.document({"url": url}, exact=True)
         terminal.line("The Multiverse Console is at ", (url, "cyan"))
         terminal.note("Press Ctrl-C to stop it.")
 
@@ -59,7 +64,14 @@ def serve(
     )
 
 
-def report(terminal: "Terminal", run: RunName, db: Db = None, output: Output = None) -> None:
+def report(
+    terminal: "Terminal",
+    run: RunName,
+    db: Db = None,
+    output: Output = None,
+    redact: Redacting = False,
+    patterns: Patterns = None,
+) -> None:
     """Write a run and its results as one HTML file.
 
     \b
@@ -73,14 +85,21 @@ def report(terminal: "Terminal", run: RunName, db: Db = None, output: Output = N
     reader = resolve.open_reader(terminal, db)
     found = resolve.find_run(reader, run)
     path = values.output_path(output, found.thread_id, ".html")
-    write_bytes(path, console.report(reader, found).encode(errors="backslashreplace"))
+    write_bytes(path, console.report(reader, found, redact=patterns or redact).encode(errors="backslashreplace"))
     _wrote(terminal, found.thread_id, path)
 
 
-def export(terminal: "Terminal", run: RunName, db: Db = None, output: Output = None) -> None:
+def export(
+    terminal: "Terminal",
+    run: RunName,
+    db: Db = None,
+    output: Output = None,
+    redact: Redacting = False,
+    patterns: Patterns = None,
+) -> None:
     """Write a run to a file that replays elsewhere.
 
-    The file holds its branches and replays too. It is not encrypted.
+    The file holds its branches and replays too. Secrets are withheld; the rest is not encrypted.
 
     \b
     Example:
@@ -90,7 +109,11 @@ def export(terminal: "Terminal", run: RunName, db: Db = None, output: Output = N
 
     reader = resolve.open_reader(terminal, db)
     found = resolve.find_run(reader, run)
-    _wrote(terminal, found.thread_id, reader.export(found, values.output_path(output, found.thread_id, ".json")))
+    _wrote(
+        terminal,
+        found.thread_id,
+        reader.export(found, values.output_path(output, found.thread_id, ".json"), redact=patterns or redact),
+    )
 
 
 def _wrote(terminal: "Terminal", thread_id: str, path: Path) -> None:

@@ -8,17 +8,23 @@ from typing import Any
 from pydantic import BaseModel
 
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.records.diff import Diff
 from langgraph_multiverse.records.run import Call, Run, Step
+from langgraph_multiverse.records.withheld import withheld_diff, withheld_run
+from langgraph_multiverse.withholding import Withholder
 
 
-def dumps(value: Any) -> str:
+def dumps(value: Any, *, exact: bool = False) -> str:
+    data = _data(value) if exact else Withholder()(_data(value))
     # Escaping all but printable ASCII also keeps control characters from the terminal.
-    return json.dumps(_data(value), indent=2, ensure_ascii=True)
+    return json.dumps(data, indent=2, ensure_ascii=True)
 
 
 def _data(value: Any) -> Any:
     if isinstance(value, Run):
-        return run_document(value)
+        return run_document(withheld_run(value))
+    if isinstance(value, Diff):
+        value = withheld_diff(value)
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

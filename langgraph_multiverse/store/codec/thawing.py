@@ -53,6 +53,10 @@ class Frozen:
             return _thaw_list(_follow(self.node.data, self.node.links), self._serde, start)
         return thaw(self.node.data, self.node.links, self._serde)
 
+    def tag(self) -> int:
+        """Its extension type, or 0 for plain data."""
+        return _outer(_follow(self.node.data, self.node.links).data)[0]
+
     def length(self) -> int:
         """The number of items in a frozen list."""
         blob = _follow(self.node.data, self.node.links)

@@ -11,12 +11,12 @@ import os
 import secrets
 import stat
 import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from langgraph_multiverse.errors import StorageError
+from langgraph_multiverse.forking import module_lock
 from langgraph_multiverse.store.db.leases import Leases, NoLocks
 
 if sys.platform != "win32":
@@ -25,7 +25,7 @@ if sys.platform != "win32":
 _RANGE = 2**22  # What is left of a 63-bit offset after a key, with a bit to spare.
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 
-_REGISTRY = threading.Lock()
+_REGISTRY = module_lock()
 _by_file: WeakValueDictionary[Path, Leases] = WeakValueDictionary()
 
 
