@@ -14,8 +14,9 @@ from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseE
 from langgraph_multiverse.exports import file_format
 from langgraph_multiverse.exports.checks import check_checkpoints, check_entries, check_transcripts
 from langgraph_multiverse.exports.expansion import Allowance
-from langgraph_multiverse.exports.stand_ins import withhold
+from langgraph_multiverse.exports.stand_ins import withhold, withholder_for
 from langgraph_multiverse.exports.untrusted import LOADED, destinations, disarmed
+from langgraph_multiverse.hashing import add_aliases
 from langgraph_multiverse.history.runs import ALIASES, History, ReplayOf, last_turn
 from langgraph_multiverse.journal.entries import Entry, TurnStart, decode
 from langgraph_multiverse.journal.state import address, snapshot_of
@@ -86,24 +87,27 @@ def dumps(history: History, run: Run, *, for_worker: bool = False, redact: Redac
         "threads": [{**thread, "rows": own} for thread, own in zip(threads, rows, strict=True)],
         "aliases": {new: old for thread in threads for new, old in history.aliases(thread["name"]).items()},
     }
-    exact = content
     if not for_worker:
-        with collector_paused():
-            content = withhold(history.store, content, stored, redact)
+        content = _withheld(history.store, content, stored, redact)
     about = {**place, "thread_id": content["thread_id"], "status": run.status, "steps": len(run.steps)}
     about["branches"] = [branch["name"] for thread in content["threads"] for branch in thread["branches"]]
     with _naming(f"Cannot export run {run.thread_id!r}"):
-        data = file_format.encode(content, about)
-    if content is not exact:
-        with MultiverseSaver(":memory:", serde=InertSerializer()) as scratch:
-            try:
-                _checked(History(scratch), data, trusted=True)
-            except CorruptionError as error:
-                raise UsageError(
-                    f"Run {run.thread_id!r} would not load with its stand-ins: what is withheld is also a name or id "
-                    "that holds its record together. If you gave a pattern to redact, make it narrower."
-                ) from error
-    return data
+        return file_format.encode(content, about)
+
+
+def _withheld(store: Store, content: dict[str, Any], rows: list[list[PortableRow]], redact: Redact) -> dict[str, Any]:
+    """No file is written that its stand-ins keep from loading."""
+    withholder = withholder_for(store, redact)
+    with collector_paused(), MultiverseSaver(":memory:", serde=InertSerializer()) as scratch:
+        try:
+            if (changed := withhold(store, content, rows, withholder)) is not content:
+                _checked(History(scratch), file_format.encode(changed, {}), trusted=True)
+        except (CorruptionError, ValueError, LookupError, AttributeError, TypeError) as error:
+            raise UsageError(
+                f"Run {content['thread_id']!r} cannot be exported with stand-ins ({error!r:.200}). A pattern to "
+                "redact may also match the names that hold its record together: make it narrower."
+            ) from error
+    return changed
 
 
 def _related(history: History, thread_id: str, replays: bool) -> list[dict[str, Any]]:
@@ -167,6 +171,7 @@ def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, li
         )
         threads = [_thread(store, *pair, trusted) for pair in zip(content.threads, all_rows, strict=True)]
         transfer.add(store, threads)
+        add_aliases(content.aliases)
         for thread in threads:
             check_checkpoints(transfer.read_checkpoints(store, thread.name))
             if thread.name != content.thread_id:

@@ -36,14 +36,20 @@ _SERIALIZED = 1000  # Added to the extension types of LangGraph's serializer, to
 _SECRET_CLASSES = ("SecretStr", "SecretBytes")
 
 
-def withhold(store: Store, content: dict[str, Any], rows: list[list[PortableRow]], redact: Redact) -> dict[str, Any]:
+def withholder_for(store: Store, redact: Redact) -> Withholder:
+    """Its stand-ins are keyed with the database's secret, so that none says anything of what it stands for."""
+    sign = store.tools.sealer.digest
+    return Withholder(redact, tag=lambda text: sign(ascii(("stand-in", text)).encode(), _TAG_BYTES).hex())
+
+
+def withhold(
+    store: Store, content: dict[str, Any], rows: list[list[PortableRow]], withholder: Withholder
+) -> dict[str, Any]:
     """The content with stand-ins, and with `aliases` for the hashes that they change. `rows` are its threads'."""
-    sign = store.tools.sealer.digest  # Keyed, so that a stand-in says nothing of its secret.
-    withholder = Withholder(redact, tag=lambda text: sign(ascii(("stand-in", text)).encode(), _TAG_BYTES).hex())
     threads, entries = content["threads"], _entries(store, rows)
     withholder.kept.update(entry.node for entry in entries if type(entry) is StepStart)
     withholder.kept.update(entry.name for entry in entries if type(entry) is CallEntry)
-    withholder.kept.update(() if redact else (thread["name"] for thread in threads))
+    withholder.kept.update(() if withholder.redacts else (thread["name"] for thread in threads))
     documents = [{key: value for key, value in thread.items() if key != "rows"} for thread in threads]
     withholder.read([*_readable(store, content["blobs"], [row for each in threads for row in each["rows"]]), documents])
     if not withholder.found_any:

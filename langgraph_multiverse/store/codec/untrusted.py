@@ -19,6 +19,9 @@ GUARDED = "guarded"
 
 Classes = frozenset[tuple[str, ...]]
 
+# They only hold a text. Read as that text, they would print it, and hash otherwise than they did.
+_SECRETS: Classes = frozenset({("pydantic.types", "SecretStr"), ("pydantic.types", "SecretBytes")})
+
 
 class Schemas:
     """The graphs that use one saver. Their classes are collected only once a guarded object is read."""
@@ -58,4 +61,4 @@ class UntrustedReader:
 
 @lru_cache(16)
 def _strict(classes: Classes) -> JsonPlusSerializer:
-    return JsonPlusSerializer(allowed_msgpack_modules=classes or None)
+    return JsonPlusSerializer(allowed_msgpack_modules=classes | _SECRETS)
