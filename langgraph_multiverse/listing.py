@@ -12,6 +12,7 @@ from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.run import Run, Status
 from langgraph_multiverse.render.digests import gist
 from langgraph_multiverse.store.threads import ThreadInfo
+from langgraph_multiverse.withholding import Withholder
 
 RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "validation", "experiment")
 PAGE = 25
@@ -81,10 +82,12 @@ def summary(reader: Reader, thread: ThreadInfo, load: Callable[[str], Run] | Non
     try:
         run = (load or reader.run)(thread.thread_id)
         calls = run.calls
+        failure, task = Withholder()([run.error, run.steps[0].update])
         return RunSummary(
             **known,
-            **run.model_dump(include={"status", "error", "root_hash", "base_thread_id", "branch_id"}),
-            task=gist(run.steps[0].update),
+            **run.model_dump(include={"status", "root_hash", "base_thread_id", "branch_id"}),
+            error=failure,
+            task=gist(task),
             steps=len(run.steps),
             turns=len({step.turn for step in run.steps}),
             model_calls=sum(call.kind == "model" for call in calls),

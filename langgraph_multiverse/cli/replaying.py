@@ -12,6 +12,7 @@ from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.withheld import withheld_diff
 
 
 def standing_policy(reader: Reader, of: Run | Branch | None = None) -> ReplayPolicy:
@@ -40,7 +41,8 @@ def replay(terminal: Terminal, mv: Multiverse, of: Run | Branch, flags: PolicyFl
     if terminal.as_json:
         terminal.document({**documents.run_document(run), "passed": passed})
     else:
-        run_views.replay(terminal, run, mv.diff(resolve.base_of(mv, run), run), of, passed)
+        shown = withheld_diff(mv.diff(resolve.base_of(mv, run), run))
+        run_views.replay(terminal, shown.b, shown, of, passed)
     must_match = isinstance(of, Run) and (flags.models is None or policy.models == "recorded")
     diverged = must_match and not (run.trust and run.trust.faithful)
     if diverged or passed is False:

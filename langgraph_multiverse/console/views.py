@@ -1,7 +1,6 @@
 """The other views. None of them runs anything."""
 
 import copy
-from typing import Any
 from urllib.parse import quote
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -16,7 +15,6 @@ from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.views import diff_view, head, outline
 from langgraph_multiverse.records.withheld import withheld_run
 from langgraph_multiverse.render.formats import file_stem
-from langgraph_multiverse.withholding import Withholder
 
 COMPARED_STEPS = 60
 BRANCHES = 50
@@ -32,10 +30,8 @@ def runs(workspace: Workspace, q: str = "", page: PositiveInt = 1) -> Response:
 
 def runs_as_data(
     workspace: Workspace, q: str = "", limit: NonNegativeInt = listing.PAGE, offset: NonNegativeInt = 0
-) -> Any:
-    return Withholder()(
-        listing.list_runs(workspace.reader, search=q, limit=limit, offset=offset).model_dump(mode="json")
-    )
+) -> listing.RunPage:
+    return listing.list_runs(workspace.reader, search=q, limit=limit, offset=offset)
 
 
 def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:

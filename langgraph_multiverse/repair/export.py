@@ -14,8 +14,10 @@ from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.files import write_bytes
 from langgraph_multiverse.records.repair import Repair
+from langgraph_multiverse.records.withheld import read_runs
 from langgraph_multiverse.repair.fix_file import FixFile, is_request_edit
 from langgraph_multiverse.repair.preferences import pairs
+from langgraph_multiverse.withholding import Withholder
 
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 _HEADING = "# A regression test, exported from a repair. It makes no live call.\n"
@@ -55,7 +57,7 @@ def export_test(history: History, fix: Repair, path: Path, graph: str, verifier:
 def export_preferences(history: History, fixes: Iterable[Repair], path: Path) -> int:
     _check_suffix(path, ".jsonl")
     runs = [(history.base_of(_branch(fix)), history.run(_passing(fix))) for fix in fixes]
-    rows = [row for failed, passing in runs for row in pairs(failed, passing)]
+    rows = [row for pair in runs for row in read_runs(Withholder(), *pair)(list(pairs(*pair)))]
     _write(path, "".join(f"{json.dumps(row)}\n" for row in rows))
     return len(rows)
 

@@ -111,5 +111,7 @@ def resume(terminal: "Terminal", run: RunName, program: GraphFlags) -> int:
     if before.status == "completed" == after.status:
         terminal.text(f"{after.thread_id} had completed, so there was nothing to resume.")
     else:
-        run_views.run(terminal, after, start=max(len(before.steps) - 1, 0))
+        from langgraph_multiverse.records.withheld import withheld_run
+
+        run_views.run(terminal, withheld_run(after), start=max(len(before.steps) - 1, 0))
     return exits.NO if after.status in ("failed", "stopped") else exits.DONE
