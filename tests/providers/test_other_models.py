@@ -7,6 +7,7 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.vectorstores import InMemoryVectorStore
 
 from langgraph_multiverse import (
+    Budget,
     DivergenceError,
     MessagePatch,
     ModelConfigPatch,
@@ -178,3 +179,16 @@ def test_a_chat_model_answers_for_the_text_model_that_it_wraps(server, how):
     assert [call.name for call in run.calls] == ["scripted"]
     assert_reproduces(mv.replay(run), run)
     assert mv.replay(run, policy={"models": "resample"}).trust.escaped == ()
+
+
+def test_an_analysis_resamples_a_text_model_within_its_budget_and_searches_anew(server):
+    world, model = World(), server.ollama_text()
+    shelf = InMemoryVectorStore.from_texts(["kettle", "lamp"], server.embeddings())
+    ask = ("ask", lambda state: {"topic": model.invoke("What for?")})
+    search = ("search", lambda state: {"log": [shelf.similarity_search(state["topic"], k=1)[0].page_content]})
+    mv, run = world.record(world.chain(ask, search))
+    server.requests.clear()
+    found = mv.attribute(run, lambda outputs: False, budget=Budget(calls=12))
+    prompts = sum("prompt" in body for body in server.requests)
+    assert 0 < prompts <= 12
+    assert (found.cost.model_calls, found.cost.tokens, server.live_calls) == (prompts, 10 * prompts, 2 * prompts)

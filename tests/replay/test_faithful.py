@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy
 import pandas
 import pytest
-from langchain.agents import AgentState, create_agent
+from langchain.agents import AgentState
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, RemoveMessage
 from langchain_core.tools import tool
@@ -65,13 +65,10 @@ def test_a_tool_that_changed_the_state_in_place_is_not_faithful(tmp_path):
         return "added"
 
     world = World()
-    agent = create_agent(world.model(call("add", item="nails")), [add], state_schema=Basket)
-    graph = world.chain(("shop", agent), state=Basket)
+    graph = world.agent(world.model(call("add", item="nails")), [add], state_schema=Basket)
     mv, run = world.record(graph, {"messages": "buy", "items": []})
     assert run.values["items"] == ["nails"]
-    assert not mv.replay(run).trust.faithful
-    with pytest.raises(DivergenceError, match="nails"):
-        mv.attribute(run, lambda outputs: False)
+    assert_refused_everywhere(mv, run, tmp_path, "nails")
 
 
 def test_a_live_call_that_happens_to_give_the_recorded_answer_is_not_faithful():
