@@ -2,7 +2,10 @@
 
 import base64
 import json
+import re
+import shutil
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -32,9 +35,11 @@ from langgraph_multiverse import (
 )
 from langgraph_multiverse.cli.main import main
 from langgraph_multiverse.withholding import Withholder
+from tests.released.shop import shop
 from tests.support.console import running
 from tests.support.langsmith_server import LangSmith
 from tests.support.models import ScriptedModel, call
+from tests.support.shapes import SHAPES, World, record_shape
 
 KEY, TOKEN, PASSWORD, SETTING, VAULT = SECRETS = (
     "k3yAAAA1111",
@@ -162,6 +167,35 @@ def test_secrets_from_code_settings_sends_questions_and_edits_all_replay(passwor
     path = mv.export("t", tmp_path / "run.json")
     assert leaked(unpacked(path), [*SECRETS, password]) == []
     assert check(notes, path).root_hash == mv.run("t").root_hash
+
+
+def test_a_withheld_setting_can_be_given_again(tmp_path):
+    seen = []
+    builder = StateGraph(Notes).add_node("a", lambda _, config: seen.append(config["configurable"]["openai_key"]))
+    graph = builder.add_edge(START, "a").compile(checkpointer=MultiverseSaver(":memory:"))
+    (mv := Multiverse(graph)).graph.invoke({}, {"configurable": {"thread_id": "t", "openai_key": SETTING}})
+    path = mv.export("t", tmp_path / "run.json")
+    check(graph, path)
+    check(graph.with_config(configurable={"openai_key": "mine"}), path)
+    assert [key.partition("-")[0] for key in seen] == [SETTING, "withheld", "mine"]
+
+
+def test_a_released_run_keeps_its_root_hash_in_a_redacted_export(tmp_path):
+    shutil.copy(Path(__file__).parent / "released" / "0.1.0" / "runs.sqlite", tmp_path / "runs.db")
+    with MultiverseSaver(tmp_path / "runs.db") as saver:
+        run = (mv := shop(saver)).run("order-1")
+        path = mv.export(run, tmp_path / "run.json", redact=re.escape(run.values["messages"][0].text))
+    assert '"version": 2' in path.read_text()
+    assert check(shop(MultiverseSaver(":memory:")), path).root_hash == run.root_hash
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_graph_of_any_shape_replays_once_redacted(name, tmp_path):
+    _, mv, run = record_shape(name)
+    path = mv.export(run, tmp_path / "run.json", redact=r"Oslo|Paris|Rome|\d+ USD")
+    assert "Oslo" not in unpacked(path)
+    other = Multiverse(SHAPES[name](World())[0], context=mv.engine.context)
+    assert other.replay(other.load(path, trusted=True)).root_hash == run.root_hash
 
 
 def test_a_pickled_secret_is_withheld_too(tmp_path):

@@ -5,17 +5,26 @@ stand-ins, and would come to other hashes. So the file lists, for each value tha
 stands for. A secret that the graph's own code supplies gives the recorded hash as before.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from langchain_core.documents import Document
 from langchain_core.messages import BaseMessage
+from langgraph.pregel import Pregel
 from langgraph.types import Send
 from ormsgpack import Ext
 
 from langgraph_multiverse.exports.untrusted import LOADED
-from langgraph_multiverse.hashing import digest, plain, request_digest, without_aliases
+from langgraph_multiverse.hashing import (
+    LATEST_EDITION,
+    STAND_IN,
+    digest,
+    in_edition,
+    plain,
+    request_digest,
+    without_aliases,
+)
 from langgraph_multiverse.journal.edits import edit_hash
 from langgraph_multiverse.journal.entries import CallEntry, Entry, StepEnd, StepStart, TurnStart, decode
 from langgraph_multiverse.journal.failures import failure_hash
@@ -65,7 +74,11 @@ def withhold(
             if any(header.source == "update" for header in store.lineage(thread["name"])):
                 entries += _edits(old)
                 new_entries += _edits(new)
-        pairs = [pair for both in zip(entries, new_entries, strict=True) for pair in _hashes(*both)]
+        editions = {entry.turn: entry.edition for entry in entries if type(entry) is TurnStart}
+        pairs: list[tuple[str, str]] = []
+        for then, now in zip(entries, new_entries, strict=True):
+            with in_edition(editions.get(then.turn, LATEST_EDITION)):
+                pairs += _hashes(then, now)
         pairs += [
             pair for both in zip(_sends(store, rows), _sends(store, new_rows), strict=True) for pair in _sent(*both)
         ]
@@ -77,6 +90,12 @@ def withhold(
         "threads": [{**withholder.rewritten(kept), "rows": own} for kept, own in zip(documents, packed, strict=True)],
         "aliases": earlier | {new: earlier.get(old, old) for new, old in pairs if new != old},
     }
+
+
+def with_real_secrets(recorded: Mapping[str, Any], graph: Pregel[Any]) -> dict[str, Any]:
+    """A turn's `configurable`, less the values with stand-ins that the graph's own config gives again."""
+    given = (graph.config or {}).get("configurable", {})
+    return {key: value for key, value in recorded.items() if key not in given or STAND_IN not in str(value)}
 
 
 def _opened(data: bytes, part: Callable[[int, Any], Any], offset: int = 0) -> Any:

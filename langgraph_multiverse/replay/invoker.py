@@ -17,6 +17,7 @@ from langgraph_multiverse.capture.handler import RecordingHandler
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import copy_graph, graph_values
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.exports.stand_ins import with_real_secrets
 from langgraph_multiverse.hashing import LATEST_EDITION, in_edition
 from langgraph_multiverse.journal.edits import edit_hash, make_edit
 from langgraph_multiverse.journal.entries import TurnEnd, TurnStart
@@ -193,7 +194,7 @@ class Invoker:
             **{name: value for name, value in settings.items() if name != "durability"},
             **given,
             "configurable": {
-                **settings.get("configurable", {}),
+                **with_real_secrets(settings.get("configurable", {}), self._target.graph),
                 **(plan.sandbox.given.configurable if plan.sandbox else {}),
                 "thread_id": self._shown,
                 REPLAY_KEY: self.replay,

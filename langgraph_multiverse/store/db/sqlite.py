@@ -212,7 +212,7 @@ class Sqlite(Database):
 
     def _commit(self, writes: list[tuple[Job[Any], bool]]) -> list[Any]:
         durable = any(durable for _, durable in writes)
-        writer = self._writer
+        writer = self._open_writer or self._writer
         if durable != self._durable:
             writer.run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
