@@ -15,8 +15,7 @@ from langsmith import Client, schemas
 from langsmith.utils import LangSmithConflictError
 from pydantic import BaseModel
 
-from langgraph_multiverse import Reader, Run, plain
-from langgraph_multiverse.analysis.verifier import VerifierLike
+from langgraph_multiverse import Judge, Reader, Run, plain
 
 from .datasets import dataset_named, put_examples
 from .lineup import Column, line_up
@@ -69,7 +68,7 @@ def publish_comparison(
     mv: Reader,
     base: Any,
     others: Any = None,
-    verifier: VerifierLike | None = None,
+    verifier: Callable[..., Any] | Judge | str | None = None,
     client: Client | None = None,
     *,
     name: str | None = None,
@@ -124,7 +123,7 @@ def _identity(run: Run) -> str:
     return f"{run.thread_id!a} {run.root_hash}"
 
 
-def _key(verifier: VerifierLike) -> str:
+def _key(verifier: Callable[..., Any] | Judge | str) -> str:
     name = getattr(verifier, "__name__", "")
     return name if name.isidentifier() and not name.startswith("_") else "verifier"
 
