@@ -26,6 +26,8 @@ def _printed(audience: Audience, value: Any) -> Any:
 
 def _withheld(text: str) -> str:
     """Runs come with stand-ins already. This is for what is said about them: results, branches and errors."""
+    if " " not in text and "://" not in text:  # An id, or one of the console's own links, which hold its token.
+        return text
     withheld: str = Withholder(tag=lambda _: "0").rewritten(text)
     return withheld
 
