@@ -1,14 +1,14 @@
 """A `create_agent` middleware that applies a saved fix to live traffic."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware
 from langchain.agents.middleware import ModelRequest as AgentRequest
 from langchain.chat_models import init_chat_model
-from langchain_core.messages import SystemMessage, ToolMessage
+from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
 
 from langgraph_multiverse import FixFile, ModelRequest, StaleFixError, ToolMask
 
@@ -54,6 +54,9 @@ class FixMiddleware(AgentMiddleware):
         except StaleFixError as error:
             raise StaleFixError(f"{self.path}: {error}") from None
         messages: list[Any] = list(patched.messages)
+        # With no system prompt, an edit of the prompt falls on the user's messages.
+        if _said(messages) != _said(request.messages):
+            raise StaleFixError(f"{self.path}: it would change what the user said. Remove it, or run the repair again.")
         has_prompt = bool(prompt and messages) and isinstance(messages[0], SystemMessage)
         return request.override(
             system_message=messages.pop(0) if has_prompt else None,
@@ -74,3 +77,7 @@ class FixMiddleware(AgentMiddleware):
             return None
         problem = f"Error: {call['name']} is not available."
         return ToolMessage(problem, name=call["name"], tool_call_id=call["id"], status="error")
+
+
+def _said(messages: Sequence[Any]) -> list[Any]:
+    return [message.content for message in messages if isinstance(message, HumanMessage)]

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
-from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.experiment_plan import (
     PlannedHypothesis,
     SpecLike,
@@ -160,7 +159,7 @@ def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
 
 
 def _side(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    tally = statistics.tally(outcome.passed for outcome in outcomes)
+    tally = statistics.tally(outcome.passed if outcome.seemed is None else outcome.seemed for outcome in outcomes)
     cost = sum((outcome.cost for outcome in outcomes), Cost(rollouts=len(outcomes)))
     return {"tally": tally, "rate": statistics.rate(tally), "cost": cost}
 
@@ -180,7 +179,7 @@ def _result(
     verdicts = {result.verdict for result in results}
     thread_ids = tuple(dict.fromkeys(pair[0].branch.base_run_id for pair in pairs))
     findings = rollouts.findings()
-    findings["needs"] = (*findings["needs"], *_needs(results, findings["stale_tools"]))
+    findings["needs"] = (*findings["needs"], *_needs(results))
     return Experiment(
         **findings,
         name=spec.name,
@@ -217,7 +216,7 @@ def _hypothesis(
     arms = [dict.fromkeys(side.arm for side in sides) for sides in zip(*pairs, strict=True)]
     pooled = [[outcome for arm in own for outcome in rollouts.outcomes(arm)] for own in arms]
     treated, untreated = (Side(**_side(outcomes)) for outcomes in pooled)
-    trusted, trusted_control = (statistics.tally(outcome.trusted for outcome in outcomes) for outcomes in pooled)
+    trusted, trusted_control = (statistics.tally(outcome.passed for outcome in outcomes) for outcomes in pooled)
     return HypothesisResult(
         name=name,
         verdict=compare(trusted, trusted_control, alpha),
@@ -231,12 +230,7 @@ def _hypothesis(
     )
 
 
-def _needs(results: Sequence[HypothesisResult], stale_tools: Sequence[str]) -> Iterator[str]:
-    if stale_tools and any(result.verdict == "inconclusive" for result in results):
-        yield (
-            f"Rollouts that were served a stale result of {', '.join(stale_tools)} count towards no verdict. "
-            "Give a stub, or list it " + way_out("in_pure_tools") + " if its result depends on its arguments alone."
-        )
+def _needs(results: Sequence[HypothesisResult]) -> Iterator[str]:
     for result in results:
         if result.unfired:
             yield f"In {result.unfired} rollouts of {result.name!r}, an intervention met nothing to change."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
+from langgraph_multiverse.analysis.user_words import UserWords
 from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.records.interventions import (
     ContextMask,
@@ -37,12 +38,18 @@ class Input(NamedTuple):
 def maskable(run: Run) -> list[Input]:
     """Prompt clauses, messages, tool results, chunks, memories and tools.
 
-    Left out are what the model itself wrote, which a rollout writes anew, and each task: a user message that
-    no other follows in any request.
+    Left out are what the model itself wrote, which a rollout writes anew, whatever holds the words of a user or
+    an approver, and each task: a user message that no other follows in any request.
     """
-    targets, wanted = run.targets(), _context(run)
+    wanted, words = _context(run), UserWords(run)
+    targets = (t for t in run.targets() if not _holds(t, words))
     inputs = (t for t in targets if t.kind != "message" or (t.hash in wanted and t.text.strip()))
     return list({mask: Input(target, mask) for target in inputs for mask in _mask(target)}.values())
+
+
+def _holds(target: Targetable, words: UserWords) -> bool:
+    roles = {"message": target.role, "clause": "system", "tool_result": "tool"}
+    return target.kind in roles and words.are_changed(target.text, "", roles[target.kind])
 
 
 def _context(run: Run) -> set[str]:

@@ -11,6 +11,7 @@ from langchain_core.language_models import BaseChatModel
 
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.providers.caching import uncached
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.targets import text_of
 from langgraph_multiverse.replay.plan import LiveRequest, Meter
@@ -54,6 +55,7 @@ def ask_judge(criterion: str, model: BaseChatModel, run: Run, meter: Meter | Non
     """Whether the model passes the run. It raises if the answer holds no clear verdict."""
     evidence = "\n".join(json.dumps(event, ensure_ascii=False) for event in _events(run))
     prompt = [("system", INSTRUCTIONS.format(criterion=criterion)), ("user", evidence)]
+    model = uncached(model)
     asking = partial(twin, model.invoke, model.ainvoke, prompt)
     reply = yield from meter.call(asking, LiveRequest(model, prompt, {}), lambda reply: reply) if meter else asking()
     return read_verdict(str(reply.text))

@@ -56,7 +56,7 @@ def validate(
     except OutOfBudget:
         is_whole = False
     results = [
-        _result(case, [tally(outcome.trusted for outcome in rollouts.outcomes(arm)) for arm in pair])
+        _result(case, [tally(outcome.passed for outcome in rollouts.outcomes(arm)) for arm in pair])
         for case, pair in zip(cases, pairs, strict=True)
     ]
     return (yield from rollouts.publish("validation", _conclude(rollouts, fix, results, is_whole=is_whole)))
@@ -124,14 +124,6 @@ def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_
     control = sum((result.control for result in results), Tally())
     changes = [result.change for result in results]
     unmatched = changes.count("unmatched")
-    findings = rollouts.findings()
-    if stale := findings["stale_tools"]:
-        need = (
-            f"Recorded results of {', '.join(stale)} may be stale. Stub them, or name them "
-            + way_out("in_pure_tools")
-            + "."
-        )
-        findings["needs"] += (need,)
     return Validation(
         thread_id=fix.thread_id,
         verdict=compare(patched, control) if is_whole else "inconclusive",
@@ -145,5 +137,5 @@ def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_
         control_rate=rate(control),
         effect=contrast(patched, control),
         cases=tuple(results),
-        **findings,
+        **rollouts.findings(),
     )

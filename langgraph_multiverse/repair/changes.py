@@ -1,7 +1,6 @@
 """What an intervention does to a run's text, and the intervention that does a part of that."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -94,14 +93,6 @@ def shown(value: Any) -> str:
         schema = definition.get("parameters", definition.get("input_schema"))
         return f"{definition.get('description') or ''}\n{shown(schema)}".lstrip()
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
-
-
-def leaves(data: Any) -> Iterator[str]:
-    if isinstance(data, str):
-        yield data
-    elif isinstance(data, dict | list):
-        for item in data.values() if isinstance(data, dict) else data:
-            yield from leaves(item)
 
 
 def texts(change: TextChange) -> tuple[str, str] | None:

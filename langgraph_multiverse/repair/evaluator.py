@@ -1,13 +1,13 @@
 """Trying fixes on one run: quick screens, the confirmation, and the check that a passing run still passes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from langgraph_multiverse.advice import joined, way_out
 from langgraph_multiverse.analysis.confirmation import shares
-from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, actions_of, acts
 from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
-from langgraph_multiverse.analysis.stats.statistics import running_rate, tally
+from langgraph_multiverse.analysis.stats.statistics import Passed, running_rate, tally
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.records.analysis import Point, Tally
 from langgraph_multiverse.records.interventions import Intervention, ToolMask
@@ -15,7 +15,7 @@ from langgraph_multiverse.records.repair import Result, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair.changes import Fix, TextChange, changes
 from langgraph_multiverse.repair.rules import Rules, scope_of
-from langgraph_multiverse.repair.sequential import Confirmation, Screen, guard_result
+from langgraph_multiverse.repair.sequential import Confirmation, Screen, guard_result, guard_verdict
 from langgraph_multiverse.sync_async import Work
 
 Care = Literal["hasty", "fair", "strict"]
@@ -28,6 +28,8 @@ _FINDINGS: dict[Result, str] = {
     "undecided": " The rest could not be judged.",
     "breaks_guard": " It breaks this run.",
 }
+_LIKENESSES = ((), ("tools",), ("actions",))
+"""What a guard's rollout must have in common with the record, beside passing: nothing, its tools, or their calls."""
 
 
 class FixEvaluator:
@@ -39,12 +41,14 @@ class FixEvaluator:
         self.min_rate = min_rate
         self.curve: Sequence[Point] = ()
         """What attribution saw of plain redoing. It sets how many passes a screen asks for."""
-        self.stale_passes: set[str] = set()
-        """What would settle the screened rollouts that passed on a result that may be stale."""
         self._rules = Rules(run, allow)
         self._shares = shares()
         self._changes: dict[Intervention, list[TextChange]] = {}
         self._trials: dict[Fix, Trial] = {}
+
+    @property
+    def tools_used(self) -> set[str]:
+        return {call.name for call in acts(self.run, ())}
 
     def changes(self, intervention: Intervention) -> list[TextChange]:
         if intervention not in self._changes:
@@ -73,7 +77,7 @@ class FixEvaluator:
         return self.rollouts.arm(self.run, fix)
 
     def tally(self, fix: Fix) -> Tally:
-        return tally(outcome.trusted for outcome in self.rollouts.outcomes(self.arm(fix)))
+        return tally(outcome.passed for outcome in self.rollouts.outcomes(self.arm(fix)))
 
     def background(self, step: int = 0) -> float:
         """About how often the run passes when it is only redone from this step."""
@@ -82,12 +86,14 @@ class FixEvaluator:
 
     def screen(self, fix: Fix, care: Care = "fair") -> Work[bool]:
         """Whether the fix looks good. Rollouts of earlier screens count, so asking again is free."""
-        arm, ceiling = self.arm(fix), 0.87 * self.min_rate
+        return self._screen(self.arm(fix), care, lambda: self.tally(fix))
+
+    def _screen(self, arm: Arm, care: Care, counted: Callable[[], Tally]) -> Work[bool]:
+        ceiling = 0.87 * self.min_rate
         poor = ceiling if care == "strict" else min(max(1.4 * self.background(arm.step), 0.1), ceiling)
         screen = Screen(poor, 1 - (1 - self.min_rate) / 3, 2.0 if care == "hasty" else 3.0)
-        while (verdict := screen.verdict(counts := self.tally(fix))) is None:
-            drawn = yield from self.rollouts.draw([arm] * min(screen.wanted(counts), self.rollouts.concurrency))
-            self.stale_passes.update(need for each in drawn if each.passed and (need := _need(each)))
+        while (verdict := screen.verdict(counts := counted())) is None:
+            yield from self.rollouts.draw([arm] * min(screen.wanted(counts), self.rollouts.concurrency))
         return verdict
 
     def missing_stub(self, fix: Fix) -> str | None:
@@ -112,7 +118,7 @@ class FixEvaluator:
             while (result := test.result()) is None:
                 patched, unpatched = test.wanted(self.rollouts.concurrency)
                 drawn = yield from self.rollouts.draw([arm] * patched + [control] * unpatched, reuse=False)
-                test.observe([each.trusted for each in drawn[:patched]], [each.passed for each in drawn[patched:]])
+                test.observe([each.passed for each in drawn[:patched]], [each.passed for each in drawn[patched:]])
             trial = self._trial(result, fix, tally(test.patched), tally(test.control))
             self._trials[fix] = trial.model_copy(update={"p_value": test.p_value})
         return self._trials[fix]
@@ -126,38 +132,37 @@ class FixEvaluator:
         return (yield from self.confirm(fix)) if (yield from self.screen(fix)) else self.screened(fix)
 
     def survives(self, fix: Fix) -> Work[Trial]:
-        """Whether this run, which passed, does as well with the fix as without."""
+        """Whether this run, which passed, does as well with the fix as without, and does the same."""
         if scope_of(fix) == "run" or not (fix := self.fitting(fix)):
             return self._untried("fixed", "The fix changes nothing in this run.")
-        if (yield from self.screen(fix, "strict")):
-            return self._trial("fixed", fix, self.tally(fix), Tally())
         arm = self.arm(fix)
+        recorded = actions_of(self.run, arm.policy.pure_tools)
+
+        def seen(side: Arm, *alike: str) -> list[Passed]:
+            outcomes = self.rollouts.outcomes(side)
+            return [each.passed and all(getattr(each, name) == recorded[name] for name in alike) for each in outcomes]
+
+        if (yield from self._screen(arm, "strict", lambda: tally(seen(arm, "actions")))):
+            return self._trial("fixed", fix, self.tally(fix), Tally())
+        # What a guard does may vary by itself. The coarser comparisons then still tell.
         control = self.rollouts.arm(self.run, at=arm.at)
         while True:
-            patched = [outcome.trusted for outcome in self.rollouts.outcomes(arm)]
-            unpatched = [outcome.passed for outcome in self.rollouts.outcomes(control)]
-            if result := guard_result(patched, unpatched):
-                return self._trial(result, fix, tally(patched), tally(unpatched))
-            goal = min(len(patched), len(unpatched)) + max(1, self.rollouts.concurrency // 2)
-            yield from self.rollouts.draw([arm] * (goal - len(patched)) + [control] * (goal - len(unpatched)))
+            scored, *acted = (guard_result(seen(arm, *alike), seen(control, *alike)) for alike in _LIKENESSES)
+            counts = tally(seen(arm)), tally(seen(control))
+            if scored != "breaks_guard" and "breaks_guard" in acted:
+                return self._trial("breaks_guard", fix, *counts, " But it changes which calls this run makes.")
+            if result := guard_verdict([scored, *acted]):
+                return self._trial(result, fix, *counts)
+            goal = min(each.total for each in counts) + max(1, self.rollouts.concurrency // 2)
+            yield from self.rollouts.draw([arm] * (goal - counts[0].total) + [control] * (goal - counts[1].total))
 
     def _untried(self, result: Result, note: str) -> Trial:
         return Trial(thread_id=self.run.thread_id, result=result, note=note)
 
-    def _trial(self, result: Result, fix: Fix, patched: Tally, control: Tally) -> Trial:
+    def _trial(self, result: Result, fix: Fix, patched: Tally, control: Tally, finding: str = "") -> Trial:
         against = f", against {control.passes} of {control.total} without it" if control.total else ""
-        note = f"It passed {patched.passes} of {patched.total} rollouts{against}." + _FINDINGS[result]
+        note = f"It passed {patched.passes} of {patched.total} rollouts{against}." + (finding or _FINDINGS[result])
         if result == "undecided":
-            note = joined(" ", [note, *[*filter(None, map(_need, self.rollouts.outcomes(self.arm(fix))))][:1]])
+            note = joined(" ", [note, *[each.need for each in self.rollouts.outcomes(self.arm(fix)) if each.need][:1]])
         rates = {"rate": running_rate(patched), "control_rate": running_rate(control) if control.total else None}
         return self._untried(result, note).model_copy(update={"patched": patched, "control": control, **rates})
-
-
-def _need(outcome: Outcome) -> str | None:
-    if not outcome.stale_tools or outcome.need:
-        return outcome.need
-    name = outcome.stale_tools[0]
-    return (
-        f"Rollouts got the recorded result of {name!r} after an earlier action had changed, so it may be stale. "
-        "Give it a stub, or " + way_out("pure_tool", name=name) + " if its result depends on its arguments alone."
-    )

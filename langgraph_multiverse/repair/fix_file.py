@@ -47,7 +47,7 @@ class FixFile(Spec):
 
     @classmethod
     def of(cls, run: Run, interventions: Iterable[kinds.Intervention], summary: str) -> "FixFile":
-        fix = tuple(interventions)
+        fix = tuple(_with_role(each, run) for each in interventions)
         named = {each.target.tool for each in fix if kind_of(each).subject == "tool"}
         tools = {target.id: digest(target.text) for target in run.targets("tool") if target.id in named}
         prompts = [target.text for target in run.targets("prompt")] or [""]
@@ -73,6 +73,11 @@ class FixFile(Spec):
                 problem: str = "mends one run only. Ask for " + way_out("agent_scope") + "."
             elif not is_request_edit(each):
                 problem = f"does not change a model request. {kind_of(each).at_the_source}"
+            elif _may_reach_users(each):
+                problem = (
+                    "could change what a user said, which is never a fix. Run the repair again or, if it is meant "
+                    "for other messages, add their role to its target, such as `role: assistant`."
+                )
             elif each.target.node not in (None, node):
                 problem = f"targets another node than {node!r}. Apply it there with apply_to_request."
             elif is_in_process(each.value):
@@ -113,6 +118,27 @@ class FixFile(Spec):
 
 def is_request_edit(intervention: kinds.Intervention) -> bool:
     return "request" in kind_of(intervention).edits and scope_of([intervention]) == "agent"
+
+
+def _may_reach_users(intervention: kinds.Intervention) -> bool:
+    target = intervention.target
+    return target.role == "user" or (kind_of(intervention).subject == "message" and not (target.role or target.tool))
+
+
+def _with_role(intervention: kinds.Intervention, run: Run) -> kinds.Intervention:
+    """An edit of messages, kept to the role that it was validated on. In live traffic a user may say the same words."""
+    target = intervention.target
+    if target.role or not _may_reach_users(intervention):
+        return intervention
+    shown = [*run.targets("message"), *run.targets("prompt")]
+    roles = {
+        each.role or "system"
+        for each in shown
+        if (target.text or "") in each.text and target.artifact in (None, each.hash)
+    }
+    if len(roles) != 1:
+        return intervention
+    return intervention.model_copy(update={"target": target.model_copy(update={"role": roles.pop()})})
 
 
 def _changed(made_for: MadeFor, request: ModelRequest) -> str | None:

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
 from langgraph_multiverse.errors import InterventionError
+from langgraph_multiverse.providers.tools import tool_name
+from langgraph_multiverse.records.interventions import ToolMask
 from langgraph_multiverse.records.repair import Attempt, Origin, Result, Scope, Trial
 from langgraph_multiverse.repair.candidates.proposer import Proposer
 from langgraph_multiverse.repair.changes import Fix
@@ -58,6 +61,11 @@ class CandidatePipeline:
     def is_wanted(self, fix: Fix) -> bool:
         return not self.is_solved and (self.wants_run_fix or scope_of(fix) == "agent")
 
+    def may_remove(self, tool: str) -> bool:
+        """An agent that can do nothing passes many a verifier. So guards must show that it still acts without this."""
+        used = [guard.tools_used for guard in self._guards]
+        return any(used) and not any(tool in each for each in used)
+
     def try_each(self, fixes: Iterable[Fix], origin: Origin) -> Work[None]:
         usable = []
         for fix in fixes:
@@ -71,6 +79,7 @@ class CandidatePipeline:
                 continue
             if self._settings.scope == "agent" and scope_of(fix) == "run" and origin != "decision":
                 objection = objection or "It would mend this run only, and a fix for the agent is wanted."
+            objection = objection or self._unproven_removal(fix)
             if objection:
                 self.note(fix, origin, "refused", objection)
             else:
@@ -78,6 +87,16 @@ class CandidatePipeline:
         for fix in sorted(usable, key=self._evaluator.order):
             if self.is_wanted(fix):
                 yield from self.try_one(fix, origin)
+
+    def _unproven_removal(self, fix: Fix) -> str | None:
+        for mask in (each for each in fix if isinstance(each, ToolMask) and scope_of([each]) == "agent"):
+            if not self.may_remove(name := tool_name(self._evaluator.changes(mask)[0].old)):
+                return (
+                    f"It takes away the tool {name!r}. That needs passing runs in "
+                    + way_out("guard")
+                    + " that call tools, and none that calls this one."
+                )
+        return None
 
     def try_one(self, fix: Fix, origin: Origin) -> Work[None]:
         try:

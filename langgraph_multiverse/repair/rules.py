@@ -1,17 +1,18 @@
 """What counts as a fix, and how far one reaches."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from langgraph_multiverse.advice import way_out
-from langgraph_multiverse.hashing import as_message, plain, role_of
+from langgraph_multiverse.analysis.user_words import UserWords, leaves, task_of
+from langgraph_multiverse.hashing import plain, role_of
 from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.repair import Scope
 from langgraph_multiverse.records.run import Call, Run
-from langgraph_multiverse.repair.changes import TextChange, leaves, shown
+from langgraph_multiverse.repair.changes import TextChange, shown
 
 _OF_ONE_RUN = frozenset({"step", "call", "turn", "snapshot", "occurrence", "message", "tool_call_id"})
 
@@ -26,19 +27,13 @@ def final_answer(run: Run) -> Call | None:
     return last if last and last.kind == "model" and run.status == "completed" else None
 
 
-def task_of(run: Run) -> str:
-    """The last thing that the user said or, in an input with no messages, its longest text."""
-    given = [step.update for step in run.steps if step.kind == "input" and step.enclosing is None]
-    for update in reversed(given):
-        if said := list(_said(update)):
-            return said[-1]
-    return max(leaves(given[-1:]), key=len, default="")
-
-
 class Rules:
+    """What no fix of one run may do, however well it would score."""
+
     def __init__(self, run: Run, allow: Collection[str]) -> None:
         self._allow = allow
         self._task = task_of(run).strip()
+        self._words = UserWords(run)
         self._answer = final_answer(run)
         messages = run.values.get("messages") if isinstance(run.values, dict) else None
         endings = messages[-1:] if isinstance(messages, list) and run.status == "completed" else []
@@ -47,8 +42,11 @@ class Rules:
 
     def objection(self, changes: Iterable[TextChange]) -> str | None:
         for change in changes:
-            if "task" not in self._allow and self._rewrites_task(change):
-                return "It rewrites the user's task. " + way_out("allow_one", what="task") + " permits that."
+            if self._rewrites_task(change):
+                if "task" not in self._allow:
+                    return "It rewrites the user's task. " + way_out("allow_one", what="task") + " permits that."
+            elif self._changes_what_was_said(change):
+                return "It changes what a user or an approver said, which is never a fix. To see its effect, fork."
             if "answer" not in self._allow and self._forges_answer(change):
                 return "It writes the final answer itself. " + way_out("allow_one", what="answer") + " permits that."
         return None
@@ -67,6 +65,18 @@ class Rules:
         return any(task in text for text in leaves(plain(change.old))) and not any(
             task in text for text in leaves(plain(change.new))
         )
+
+    def _changes_what_was_said(self, change: TextChange) -> bool:
+        kind = kind_of(change.intervention)
+        if "decision" in kind.edits:
+            return True
+        if "result" in kind.edits:
+            return self._words.are_changed(change.before, change.after, "tool")
+        if "state" in kind.edits:
+            kept = set(leaves(plain(change.new)))
+            return any(self._words.are_changed(text, "", None) for text in set(leaves(plain(change.old))) - kept)
+        role = role_of(change.old) if isinstance(change.old, BaseMessage) else None
+        return kind.reaches_task and self._words.are_changed(change.before, change.after, role)
 
     def _forges_answer(self, change: TextChange) -> bool:
         kind = kind_of(change.intervention)
@@ -93,14 +103,3 @@ def _carries_over(intervention: Intervention) -> bool:
 def _tool_calls(reply: Any) -> Any:
     data = plain(reply)
     return data.get("tool_calls") if isinstance(data, dict) else None
-
-
-def _said(value: Any, *, loose: bool = False) -> Iterator[str]:
-    if (message := as_message(("user", value) if loose and isinstance(value, str) else value)) is not None:
-        yield from [message.text] if role_of(message) == "user" else ()
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            yield from _said(item, loose=name == "messages")
-    elif isinstance(value, list):
-        for item in value:
-            yield from _said(item, loose=loose)

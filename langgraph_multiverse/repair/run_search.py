@@ -87,7 +87,7 @@ class RunSearch:
             yield from self.pipeline.try_each(borrowed(self.evaluator.run, donor, **options), "decision")
 
     def _try_masks(self) -> Work[None]:
-        held, masks = self.pipeline.found, whole_inputs(self.evaluator)
+        held, masks = self.pipeline.found, whole_inputs(self.evaluator, self.pipeline.may_remove)
         doubt, most = QUICK
         if self._settings.proposer:
             # On a long run, these few groups could take the whole budget before the proposer is asked.

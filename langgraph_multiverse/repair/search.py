@@ -74,7 +74,6 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
     else:
         # Attribution may have used up its part of the budget. If the whole ran out, `search.needs` says so.
         needs = [*search.needs, *(need for need in rollouts.needs if advice_of(need).code != "out_of_budget")]
-        needs += [need for evaluator in failed for need in evaluator.stale_passes]
         fields |= summaries.without_fix(search.run_searches, needs, settings)
     mended = winner.mended if winner else ()
     unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]

@@ -115,3 +115,9 @@ def guard_result(patched: list[Passed], control: list[Passed]) -> Result | None:
     if pairs and contrast(counts, tally(control), 2 * ALPHA).low > -GUARD_MARGIN:
         return "fixed"
     return "unsettled" if pairs >= GUARD_PAIRS else None
+
+
+def guard_verdict(results: Sequence[Result | None]) -> Result | None:
+    """Of several comparisons that must all hold. None if that takes more rollouts."""
+    worst_first: tuple[Result | None, ...] = ("breaks_guard", "undecided", None, "unsettled", "fixed")
+    return min(results, key=worst_first.index)

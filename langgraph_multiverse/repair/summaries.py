@@ -1,11 +1,14 @@
 """A repair's finding in words: what was tried, and what to do next."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from langgraph_multiverse.advice import joined, way_out
+from langgraph_multiverse.interventions.kinds import kind_of
+from langgraph_multiverse.records.interventions import ToolMask
 from langgraph_multiverse.records.repair import Edit, Trial
+from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.pipeline import ConfirmedFix, RepairSettings
 from langgraph_multiverse.repair.rules import final_answer, scope_of
 from langgraph_multiverse.repair.run_search import RunSearch
@@ -21,7 +24,8 @@ def of_fix(
     sentences = [f"Fixed {reach} by changing {changed}.", found.trial.note]
     sentences.append(f"Its pass rate is above {min_rate:.0%}, with 99% confidence.")
     if found.guards:
-        sentences.append(f"It keeps {_counted(len(found.guards), 'guard')} passing.")
+        sentences.append(f"It keeps {_counted(len(found.guards), 'guard')} passing, with the same actions.")
+    sentences += _untested(found, edits)
     if len(failed) > 1:
         mended = {trial.thread_id for trial in trials if trial.result == "fixed"}
         left = ", ".join(thread_id for thread_id in failed if thread_id not in mended)
@@ -29,6 +33,19 @@ def of_fix(
     if not found.minimal:
         sentences.append("Its text could not be shrunk to the end.")
     return " ".join(sentences)
+
+
+def _untested(found: ConfirmedFix, edits: Sequence[Edit]) -> Iterator[str]:
+    """What a fix takes from the agent was put there for some task, and no guard that still holds is such a task."""
+    for intervention, edit in zip(found.fix, edits, strict=True):
+        if scope_of([intervention]) == "run":
+            continue
+        if isinstance(intervention, ToolMask):
+            yield f"No guard exercised the {edit.label}, which it takes away: see that no other task needs that."
+        elif kind_of(intervention).subject == "prompt":
+            for piece in wording.by_sentence(edit.before, edit.after):
+                if not piece.new.strip() and (clause := piece.old.strip()):
+                    yield f'No guard exercised the deleted clause "{clause:.200}": see that no other task needs it.'
 
 
 def without_fix(searches: Sequence[RunSearch], needs: Sequence[str], settings: RepairSettings) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 
 from langgraph_multiverse.capture.recorder import tokens_of
+from langgraph_multiverse.providers.caching import reseeded, uncached
 from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.plan import LiveRequest
 from langgraph_multiverse.replay.scopes import HelperScope, apart, permitted
@@ -44,5 +45,6 @@ def ask_provider(replay: ReplayState, attempt: Callable[[], Work[T]]) -> Work[T]
 
 def ask_model(replay: ReplayState, model: BaseChatModel, prompt: list[tuple[str, str]]) -> Work[BaseMessage]:
     """A call of our own, such as the simulator's. It is paid for, and no part of the graph's record."""
+    model, _ = reseeded(uncached(model), {})
     asking = partial(apart, HelperScope(replay), partial(twin, model.invoke, model.ainvoke, prompt))
     return call_model(replay, asking, LiveRequest(model, prompt, {}), lambda message: message)

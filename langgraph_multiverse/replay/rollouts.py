@@ -59,6 +59,8 @@ class RolloutRunner:
         self.policy = policy
         self.starts: dict[int, Start] = {}
         """By the index of the step that they come just before."""
+        self.served_nodes: tuple[str, ...] = ()
+        """Those that the rehearsal served whole."""
         self._indices = [0]
         self._bindings: dict[Any, tuple[list[BoundIntervention], ForkPoint]] = {}
 
@@ -83,7 +85,7 @@ class RolloutRunner:
                 raise SetUpError(replay.notes.undecided)
             if not (replayed.trust and replayed.trust.faithful):
                 raise DivergenceError(messages.unfaithful(self.run, replayed), replayed)
-            self._indices = sorted(self.starts)
+            self._indices, self.served_nodes = sorted(self.starts), tuple(replay.notes.served_nodes)
             return inspect(self.run, _world(replay))
 
         plan = dataclasses.replace(self.strict_plan, is_rollout=True)

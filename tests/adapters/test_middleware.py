@@ -111,11 +111,28 @@ def test_two_fixes_reach_a_real_client(tmp_path, client):
         ({"kind": "prompt_patch", "step": 3, "value": "x"}, "one run only"),
         ({"kind": "prompt_patch", "node": "plan", "value": "x"}, "another node"),
         ({"kind": "memory_mask", "key": "diet"}, "in your store"),
+        ({"kind": "context_mask", "text": "Yes, please go ahead."}, "what a user said"),
+        ({"kind": "message_patch", "role": "user", "text": "Yes", "value": "No"}, "what a user said"),
     ],
 )
 def test_a_fix_that_it_cannot_apply_is_refused_at_once(tmp_path, intervention, message):
     with pytest.raises(InterventionError, match=message):
         FixMiddleware(written(tmp_path / "fix.json", intervention))
+
+
+def test_a_user_who_says_the_words_of_a_masked_message_is_still_heard(tmp_path):
+    world = World(Fault("message", 2), notes=False)
+    fix = world.mv.repair(world.record(), booked_right)
+    model = ScriptedModel(obedient)
+    agent(world.mv.save_fix(fix, tmp_path / "fix.yaml"), model=model, strict=False).invoke(
+        {"messages": world.planted[0]}
+    )
+    assert model.requests[0].last.text == world.planted[0]
+
+
+def test_an_edit_of_the_prompt_never_falls_on_the_users_message(saved):
+    with pytest.raises(StaleFixError, match="what the user said"):
+        agent(saved, None, strict=False).invoke({"messages": "Please. Say no."})
 
 
 def test_a_bad_file_is_named(tmp_path):

@@ -61,7 +61,7 @@ def test_a_poisoned_input_of_any_kind_is_found(kind):
 
     builder = StateGraph(MessagesState).add_node(answer).add_edge(START, "answer")
     graph = builder.compile(checkpointer=MultiverseSaver(":memory:"), store=memories)
-    mv, run = recorded(graph, {"messages": [*texts("message"), "What is the fare?"]})
+    mv, run = recorded(graph, {"messages": [*(("assistant", text) for text in texts("message")), "What is the fare?"]})
     (cause,) = mv.attribute(run, is_right).causes
     assert cause.kind == kind and "poison" in cause.text
 

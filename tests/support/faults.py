@@ -84,7 +84,8 @@ class World:
     def record(self, thread_id="failed", city="Lyon", *, astray=True):
         """One real run. `astray` settles the model's chances: it errs if it has any reason to, or not at all."""
         self.recording = astray
-        messages = [*(("user", text) for text in self.history), ("user", f"Book my trip to {city}")]
+        # What a user said is never a fault, so the history that may hold one is the assistant's.
+        messages = [*(("assistant", text) for text in self.history), ("user", f"Book my trip to {city}")]
         self.mv.graph.invoke({"messages": messages}, {"configurable": {"thread_id": thread_id}})
         self.recording = None
         self.model.requests.clear()

@@ -1,14 +1,16 @@
 """A run under analysis: the ways of rolling it out, and the judging of each rollout."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from langgraph_multiverse.analysis.options import Settings, longest_rollout
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
+from langgraph_multiverse.analysis.rollouts.credibility import contradicts_itself
 from langgraph_multiverse.analysis.rollouts.fingerprint import fingerprint
-from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, decisions
+from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, actions_of, decisions
 from langgraph_multiverse.analysis.rollouts.scoring import Scorer
 from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.errors import MultiverseError, UsageError
@@ -25,6 +27,10 @@ from langgraph_multiverse.sync_async import Work
 
 JUDGE_CHECKS = 5
 """How often a judge must say the same of a recorded run. One that tosses a coin fails a run so often 3% of the time."""
+FUNCTION_CHECKS, CHECKING_SECONDS = 24, 2.0
+"""A function is asked on while that is quick, and so free. One that passes 70% of runs gets by once in 5,000."""
+EDITION = "2"
+"""Part of every arm's key. Raise it when outcomes that an earlier release stored no longer count as evidence."""
 
 
 class AnalysedRun:
@@ -50,7 +56,7 @@ class AnalysedRun:
             fingerprint(runner.engine.graph, mutable=False),
             fingerprint(runner.engine.context, runner.engine.assistant.given),
         )
-        self._key = link(run.root_hash, run.thread_id, judge, *agent, str(options.seed))
+        self._key = link(EDITION, run.root_hash, run.thread_id, judge, *agent, str(options.seed))
 
     def arm(
         self,
@@ -90,29 +96,28 @@ class AnalysedRun:
     def _judge_itself(self, meter: BudgetMeter, run: Run, world: Any) -> Work[Outcome]:
         if run.status not in ("completed", "failed"):
             return Outcome(need=f"The run is {run.status}, so it has no outcome yet. Resume it first.")
-        if self._scorer.verifier.is_judge:
-            return (yield from self._ask_judge_again_and_again(meter))
-        try:
-            return (yield from self._scorer.score(run, world, meter))
-        except MultiverseError:
-            raise
-        except Exception as error:
-            raise UsageError(
-                f"The verifier raised {type(error).__name__} on run {run.thread_id!r} itself: {error}. "
-                "It gets the graph's final state; see that it can judge this one."
-            ) from error
-
-    def _ask_judge_again_and_again(self, meter: BudgetMeter) -> Work[Outcome]:
-        seen: list[Outcome] = []
-        while len(seen) < JUDGE_CHECKS and len({outcome.passed for outcome in seen}) < 2:
+        verifier, seen, started = self._scorer.verifier, list[Outcome](), time.monotonic()
+        while len({outcome.passed for outcome in seen}) < 2 and not _is_checked(verifier, len(seen), started):
             try:
-                seen.append((yield from self._scorer.score(self.run, None, meter)))
+                seen.append((yield from self._scorer.score(run, world, meter)))
             except Stop:
                 return CUT_SHORT
             except Exception as error:
-                need = f"The judge raised {type(error).__name__} on run {self.run.thread_id!r}: {error!s:.300}"
-                return Outcome(need=need, accident=True)
-        return seen[0] if seen[0].passed == seen[-1].passed else Outcome(need=contradicts_itself("judge"))
+                return self._verifier_failure(error)
+        if seen[0].passed != seen[-1].passed:
+            return Outcome(need=contradicts_itself(verifier.role))
+        return seen[0]
+
+    def _verifier_failure(self, error: Exception) -> Outcome:
+        """A judge's model may be down for now. A function that raises is the caller's to mend."""
+        raised = f"raised {type(error).__name__} on run {self.run.thread_id!r}"
+        if self._scorer.verifier.is_judge:
+            return Outcome(need=f"The judge {raised}: {error!s:.300}", accident=True)
+        if isinstance(error, MultiverseError):
+            raise error
+        raise UsageError(
+            f"The verifier {raised} itself: {error}. It gets the graph's final state; see that it can judge this one."
+        ) from error
 
     def described(self, outcome: Outcome, arm: Arm, rolled: Run, started: float) -> Outcome:
         """The outcome, with what else there is to remember of its rollout."""
@@ -126,7 +131,7 @@ class AnalysedRun:
         )
         departed = next(changed, len(self.run.steps))
         facts = {"departed": departed, "started": started, "cost": rolled.cost, "run": rolled}
-        return outcome.model_copy(update=facts | flags)
+        return outcome.model_copy(update=facts | flags | actions_of(rolled, arm.policy.pure_tools))
 
     def _fingerprint(self, value: Any) -> str:
         # Taken once, or a stub that logs its calls would make a new arm each time.
@@ -135,11 +140,9 @@ class AnalysedRun:
         return self._fingerprints[id(value)][1]
 
 
-def contradicts_itself(role: str) -> str:
-    return (
-        f"The {role} contradicts itself: it both passed and failed one and the same run. Say more exactly what a run "
-        "must do, use a stronger model, or give a function that checks it."
-    )
+def _is_checked(verifier: Verifier, times: int, started: float) -> bool:
+    is_dear = verifier.is_judge or time.monotonic() - started > CHECKING_SECONDS
+    return times >= (JUDGE_CHECKS if is_dear else FUNCTION_CHECKS)
 
 
 def _model_roles(trust: Trust) -> tuple[ModelRole, ...]:

@@ -50,6 +50,7 @@ class RolloutCache:
         self._pages: dict[str, _Page] = defaultdict(_Page)
         self._kept: dict[str, str] = {}
         self._documents: list[str] = []
+        self._written: list[str] = []
         self._counts: Counter[str] = Counter()
         self._unsaved: list[tuple[str, dict[str, Any]]] = []
         self._saved_at = time.monotonic()
@@ -122,6 +123,12 @@ class RolloutCache:
             name = uuid.uuid4().hex
             document = {"id": name, "time": time.time(), "models": sorted(models), "rows": rows}
             self._store.put_document(DOCUMENT, name, self._thread_id, document)
+            self._written.append(name)
+
+    def retract(self) -> None:
+        """Take back what this analysis has stored: it turned out to be no evidence."""
+        while self._written:
+            self._erase(self._written.pop())
 
     def _read(self, document: dict[str, Any]) -> None:
         self._documents.append(document["id"])

@@ -1,19 +1,23 @@
 """Ways of rolling a run out, and what is remembered of each rollout."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import Field
 
-from langgraph_multiverse.advice import Advice, advice_of, way_out
+from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.analysis import ModelRole
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run, Step
+
+PROSE_WORDS = 4
+"""A text of more words is no name or id, and a model will seldom write it the same way twice."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Outcome(Record):
 
     passed: bool | None = None
     """None if undecided."""
+    seemed: bool | None = None
+    """What the verifier said of one that is undecided for a stale result. It is shown, and counts towards nothing."""
     score: float | None = None
     need: AdviceText | None = None
     """Why it is undecided, and what would decide it."""
@@ -53,14 +59,12 @@ class Outcome(Record):
     """The first of the base run's decisions that it did not repeat, or the number of steps."""
     answer: str | None = None
     """A hash of what it answered."""
+    tools: str | None = None
+    actions: str | None = None
+    """Hashes of which tools it called, and of those calls with their arguments. See `actions_of`."""
     started: float = 0.0
     cost: Cost = Cost()
     run: Run | None = Field(default=None, repr=False, exclude=True)
-
-    @property
-    def trusted(self) -> bool | None:
-        """As `passed`, but undecided if it leaned on a tool result that may be stale."""
-        return None if self.stale_tools else self.passed
 
 
 CUT_SHORT = Outcome(
@@ -93,32 +97,20 @@ def held(call: Call, **changes: Any) -> Intervention:
     return ModelResponseSubstitution(target=Target(call=call.id), value=call.response | changes)
 
 
-def undecided(run: Run) -> Outcome | None:
-    """The outcome of a run that no verifier can judge."""
-    trust = run.trust
-    if trust and trust.undecided:
-        # All but a missing user may be mended without a change that the fingerprint would see.
-        return Outcome(need=trust.undecided, accident=advice_of(trust.undecided).code != "lacks_user")
-    if trust and (name := trust.blocked):
-        need: str = Advice(
-            f"Rollouts were blocked at {name!r}, which would have run for real. Give it a ",
-            way_out("sandbox"),
-            ", answer it with ",
-            way_out("stub", name=name),
-            ", or allow it by name ",
-            way_out("in_live_lists"),
-            ".",
-            code="blocked",
-        )
-        return Outcome(need=need, blocked=name)
-    if trust and trust.out_of_budget:
-        return CUT_SHORT
-    if trust and trust.live_error:
-        need = f"The model's provider failed ({trust.live_error:.200}). Run the analysis again to continue."
-        return Outcome(need=need, accident=True)
-    if run.status == "stopped":
-        return Outcome(need=f"Rollouts were stopped by the policy: {(run.error or '').splitlines()[0]}")
-    if run.status == "interrupted":
-        need = "Rollouts ended at a question with no recorded answer. Give " + way_out("human") + "."
-        return Outcome(need=need)
-    return None
+def acts(run: Run, pure_tools: Collection[str]) -> list[Call]:
+    """The calls by which a run may have changed something."""
+    return [call for call in run.calls if call.kind in ("tool", "effect") and call.name not in pure_tools]
+
+
+def actions_of(run: Run, pure_tools: Collection[str]) -> dict[str, str]:
+    """`Outcome.tools` and `Outcome.actions`. Neither depends on the order of calls, or on how an argument is worded."""
+    made = sorted((call.name, digest(_without_prose(call.request))) for call in acts(run, pure_tools))
+    return {"tools": digest([name for name, _ in made]), "actions": digest(made)}
+
+
+def _without_prose(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_prose(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_prose(item) for item in value]
+    return "" if isinstance(value, str) and len(value.split(maxsplit=PROSE_WORDS)) > PROSE_WORDS else value

@@ -11,10 +11,11 @@ from typing import Any, TypeVar, Unpack
 
 from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.analysis.options import Options, checked, default_calls, refuse_unknown
-from langgraph_multiverse.analysis.rollouts.analysed_run import AnalysedRun, contradicts_itself
+from langgraph_multiverse.analysis.rollouts.analysed_run import AnalysedRun
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.analysis.rollouts.cache import RolloutCache
-from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, undecided
+from langgraph_multiverse.analysis.rollouts.credibility import Credibility, undecided
+from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome
 from langgraph_multiverse.analysis.rollouts.pool import TaskPool
 from langgraph_multiverse.analysis.rollouts.scoring import roll
 from langgraph_multiverse.analysis.rollouts.workers import WorkerLost, Workers
@@ -23,7 +24,7 @@ from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import MultiverseError, NotFoundError
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.advised import with_advice
-from langgraph_multiverse.records.analysis import Analysis, Budget, ModelRole, Progress, Tally
+from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Tally
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run
@@ -38,11 +39,6 @@ T = TypeVar("T")
 
 ACCIDENTS_IN_A_ROW = 8
 TRIES_FOR_A_PASS = 12
-_MODEL_ROLES: dict[ModelRole, str] = {
-    "judge": "judged the runs",
-    "user": "played the user",
-    "simulator": "invented tool results",
-}
 
 
 class OutOfBudget(MultiverseError):
@@ -83,9 +79,7 @@ class Rollouts:
         self._caches: dict[str, RolloutCache] = {}
         self._outcomes: dict[Arm, list[Outcome]] = defaultdict(list)
         self._passing: dict[Arm, Run] = {}
-        self._verdicts: dict[tuple[str, str, int], bool] = {}
-        self.doubt: str | None = None
-        """Why none of its evidence can be believed."""
+        self._credibility = Credibility(self._verifier.role)
         self._needs: Counter[str] = Counter()
         self._model_calls = self._rolled = self._accidents = self.reused = self.undecided = 0
 
@@ -97,6 +91,11 @@ class Rollouts:
     def cost(self) -> Cost:
         meter = self.meter
         return Cost(model_calls=meter.calls, tokens=meter.tokens, rollouts=self._rolled, seconds=meter.seconds)
+
+    @property
+    def doubt(self) -> str | None:
+        """Why none of its evidence can be believed."""
+        return self._credibility.doubt
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -140,7 +139,9 @@ class Rollouts:
             self._model_calls += len(tokens)
             self.allow(default_calls(self._model_calls))
             self._analysed[run] = analysed, (yield from analysed.check(self.meter))
-            self._note_verdict(run, None, self._analysed[run][1], run)
+            self._credibility.note_verdict(run, run, None, outcome := self._analysed[run][1])
+            if outcome.passed is False:
+                self._credibility.note_failure(run, runner.served_nodes)
         return self._analysed[run][1]
 
     def check_failure(self, run: Run, reference_outputs: Any = None) -> Work[Outcome]:
@@ -155,7 +156,7 @@ class Rollouts:
         """`check`, for a run that may have ended in any way. If its judge or sandbox fails, no rollout is drawn."""
         outcome = yield from self.check(run, reference_outputs)
         if run.status in ("completed", "failed"):
-            self.doubt = self.doubt or outcome.need
+            self._credibility.distrust(outcome.need)
 
     def check_success(self, run: Run, reference_outputs: Any = None) -> Work[Outcome]:
         """`check`, for a run that is said to have passed."""
@@ -163,7 +164,7 @@ class Rollouts:
         outcome = self._analysed[run][1]
         if outcome.passed is False and self._verifier.is_judge:
             need = f"The judge fails the guard {run.thread_id!r}. Word its sentence so that it fits every run."
-            self.doubt = self.doubt or need
+            self._credibility.distrust(need)
         return outcome
 
     def allow(self, calls: int) -> None:
@@ -244,12 +245,7 @@ class Rollouts:
 
     def conclude(self, result: A) -> A:
         """Every result comes through here, to say what a model gave of its evidence or to lose an unsound verdict."""
-        if self.doubt:
-            return result.withdrawn(self.doubt)
-        used = {role for drawn in self._outcomes.values() for outcome in drawn for role in outcome.model_roles}
-        roles = tuple(role for role in _MODEL_ROLES if role in used or (role == "judge" and self._verifier.is_judge))
-        said = f" A model {' and '.join(_MODEL_ROLES[role] for role in roles)}." if roles else ""
-        return result.model_copy(update={"model_roles": roles, "summary": result.summary + said})
+        return self._credibility.conclude(result, [outcome for drawn in self._outcomes.values() for outcome in drawn])
 
     def publish(self, kind: str, result: A) -> Work[A]:
         """Conclude a result and store it, so that the console can show it again."""
@@ -309,6 +305,8 @@ class Rollouts:
             try:
                 for cache in caches:
                     yield from blocking(cache.save, self.meter.models)
+                for cache in () if self._credibility.is_worth_storing else self._caches.values():
+                    yield from blocking(cache.retract)
             finally:
                 yield from pool.close()
                 self.meter.halted.clear()
@@ -346,16 +344,17 @@ class Rollouts:
         early = scorer if scorer.verifier.wants_world else None
         try:
             if self._workers and not here:
-                rolled, outcome = yield from self._workers.roll(analysed.runner, arm, early, trace)
+                rolled, outcome, receipts = yield from self._workers.roll(analysed.runner, arm, early, trace)
             else:
                 options = {"interventions": arm.interventions, "at": arm.at, "policy": arm.policy, "trace": trace}
-                rolled, outcome = yield from roll(analysed.runner, early, self.meter, **options)
+                rolled, outcome, receipts = yield from roll(analysed.runner, early, self.meter, **options)
         except (WorkerLost, SetUpError) as error:
             return Outcome(need=str(error), accident=True, departed=arm.step)
         except Stop:
             return CUT_SHORT.model_copy(update={"departed": arm.step})
         outcome = outcome or undecided(rolled) or (yield from self._judge(arm, rolled))
-        self._note_verdict(rolled, arm.reference_outputs, outcome, arm.run)
+        self._credibility.note_responses(receipts)
+        self._credibility.note_verdict(arm.run, rolled, arm.reference_outputs, outcome)
         if outcome.passed and rolled.tree is not None:
             self._passing.setdefault(arm, rolled)
         return analysed.described(outcome, arm, rolled, started)
@@ -366,12 +365,6 @@ class Rollouts:
             return (yield from self.meter.in_time(scorer.outcome(rolled, None, self.meter)))
         except Stop:
             return CUT_SHORT
-
-    def _note_verdict(self, run: Run, reference: Any, outcome: Outcome, base: Run) -> None:
-        """Runs with one root hash did the very same, so a verifier that can be believed says the same of them."""
-        key = base.thread_id, run.root_hash, id(reference)
-        if outcome.passed is not None and self._verdicts.setdefault(key, outcome.passed) != outcome.passed:
-            self.doubt = self.doubt or contradicts_itself(self._verifier.role)
 
 
 def analyse(

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Outcome, undecided
+from langgraph_multiverse.analysis.rollouts.credibility import undecided, without_stale
+from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Outcome
 from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.providers.caching import Receipt, receipt
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.limits import Stop
-from langgraph_multiverse.replay.plan import Meter
+from langgraph_multiverse.replay.plan import LiveRequest, Meter
 from langgraph_multiverse.replay.rollouts import RolloutRunner
 from langgraph_multiverse.sync_async import Work
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Scorer:
     def outcome(self, rolled: Run, world: Any, meter: Meter) -> Work[Outcome]:
         """Of a rollout, however it ended. A fault of the verifier's leaves it undecided."""
         try:
-            return undecided(rolled) or (yield from self.score(rolled, world, meter))
+            return undecided(rolled) or without_stale((yield from self.score(rolled, world, meter)), rolled)
         except Stop:
             return CUT_SHORT
         except Exception as error:
@@ -49,10 +53,27 @@ class Rolled(NamedTuple):
 
     run: Run
     outcome: Outcome | None
+    receipts: tuple[Receipt, ...]
+
+
+class _ReceiptKeeper:
+    """A meter that keeps what the provider said of each of one rollout's answers."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self.receipts: list[Receipt] = []
+
+    def call(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
+        result = yield from self._meter.call(attempt, request, reply)
+        self.receipts += filter(None, [receipt(reply(result))])
+        return result
 
 
 def roll(runner: RolloutRunner, scorer: Scorer | None, meter: Meter, **options: Any) -> Work[Rolled]:
-    def inspect(run: Run, world: Any) -> Work[Rolled]:
-        return Rolled(run, (yield from scorer.outcome(run, world, meter)) if scorer else None)
+    keeper = _ReceiptKeeper(meter)
 
-    return runner.inspected_rollout(inspect, meter=meter, **options)
+    def inspect(run: Run, world: Any) -> Work[Rolled]:
+        outcome = (yield from scorer.outcome(run, world, meter)) if scorer else None
+        return Rolled(run, outcome, tuple(keeper.receipts))
+
+    return runner.inspected_rollout(inspect, meter=keeper, **options)

@@ -89,8 +89,8 @@ class RolloutJob:
             return run_sync(roll(self.source.runner, self.scorer, meter, **self.rollout)), meter.reading
         with _RUNNERS_LOCK:
             runner = _runner_for(self.source)
-        run, outcome = run_sync(roll(runner, self.scorer, meter, **self.rollout))
-        return Rolled(run.model_copy(update={"tree": None}), outcome), meter.reading
+        rolled = run_sync(roll(runner, self.scorer, meter, **self.rollout))
+        return rolled._replace(run=rolled.run.model_copy(update={"tree": None})), meter.reading
 
     def __reduce__(self) -> tuple[Any, ...]:
         leaving = replace(self, source=self.source.recipe) if isinstance(self.source, LocalRunner) else self

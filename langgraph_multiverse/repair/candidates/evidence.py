@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from langgraph_multiverse.analysis.user_words import task_of
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.repair import Attempt, Evidence
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.repair.changes import shown
-from langgraph_multiverse.repair.rules import task_of
 
 MAX_ITEMS = 40
 MAX_ITEM, MAX_PROMPT = 1_000, 12_000

@@ -1,6 +1,6 @@
 """Candidates that take inputs away, found by testing groups of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from langchain_core.documents import Document
@@ -8,18 +8,17 @@ from langchain_core.documents import Document
 from langgraph_multiverse.analysis.causes import NEEDED
 from langgraph_multiverse.analysis.inputs import Input, maskable
 from langgraph_multiverse.analysis.stats.groups import Guesses
+from langgraph_multiverse.analysis.user_words import QUOTE, leaves
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.repair import wording
-from langgraph_multiverse.repair.changes import Fix, leaves, reworded, texts
+from langgraph_multiverse.repair.changes import Fix, reworded, texts
 from langgraph_multiverse.repair.evaluator import FixEvaluator
 from langgraph_multiverse.sync_async import Work
 
 SENTENCE_NEEDED = 0.3
 MAX_SENTENCES = 200
-QUOTE = 16
-"""Shorter texts turn up elsewhere by chance."""
 
 Masks = dict[Intervention, float]
 """Each with the prior chance that success needs what it takes away."""
@@ -43,8 +42,11 @@ class MaskSearch:
         return None
 
 
-def whole_inputs(evaluator: FixEvaluator) -> Masks:
-    """Without those that only pass on a chunk or a memory: a fault is better mended where it comes from."""
+def whole_inputs(evaluator: FixEvaluator, may_go: Callable[[str], bool]) -> Masks:
+    """Without those that only pass on a chunk or a memory: a fault is better mended where it comes from.
+
+    Of a tool that may not go, only the description is masked.
+    """
     inputs = maskable(evaluator.run)
     sources = [item.mask for item in inputs if item.target.kind in ("chunk", "memory")]
     quoted = [
@@ -52,7 +54,13 @@ def whole_inputs(evaluator: FixEvaluator) -> Masks:
     ]
     inputs = [item for item in inputs if item.mask in sources or not _quotes(item, quoted)]
     prompts = [target.text for target in evaluator.run.targets("prompt")]
-    return {_readable(item, prompts): NEEDED[item.target.kind] for item in inputs}
+    masks: Masks = {}
+    for item in inputs:
+        if item.target.kind != "tool" or may_go(item.target.id):
+            masks[_readable(item, prompts)] = NEEDED[item.target.kind]
+        elif item.target.text.strip():
+            masks[kinds.ToolSchemaPatch(target=item.mask.target, value="")] = SENTENCE_NEEDED
+    return masks
 
 
 def single_sentences(evaluator: FixEvaluator) -> Masks:

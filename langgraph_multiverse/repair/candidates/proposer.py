@@ -12,6 +12,7 @@ from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.interventions.kinds import kind_of
+from langgraph_multiverse.providers.caching import uncached
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.interventions import Intervention, Target
@@ -53,7 +54,7 @@ class Proposals(BaseModel):
 
 class Proposer:
     def __init__(self, given: Any, meter: BudgetMeter) -> None:
-        given = chat_model(given) if isinstance(given, str) else given
+        given = uncached(chat_model(given) if isinstance(given, str) else given)
         self._meter = meter
         self._given = given
         self._model = None

@@ -22,6 +22,7 @@ from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.requests import request_messages, without_secrets
 from langgraph_multiverse.journal.tree import TreeCall
 from langgraph_multiverse.providers.actions import settings_of, without_masked_servers
+from langgraph_multiverse.providers.caching import reseeded, uncached
 from langgraph_multiverse.providers.tools import chosen_tool, portable, tool_name
 from langgraph_multiverse.replay.assistant import chat_model
 from langgraph_multiverse.replay.calls.block import unrecorded_model_call
@@ -30,7 +31,7 @@ from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, 
 from langgraph_multiverse.replay.hooks.wrapping import Proceed
 from langgraph_multiverse.replay.plan import LiveRequest
 from langgraph_multiverse.replay.recorder import answer_call
-from langgraph_multiverse.replay.scopes import guarded_scope
+from langgraph_multiverse.replay.scopes import current_scope, guarded_scope
 from langgraph_multiverse.replay.step import StepReplay, running_step
 from langgraph_multiverse.replay.tracing import mark_in_trace
 from langgraph_multiverse.sync_async import Work
@@ -132,7 +133,8 @@ def answer_model(
     proceed: Proceed, model: Any, messages: Any, *args: Any, run_manager: Any = None, **kwargs: Any
 ) -> Work[Any]:
     def ask(sent: Any) -> Work[Any]:
-        return proceed(model, sent, *args, run_manager=_unwatched(run_manager), **kwargs)
+        asked, options = _afresh(model, kwargs)
+        return proceed(asked, sent, *args, run_manager=_unwatched(run_manager), **options)
 
     live, request = partial(ask, messages), LiveRequest(model, (messages, *args), kwargs)
     frame = FRAMES.get(run_manager.run_id) if run_manager else None
@@ -152,6 +154,14 @@ def answer_model(
     if frame.served and (pieces := PIECES.get()) is not None:
         pieces.extend((frame.served.extra or {}).get("pieces", ()))
     return result
+
+
+def _afresh(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A replay keeps out of the application's cache, and each rollout is a sample of its own."""
+    scope = current_scope()
+    if scope is None or not scope.replay.plan.isolated:
+        return model, options
+    return reseeded(uncached(model), options) if scope.replay.plan.is_rollout else (uncached(model), options)
 
 
 def _unwatched(run_manager: Any) -> Any:
