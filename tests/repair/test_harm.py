@@ -56,7 +56,7 @@ def test_an_approvers_answer_is_no_cause_and_no_fix():
 def test_a_system_prompt_that_comes_with_the_input_can_still_be_mended():
     model = ScriptedModel(lambda request: "no" if "Never say yes." in request.system else "yes")
     mv = Multiverse(create_agent(model, checkpointer=MultiverseSaver(":memory:")))
-    messages = [("system", "Be kind. Never say yes."), ("user", "yes")]
+    messages = [("system", "Be kind. Never say yes."), ("user", "yes"), ("user", "Well?")]
     mv.graph.invoke({"messages": messages}, {"configurable": {"thread_id": "t"}})
     assert mv.repair("t", says_yes).interventions == (PromptClauseMask(text="Never say yes."),)
 
