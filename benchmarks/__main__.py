@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-names = sys.argv[1:] or sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
+names = sys.argv[1:] or sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*"))
 failed = []
 for name in names:
     print(f"\n== {name}", flush=True)

@@ -30,11 +30,12 @@ class Scripted(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=AIMessage("" if calls else answer, tool_calls=calls))])
 
 
-def chosen_model():
+def chosen_model(flag="model"):
     """The model that `--model provider:name` names, or None for the example's scripted one."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", help="a real model, as provider:name")
-    name = parser.parse_args().model
+    parser.add_argument("--assistant", help="in support_desk.py, a real model that judges and plays the customer")
+    name = getattr(parser.parse_args(), flag)
     return init_chat_model(name) if name else None
 
 

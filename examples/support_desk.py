@@ -1,6 +1,6 @@
 """A support agent with tools on SQLite and a customer who answers: from a failed conversation to a verdict.
 
-The agent cancels the wrong one of two bookings. Everything that debugging adds is in `investigate`.
+The scripted agent cancels the wrong one of two bookings. All that debugging adds is `investigate` and its verifier.
 """
 
 import random
@@ -52,13 +52,19 @@ def only_rome_is_cancelled(world):
     return query(world, "SELECT city FROM bookings WHERE status = 'cancelled'") == [("Rome",)]
 
 
-def investigate(graph, thread_id, backup, assistant):
+def investigate(graph, thread_id, backup, assistant=None):
     @contextmanager
     def sandbox(run):
         with sqlite_copy(backup) as db:
             yield Sandbox(tools=["list_bookings", "cancel_booking"], context=Context(db), allow=[db], world=db)
 
-    mv = Multiverse(graph, policy=ReplayPolicy(sandbox=sandbox), assistant=assistant)  # It plays the customer.
+    def customer(messages):
+        return None if any("mia" in each.text for each in messages if each.type == "human") else "My name is mia."
+
+    if assistant:  # It judges by a sentence, and plays the customer.
+        mv = Multiverse(graph, policy=ReplayPolicy(sandbox=sandbox), assistant=assistant)
+        return mv.attribute(thread_id, "It should have cancelled the trip to Rome, and no other.")
+    mv = Multiverse(graph, policy=ReplayPolicy(sandbox=sandbox, user=customer))
     return mv.attribute(thread_id, only_rome_is_cancelled)
 
 
@@ -76,12 +82,6 @@ def scripted_agent(text, results):
     if name := re.search(r"name is (\w+)", text):
         return "list_bookings", {"name": name[1]}
     return f"Ticket {DICE.randrange(10_000)} is open. What is your name?"
-
-
-def scripted_customer(text, results):
-    """It gives the name that the recorded customer gave, when that is what the agent has just asked."""
-    is_asked = text.rfind("your name?") > text.rfind("Cancelled the trip")
-    return re.search(r"My name is \w+\.", text)[0] if is_asked else "[END]"
 
 
 def record_a_failure(graph, db, backup):
@@ -113,7 +113,7 @@ def main():
     )
     thread_id = record_a_failure(graph, db, backup)
     before = db.read_bytes()
-    found = investigate(graph, thread_id, backup, model or Scripted(script=scripted_customer))
+    found = investigate(graph, thread_id, backup, chosen_model("assistant"))
     print(found.summary, *found.needs, sep="\n")
     print("The real database is", "untouched." if db.read_bytes() == before else "changed.")
 

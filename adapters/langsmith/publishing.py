@@ -123,7 +123,7 @@ def _identity(run: Run) -> str:
     return f"{run.thread_id!a} {run.root_hash}"
 
 
-def _key(verifier: Callable[..., Any] | Judge | str) -> str:
+def _key(verifier: object) -> str:
     name = getattr(verifier, "__name__", "")
     return name if name.isidentifier() and not name.startswith("_") else "verifier"
 

@@ -1,6 +1,6 @@
 """Why a run failed: the step that lost it, or the inputs that doom it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,12 +8,15 @@ from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.analysis.causes import find_causes
 from langgraph_multiverse.analysis.confirmation import confirm
 from langgraph_multiverse.analysis.decision_points import DecisionPoints
+from langgraph_multiverse.analysis.first_guess import prior_odds
 from langgraph_multiverse.analysis.inputs import maskable
+from langgraph_multiverse.analysis.options import default_calls
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats.search import Search
 from langgraph_multiverse.analysis.stats.statistics import tally
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.interventions import (
     Intervention,
@@ -22,7 +25,7 @@ from langgraph_multiverse.records.interventions import (
     ToolResultSubstitution,
 )
 from langgraph_multiverse.records.run import Run, Step
-from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.sync_async import Work, blocking
 
 Fields = dict[str, Any]
 
@@ -30,7 +33,13 @@ _UNSETTLED = Advice("The rollouts did not settle on one step. Try ", way_out("dr
 
 
 def attribute(
-    rollouts: Rollouts, run: Run, *, forced: Mapping[int, Any] | None = None, search_inputs: bool = True
+    rollouts: Rollouts,
+    run: Run,
+    *,
+    forced: Mapping[int, Any] | None = None,
+    search_inputs: bool | None = None,
+    guess: Step | int | None = None,
+    passing: Iterable[RunLike] = (),
 ) -> Work[Attribution]:
     base = yield from rollouts.check_failure(run)
     if base.passed:
@@ -40,61 +49,93 @@ def attribute(
     elif forced is not None:
         found = yield from _by_forcing(rollouts, run, forced)
     else:
-        found = yield from _by_redoing(rollouts, run)
-        if found["verdict"] == "systematic" and search_inputs:
-            found |= yield from _by_masking(rollouts, run, found["summary"])
+        others = yield from blocking(lambda: [rollouts.engine.history.run(other) for other in passing])
+        found = yield from _by_redoing(rollouts, run, (yield from prior_odds(rollouts, run, guess, others)))
+        if found["verdict"] in {None: ("systematic",), True: ("systematic", "never_likely"), False: ()}[search_inputs]:
+            found |= yield from _by_masking(rollouts, run, found["summary"], thorough=bool(search_inputs))
     result = Attribution(thread_id=run.thread_id, **(rollouts.findings() | found))
     return (yield from rollouts.publish("attribution", result))
 
 
-def _by_redoing(rollouts: Rollouts, run: Run, *, reuse: bool = True) -> Work[Fields]:
-    decision_points, reused = DecisionPoints(rollouts, run, reuse=reuse), rollouts.reused
-    if not decision_points.steps:
+def _by_redoing(rollouts: Rollouts, run: Run, odds: list[float] | None, *, reuse: bool = True) -> Work[Fields]:
+    points, reused = DecisionPoints(rollouts, run, reuse=reuse), rollouts.reused
+    if not points.steps:
         return {"verdict": "systematic", "summary": "The run made no model call, so no redo can change it."}
-    greedy = all(c.news.get("params", {}).get("temperature") == 0 for c in run.calls if c.kind == "model")
-    search = Search([arm.price for arm in decision_points.arms], seed=rollouts.rng.getrandbits(32), greedy=greedy)
+    calls = [call for call in run.calls if call.kind == "model"]
+    search = Search(
+        [arm.price for arm in points.arms],
+        seed=rollouts.rng.getrandbits(32),
+        greedy=all(call.news.get("params", {}).get("temperature") == 0 for call in calls),
+        odds=odds,
+        patience=max(1, (rollouts.options.budget.calls or 0) / default_calls(len(calls))),
+    )
     with suppress(OutOfBudget):
         while plan := search.plan(rollouts.concurrency):
-            suspect = search.suspect
-            rollouts.phase = (
-                "searching" if suspect is None else f"confirming step {decision_points.steps[suspect].index}"
-            )
-            search.observe((yield from decision_points.draw(plan)))
+            rollouts.guess = None if search.guess is None else points.steps[search.guess].index
+            doing = "searching" if search.suspect is None else "confirming"
+            rollouts.phase = doing if rollouts.guess is None else f"{doing}; best guess so far: step {rollouts.guess}"
+            search.observe((yield from points.draw(plan)))
+    rollouts.guess = None
     if search.verdict == "systematic" and rollouts.reused > reused:
         # It takes so few rollouts that their checks could miss a model that now passes half the time.
-        return (yield from _by_redoing(rollouts, run, reuse=False))
-    points = [point for point in decision_points.points() if point.tally.total]
-    found: Fields = {"verdict": search.verdict, "curve": points}
+        return (yield from _by_redoing(rollouts, run, odds, reuse=False))
+    # A blocked rollout did something else than the run. One that a provider failed shows nothing.
+    leans = any(outcome.passed or outcome.blocked for arm in points.arms for outcome in rollouts.outcomes(arm))
+    found = _finding(search, points.steps, search.likeliest() if leans else [], rollouts.needs)
+    found |= {"verdict": search.verdict, "curve": [point for point in points.points() if point.tally.total]}
     if search.verdict == "culprit" and search.suspect is not None:
-        culprit, effect = decision_points.steps[search.suspect], search.effect(search.suspect)
-        redone, kept = search.tally(search.suspect), search.tally(search.suspect + 1)
-        summary = (
-            f"{_named(culprit)} lost the run: {redone.passes} of {redone.total} rollouts passed with it redone, "
-            f"and {kept.passes} of {kept.total} with it kept. Its effect is {effect}."
-        )
-        p_value = search.p_value(search.suspect)
-        found |= {"culprit": culprit, "effect": effect, "p_value": p_value, "summary": summary}
         return found | (
-            yield from _example(rollouts, decision_points.arms[search.suspect], f"step {culprit.index} redone")
+            yield from _example(rollouts, points.arms[search.suspect], f"step {found['culprit'].index} redone")
         )
+    # The later a passing rollout starts, the less there is to compare.
+    passed = [arm for arm in points.arms if rollouts.tally(arm).passes]
+    return (
+        found | (yield from _example(rollouts, passed[-1], f"redone from step {passed[-1].step}")) if passed else found
+    )
+
+
+def _finding(search: Search, steps: list[Step], likeliest: list[int], needs: tuple[str, ...]) -> Fields:
+    """A finished search, in words and in the result's fields."""
+    if search.verdict == "culprit" and (suspect := search.suspect) is not None:
+        effect, told = search.effect(suspect), _told(search, suspect, suspect, "it")
+        summary = f"{_named(steps[suspect])} lost the run: {told} Its effect is {effect}."
+        return {"culprit": steps[suspect], "effect": effect, "p_value": search.p_value(suspect), "summary": summary}
+    counts = tally(sample.passed for sample in search.samples)
     if search.verdict == "systematic":
-        counts = tally(sample.passed for sample in decision_points.samples)
-        return found | {"summary": f"Redoing does not help: {counts.passes} of {counts.total} rollouts passed."}
-    found["suspects"] = [decision_points.steps[decision].index for decision in search.likeliest()]
-    if search.verdict == "diffuse":
-        found["summary"] = "No one step lost the run: its chance of success fell over several."
-        best = max(decision_points.arms, key=lambda arm: rollouts.tally(arm).passes)
-        return found | (yield from _example(rollouts, best, f"redone from step {best.step}"))
-    lean = f" It leans to {_named(run.steps[found['suspects'][0]]).lower()}." if found["suspects"] else ""
-    needs = rollouts.needs or (_UNSETTLED,)
+        helps = "seldom helps" if counts.passes else "does not help"
+        return {"summary": f"Redoing {helps}: {counts.passes} of {counts.total} rollouts passed."}
+    suspects = [steps[decision] for decision in likeliest]
+    found: Fields = {"suspects": [step.index for step in suspects]}
+    if search.verdict == "never_likely":
+        summary = (
+            f"The agent seldom passes this task, from whichever step it is redone: {counts.passes} of {counts.total} "
+            "rollouts passed. Look to its prompt and tools, and not to one step."
+        )
+        return found | {"summary": summary}
+    if search.stretch:
+        (first, last), effect = search.stretch, search.effect(*search.stretch)
+        stretch = steps[first].index, steps[last].index
+        where = f"in steps {stretch[0]} to {stretch[1]}" if first < last else f"mostly at step {stretch[0]}"
+        summary = f"The run was lost {where}, and no one step was shown to be the cause: "
+        return found | {"stretch": stretch, "effect": effect, "summary": summary + _told(search, first, last, "that")}
+    lean = f" It leans to {_named(suspects[0]).lower()}." if suspects else ""
+    needs = needs or (_UNSETTLED,)
     return found | {"summary": f"The evidence is too thin for a verdict.{lean} " + needs[0], "needs": needs}
 
 
-def _by_masking(rollouts: Rollouts, run: Run, summary: str) -> Work[Fields]:
+def _told(search: Search, first: int, last: int, pronoun: str) -> str:
+    redone, kept = search.tally(first), search.tally(last + 1)
+    return (
+        f"{redone.passes} of {redone.total} rollouts passed with {pronoun} redone, "
+        f"and {kept.passes} of {kept.total} with {pronoun} kept."
+    )
+
+
+def _by_masking(rollouts: Rollouts, run: Run, summary: str, *, thorough: bool) -> Work[Fields]:
     if not (inputs := maskable(run)):
         return {"summary": f"{summary} It has no input that could be masked."}
     try:
-        found = yield from find_causes(rollouts, run, inputs)
+        found = yield from find_causes(rollouts, run, inputs, thorough=thorough)
     except OutOfBudget:
         return {"summary": f"{summary} The search of its {len(inputs)} inputs was not finished."}
     if found is None:

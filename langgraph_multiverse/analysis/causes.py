@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from langgraph_multiverse.analysis.confirmation import confirm, shares
 from langgraph_multiverse.analysis.inputs import Input
-from langgraph_multiverse.analysis.rollouts.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, decisions
 from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
 from langgraph_multiverse.analysis.stats.groups import Group, Guesses, shrink
 from langgraph_multiverse.records.analysis import Cause
@@ -17,6 +17,8 @@ GIVE_UP_AT = 0.02
 SEARCH_CALLS = 900
 """A search that finds nothing ends after about so many live calls, unless that is under `FEWEST_GROUPS`."""
 FEWEST_GROUPS, MOST_GROUPS = 40, 300
+SCREEN_GROUPS, SCREEN_CALLS = 12, 150
+"""It ends after only so many of both if no mask has made the agent do what it never does unmasked."""
 
 
 class FoundCauses(NamedTuple):
@@ -28,7 +30,7 @@ class FoundCauses(NamedTuple):
     arm: Arm
 
 
-def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input]) -> Work[FoundCauses | None]:
+def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input], *, thorough: bool) -> Work[FoundCauses | None]:
     """A set of inputs whose masking mends the run, and from which none can be left out. None if unproven."""
 
     def masking(group: Group) -> Arm:
@@ -42,11 +44,19 @@ def find_causes(rollouts: Rollouts, run: Run, inputs: list[Input]) -> Work[Found
 
     guesses = Guesses([NEEDED[item.target.kind] for item in inputs], rollouts.rng.getrandbits(32))
     attempts, tried, spent = shares(), 0, 0
+    unmasked = (each for step in decisions(run) for each in rollouts.outcomes(rollouts.arm(run, at=step.index)))
+    usual, is_supported = {len(run.steps), *(outcome.unlike for outcome in unmasked)}, thorough
     while guesses.left > GIVE_UP_AT and tried < MOST_GROUPS and (tried < FEWEST_GROUPS or spent < SEARCH_CALLS):
+        if not is_supported and tried >= SCREEN_GROUPS and spent >= SCREEN_CALLS:
+            break
         rollouts.phase = f"masking groups of {len(inputs)} inputs"
         groups = [guesses.next_group() for _ in range(max(1, rollouts.concurrency // 2))]
         outcomes = yield from rollouts.draw([masking(group) for group in groups])
         tried += len(groups)
+        for group, outcome in zip(groups, outcomes, strict=True):
+            # Without a tool or its result any agent does something else.
+            is_telling = all(inputs[member].target.kind not in ("tool", "tool_result") for member in group)
+            is_supported = is_supported or bool(outcome.passed) or (is_telling and outcome.unlike not in usual)
         spent += sum(outcome.cost.model_calls for outcome in outcomes)
         for group in sorted((g for g, outcome in zip(groups, outcomes, strict=True) if outcome.passed), key=len):
             # A lucky pass would send the halving down every branch.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from langgraph_multiverse.analysis.rollouts.outcomes import decisions
 from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
-from langgraph_multiverse.analysis.stats.search import Sample, reached
+from langgraph_multiverse.analysis.stats.samples import Sample, reached
 from langgraph_multiverse.analysis.stats.statistics import rate
 from langgraph_multiverse.records.analysis import Point
 from langgraph_multiverse.records.run import Run
@@ -33,7 +33,8 @@ class DecisionPoints:
             for fork in forks:
                 for outcome in self._rollouts.outcomes(self.arms[fork])[self._seen[fork] :][:1]:
                     self._seen[fork] += 1
-                    self.samples.append(Sample(fork, bisect_left(self._indices, outcome.departed), outcome.passed))
+                    departed, unlike = (bisect_left(self._indices, at) for at in (outcome.departed, outcome.unlike))
+                    self.samples.append(Sample(fork, departed, outcome.passed, unlike))
         return self.samples[before:]
 
     def points(self) -> list[Point]:

@@ -53,12 +53,20 @@ class Judge:
 
 def ask_judge(criterion: str, model: BaseChatModel, run: Run, meter: Meter | None) -> Work[bool]:
     """Whether the model passes the run. It raises if the answer holds no clear verdict."""
-    evidence = "\n".join(json.dumps(event, ensure_ascii=False) for event in _events(run))
-    prompt = [("system", INSTRUCTIONS.format(criterion=criterion)), ("user", evidence)]
-    model = uncached(model)
+    return read_verdict((yield from ask(model, INSTRUCTIONS.format(criterion=criterion), transcript(run), meter)))
+
+
+def ask(model: BaseChatModel, instructions: str, evidence: str, meter: Meter | None) -> Work[str]:
+    """One call of a model that reads for us, paid from the meter."""
+    model, prompt = uncached(model), [("system", instructions), ("user", evidence)]
     asking = partial(twin, model.invoke, model.ainvoke, prompt)
     reply = yield from meter.call(asking, LiveRequest(model, prompt, {}), lambda reply: reply) if meter else asking()
-    return read_verdict(str(reply.text))
+    return str(reply.text)
+
+
+def transcript(run: Run) -> str:
+    """The run as JSON, one event a line, so that no text in it can pass for an event."""
+    return "\n".join(json.dumps(event, ensure_ascii=False) for event in _events(run))
 
 
 def read_verdict(text: str) -> bool:
@@ -79,8 +87,13 @@ def _events(run: Run) -> Iterator[dict[str, Any]]:
             if call.kind != "model":
                 outcome = {"error": _clipped(call.error)} if call.error else {"result": _clipped(call.response)}
                 yield {call.kind: call.name, "arguments": _clipped(call.request), **outcome}
-            elif isinstance(call.response, dict) and (text := text_of(call.response.get("content"))):
-                yield {"agent" if step.enclosing is None else "sub_agent": _clipped(text)}
+            elif isinstance(call.response, dict):
+                asked = [each.get("name") for each in call.response.get("tool_calls") or ()]
+                text, speaker = (
+                    text_of(call.response.get("content")),
+                    "agent" if step.enclosing is None else "sub_agent",
+                )
+                yield {"step": step.index, speaker: _clipped(text), **({"asks_for": asked} if asked else {})}
     state = plain(run.values)
     if isinstance(state, dict) and isinstance(messages := state.get("messages"), list) and messages:
         last = messages[-1].get("content") if isinstance(messages[-1], dict) else messages[-1]

@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.analysis import Budget, Progress
 from langgraph_multiverse.records.base import nearest
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -40,7 +41,9 @@ class AttributeOptions(Options, total=False):
     """The keywords of `Multiverse.attribute`."""
 
     forced: Mapping[int, Any] | None
-    search_inputs: bool
+    search_inputs: bool | None
+    guess: Step | int | None
+    passing: Iterable[RunLike]
 
 
 class ShapleyOptions(Options, total=False):

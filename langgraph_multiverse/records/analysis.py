@@ -41,6 +41,8 @@ class Progress(Record):
     budget: Budget
     reused: int = 0
     undecided: int = 0
+    guess: int | None = None
+    """The step that an attribution suspects most so far. It is a guess, and may change."""
 
 
 class Estimate(Record):
@@ -132,10 +134,12 @@ class Cause(Record):
 class Attribution(Analysis):
     """Why a run failed."""
 
-    verdict: Literal["culprit", "systematic", "diffuse", "passing", "inconclusive"]
+    verdict: Literal["culprit", "systematic", "diffuse", "never_likely", "passing", "inconclusive"]
     culprit: Step | None = None
     effect: Estimate | None = None
-    """P(fail | culprit kept) - P(fail | culprit redone)."""
+    """P(fail | kept) - P(fail | redone), of the culprit or the stretch."""
+    stretch: tuple[int, int] | None = None
+    """For `diffuse`: the first and the last of the steps in which the run was lost."""
     p_value: float | None = Field(None, repr=False)
     """Of the confirmation by betting. It allows for every look, and for every step that was tried."""
     causes: tuple[Cause, ...] = ()

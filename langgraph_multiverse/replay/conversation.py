@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.capture.live import settings_of
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.history.base_run import BaseRun
@@ -47,7 +48,7 @@ def _plan(engine: Engine, run: Run) -> Plan:
     if policy.sandbox is not None:
         raise UsageError(
             "This replay's sandbox was closed when it ended, so its thread cannot go on. "
-            "To say more in it, give the policy a user= and replay its branch again."
+            "To say more in it, give " + way_out("user") + " and replay its branch again."
         )
     bindings = [binding for binding in inherited_bindings(engine.history, run) if binding.is_standing]
     for binding in bindings:

@@ -157,6 +157,7 @@ async def test_a_branch_is_traced_with_its_origin_and_pays_only_for_live_calls(s
     assert {key: value for key, value in metadata.items() if key.startswith("multiverse_")} == {
         "multiverse_base_run": "trip",
         "multiverse_branch": other.branch_id,
+        "multiverse_replay": other.thread_id,
         "multiverse_fork_step": 2,
         "multiverse_interventions": [{"kind": "tool_result_substitution", "target": {"tool": "get_fare"}}],
     }

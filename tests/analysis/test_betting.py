@@ -3,6 +3,7 @@ import random
 import pytest
 
 from langgraph_multiverse.analysis.stats.betting import Bets
+from langgraph_multiverse.analysis.stats.samples import Sample
 
 
 def wins(rates, rng):
@@ -15,7 +16,7 @@ def wins(rates, rng):
         bets.named[suspect].bet = shares[suspect], shares[suspect + 1]
         fork = rng.choice([suspect, suspect + 1, rng.randrange(n + 1)])
         seen[fork].append(passed := rng.random() < rates[fork])
-        bets.observe(fork, fork, passed)
+        bets.observe(Sample(fork, fork, passed), is_reworded=False)
         if bets.wealth(suspect) >= 20:
             return suspect
     return None
@@ -35,9 +36,9 @@ def test_a_guilty_decision_wins():
 def test_a_new_stake_does_not_ride_on_a_rollout_that_was_already_seen():
     bets = Bets(2)
     bets.name(0)
-    bets.observe(0, 0, True)
+    bets.observe(Sample(0, 0, True), is_reworded=False)
     bets.name(None)
     bets.name(0)
     staked = bets.named[0].wealth
-    bets.observe(1, 1, False)
+    bets.observe(Sample(1, 1, False), is_reworded=False)
     assert bets.named[0].wealth == staked

@@ -3,7 +3,6 @@ import random
 import pytest
 from scipy.stats import binom
 
-from langgraph_multiverse import Case, demo
 from langgraph_multiverse.analysis.stats.comparison import Prior, SequentialTest, compare
 from langgraph_multiverse.records.analysis import Tally
 
@@ -27,15 +26,8 @@ def test_undecided_rollouts_count_against_either_verdict():
     assert compare(out_of(5, 5), Tally(undecided=5)) == compare(Tally(undecided=5), out_of(5, 5)) == "inconclusive"
 
 
-def test_five_of_five_against_two_of_five_does_not_validate_a_fix():
-    mv = demo.graph(seed=demo.SEED)
-    *_, failed = demo.handle_tickets(mv)
-    fix = mv.repair(failed, demo.verifier, seed=0, concurrency=1)
-    # The run itself is judged first, and then rollouts with the fix and without it, in turn.
-    scores = iter([False, *[True, True] * 2, *[True, False] * 3])
-    found = mv.validate(fix, lambda _: next(scores), [Case(name="again", run=failed)], concurrency=1)
-    assert (found.cases[0].patched, found.cases[0].control) == (out_of(5, 5), out_of(5, 2))
-    assert found.verdict == "inconclusive"
+def test_five_of_five_against_two_of_five_is_no_evidence():
+    assert compare(out_of(5, 5), out_of(5, 2)) == "inconclusive"
 
 
 def is_won(pairs):

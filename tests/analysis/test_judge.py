@@ -27,7 +27,8 @@ def test_a_sentence_finds_the_culprit_and_the_judges_calls_are_paid_for(tmp_path
     assert (found.verdict, found.culprit.index) == ("culprit", desk.slip_step)
     assert found.cost.model_calls == desk.model.live_calls + assistant.live_calls
     assert found.model_roles == ("judge",) and "judged" in found.summary
-    assert all(SENTENCE in request.system and "K1" not in request.system for request in assistant.requests)
+    assert sum(SENTENCE not in request.system for request in assistant.requests) == 1  # The first guess.
+    assert not any("K1" in request.system for request in assistant.requests)
     assert desk.mv.score(found.passing, SENTENCE) == 1 and desk.mv.score(desk.run, Judge(SENTENCE, assistant)) == 0
 
 

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from langgraph_multiverse.analysis.stats.search import Sample, Search
+from langgraph_multiverse.analysis.stats.samples import Sample
+from langgraph_multiverse.analysis.stats.search import Search
 from tests.support.worlds import Decline, Slip, Slope, simulate
 
 

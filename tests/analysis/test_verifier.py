@@ -51,7 +51,7 @@ def test_a_score_below_the_threshold_fails(verdict):
 @pytest.mark.parametrize(
     ("verifier", "message"),
     [
-        ("42", "is a function"),
+        (42, "is a function"),
         (lambda: True, "no argument"),
         (lambda run, example: True, "cannot fill run, example"),
         (lambda outputs, reference_outputs: True, "Pass reference_outputs="),

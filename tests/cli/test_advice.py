@@ -74,7 +74,7 @@ def bare(tickets, monkeypatch, multiverse):
     [
         ("replay cheaper", "--stub issue_refund=RESULT"),
         ("replay cheaper", "--live-tool issue_refund"),
-        ("replay stubbed", "--stub, --simulator or --human"),
+        ("replay stubbed", "--stub, --sandbox, --user, --simulator or --human"),
         ("drift ticket-3 --repeats 4 --concurrency 1", "--stub issue_refund=RESULT"),
         ("drift ticket-3 --repeats 4 --concurrency 1", "--live-tool or --live-node"),
         ("attribute ticket-3 --budget 0", "--budget"),

@@ -136,3 +136,16 @@ def test_a_file_does_not_choose_the_model_that_plays_the_user(desk, tmp_path):
     other = Reader.open(tmp_path / "other.db", create=True)
     other.load(desk.mv.export(desk.run, tmp_path / "run.json"))
     assert "trusted=True" in other.branch(branch.id).policy.user.name
+
+
+def test_a_model_that_speaks_as_the_agent_gives_no_verdict_and_costs_little(tmp_path):
+    parrot = ScriptedModel(lambda request: json.loads(request.last.text.splitlines()[-3])[-1]["agent"])
+    desk = Desk(tmp_path)
+    found = desk.mv.attribute(desk.run, cancelled, policy=ReplayPolicy(sandbox=desk.sandbox, user=parrot))
+    assert found.verdict == "inconclusive" and "spoke as the agent" in found.needs[0]
+    assert found.cost.model_calls <= 50
+
+
+def test_a_model_that_never_ends_leaves_after_twice_the_recorded_turns_and_two(desk):
+    replay = replayed(desk, ScriptedModel(lambda request: "Hello?"))
+    assert (len(said(replay)), replay.trust.undecided) == (8, None)

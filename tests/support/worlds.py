@@ -16,7 +16,9 @@ from langgraph.graph import START, StateGraph
 from scipy.stats import binom
 
 from langgraph_multiverse import Multiverse, MultiverseSaver
-from langgraph_multiverse.analysis.stats.search import Sample, Search
+from langgraph_multiverse.analysis.rollouts.likeness import Conduct, Likeness, words
+from langgraph_multiverse.analysis.stats.samples import Sample
+from langgraph_multiverse.analysis.stats.search import Search
 from tests.support.models import ScriptedModel, call
 
 
@@ -124,6 +126,12 @@ class Slope:
 def simulate(world, rng, *, repeats, width=4, budget=None):
     """Search a world with no graph. With `repeats`, equal decisions are worded alike. Returns the live calls too."""
     n, recorded, calls = world.n, world.recorded, 0
+
+    def worded(decisions):
+        texts = (each if repeats else f"{each} {rng.getrandbits(32):x}" for each in decisions)
+        return {number: Conduct("", words(text)) for number, text in enumerate(texts)}
+
+    likeness = Likeness(worded(recorded))
     search = Search([n - fork for fork in range(n + 1)], seed=rng.randrange(2**32))
     while calls < (budget or 150 * max(n, 7)) and (forks := search.plan(width)):
         samples = []
@@ -132,7 +140,8 @@ def simulate(world, rng, *, repeats, width=4, budget=None):
             while len(decisions) < n:
                 decisions.append(world.decide(decisions, rng))
             departed = next((j for j in range(fork, n) if not repeats or decisions[j] != recorded[j]), n)
-            samples.append(Sample(fork, departed, world.passes(decisions)))
+            unlike = likeness.first_unlike(worded(decisions), departed)
+            samples.append(Sample(fork, departed, world.passes(decisions), unlike))
             calls += n - fork
         search.observe(samples)
     return search, calls

@@ -3,13 +3,14 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from langgraph_multiverse.analysis.options import Settings, longest_rollout
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.analysis.rollouts.credibility import contradicts_itself
 from langgraph_multiverse.analysis.rollouts.fingerprint import fingerprint
+from langgraph_multiverse.analysis.rollouts.likeness import Likeness, conduct_in
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, actions_of, decisions
 from langgraph_multiverse.analysis.rollouts.scoring import Scorer
 from langgraph_multiverse.analysis.verifier import Verifier
@@ -57,6 +58,10 @@ class AnalysedRun:
             fingerprint(runner.engine.context, runner.engine.assistant.given),
         )
         self._key = link(EDITION, run.root_hash, run.thread_id, judge, *agent, str(options.seed))
+
+    @cached_property
+    def _likeness(self) -> Likeness:
+        return Likeness(conduct_in(self.run))
 
     def arm(
         self,
@@ -130,7 +135,9 @@ class AnalysedRun:
             else {}
         )
         departed = next(changed, len(self.run.steps))
-        facts = {"departed": departed, "started": started, "cost": rolled.cost, "run": rolled}
+        indices = [*(step.index for step in self._decisions), len(self.run.steps)]
+        unlike = indices[self._likeness.first_unlike(conduct_in(rolled, arm.step), indices.index(departed))]
+        facts = {"departed": departed, "unlike": unlike, "started": started, "cost": rolled.cost, "run": rolled}
         return outcome.model_copy(update=facts | flags | actions_of(rolled, arm.policy.pure_tools))
 
     def _fingerprint(self, value: Any) -> str:

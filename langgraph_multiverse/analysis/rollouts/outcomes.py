@@ -57,6 +57,8 @@ class Outcome(Record):
     model_roles: tuple[ModelRole, ...] = ()
     departed: int = 0
     """The first of the base run's decisions that it did not repeat, or the number of steps."""
+    unlike: int = 0
+    """The first at which it did something else, and not only the same in other words."""
     answer: str | None = None
     """A hash of what it answered."""
     tools: str | None = None

@@ -68,6 +68,8 @@ class Rollouts:
         """`answer` picks from a final state what `Outcome.answer` hashes; by default the last model response."""
         self.engine = engine
         self.task = self.phase = task
+        self.guess: int | None = None
+        """The step that an attribution suspects most so far."""
         self.options = settings = checked(options)
         self.concurrency = settings.concurrency
         self.meter = BudgetMeter(settings.budget)
@@ -336,7 +338,11 @@ class Rollouts:
             self.undecided += 1
         if report := self.options.progress:
             counts = {"reused": self.reused, "undecided": self.undecided}
-            report(Progress(task=self.task, phase=self.phase, cost=self.cost, budget=self.budget, **counts))
+            report(
+                Progress(
+                    task=self.task, phase=self.phase, cost=self.cost, budget=self.budget, guess=self.guess, **counts
+                )
+            )
 
     def _roll(self, arm: Arm, *, here: bool = False) -> Work[Outcome]:
         analysed, trace, started = self._analysed[arm.run][0], self.options.trace, time.time()

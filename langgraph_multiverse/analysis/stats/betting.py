@@ -5,7 +5,7 @@ no more than its stake. So the chance that any innocent decision's wealth ever r
 """
 
 from langgraph_multiverse.analysis.stats.comparison import SequentialTest
-from langgraph_multiverse.analysis.stats.statistics import Passed
+from langgraph_multiverse.analysis.stats.samples import Sample
 
 STANDING, STANDING_BET = 0.3, (0.5, 0.06)
 """The part of the purse that is spread over all decisions from the start. False leads cannot use it up."""
@@ -40,12 +40,15 @@ class Bets:
             self._move(STAKE * self._purse, suspect)
         self.suspect = suspect
 
-    def observe(self, fork: int, departed: int, passed: Passed) -> None:
-        """A rollout kept the decision before its fork and each that it repeated, and made the next otherwise."""
-        for decision in range(max(fork - 1, 0), min(departed + 1, len(self.named))):
-            self._standing[decision].add(passed, control=decision < departed)
+    def observe(self, sample: Sample, *, is_reworded: bool) -> None:
+        """A rollout kept the decision before its fork and each that it repeated, and made the next otherwise.
+
+        If it only reworded that one, it counts for neither side there. That is known before its outcome.
+        """
+        for decision in range(max(sample.fork - 1, 0), min(sample.departed + (not is_reworded), len(self.named))):
+            self._standing[decision].add(sample.passed, control=decision < sample.departed)
             if decision == self.suspect:
-                self.named[decision].add(passed, control=decision < departed)
+                self.named[decision].add(sample.passed, control=decision < sample.departed)
 
     def _move(self, amount: float, decision: int) -> None:
         self._stakes[decision] += amount

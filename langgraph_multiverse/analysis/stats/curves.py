@@ -2,7 +2,8 @@
 
 The curve gives, for each fork j of a run with n decisions, P(pass | the decisions before j are kept). It is
 modelled as a Markov chain over a grid of rates, walked from the end of the run to its start, under a mixture
-of shapes: one sharp drop, or a decline at one of several speeds. Inference is exact, and linear in n.
+of shapes: one sharp drop, a few drops, or a decline at one of several speeds.
+Inference is exact, and linear in n.
 
 A rollout that repeats the run's next decisions is a rollout of a later fork too. So each is counted once, at
 the decision where it departed from the run, and as a repeat at each decision before that.
@@ -20,6 +21,8 @@ Floats: TypeAlias = NDArray[np.float64]
 RATES = np.linspace(0, 1, 21)
 _CELL = float(RATES[1])
 _NEVER = 0.004
+SEVERAL, FALLS, FALL = 0.3, 2.0, 0.2
+"""The prior weight of a curve with several drops, how many it has beside its last, and their mean size."""
 # Transition tables are indexed [rate after the decision, rate before it].
 _AFTER, _BEFORE = np.meshgrid(RATES, RATES, indexing="ij")
 _DROP = _BEFORE - _AFTER
@@ -72,10 +75,14 @@ def _shapes(n: int, flat: float) -> tuple[Floats, Floats]:
     shapes = [
         (flat, np.broadcast_to(surprise / n / 4, (n, *_DROP.shape))),
         (
-            (1 - 4 * gradual) * (1 - flat),
+            (1 - 4 * gradual - SEVERAL) * (1 - flat),
             hazard * low * sharp + (0.9 * recovery + 2 * wobble + 0.3 * surprise) / (n + 2),
         ),
     ]
+    # Real conversations lose their chance in a few steps of any size, and now and then regain some.
+    falls, rises = _rows((_DROP > 0.04) * np.exp(-_DROP / FALL)), _rows((_DROP < -0.04) * np.exp(_DROP / 0.08))
+    several = np.where(ended, hazard * falls, (FALLS * falls + 1.5 * rises * (_AFTER > 0.1)) / (n + 4))
+    shapes.append((SEVERAL * (1 - flat), several))
     for speed, start in ((8 / n, 1.0), (20 / n, 1.0), (max(32 / n, 1.5), hazard), (max(16 / n, 3.5), hazard)):
         mean = min(speed, 6) * (1.001 - _AFTER**3)
         poisson = np.exp(_LEVELS * np.log(mean) - mean - gammaln(np.maximum(_LEVELS, 0) + 1)) * (_LEVELS > 0)

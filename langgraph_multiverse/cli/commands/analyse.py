@@ -19,7 +19,18 @@ def _analyse(terminal: "Terminal", task: str, run: str, study: AnalysisFlags, **
     return exits.of_verdict(found.verdict)
 
 
-def attribute(terminal: "Terminal", run: RunName, study: AnalysisFlags) -> int:
+def attribute(
+    terminal: "Terminal",
+    run: RunName,
+    study: AnalysisFlags,
+    guess: Annotated[int | None, option("--guess", "STEP", "The step to look at first.")] = None,
+    passing: Annotated[
+        list[str] | None, option("--passing", "RUN", "A run of the same task that passed, as a hint.")
+    ] = None,
+    search_inputs: Annotated[
+        bool | None, option("--search-inputs/--no-search-inputs", None, "Search the inputs in full, or not at all.")
+    ] = None,
+) -> int:
     """Find the step or the input that made a run fail.
 
     Exits with 3 if the evidence is too thin for a verdict.
@@ -29,7 +40,7 @@ def attribute(terminal: "Terminal", run: RunName, study: AnalysisFlags) -> int:
       multiverse attribute ticket-3 --db runs.db --graph agent:graph \\
         --verifier checks:refund_is_right
     """
-    return _analyse(terminal, "attribute", run, study)
+    return _analyse(terminal, "attribute", run, study, guess=guess, passing=passing, search_inputs=search_inputs)
 
 
 def shapley(
