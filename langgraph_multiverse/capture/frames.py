@@ -9,6 +9,7 @@ from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 
+from langgraph_multiverse.capture.injected import InjectedContainers
 from langgraph_multiverse.capture.redaction import Withheld
 from langgraph_multiverse.journal.entries import CallEntry, Kept, StepStart, call_label
 from langgraph_multiverse.records.run import CallKind, Source
@@ -91,8 +92,10 @@ class StepFrame(Frame):
 
 class CallFrame(Frame):
     __slots__ = (
+        "chunks",
         "extra",
         "id",
+        "injected",
         "inside",
         "kind",
         "name",
@@ -140,6 +143,10 @@ class CallFrame(Frame):
         self.withheld: Withheld | None = None
         """What an effect was given that its record must not hold."""
         self.pieces: list[int] = []
+        """The length of the text in each chunk of a model's stream."""
+        self.chunks: list[Any] | None = None
+        """The chunks so far, if the node reads that stream itself."""
+        self.injected: InjectedContainers | None = None
         self.writes: tuple[Any, int] | None = None
         """A tool's task's list of channel writes, and its length when the tool began."""
 

@@ -15,11 +15,19 @@ from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 
 from langgraph_multiverse.capture.embeddings import watch_embeddings
 from langgraph_multiverse.capture.frames import FRAMES, RECENT, CallFrame, Frame, StepFrame, current_frame, frame_under
+from langgraph_multiverse.capture.injected import InjectedContainers
 from langgraph_multiverse.capture.live import LiveRecorder
 from langgraph_multiverse.capture.model_settings import model_settings
 from langgraph_multiverse.capture.recorder import Recorder, logger
+from langgraph_multiverse.capture.streams import text_length, watch_custom_chunks
 from langgraph_multiverse.compat.graphs import current_task_writes
-from langgraph_multiverse.compat.stack import dispatcher, model_start, own_metadata
+from langgraph_multiverse.compat.stack import (
+    dispatcher,
+    model_start,
+    own_metadata,
+    starting_config,
+    starting_tool_input,
+)
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.hashing import is_first_edition, plain
 from langgraph_multiverse.saver import MultiverseSaver
@@ -119,14 +127,16 @@ def _start_model_call(run_id: UUID, messages: Sequence[BaseMessage], event: Mapp
     metadata, reported, owner = event.get("metadata") or {}, event.get("invocation_params") or {}, event["owner"]
     if owner is None or owner.step is None or RELAYED in metadata:
         return
-    model, options, is_nested = model_start(reported)
+    model, options, is_nested, is_read = model_start(reported)
     if is_nested:
         return  # A model that wraps others answers for them, and a replay that serves it never reaches them.
     params = model_settings(model, reported, options)
     if PATCHED_SETTINGS in metadata:
         params = {**params, "patched": metadata[PATCHED_SETTINGS]}
     name = str(metadata.get("ls_model_name") or params.get("_type") or "model")
-    owner.recorder.enter(run_id, owner.recorder.start_model_call(owner, run_id, name, messages, params, model))
+    frame = owner.recorder.start_model_call(owner, run_id, name, messages, params, model)
+    frame.chunks = [] if is_read else None
+    owner.recorder.enter(run_id, frame)
 
 
 def replies_of(result: LLMResult) -> list[BaseMessage]:
@@ -182,6 +192,7 @@ class RecordingHandler(GraphCallbackHandler):
         ns = metadata.get("langgraph_checkpoint_ns")
         if ns and (owner.step is None or ns != owner.step.ns):
             owner = owner.recorder.start_step(owner, run_id, parent_run_id, metadata, inputs)
+            watch_custom_chunks(starting_config())
         owner.recorder.enter(run_id, owner)
 
     @_harmless
@@ -197,8 +208,10 @@ class RecordingHandler(GraphCallbackHandler):
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         frame = FRAMES.get(run_id)
-        if isinstance(frame, CallFrame) and frame.recorder.handler is self and isinstance(token, str) and token:
-            frame.pieces.append(len(token))
+        if isinstance(frame, CallFrame) and frame.recorder.handler is self:
+            frame.pieces.append(text_length(token))
+            if frame.chunks is not None and (chunk := kwargs.get("chunk")) is not None:
+                frame.chunks.append(chunk)
 
     @_harmless
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
@@ -208,6 +221,7 @@ class RecordingHandler(GraphCallbackHandler):
             frame.tool_call_id = kwargs.get("tool_call_id")
             if (writes := current_task_writes()) is not None:
                 frame.writes = writes, len(writes)
+            frame.injected = InjectedContainers.of(starting_tool_input(), arguments)
             owner.recorder.enter(run_id, frame)
 
     @_harmless

@@ -18,6 +18,7 @@ from langgraph.store.base import Item
 from langgraph.types import Command
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, Recent, StepFrame, new_token, wall_clock
+from langgraph_multiverse.capture.streams import message_so_far
 from langgraph_multiverse.compat.graphs import RESUME, START, is_interrupt_id, task_indices
 from langgraph_multiverse.hashing import EDITION, counting_every_object, digest, link, plain, request_digest
 from langgraph_multiverse.journal import failures
@@ -205,6 +206,10 @@ class Recorder:
             update = {"value": update.value, "save": update.save}
         # The step gave up on these, as `asyncio.wait_for` does. A cancelled tool fires no callback.
         for call in list(frame.open_calls.values()) if status != "stopped" else ():
+            if call.chunks and "cancelled" not in call.scratch:
+                # The node left an async stream, which Python closes only later.
+                self.end_call(call, message_so_far(call.chunks))
+                continue
             call.extra["unfinished"] = True
             self.end_call(call, None, TimeoutError(f"{call.name} had not finished when its step ended"))
         kept = self._keep_state(update)
@@ -249,6 +254,7 @@ class Recorder:
         if isinstance(error, ParentCommand):
             response, error, frame.extra["raised"] = error.args[0], None, True
         if isinstance(error, asyncio.CancelledError):
+            frame.scratch["cancelled"] = True
             return
         if frame.step.open_calls.pop(frame.id, None) is None or (error and _ending(error) == "stopped"):
             return
@@ -272,6 +278,9 @@ class Recorder:
                 "writes": writes and self.sink.freeze(writes),
                 "questions": questions,
                 "pieces": frame.pieces,
+                "partial": error and frame.chunks and self.sink.freeze(message_so_far(frame.chunks)),
+                "custom": frame.scratch.get("custom"),
+                "changed": frame.injected and (changes := frame.injected.changes()) and self._keep_changes(changes),
                 "tuples": find_tuples(response),
                 "artifact": self._keep_artifact(response),
             }
@@ -308,6 +317,10 @@ class Recorder:
         """Answer an `@effect` or a store operation. A replay answers from its record instead."""
         return live()
 
+    def is_on_recorded_time(self, frame: Frame) -> bool:
+        """Whether the calling code's clock shows the base run's time, although `virtual_time` is off."""
+        return False
+
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
         assert frame.step is not None
         value = fresh()
@@ -325,6 +338,12 @@ class Recorder:
         except TypeError:
             # An untracked channel may hold a client or a lock. The node makes it again in a replay.
             return self.sink.freeze({"$plain": plain(value)})
+
+    def _keep_changes(self, changes: list[Any]) -> Kept | None:
+        try:
+            return self.sink.freeze(changes)
+        except TypeError:
+            return None  # A live object in an untracked channel, which no final state holds.
 
     def _keep_artifact(self, response: Any) -> Kept | None:
         """A serialised message turns the objects in its artifact, such as documents, into dicts."""

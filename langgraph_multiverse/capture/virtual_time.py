@@ -27,16 +27,27 @@ Function = Callable[..., Any]
 
 _lock = module_lock()
 _stand_ins: dict[Function, Function] = {}
+_installed: set[Callable[[], None]] = set()
 
 
 def install() -> None:
-    """Put the stand-ins in place, also under the names that users' modules have already imported."""
+    """Put all the stand-ins in place, also under the names that users' modules have already imported."""
+    _install(_replace_time, _replace_datetime, _replace_random, _replace_uuid4)
+
+
+def install_clock() -> None:
+    """Only the clock's, which every replay needs. A clock that a test has frozen is left as it is."""
+    if type(time.time) is BuiltinFunctionType and sys.implementation.name == "cpython":
+        _install(_replace_time, _replace_datetime)
+
+
+def _install(*replacements: Callable[[], None]) -> None:
     with _lock:
-        if not _stand_ins:
-            _replace_time()
-            _replace_datetime()
-            _replace_random()
-            _replace_uuid4()
+        if not (missing := [replace for replace in replacements if replace not in _installed]):
+            return  # A module that is imported later gets the stand-ins by itself.
+        for replace in missing:
+            replace()
+            _installed.add(replace)
         for name, module in list(sys.modules.items()):
             if type(module) is ModuleType and _is_users(name, vars(module)):
                 _rebind(vars(module))
@@ -54,10 +65,10 @@ def _rebind(names: dict[str, Any]) -> None:
             names[name] = next((new for old, new in _stand_ins.items() if old == value), value)
 
 
-def _virtual_frame(depth: int = 2) -> Any:
+def _virtual_frame(depth: int = 2, *, is_clock: bool = False) -> Any:
     """The recording frame, if the code that many levels up is to get virtual values."""
     frame = current_frame()
-    if frame is None or not frame.virtual_time:
+    if frame is None or not (frame.virtual_time or is_clock):
         return None
     try:
         caller: FrameType = sys._getframe(depth)
@@ -66,7 +77,13 @@ def _virtual_frame(depth: int = 2) -> Any:
     # pydantic calls a `default_factory` on behalf of whoever builds the model.
     while module_of(caller).startswith("pydantic.") and caller.f_back:
         caller = caller.f_back
-    return frame if is_user_code(caller) and not in_model_or_handler() else None
+    is_virtual = is_user_code(caller) and (frame.virtual_time or frame.recorder.is_on_recorded_time(frame))
+    return frame if is_virtual and not in_model_or_handler() else None
+
+
+def _read_clock(frame: Any) -> float:
+    # Without the option the base run has no such readings, and these must not use up those of `now()`.
+    return draw_time(frame) if frame.virtual_time else float(frame.draw("clock", time.time))
 
 
 class _StandIn:
@@ -74,13 +91,14 @@ class _StandIn:
 
     def __init__(self, module: ModuleType, name: str, virtual: Function) -> None:
         self._real, self._virtual, self._name = getattr(module, name), virtual, name
+        self._is_clock = module is time
         update_wrapper(self, self._real)
         self.__module__ = module.__name__
         _stand_ins[self._real] = self
         setattr(module, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        frame = _virtual_frame()
+        frame = _virtual_frame(is_clock=self._is_clock)
         return self._real(*args, **kwargs) if frame is None else self._virtual(frame, *args, **kwargs)
 
     def __reduce__(self) -> str:
@@ -94,13 +112,13 @@ def _replace_time() -> None:
     localtime, strftime, asctime = time.localtime, time.strftime, time.asctime
 
     def at_seconds(real: Function, frame: Any, seconds: float | None = None) -> Any:
-        return real(draw_time(frame) if seconds is None else seconds)
+        return real(_read_clock(frame) if seconds is None else seconds)
 
     def moment(frame: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
-        return given or (localtime(draw_time(frame)),)
+        return given or (localtime(_read_clock(frame)),)
 
-    _StandIn(time, "time", draw_time)
-    _StandIn(time, "time_ns", lambda frame: int(draw_time(frame) * 1e9))
+    _StandIn(time, "time", _read_clock)
+    _StandIn(time, "time_ns", lambda frame: int(_read_clock(frame) * 1e9))
     for name in ("localtime", "gmtime", "ctime"):
         _StandIn(time, name, partial(at_seconds, getattr(time, name)))
     _StandIn(time, "strftime", lambda frame, form, *given: strftime(form, *moment(frame, given)))
@@ -113,10 +131,10 @@ def _replace_datetime() -> None:
         real = vars(owner)[name]
 
         def method(cls: type, *args: Any, **kwargs: Any) -> Any:
-            frame = _virtual_frame()
+            frame = _virtual_frame(is_clock=True)
             if frame is None:
                 return real(cls, *args, **kwargs)
-            return virtual(cls, draw_time(frame), *args, **kwargs)
+            return virtual(cls, _read_clock(frame), *args, **kwargs)
 
         update_wrapper(method, real)
         bound = {cls: getattr(cls, name) for cls in {owner, datetime}}

@@ -66,3 +66,8 @@ def format_tool_output(content: Any, artifact: Any, tool_call_id: str | None, na
     from langchain_core.tools.base import _format_output
 
     return _format_output(content, artifact, tool_call_id, name, "success")
+
+
+def runtime_state(injected: Any) -> Any:
+    """The state that a `ToolRuntime` holds. Any other injected value is given back as it is."""
+    return injected.state if any(kind.__name__ == "ToolRuntime" for kind in type(injected).__mro__) else injected

@@ -45,12 +45,25 @@ def own_metadata(given: Mapping[str, Any]) -> Mapping[str, Any]:
     The `@task`s that one step calls share its callback manager, and each writes its metadata there as it starts.
     So what an event carries can be a sibling's.
     """
+    return starting_config().get("metadata") or given
+
+
+def starting_config() -> Mapping[str, Any]:
+    """The config of the node or task whose start callback is under way. It is empty for any other run."""
+    frame = _starting()
+    return frame.f_locals["config"] if frame and module_of(frame) == RUNNABLES else {}
+
+
+def starting_tool_input() -> Any:
+    """The input of the tool whose start callback is under way, with its injected arguments."""
+    return frame.f_locals.get("tool_input") if (frame := _starting()) else None
+
+
+def _starting() -> FrameType | None:
     frame = dispatcher()
     while frame is not None and module_of(frame).startswith("langchain_core.callbacks."):
         frame = frame.f_back
-    if frame is None or module_of(frame) != RUNNABLES:
-        return given
-    return frame.f_locals["config"].get("metadata") or given
+    return frame
 
 
 def in_model_or_handler() -> bool:
@@ -67,6 +80,8 @@ class ModelStart(NamedTuple):
     """Those of a text-completion model's call."""
     is_nested: bool
     """It is called by another model's implementation, or by a user's callback handler."""
+    is_read: bool
+    """Its caller reads the answer as a stream."""
 
 
 def model_start(params: Mapping[str, Any]) -> ModelStart:
@@ -81,7 +96,8 @@ def model_start(params: Mapping[str, Any]) -> ModelStart:
         is_nested = _implementer(event) is not None or any(each and _owner(each) for each in outer)
     variables = frame.f_locals if frame else {}
     model = variables.get("self")
-    return ModelStart(model, variables.get("kwargs", {}) if isinstance(model, BaseLLM) else {}, is_nested)
+    is_read = frame is not None and frame.f_code.co_name in ("stream", "astream")
+    return ModelStart(model, variables.get("kwargs", {}) if isinstance(model, BaseLLM) else {}, is_nested, is_read)
 
 
 def _awaiting_start(params: Mapping[str, Any]) -> list[FrameType | None]:

@@ -38,6 +38,9 @@ _Versions = dict[StrictStr, int | float] | dict[StrictStr, StrictStr]
 
 class _Extra(TypedDict, total=False):
     pieces: list[_Count]
+    partial: Frozen
+    custom: list[Frozen]
+    changed: Frozen
     writes: Frozen
     before: Frozen
     artifact: Frozen
@@ -115,6 +118,7 @@ class _Metadata(TypedDict):
 
 _DRAWN: dict[str, Any] = {
     "time": _Time,
+    "clock": _Time,
     "uuid": _Uuid,
     "seed": StrictInt,
     "random": float,
@@ -174,6 +178,8 @@ def _check_call(call: CallEntry, read: set[bytes]) -> None:
         exact_response(call)
     _require(list[tuple[str, Any]], thaw(extra.get("writes")) or ())
     _require(_Item | None, thaw(extra.get("before")))
+    _require(list[tuple[list[Any], Literal["extend", "set", "delete", "fill"], Any]], thaw(extra.get("changed")) or ())
+    _require(BaseMessage | None, thaw(extra.get("partial")))
     if call.kind != "model":
         (request,) = call.request
         is_write = call.kind == "store" and call.name in ("put", "delete") and not call.error

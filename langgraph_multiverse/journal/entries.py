@@ -114,7 +114,7 @@ class CallEntry(NamedTuple):
     """The label of the call within which this one was made."""
     error: Sequence[Any] = ()
     extra: dict[str, Any] | None = None
-    """`pieces`, `writes`, `before`, `questions`, `raised`, `tuples`,
+    """`pieces`, `partial`, `custom`, `changed`, `writes`, `before`, `questions`, `raised`, `tuples`,
     `artifact`, `scores`, `unfinished`, `withheld`, `paid` and `stale`, where they apply."""
     run_id: bytes | None = None
 

@@ -8,20 +8,23 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
+
+from pydantic import ValidationError
 
 from langgraph_multiverse.hashing import link
-from langgraph_multiverse.journal.requests import without_secrets
+from langgraph_multiverse.journal.error_attributes import CREDENTIAL, attributes_of, encode, restore
+from langgraph_multiverse.secret_names import URL_PASSWORD, names_a_secret
 
 _RANDOM = re.compile(r"0x[0-9a-f]{6,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_CREDENTIAL = re.compile(r"(?i:(?<=bearer )|(?<=api_key=)|(?<=[?&]key=))[\w.~+/-]{8,}|\bsk-[\w-]{16,}")
-_COMPUTED = ("status_code", "code", "errno", "strerror", "filename", "retry_after")
 
 _ORIGINS = "_origins"  # Among the attributes, where a name with an underscore is never put on a rebuilt exception.
 _MAX_ORIGINS = 16  # Deeper than libraries wrap one another's errors. It also ends a chain that is a loop.
 
-MAX_ATTRIBUTE = 20_000
-"""Characters of JSON. A larger attribute of an exception is not kept."""
+_LINKED = "_linked"  # The errors that it holds, each as `[position of its holder, under which name, description]`.
+_MAX_LINKED = 100  # A task group seldom has more failures. It also ends a chain that is a loop.
+_GROUP_MESSAGE = "_message"
+_VALIDATION = "_validation"  # Pydantic's `[title, errors()]`.
 
 
 def describe(error: BaseException) -> list[Any]:
@@ -29,7 +32,21 @@ def describe(error: BaseException) -> list[Any]:
     described = _describe_alone(error)
     if origins := [failure_hash(_describe_alone(origin)) for origin in islice(_origins(error), _MAX_ORIGINS)]:
         described[4][_ORIGINS] = json.dumps(origins)
+    if linked := [[holder, name, _describe_alone(held, is_held=True)] for holder, name, held in _linked(error)]:
+        described[4][_LINKED] = json.dumps(linked)
     return described
+
+
+def _linked(error: BaseException) -> list[tuple[int, str, BaseException]]:
+    """Its cause, members and attributes that are errors, then theirs. The error itself has position 0."""
+    found = [(0, "", error)]
+    for position, (_, _, holder) in enumerate(found):
+        members = holder.exceptions if isinstance(holder, BaseExceptionGroup) else ()
+        held = [*(("", member) for member in members), ("__cause__", holder.__cause__)]
+        held += [(name, value) for name, value in vars(holder).items() if not name.startswith("_")]
+        found += [(position, name, value) for name, value in held if isinstance(value, BaseException)]
+        del found[_MAX_LINKED + 1 :]
+    return found[1:]
 
 
 def _origins(error: BaseException) -> Iterator[BaseException]:
@@ -48,51 +65,24 @@ def _origins(error: BaseException) -> Iterator[BaseException]:
         waiting += found
 
 
-def _describe_alone(error: BaseException) -> list[Any]:
+def _describe_alone(error: BaseException, *, is_held: bool = False) -> list[Any]:
     classes = [f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__[:-1]]
-    message, shown = (_CREDENTIAL.sub("***", text) for text in (str(error), repr(error)))
-    return [type(error).__name__, message, shown, classes, dict(_attributes(error, message))]
+    message, shown = (CREDENTIAL.sub("***", text) for text in (str(error), repr(error)))
+    if is_held:  # No hash stands on its text, so more can be left out.
+        message, shown = URL_PASSWORD.sub("", message), URL_PASSWORD.sub("", shown)
+    attributes = dict(attributes_of(error, message))
+    if isinstance(error, BaseExceptionGroup):
+        attributes[_GROUP_MESSAGE] = CREDENTIAL.sub("***", error.message)
+    elif isinstance(error, ValidationError) and (validation := _validation(error)):
+        attributes[_VALIDATION] = validation
+    return [type(error).__name__, message, shown, classes, attributes]
 
 
-def _attributes(error: BaseException, message: str) -> Iterator[tuple[str, str]]:
-    """What an `except` clause may look at, as far as that is small, plain and no secret."""
-    found = {name: value for name, value in vars(error).items() if not name.startswith("_")}
-    found |= {name: value for name in _COMPUTED if (value := getattr(error, name, None)) is not None}
-    if len(error.args) != 1 or type(error.args[0]) is not str or error.args[0] != message:
-        found["args"] = error.args
-    if isinstance(status := getattr(found.get("response"), "status_code", None), int):
-        # Not `.text`, which would read a stream to its end.
-        body = getattr(found["response"], "_content", None) or b""
-        found["response"] = {"status_code": status, "text": body[: MAX_ATTRIBUTE // 6].decode(errors="replace")}
-    for name, value in without_secrets(found).items():
-        with suppress(TypeError, ValueError):
-            if len(text := json.dumps(value)) <= MAX_ATTRIBUTE:
-                yield name, _CREDENTIAL.sub("***", text)
-
-
-class _Response(NamedTuple):
-    """What is kept of the HTTP response that an error carried."""
-
-    status_code: int
-    text: str
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {}
-
-    def json(self) -> Any:
-        return json.loads(self.text)
-
-
-def _restore(error: Exception, attributes: Mapping[str, str]) -> None:
-    for name, text in attributes.items():
-        value = json.loads(text)
-        if name == "response" and isinstance(value, dict) and value.keys() == set(_Response._fields):
-            value = _Response(**value)
-        if name in ("args", "errno", "strerror", "filename"):
-            setattr(error, name, value)
-        elif not name.startswith("_"):
-            vars(error)[name] = value
+def _validation(error: ValidationError) -> str | None:
+    problems: list[Any] = error.errors()
+    without = [{**problem, "input": None} for problem in problems]
+    safe = [b if any(map(names_a_secret, a["loc"])) else a for a, b in zip(problems, without, strict=True)]
+    return encode("errors", [error.title, safe]) or encode("errors", [error.title, without])
 
 
 def summary(described: Sequence[Any]) -> str | None:
@@ -124,21 +114,79 @@ def imported_exception(path: str) -> type[Exception] | None:
 
 def rebuild(described: Sequence[Any]) -> Exception:
     """An exception that is caught and printed as the recorded one was. No constructor of its class runs."""
+    with suppress(Exception):  # A file may hold anything here.
+        linked = json.loads(described[4].get(_LINKED, "[]"))[:_MAX_LINKED]
+        held: dict[int, list[tuple[str, Exception]]] = {}
+        for position, (holder, name, inner) in reversed(list(enumerate(linked, 1))):
+            held.setdefault(holder, []).insert(0, (name, _holding(inner, held.pop(position, []))))
+        return _holding(described, held.get(0, []))
+    return _holding(described, [])
+
+
+def _holding(described: Sequence[Any], held: list[tuple[str, Exception]]) -> Exception:
+    error = _rebuild_alone(described, [member for name, member in held if not name])
+    for name, other in held:
+        if name == "__cause__":
+            error.__cause__ = other
+        elif name and not name.startswith("_"):
+            vars(error)[name] = other
+    return error
+
+
+def _rebuild_alone(described: Sequence[Any], members: list[Exception]) -> Exception:
     name, message, shown, classes, attributes = described
     looks = {"__str__": lambda _: message, "__repr__": lambda _: shown}
     for kind in filter(None, map(imported_exception, classes)):
         for disguised in (False, True):
             try:
                 built: Any = type(name, (kind,), {**looks, "__module__": kind.__module__}) if disguised else kind
-                error: Exception = built.__new__(built)
-                error.args = (message,)
-                _restore(error, attributes)
+                error = _blank(built, message, attributes, members)
+                restore(error, attributes)
                 if (type(error).__name__, str(error), repr(error)) == (name, message, shown):
                     return error
             except Exception:
                 continue  # A class that is final, or that prints from attributes we lack: try the next.
     unknown: Exception = type(name, (Exception,), looks)(message)
     return unknown
+
+
+def _blank(kind: Any, message: str, attributes: Mapping[str, str], members: list[Exception]) -> Exception:
+    """An instance with what its class keeps outside its `__dict__`."""
+    error: Exception
+    if issubclass(kind, BaseExceptionGroup):
+        error = ExceptionGroup.__new__(kind, attributes[_GROUP_MESSAGE], members)
+        error.args = (attributes[_GROUP_MESSAGE], members)
+    elif issubclass(kind, ValidationError):
+        error = _validation_error(kind, attributes[_VALIDATION])
+    else:
+        error = kind.__new__(kind)
+        error.args = (message,)
+    return error
+
+
+def _validation_error(kind: Any, stored: str) -> Exception:
+    """Pydantic would word each problem anew, from a context that is not all on record. This one repeats them."""
+
+    def errors(_: Any, **include: bool) -> list[dict[str, Any]]:
+        parts = {"url": "include_url", "ctx": "include_context", "input": "include_input"}
+        return [
+            {
+                key: tuple(value) if key == "loc" else value
+                for key, value in each.items()
+                if include.get(parts.get(key, ""), True)
+            }
+            for each in json.loads(stored)[1]
+        ]
+
+    def as_json(self: Any, *, indent: int | None = None, **include: bool) -> str:
+        separators = (",", ":") if indent is None else None
+        return json.dumps(errors(self, **include), indent=indent, separators=separators, ensure_ascii=False)
+
+    title, problems = json.loads(stored)
+    methods = {"errors": errors, "json": as_json, "error_count": lambda _: len(problems), "__module__": kind.__module__}
+    built: Any = type(kind.__name__, (kind,), methods)
+    error: Exception = built.from_exception_data(title, [])
+    return error
 
 
 def _subclasses(kind: type) -> list[type]:

@@ -35,7 +35,7 @@ class RouterScope(GuardedScope):
             sandbox and sandbox.runs_node(self.running.step) and sandbox.allowlist.permits(action)
         ):
             return
-        if not _may_go_live(self.running):
+        if not self.running.may_go_live:
             _block(self.running, str(action), "that code is in its router")
         self.running.leave_record()
 
@@ -52,7 +52,7 @@ class NodeScope(GuardedScope):
     def decide(self, action: Action) -> None:
         running = self.running
         why = _obstacle(running)
-        if why and not running.stopped_before and _may_go_live(running):
+        if why and not running.stopped_before and running.may_go_live:
             running.leave_record()
             return
         if not self.has_returned:
@@ -62,11 +62,6 @@ class NodeScope(GuardedScope):
         else:
             self.replay.notes.served_nodes.append("/".join(running.step.path))
         raise NodeStopped
-
-
-def _may_go_live(running: StepReplay) -> bool:
-    path = running.step.path
-    return any(name in running.replay.policy.live_nodes for name in (*path, "/".join(path)))
 
 
 def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
@@ -83,8 +78,10 @@ def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) 
     try:
         update = yield from _run_in_sandbox(sandbox, running, state, body) if sandbox else _run(running, state, body)
     except Exception:
+        yield from running.wait_to_end()
         yield from let_siblings_finish(running)
         raise
+    yield from running.wait_to_end()
     replay.check()
     end = recorded.end if recorded and recorded.status == "completed" else None
     if end and not end.raised and (running.is_kept or _may_have_raced(running)) and digest(update) != end.update_hash:

@@ -16,6 +16,7 @@ from langgraph_multiverse.journal.sinks import JournalSink, Sink
 from langgraph_multiverse.replay.calls.pending import EmbeddingCall, PendingCall, StoreCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, answer
 from langgraph_multiverse.replay.hooks.model_bodies import check_bodies
+from langgraph_multiverse.replay.scopes import SandboxScope, guarded_scope
 from langgraph_multiverse.replay.state import Halt, ReplayState
 from langgraph_multiverse.replay.step import StepReplay, running_step
 from langgraph_multiverse.sync_async import Work, twin
@@ -47,6 +48,8 @@ class ReplayRecorder(Recorder):
         with self.lock:
             self.replay.tree.add(entry)
             self.sink.append(entry)
+        if type(entry) is CallEntry or type(entry) is StepEnd:
+            self.replay.order.note(self.replay.tree, entry)
 
     def flush(self) -> Work[None]:
         if isinstance(self.sink, JournalSink):
@@ -99,6 +102,13 @@ class ReplayRecorder(Recorder):
         if model is not None:
             check_bodies(type(model))
         return super().start_model_call(owner, run_id, name, messages, params, model)
+
+    def is_on_recorded_time(self, frame: Frame) -> bool:
+        """Code that may reach outside keeps the real clock, since it may sign a request or check an expiry."""
+        scope, running = guarded_scope(), running_step(frame)
+        if scope is None or running is None or running.may_go_live:
+            return False
+        return frame is frame.step or not isinstance(scope, SandboxScope)
 
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
         running = running_step(frame)

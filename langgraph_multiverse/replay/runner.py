@@ -22,6 +22,8 @@ def run_replay(
     install()
     if plan.virtual_time:
         virtual_time.install()
+    elif plan.isolated:
+        virtual_time.install_clock()
     invoker = Invoker(plan, start, target, responders)
     work = _feed(invoker, turns)
     try:

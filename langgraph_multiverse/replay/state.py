@@ -17,6 +17,7 @@ from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay.clock import ReplayClock
+from langgraph_multiverse.replay.finishing_order import FinishingOrder
 from langgraph_multiverse.replay.guard.scope import Stopped
 from langgraph_multiverse.replay.invocation import Invocation, TurnInput
 from langgraph_multiverse.replay.limits import Limits, Stop
@@ -68,6 +69,7 @@ class ReplayState:
         self.id_assigner = IdAssigner(plan.base_run.ids)
         self.limits = Limits(plan.policy)
         self.clock = ReplayClock()
+        self.order = FinishingOrder(plan.base_run.tree, lambda: self.diverged or self.ending is not None)
         self.notes = TrustNotes()
         self.stand_ins: dict[int, object] = {}
         """What takes the place of each real memory store and checkpointer, by the real one's `id`."""

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 from uuid import UUID
 
-from langgraph.errors import GraphInterrupt
+from langgraph.config import get_stream_writer
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Interrupt, interrupt
 
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
@@ -25,6 +26,8 @@ T = TypeVar("T")
 
 _PATIENCE = 5.0
 """Seconds by which a call that timed out outlasts its recorded time: enough for a loaded machine to time out again."""
+
+_READINGS = ("time", "clock")
 
 
 class NodeStopped(Stopped):
@@ -50,6 +53,10 @@ class StepReplay:
         """The side effect of its own that the guard stopped."""
         self._claimed: set[TreeCall] = set()
         self._drawn: dict[tuple[str, str], int] = {}
+        calls = self.recorded.calls if self.recorded else ()
+        self._unfinished = [c for c in calls if "unfinished" in (c.entry.extra or {}) and not c.entry.inside]
+        self._served_until = 0.0
+        """When the latest of the calls that it has been served ended, in the base run."""
         self.intercepted: set[UUID] = set()
         """The runs of the tools that a hook has taken over, so that their own code cannot run unasked."""
         if step.leftovers and self.recorded:
@@ -59,6 +66,47 @@ class StepReplay:
     @property
     def has_called(self) -> bool:
         return bool(self._claimed or self.step.calls)
+
+    @property
+    def may_go_live(self) -> bool:
+        """Whether the policy lets the node's own code reach outside."""
+        path = self.step.path
+        return any(name in self.replay.policy.live_nodes for name in (*path, "/".join(path)))
+
+    def wait_to_end(self) -> Work[None]:
+        """Until what ended before this step in the record has ended."""
+        if self.step.outer and self.replay.plan.isolated:
+            yield from self.replay.order.wait((self.step.address, ""), self.frame.began)
+
+    def wait_to_answer(self, frame: CallFrame, recorded: TreeCall) -> Work[None]:
+        """The same for one of its calls. Those that ran beside it have begun by then, too."""
+        entry, replay = recorded.entry, self.replay
+        if recorded.step is not self.recorded or len(recorded.step.calls) + len(recorded.step.scopes) == 1:
+            return
+        if not replay.plan.isolated or entry.inside or "unfinished" in (entry.extra or {}):
+            return
+        # An error or a question keeps a pool from starting the other calls.
+        asks = "questions" in (entry.extra or {})
+        others = recorded.step.calls if asks or entry.error else self._unfinished
+        begun = [
+            call
+            for call in others
+            if not call.entry.inside
+            and (call.entry.time < entry.time + entry.duration or (asks and call.entry.tool_call_id))
+        ]
+        if begun:
+            yield from replay.order.until(self.step.address, lambda: replay.matcher.used.issuperset(begun))
+        yield from replay.order.wait((self.step.address, recorded.label), frame.began)
+
+    def cancel_if_never_begun(self, frame: CallFrame) -> Work[None]:
+        """Raise for a tool that is not on record because the question of one beside it kept it from starting."""
+        replay, recorded = self.replay, self.recorded
+        if replay.diverged or recorded is None or not frame.tool_call_id or not replay.plan.isolated:
+            return
+        asked = next((c for c in recorded.calls if c.entry.tool_call_id and "questions" in (c.entry.extra or {})), None)
+        key = self.step.address, asked.label if asked else ""
+        if asked and (yield from replay.order.until(self.step.address, lambda: replay.order.has_finished(key))):
+            raise GraphBubbleUp
 
     def stands_for(
         self, kind: str, name: str | None, inside: str, fits: Callable[[CallEntry], bool]
@@ -127,10 +175,11 @@ class StepReplay:
         """The recorded outcome, as fresh objects. What happened inside the call is put on this run's record too."""
         entry = recorded.entry
         frame.source = entry.source if self.replay.plan.keeps_sources else "recorded"
-        if (entry.extra or {}).get("unfinished"):
-            # A call that its step gave up on does not answer before the step gives up again.
-            yield from sleep(entry.duration + _PATIENCE)
+        if frame.chunks is None or "partial" not in (entry.extra or {}):  # Its reader gets the chunks first.
+            yield from stall(entry)
         frame.served = entry
+        if recorded.step is self.recorded:
+            self._served_until = max(self._served_until, entry.time + entry.duration)
         self._on_served(entry)
         if self.replay.plan.keeps_sources:
             frame.extra.update(entry.extra or {})
@@ -144,6 +193,11 @@ class StepReplay:
             and (numbers := [subgraph_number(ns) for ns in recorded.namespaces() if ns])
         ):
             skip_subgraphs(max(numbers))
+        if with_inner and entry.extra:
+            for chunk in entry.extra.get("custom", ()):
+                get_stream_writer()(chunk.thaw())
+            if frame.injected and "changed" in entry.extra:
+                frame.injected.apply(entry.extra["changed"].thaw())
         if entry.error:
             raise rebuild(entry.error)
         return exact_response(entry)
@@ -230,9 +284,9 @@ class StepReplay:
             self._drawn[frame.label, kind] = position + 1
             if position < len(draws):
                 value: Any = draws[position].value
-                if kind == "time":
+                if kind in _READINGS:
                     replay.clock.set(value)
-            elif kind == "time" and replay.plan.isolated:
+            elif kind in _READINGS and replay.plan.isolated:
                 value = replay.clock.read(self._earliest_time())
             else:
                 value = fresh()
@@ -241,7 +295,14 @@ class StepReplay:
 
     def _earliest_time(self) -> float:
         replay = self.replay
-        return (self.recorded or replay.invocation.recorded or replay.base_run.tree.turns[-1]).start.time
+        began = (self.recorded or replay.invocation.recorded or replay.base_run.tree.turns[-1]).start.time
+        return max(began, self._served_until)
+
+
+def stall(entry: CallEntry) -> Work[None]:
+    """A call that its step gave up on does not answer before the step gives up again."""
+    if (entry.extra or {}).get("unfinished"):
+        yield from sleep(entry.duration + _PATIENCE)
 
 
 def running_step(frame: Frame | None) -> StepReplay | None:

@@ -1,9 +1,13 @@
+import email.utils
 import logging
 import pickle
 import random
+import subprocess
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta, timezone
 from random import choice
@@ -14,7 +18,7 @@ import pytest
 from langchain_core.tools import tool
 from pydantic import BaseModel, Field
 
-from langgraph_multiverse import DivergenceError, InputPatch, Multiverse, ReplayPolicy, now, rng, uuid4
+from langgraph_multiverse import DivergenceError, InputPatch, Multiverse, ReplayPolicy, Sandbox, effect, now, rng, uuid4
 from tests.support.models import ScriptedModel
 from tests.support.shapes import World, assert_reproduces, run_async
 
@@ -83,6 +87,78 @@ def test_outside_a_run_our_functions_are_the_real_ones():
     assert now().tzinfo is UTC and abs(now().timestamp() - time.time()) < 5
     assert uuid4().version == 4 and uuid4() != uuid4()
     assert rng().random() != rng().random()
+
+
+LONG_AGO = 1e9
+
+
+@pytest.fixture
+def long_ago(monkeypatch):
+    """Records a graph as if in 2001, with `virtual_time` off."""
+
+    class Then(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.fromtimestamp(LONG_AGO, tz)
+
+    def record_then(world, graph, *turns, **options):
+        with monkeypatch.context() as patch:
+            patch.setitem(globals(), "datetime", Then)
+            for module in ("recorder", "frames"):
+                patch.setattr(f"langgraph_multiverse.capture.{module}.wall_clock", lambda: LONG_AGO)
+            return world.record(graph, *turns, **options)
+
+    return record_then
+
+
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+def test_todays_date_in_a_prompt_replays_years_later_by_default(mode, long_ago):
+    world = World()
+    model = world.model()
+    graph = world.chain(("ask", lambda state: {"log": [model.invoke(f"It is {datetime.now():%F}").text, now()]}))
+    mv, run = long_ago(world, graph, mode=mode)
+    assert "2001" in model.requests[0].text
+    assert_reproduces(replay := mv.replay(run), run)
+    assert_reproduces(mv.replay(replay), run)
+
+
+def test_code_that_reaches_outside_keeps_the_real_clock_by_default(long_ago):
+    world, years = World(), {}
+
+    def look(who):
+        years[who] = datetime.now().year
+        return "seen"
+
+    live, boxed = (effect(lambda topic, name=name: look(name), name=name) for name in ("live", "boxed"))
+    model = ScriptedModel(lambda request: look("model"))
+
+    def node(state):
+        years["library"] = int(email.utils.formatdate().split()[3])
+        return {"log": [look("node"), live(state["topic"]), boxed(state["topic"]), model.invoke(state["topic"]).text]}
+
+    @contextmanager
+    def sandbox(run):
+        yield Sandbox(tools=["boxed"])
+
+    mv, run = long_ago(world, world.chain(node, ("signer", lambda state: {"log": [look("live node")]})), {"topic": "a"})
+    policy = ReplayPolicy(live_tools=["live"], live_nodes=["signer"], sandbox=sandbox)
+    mv.replay(mv.fork(run, InputPatch(pointer="/topic", value="b")), policy=policy)
+    assert years == {"node": 2001, **dict.fromkeys(["library", "live", "boxed", "model", "live node"], now().year)}
+
+
+def test_a_process_that_only_records_keeps_pythons_own_clock():
+    program = """
+import datetime, time
+own = lambda: (time.time, time.strftime, vars(datetime.datetime)["now"], vars(datetime.date)["today"])
+before = own()
+from langgraph.graph import StateGraph
+from langgraph_multiverse import Multiverse, MultiverseSaver
+builder = StateGraph(dict).add_node("n", lambda state: {"at": time.time()}).set_entry_point("n")
+mv = Multiverse(builder.compile(checkpointer=MultiverseSaver(":memory:")))
+mv.graph.invoke({}, {"configurable": {"thread_id": "t"}})
+assert mv.run("t").status == "completed" and own() == before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_each_step_has_its_recorded_time():
@@ -219,7 +295,7 @@ def test_a_stochastic_model_keeps_real_randomness_when_resampled(mode):
     assert [len(set(column)) for column in zip(*logs, strict=True)] == [3, 1]
 
 
-@pytest.mark.parametrize("draw", [lambda: datetime.now().isoformat(), lambda: uuid.uuid4(), lambda: time.time()])
+@pytest.mark.parametrize("draw", [lambda: uuid.uuid4(), lambda: time.time()])
 def test_a_divergence_that_looks_like_a_time_or_an_id_suggests_the_option(draw):
     model = World().model()
     mv, run = record(lambda: model.invoke(f"Request {draw()} came in.").text, virtual_time=False)

@@ -8,6 +8,7 @@ import numpy
 import pandas
 import pytest
 from langchain.agents import AgentState
+from langchain.tools import ToolRuntime
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, RemoveMessage
 from langchain_core.tools import tool
@@ -54,21 +55,40 @@ def test_the_same_writes_to_other_messages_are_not_faithful(then, now, tmp_path)
     assert_refused_everywhere(Multiverse(graph(now)), run, tmp_path, "third")
 
 
-def test_a_tool_that_changed_the_state_in_place_is_not_faithful(tmp_path):
-    class Basket(AgentState):
-        items: list
+CHANGES = {
+    "appends": lambda basket: basket["items"].append("nails"),
+    "removes": lambda basket: basket["items"].remove("glue"),
+    "sets a key": lambda basket: basket.update(paid=True),
+    "deletes a key": lambda basket: basket.pop("items"),
+}
 
-    @tool
-    def add(item: str, items: Annotated[list, InjectedState("items")]) -> str:
-        """Put an item in the basket."""
-        items.append(item)
-        return "added"
+
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("through", ["a field", "the runtime"])
+def test_a_served_tool_changes_the_state_in_place_as_it_did(through, change, mode):
+    class Shop(AgentState):
+        basket: dict
+
+    @tool("shop")
+    def by_field(basket: Annotated[dict, InjectedState("basket")]) -> str:
+        """Change the basket."""
+        change(basket)
+        return world.touch("shop")
+
+    @tool("shop")
+    def by_runtime(runtime: ToolRuntime) -> str:
+        """Change the basket."""
+        return by_field.func(runtime.state["basket"])
 
     world = World()
-    graph = world.agent(world.model(call("add", item="nails")), [add], state_schema=Basket)
-    mv, run = world.record(graph, {"messages": "buy", "items": []})
-    assert run.values["items"] == ["nails"]
-    assert_refused_everywhere(mv, run, tmp_path, "nails")
+    graph = world.agent(
+        world.model(call("shop")), [by_field if through == "a field" else by_runtime], state_schema=Shop
+    )
+    mv, run = world.record(graph, {"messages": "buy", "basket": {"items": ["glue"]}}, mode=mode)
+    assert run.values["basket"] != {"items": ["glue"]}
+    assert_reproduces(replay := mv.replay(run), run)
+    assert replay.trust.faithful and world.live.count("shop") == 1
 
 
 def test_a_live_call_that_happens_to_give_the_recorded_answer_is_not_faithful():

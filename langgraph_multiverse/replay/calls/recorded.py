@@ -1,9 +1,10 @@
 """Serving calls from the base run's record, where its answers can still be believed."""
 
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.messages import ToolMessage
-from langgraph.errors import ParentCommand
+from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import interrupt
 
 from langgraph_multiverse.compat.graphs import current_task_writes
@@ -119,10 +120,12 @@ class Recorded(Responder):
         """Raise the question that a served tool raised, if it did."""
         # LangGraph matches answers to a task's questions by position, so the answered ones come first.
         for question in self._asked.get(asker, ()):
-            interrupt(question)
+            with suppress(GraphInterrupt):  # A tool beside it took the answer first, but the record says who got it.
+                interrupt(question)
         if questions:
             self._asked.setdefault(asker, []).append(questions[0][1].thaw())
-            interrupt(questions[0][1].thaw())
+            while True:
+                interrupt(questions[0][1].thaw())
         self._asked.pop(asker, None)
 
 

@@ -40,6 +40,10 @@ def answer(call: PendingCall, responders: Sequence[Responder]) -> Work[Any]:
     for responder in responders:
         responder.match(call)
     running, frame = call.running, call.frame
+    if call.recorded and frame.chunks is None:  # A stream's reader may make other calls before it ends.
+        yield from running.wait_to_answer(frame, call.recorded)
+    elif call.recorded is None and call.hint is None:
+        yield from running.cancel_if_never_begun(frame)
     # What is served from the record has been through the interventions that shaped that record.
     bindings = call.replay.new_bindings if call.recorded else call.replay.bindings
     for fault in faults(bindings, call.location, call.details):

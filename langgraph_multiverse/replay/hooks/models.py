@@ -1,14 +1,14 @@
 """The hooks around a chat model's call: one edits its request, and one has the responders answer it."""
 
 import copy
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatResult, LLMResult
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, frame_under
@@ -39,8 +39,8 @@ from langgraph_multiverse.sync_async import Work
 ASKED: ContextVar[tuple[Location, TreeCall | None] | None] = ContextVar("multiverse_model_call", default=None)
 """Where the model call that is under way stands. It is known before its callbacks fire, and needed after."""
 
-PIECES: ContextVar[list[int] | None] = ContextVar("multiverse_stream_pieces", default=None)
-"""Filled with the lengths of a served answer's chunks, for a node that reads the model's stream."""
+READ: ContextVar[list[CallFrame] | None] = ContextVar("multiverse_read_stream", default=None)
+"""Set while a node reads a model's stream. It is given the frame of that call."""
 
 
 def request_model(
@@ -134,7 +134,9 @@ def answer_model(
 ) -> Work[Any]:
     def ask(sent: Any) -> Work[Any]:
         asked, options = _afresh(model, kwargs)
-        return proceed(asked, sent, *args, run_manager=_unwatched(run_manager), **options)
+        is_read = isinstance(frame, CallFrame) and frame.chunks is not None
+        manager = _streaming(run_manager) if is_read else _unwatched(run_manager)
+        return proceed(asked, sent, *args, run_manager=manager, **options)
 
     live, request = partial(ask, messages), LiveRequest(model, (messages, *args), kwargs)
     frame = FRAMES.get(run_manager.run_id) if run_manager else None
@@ -148,12 +150,29 @@ def answer_model(
         return result
     mark_in_trace(run_manager, frame)
     location, hint = ASKED.get() or (running.replay.location(running.step, "call", "model"), None)
-    result = yield from answer_call(
-        ModelCall(running, frame, location, hint, live, request=request, messages=messages, ask=ask)
-    )
-    if frame.served and (pieces := PIECES.get()) is not None:
-        pieces.extend((frame.served.extra or {}).get("pieces", ()))
+    if (read := READ.get()) is not None and not read:
+        read.append(frame)
+        frame.chunks = []
+    call = ModelCall(running, frame, location, hint, live, request=request, messages=messages, ask=ask)
+    result = yield from answer_call(call)
     return result
+
+
+class _WantsStream(BaseCallbackHandler):
+    """LangChain streams from the provider if a handler has these two methods."""
+
+    run_inline = True
+
+    def tap_output_iter(self, run_id: object, output: Any) -> Any:
+        return output
+
+    tap_output_aiter = tap_output_iter
+
+
+def _streaming(run_manager: Any) -> Any:
+    manager = copy.copy(run_manager)
+    manager.handlers = [*manager.handlers, _WantsStream()]
+    return manager
 
 
 def _afresh(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -166,33 +185,8 @@ def _afresh(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def _unwatched(run_manager: Any) -> Any:
     """Without our handler, if it is alone. Asking it whether it wants a stream is a fifth of a rollout's overhead."""
-    if run_manager is None or len(run_manager.handlers) != 1 or PIECES.get() is not None:
+    if run_manager is None or len(run_manager.handlers) != 1:
         return run_manager
     alone = copy.copy(run_manager)
     alone.handlers = [handler for handler in alone.handlers if not isinstance(handler, RecordingHandler)]
     return alone
-
-
-def chunks_of(message: BaseMessage, pieces: list[int]) -> Iterator[AIMessageChunk]:
-    """A whole answer as the stream it was read as, or as one chunk."""
-    content: Any = message.content
-    if isinstance(content, str) and pieces and sum(pieces) == len(content):
-        start = 0
-        for length in pieces:
-            yield AIMessageChunk(content=content[start : start + length], id=message.id)
-            start += length
-        content = ""
-    calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls] if isinstance(message, AIMessage) else []
-    yield AIMessageChunk(
-        content=content,
-        id=message.id,
-        name=message.name,
-        additional_kwargs=message.additional_kwargs,
-        response_metadata=message.response_metadata,
-        usage_metadata=getattr(message, "usage_metadata", None),
-        tool_call_chunks=[
-            {"name": c["name"], "id": c["id"], "index": i, "args": c["args"] if "error" in c else json.dumps(c["args"])}
-            for i, c in enumerate(calls)
-        ],
-        chunk_position="last",
-    )

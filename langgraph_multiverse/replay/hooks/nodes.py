@@ -4,6 +4,8 @@ import asyncio
 from functools import partial
 from typing import Any
 
+from langgraph.errors import ParentCommand
+
 from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.compat.graphs import count_body_steps, with_durability
 from langgraph_multiverse.replay import durability
@@ -32,7 +34,18 @@ def call_node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, *
         vars(sequence), steps=[_Body(sequence.steps[:own_steps], router), *sequence.steps[own_steps:]]
     )
     scope = router if replay.plan.isolated else ReplayScope(replay)
-    return within(scope, partial(proceed, hooked, state, config, **kwargs))
+    return _settling_commands(router, within(scope, partial(proceed, hooked, state, config, **kwargs)))
+
+
+def _settling_commands(router: RouterScope, node: Work[Any]) -> Work[Any]:
+    """The step is on record with its own command for the parent graph by the time that this may replace it."""
+    try:
+        return (yield from node)
+    except ParentCommand as raised:
+        recorded, replay = router.running and router.running.recorded, router.replay
+        if recorded and replay.plan.isolated:
+            raised.args = ((yield from replay.order.prevailing(recorded, raised.args[0])),)
+        raise
 
 
 class _Body:

@@ -2,20 +2,20 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import ensure_config
 
+from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.capture.handler import RELAYED
 from langgraph_multiverse.compat.runnables import MODEL_EVENT_STREAMS
+from langgraph_multiverse.replay.chunks import Streamed, as_stream
 from langgraph_multiverse.replay.hooks import models
 from langgraph_multiverse.replay.hooks.wrapping import is_active
-from langgraph_multiverse.sync_async import run_async, run_sync, twin
+from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 
 class _Relay(BaseChatModel):
@@ -43,26 +43,30 @@ class _Ask:
 
     def __init__(self, model: BaseChatModel, input: Any, config: Any, kwargs: dict[str, Any]) -> None:
         self.call = partial(twin, model.invoke, model.ainvoke, input, ensure_config(config), **kwargs)
-        self.pieces: list[int] = []
+        self._frames: list[CallFrame] = []
 
-    @contextmanager
-    def _noting_pieces(self) -> Iterator[None]:
-        token = models.PIECES.set(self.pieces)
+    def _answer(self) -> Work[Streamed]:
+        token = models.READ.set(self._frames)
         try:
-            yield
+            message = yield from self.call()
+        except Exception as error:
+            if not self._frames:
+                raise
+            return as_stream(self._frames[0], error)
         finally:
-            models.PIECES.reset(token)
+            models.READ.reset(token)
+        return as_stream(self._frames[0] if self._frames else None, message)
 
     def stream(self) -> Iterator[Any]:
-        with self._noting_pieces():
-            message: BaseMessage = run_sync(self.call())
-        yield from models.chunks_of(message, self.pieces)
+        chunks, ending = run_sync(self._answer())
+        yield from chunks
+        run_sync(ending)
 
     async def astream(self) -> AsyncIterator[Any]:
-        with self._noting_pieces():
-            message: BaseMessage = await run_async(self.call())
-        for chunk in models.chunks_of(message, self.pieces):
+        chunks, ending = await run_async(self._answer())
+        for chunk in chunks:
             yield chunk
+        await run_async(ending)
 
 
 def wrap_streams() -> None:

@@ -17,8 +17,9 @@ from langgraph_multiverse.compat.stack import in_model_or_handler
 from langgraph_multiverse.hashing import is_first_edition
 from langgraph_multiverse.replay.calls.block import unrecorded_model_call
 from langgraph_multiverse.replay.calls.pending import ModelCall
+from langgraph_multiverse.replay.chunks import as_stream
 from langgraph_multiverse.replay.guard.scope import Action
-from langgraph_multiverse.replay.hooks.models import chunks_of, prepare_request
+from langgraph_multiverse.replay.hooks.models import prepare_request
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, stand_in, wrap_pair
 from langgraph_multiverse.replay.plan import LiveRequest
 from langgraph_multiverse.replay.recorder import answer_call
@@ -45,7 +46,6 @@ class _TextCall:
             running, owner, model, [HumanMessage(prompt)], options
         )
         self.prompt = _prompt_of(messages)
-        self._pieces: list[int] = []
         # An intervention may have put a chat model in its place.
         shown = self._model if isinstance(self._model, BaseLLM) else model
         self.stand_in = stand_in(shown, *TEXT_MODEL_ANSWERS, self._complete)
@@ -61,7 +61,6 @@ class _TextCall:
         live = partial(ask, messages)
         call = ModelCall(running, frame, self._location, self._hint, live, request=request, messages=messages, ask=ask)
         result: ChatResult = yield from answer_call(call)
-        self._pieces += (frame.served.extra or {}).get("pieces", ()) if frame.served else ()
         return result
 
     def _ask(self, run_manager: Any, kwargs: dict[str, Any], messages: list[BaseMessage]) -> Work[ChatResult]:
@@ -82,18 +81,30 @@ class _TextCall:
         return LLMResult(generations=[generations], llm_output=output)
 
     def _stream(self, prompt: str, run_manager: Any, **kwargs: Any) -> Iterator[GenerationChunk]:
-        yield from self._chunks(run_sync(self._answer(run_manager, kwargs)))
+        chunks, ending = run_sync(self._chunks(run_manager, kwargs))
+        yield from chunks
+        run_sync(ending)
 
     async def _astream(self, prompt: str, run_manager: Any, **kwargs: Any) -> AsyncIterator[GenerationChunk]:
-        for chunk in self._chunks(await run_async(self._answer(run_manager, kwargs))):
+        chunks, ending = await run_async(self._chunks(run_manager, kwargs))
+        for chunk in chunks:
             yield chunk
+        await run_async(ending)
 
-    def _chunks(self, result: ChatResult) -> list[GenerationChunk]:
-        reply = result.generations[0].message
-        texts = [str(chunk.text) for chunk in chunks_of(AIMessage(str(reply.text)), self._pieces) if chunk.text]
-        *earlier, last = texts or [""]
+    def _chunks(self, run_manager: Any, kwargs: dict[str, Any]) -> Work[tuple[list[GenerationChunk], Work[None]]]:
+        frame = found if isinstance(found := FRAMES.get(run_manager.run_id), CallFrame) else None
+        try:
+            reply = (yield from self._answer(run_manager, kwargs)).generations[0].message
+        except Exception as error:
+            chunks, ending = as_stream(frame, error)
+            return [GenerationChunk(text=chunk.text) for chunk in chunks if chunk.text], ending
+        chunks, ending = as_stream(frame, AIMessage(str(reply.text)))
+        *earlier, last = [str(chunk.text) for chunk in chunks if chunk.text] or [""]
         info = {**reply.response_metadata, "usage_metadata": getattr(reply, "usage_metadata", None)}
-        return [*(GenerationChunk(text=text) for text in earlier), GenerationChunk(text=last, generation_info=info)]
+        return [
+            *(GenerationChunk(text=text) for text in earlier),
+            GenerationChunk(text=last, generation_info=info),
+        ], ending
 
 
 def _generate(

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from langchain_core.tools import BaseTool
+from langgraph.errors import GraphBubbleUp
 from langsmith import uuid7
 
 from langgraph_multiverse.capture.frames import CallFrame, current_frame, frame_under
@@ -34,9 +35,12 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
     owner = frame_under(getattr(options.get("callbacks"), "parent_run_id", None))
     running = running_step(owner)
     if owner is None or running is None:
+        node = scope.running if (scope := guarded_scope()) else None
+        if node and node.step.status == "interrupted" and options.get("tool_call_id"):
+            raise GraphBubbleUp  # The question of a tool beside it has ended the step, and nothing waits for this one.
         unrecorded = partial(proceed, tool, tool_input, *args, **options)
         refuse_unrecorded_tool(tool.name)
-        return permitted(scope.replay, unrecorded) if (scope := guarded_scope()) else unrecorded()
+        return permitted(scope.replay, unrecorded) if scope else unrecorded()
     is_mapping, call_id = isinstance(tool_input, dict), options.get("tool_call_id")
     given = tool_input if is_mapping else {"input": tool_input}
     visible = visible_arguments(tool, given)
