@@ -34,6 +34,7 @@ from .records.analysis import Shapley as Shapley
 from .records.branch import Branch as Branch
 from .records.branch import Snapshot as Snapshot
 from .records.diff import Diff as Diff
+from .records.origin import Difference as Difference
 from .records.experiment import Experiment as Experiment
 from .records.experiment import ExperimentSpec as ExperimentSpec
 from .records.interventions import CheckpointResume as CheckpointResume

@@ -16,6 +16,9 @@ from langgraph_multiverse.analysis.options import (
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.history.branches import PolicyLike
 from langgraph_multiverse.history.runs import RunLike
+from langgraph_multiverse.importing.importer import import_source
+from langgraph_multiverse.importing.rebase import rebase
+from langgraph_multiverse.importing.sources import source_of
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Shapley
 from langgraph_multiverse.records.branch import Branch
@@ -88,6 +91,28 @@ class Multiverse(Reader):
     async def aresume(self, run: RunLike) -> Run:
         """The async form of `resume`."""
         return await run_async(resume(self.engine, run))
+
+    def import_run(self, source: Any, saver: Any = None, thread_id: str | None = None) -> Run:
+        """Another tool's record as a run: today's graph runs on its inputs, and is served its answers. Nothing is live.
+
+        The same source is imported once, and found again after that.
+        """
+        return run_sync(import_source(self.engine, source_of(source), thread_id))
+
+    async def aimport_run(self, source: Any, saver: Any = None, thread_id: str | None = None) -> Run:
+        """The async form of `import_run`."""
+        return await run_async(import_source(self.engine, source_of(source), thread_id))
+
+    def rebase(self, run: RunLike) -> Run:
+        """The run as today's code makes it, given the recorded answers. The original stays. Nothing is live.
+
+        A run that still replays is returned as it is, and so is an earlier rebase that does.
+        """
+        return run_sync(rebase(self.engine, run))
+
+    async def arebase(self, run: RunLike) -> Run:
+        """The async form of `rebase`."""
+        return await run_async(rebase(self.engine, run))
 
     def attribute(self, run: RunLike, verifier: VerifierLike, **options: Unpack[AttributeOptions]) -> Attribution:
         """Find the step that lost a run or, if redoing never helps, the inputs that doom it."""

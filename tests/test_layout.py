@@ -24,6 +24,7 @@ LAYERS = [
     ["history"],
     ["exports"],
     ["replay"],
+    ["importing"],
     ["analysis"],
     ["repair"],
     ["reader"],

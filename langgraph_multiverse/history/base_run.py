@@ -71,11 +71,17 @@ class BaseRun:
     @cached_property
     def visible_thread_id(self) -> str:
         """The thread id that the graph's code saw, and sees again in a replay."""
+        origin = self.history.origin(self.root_thread_id)
+        return origin.shown_thread_id if origin else self.root_thread_id
+
+    @cached_property
+    def root_thread_id(self) -> str:
+        """Its own thread's or, for a replay, that of the real run behind it."""
         return self.history.ancestry(self.run.thread_id)[-1]
 
     def with_bases(self) -> list["BaseRun"]:
         """This run and, if it is a replay, the real run behind it."""
-        real = self.visible_thread_id
+        real = self.root_thread_id
         return (
             [self]
             if real == self.run.thread_id and not self.run.base_thread_id

@@ -18,11 +18,15 @@ from langgraph_multiverse.journal.timeline import Timeline
 from langgraph_multiverse.journal.tree import Checkpoints, RunTree, TreeStep, Turn
 from langgraph_multiverse.records.base import Record, nearest
 from langgraph_multiverse.records.branch import Branch, Snapshot
+from langgraph_multiverse.records.origin import Origin
 from langgraph_multiverse.records.run import Run, Step, Trust
 from langgraph_multiverse.saver import MultiverseSaver
 
 REPLAY_MARK = "~"
 ALIASES = "aliases"
+ORIGIN = "origin"
+REBASE = "rebase"
+"""The kinds of document that say what a thread was made from, and which threads were rebased from it."""
 RunLike = Run | str | int | UUID | Mapping[str, Any] | StateSnapshot
 HOW_TO_RECORD = (
     "Run the graph through mv.graph, or pass {'callbacks': [MultiverseCallbackHandler(saver)]} in its config."
@@ -123,7 +127,7 @@ class History:
         values = self.final_values(thread_id, None if turn and checkpoint_id == latest else checkpoint_id)
         lineage = origin.model_dump(include={"base_thread_id", "branch_id"}) if origin else {}
         run = build_run(tree, thread_id, lambda: values, checkpoint_id=timeline.checkpoint_id, **lineage)
-        return run.with_trust(origin.trust if origin else None)
+        return run.with_trust(origin.trust) if origin else run.with_origin(self.origin(thread_id))
 
     def traced(self, reference: str) -> tuple[Run, Step | None] | None:
         """The run and step behind a LangSmith trace's id or URL."""
@@ -162,6 +166,10 @@ class History:
     def replay_of(self, thread_id: str) -> ReplayOf | None:
         found = self.store.document("replay", thread_id) if REPLAY_MARK in thread_id else None
         return ReplayOf.model_validate(found) if found else None
+
+    def origin(self, thread_id: str) -> Origin | None:
+        found = self.store.document(ORIGIN, thread_id)
+        return Origin.model_validate(found) if found else None
 
     def ancestry(self, thread_id: str) -> list[str]:
         """The thread, the one it is a replay of, and so on back to a real one."""

@@ -9,6 +9,7 @@ from pydantic import Field, WrapValidator, computed_field, model_serializer, mod
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.base import NOTHING, Lazy, LazyRecord, Record, collector_paused
+from langgraph_multiverse.records.origin import Difference, Origin
 from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
 from langgraph_multiverse.records.viewable import Viewable
 
@@ -189,6 +190,12 @@ class Run(LazyRecord, Viewable):
     branch_id: str | None = None
     trust: Trust | None = None
     """These three are set on replays."""
+    imported_from: str | None = None
+    """The kind of source, if it was imported: `messages`, `checkpoints` or `langsmith`."""
+    rebased_from: str | None = None
+    """The original's thread id, if it was rebased."""
+    differences: tuple[Difference, ...] = ()
+    """Where the requests and states of an imported or rebased run differ from its source's."""
     lazy_values: Lazy = Field(default=NOTHING, exclude=True)
     lazy_inputs: Lazy = Field(default=NOTHING, exclude=True)
     tree: Any = Field(default=None, exclude=True)
@@ -225,6 +232,13 @@ class Run(LazyRecord, Viewable):
 
     def with_trust(self, trust: Trust | None) -> "Run":
         return self.model_copy(update={"trust": trust, "cost": self.cost + trust.user_cost}) if trust else self
+
+    def with_origin(self, origin: Origin | None) -> "Run":
+        if origin is None:
+            return self
+        source = {"rebased_from": origin.name} if origin.kind == "run" else {"imported_from": origin.kind}
+        gaps = self.gaps if origin.is_whole else (*self.gaps, "its import has not ended")
+        return self.model_copy(update={**source, "differences": origin.differences, "gaps": gaps})
 
     def targets(self, kind: TargetKind | None = None) -> list[Targetable]:
         """What interventions can aim at, each with a stable id, its hash and a target that selects it."""

@@ -169,7 +169,7 @@ class Engine:
         stored = BaseRun(self.history, base) if kept else base_run
         start = yield from blocking(start_before, stored, first_turn(stored, plan.latest_start), self.graph.channels)
         origin = ReplayOf(
-            thread_id=f"{base_run.visible_thread_id}{REPLAY_MARK}{secrets.token_hex(5)}",
+            thread_id=f"{base_run.root_thread_id}{REPLAY_MARK}{secrets.token_hex(5)}",
             base_thread_id=base.thread_id,
             base_checkpoint_id=base.checkpoint_id,
             base_turn=last_turn(base),

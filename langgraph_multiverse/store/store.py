@@ -151,12 +151,15 @@ class Store:
         found = self._database.read(lambda session: Selection(thread_id=thread_id).page(session, 1, 0))
         return found[0] if found else None
 
-    def put_document(self, kind: str, id: str, thread_id: str, data: Any) -> None:
+    def put_document(self, kind: str, id: str, thread_id: str, data: Any, *, create: bool = False) -> None:
+        """With `create`, the thread need not have been written yet."""
         if len(packed := pack(data)) > MAX_VALUE_BYTES:
             raise LimitError(f"A {kind} may take {MAX_VALUE_BYTES >> 20} MiB, not {len(packed) >> 20} MiB.")
 
         def put(session: Session) -> None:
-            log = self._existing(session, str(thread_id))
+            log = (create and self.open(session, str(thread_id), revive=True)) or self._existing(
+                session, str(thread_id)
+            )
             documents.put(log, kind, id, packed)
             log.save()
 
