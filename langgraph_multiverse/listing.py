@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from langgraph_multiverse.errors import MultiverseError, NotFoundError, NotRecordedError, UsageError
-from langgraph_multiverse.history.runs import RunLike
+from langgraph_multiverse.history.runs import REBASE, RunLike
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.advised import restored
 from langgraph_multiverse.records.base import Record
@@ -102,12 +102,15 @@ def summary(reader: Reader, thread: ThreadInfo, load: Callable[[str], Run] | Non
 
 
 def results(reader: Reader, run: RunLike, kind: str | None = None) -> list[Result]:
-    """A run's stored results, kind by kind, the oldest of each first."""
+    """The stored results of a run and its rebases, kind by kind, the oldest of each first."""
     history = reader.history
-    thread_id = history.thread_id_of(run)
+    threads = [history.thread_id_of(run)]
+    for thread_id in threads:
+        threads += [link["thread_id"] for link in history.store.documents(REBASE, thread_id)]
     return [
         Result(kind=each, id=data["id"], data=restored(data))
         for each in ((kind,) if kind else RESULT_KINDS)
+        for thread_id in threads
         for data in history.store.documents(each, thread_id)
     ]
 

@@ -61,6 +61,11 @@ def experiment(
     if stated["reference_outputs"] is None and all(reference is not None for reference in references):
         stated["reference_outputs"] = references[0]  # The verifier's signature is checked against one.
     rollouts = Rollouts(engine, verifier or find_verifier(spec, file), task="experiment", **stated)
+    current = {}
+    for hypothesis, reference in zip(planned, references, strict=True):
+        current[hypothesis.run] = yield from rollouts.on_todays_code(hypothesis.run, reference)
+    if any(then != now for then, now in current.items()):
+        planned = yield from blocking(plan_hypotheses, engine.history, spec, file, checked(options).policy, current)
     arms = []
     for hypothesis, reference in zip(planned, references, strict=True):
         yield from rollouts.check_usable(hypothesis.run, reference)

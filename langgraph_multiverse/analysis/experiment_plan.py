@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from langgraph_multiverse.advice import advice_of, way_out
 from langgraph_multiverse.analysis.verifier import VerifierLike
+from langgraph_multiverse.analysis.rollouts.rebasing import require_same_numbers
 from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import bind_all, bindings_of, fork_point_at
@@ -75,13 +76,25 @@ def find_verifier(spec: ExperimentSpec, file: SpecFile) -> VerifierLike:
 
 
 def plan_hypotheses(
-    history: History, spec: ExperimentSpec, file: SpecFile, policy: ReplayPolicy | None
+    history: History,
+    spec: ExperimentSpec,
+    file: SpecFile,
+    policy: ReplayPolicy | None,
+    rebased: Mapping[Run, Run] | None = None,
 ) -> list[PlannedHypothesis]:
-    """`policy` is the call's, which overrides the spec's."""
+    """`policy` is the call's, which overrides the spec's. `rebased` has the runs that take the place of its own."""
     found: list[PlannedHypothesis] = []
     for number, base in enumerate(spec.base_runs or [spec]):
         place = ("base_runs", number) if spec.base_runs else ()
         base_run, parent, default = _base(history, base, file, place)
+        if (current := (rebased or {}).get(base_run.run, base_run.run)) != base_run.run:
+            if default or any(map(_names_a_step, spec.hypotheses)):
+                require_same_numbers(base_run.run, current, "the spec's step and call numbers")
+            base_run = BaseRun(history, current)
+            default = default and ForkPoint(base_run.tree, default.index)
+            with _at(file, *place, "parent_branch_id"):
+                if parent:
+                    raise UsageError(f"today's code does not replay its run. Fork the rebase, {current.thread_id!r}.")
         for position, (name, hypothesis) in enumerate(zip(names(spec), spec.hypotheses, strict=True)):
             own, at = _aimed(history, base_run, parent, default, hypothesis, file, position)
             stated = parent.policy if parent else ReplayPolicy()
@@ -106,6 +119,11 @@ def _at(file: SpecFile, *place: str | int) -> Iterator[None]:
         yield
     except MultiverseError as error:
         raise type(error)(file.error(advice_of(error), *place).advice) from None
+
+
+def _names_a_step(hypothesis: Hypothesis) -> bool:
+    places = [place for each in hypothesis.interventions for place in (each.target.step, each.target.call)]
+    return any(place is not None for place in (hypothesis.at, *places))
 
 
 def _base(

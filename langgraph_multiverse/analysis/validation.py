@@ -46,6 +46,7 @@ def validate(
     pairs = []
     for case, reference in zip(cases, references, strict=True):
         run = template if case.run is None else (yield from blocking(engine.history.run, case.run))
+        run = yield from rollouts.on_todays_code(run, reference if case.run else None)
         yield from rollouts.check_usable(run, reference if case.run else None)
         pairs.append(_arms(rollouts, run, fix, case, reference))
     if not any(pairs):

@@ -36,14 +36,16 @@ class Findings:
         return newest
 
     def is_current(self, found: Result) -> bool:
-        """False once the thread has gone on from what the result judged."""
-        return found.data.get("root_hash") in (None, self.root_hash)
+        """False once the thread has gone on from what the result judged. One on its rebase says so itself."""
+        return found.data.get("root_hash") in (None, self.root_hash) or found.data["thread_id"] != self.thread_id
 
     @cached_property
     def marks(self) -> dict[int, str]:
         """The steps that a result blames."""
         drift, attribution = (
-            found.data if (found := self.latest.get(kind)) else {} for kind in ("drift", "attribution")
+            # A rebased run numbers its steps for itself.
+            found.data if (found := self.latest.get(kind)) and found.data["thread_id"] == self.thread_id else {}
+            for kind in ("drift", "attribution")
         )
         marks = {drift["lost_at"]: "lost here"} if drift.get("lost_at") is not None else {}
         marks |= {cause["input"]["step"]: "cause" for cause in attribution.get("causes", ())}
@@ -54,7 +56,7 @@ class Findings:
         """`passes` or `fails`, by thread id, for this run and those of its replays that a verifier has seen."""
         verdicts = {}
         for found in reversed(self.results):
-            if self.is_current(found) and (verdict := _verdict_on_base(found.data)):
+            if found.data.get("root_hash") in (None, self.root_hash) and (verdict := _verdict_on_base(found.data)):
                 verdicts[self.thread_id] = verdict
             if passing := found.data.get("passing_thread_id"):
                 verdicts[passing] = "passes"

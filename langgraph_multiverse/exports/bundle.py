@@ -17,12 +17,13 @@ from langgraph_multiverse.exports.expansion import Allowance
 from langgraph_multiverse.exports.stand_ins import withhold, withholder_for
 from langgraph_multiverse.exports.untrusted import LOADED, destinations, disarmed
 from langgraph_multiverse.hashing import add_aliases
-from langgraph_multiverse.history.runs import ALIASES, History, ReplayOf, last_turn
+from langgraph_multiverse.history.runs import ALIASES, ORIGIN, History, ReplayOf, last_turn
 from langgraph_multiverse.journal.entries import Entry, TurnStart, decode
 from langgraph_multiverse.journal.state import address, snapshot_of
 from langgraph_multiverse.records.base import Record, collector_paused, explain
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.files import write_bytes
+from langgraph_multiverse.records.origin import Origin
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
@@ -41,6 +42,7 @@ class _Thread(Record):
     branches: _List[Branch]
     snapshots: _List[Snapshot]
     rows: _List[PackedRow]
+    origin: Origin | None = None
 
 
 class _Content(Record):
@@ -129,6 +131,8 @@ def _related(history: History, thread_id: str, replays: bool) -> list[dict[str, 
             "branches": branches,
             "snapshots": store.documents("snapshot", name),
         }
+        if made_from := history.origin(name):
+            threads[name]["origin"] = made_from.model_dump(mode="json")
         bases[name] = [origin.base_thread_id] if origin else []
         made_by = store.document("branch", origin.branch_id) if origin and origin.branch_id else None
         resumed_from = [branch["resumes"]["thread_id"] for branch in branches if branch["resumes"]]
@@ -254,6 +258,8 @@ def _new_documents(store: Store, thread: _Thread, trusted: bool) -> Iterator[Doc
     """Those that the store lacks. Trusting a file that was loaded before gives its branches their models back."""
     if (origin := thread.replay_of) and not store.document("replay", thread.name):
         yield Document("replay", thread.name, origin.model_dump(mode="json"))
+    if thread.origin and not store.document(ORIGIN, thread.name):
+        yield Document(ORIGIN, thread.name, thread.origin.model_dump(mode="json"))
     for snapshot in thread.snapshots:
         if not store.document("snapshot", key := f"{thread.name}\n{snapshot.name}"):
             yield Document("snapshot", key, snapshot.model_dump(mode="json"))

@@ -32,7 +32,7 @@ def differences(
     if (base.status, base.error) != (run.status, run.error) and {base.status, run.status} != {"stopped"}:
         then, now = (f"{each.status} ({each.error:.200})" if each.error else each.status for each in (base, run))
         yield Difference(kind="ending", summary=f"The source is {then}, and today's run is {now}.")
-    yield from _unused(record, matcher)
+    yield from _unused(record, run, matcher)
     yield from _requests(record, pairings)
     yield from _state(record, run)
     yield from _steps(record, run, matcher)
@@ -102,10 +102,13 @@ def _quoted(changed: Sequence[str]) -> str:
     return f"{'now' if new else 'no longer'} {'...' * bool(start) + text[start : start + _QUOTED]!r}"
 
 
-def _unused(record: SourceRecord, matcher: OrderMatcher) -> Iterator[Difference]:
+def _unused(record: SourceRecord, run: Run, matcher: OrderMatcher) -> Iterator[Difference]:
     """Where a source has only messages, one that nothing wrote shows in the state."""
     steps = () if record.is_inferred else record.base_run.tree.steps
-    left = [call.entry for step in steps for call in step.calls if call not in matcher.used]
+    # No responder is asked for a call whose arguments the tool refuses.
+    refused = {(call.name, call.request_hash) for call in run.calls if call.error}
+    unserved = (call.entry for step in steps for call in step.calls if call not in matcher.used)
+    left = [entry for entry in unserved if (entry.name, entry.request_hash) not in refused]
     for name, count in Counter("the model" if entry.kind == "model" else entry.name for entry in left).items():
         calls = [signature(name, plain_request(e)) for e in left if e.name == name and e.kind != "model"]
         summary = f"Today's code does not make {count} of the source's calls of {name}."

@@ -87,6 +87,8 @@ def _open_thread(engine: Engine, thread_id: str, origin: Origin) -> bool:
             return False
         engine.saver.delete_thread(thread_id)
     engine.store.put_document(ORIGIN, thread_id, thread_id, origin.model_dump(mode="json"), create=True)
+    if origin.kind == "run":
+        engine.store.adopt(thread_id, origin.name)  # It is a copy, which must not outlive a deleted conversation.
     return True
 
 
@@ -99,7 +101,7 @@ def _record(engine: Engine, record: SourceRecord, thread_id: str, origin: Origin
     policy = ReplayPolicy(models="recorded", user="recorded", human=engine.policy.human)
     matcher = partial(OrderMatcher, nodes=nodes, is_inferred=record.is_inferred)
     plan = yield from blocking(
-        engine.plan, base_run, policy, ForkPoint(base_run.tree, 0), [], strict=True, matcher=matcher
+        engine.plan, base_run, policy, ForkPoint(base_run.tree, 0), [], strict=True, keeps_times=True, matcher=matcher
     )
     start: Start = yield from blocking(start_before, base_run, base_run.tree.turns[0], engine.graph.channels)
     responder, turns = InOrder(record), SourceTurns(record)
@@ -125,7 +127,7 @@ def _close_thread(
     found = [*differences(record, run, matcher_of(replay), responder.pairings), *turns.notes]
     if (found or replay.ending) and side_call(record, responder.pairings):
         raise _failure(record, responder, DivergenceError(""))
-    if replay.ending:
+    if replay.ending and not any(note.kind == "lacking" for note in record.notes):
         found.append(Difference(kind="lacking", summary=str(replay.ending), steps=(len(run.steps) - 1,)))
     for step in responder.failed_as_source:
         summary = f"Step {step.index} failed in the source, which does not say where. Its call was given that error."

@@ -49,6 +49,8 @@ class InOrder(Responder):
         call.recorded = call.running.lookup(call.frame, call.hint)
         if call.recorded:
             self.pairings.append(Pairing(call.running.step, call.frame.label, call.recorded))
+            if call.recorded.entry.request_hash != call.frame.request_hash:
+                call.replay.leave_record()
             if call.frame.withheld and self._record.kind == "run":
                 effect_matching.take_marks(call.frame, call.recorded)
         elif isinstance(call, StoreCall) and not _needs_no_record(call):

@@ -7,7 +7,7 @@ from typing import Any
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.fork_point import ForkPoint
-from langgraph_multiverse.journal.tree import TreeCall, TreeStep
+from langgraph_multiverse.journal.tree import TreeCall, TreeStep, Turn
 from langgraph_multiverse.replay.matcher import CallMatcher
 
 
@@ -49,6 +49,11 @@ class OrderMatcher(CallMatcher):
         self._executions[task] += 1
         return next(iter(self._steps[task][self._executions[task] - 1 :]), None)
 
+    def is_past_end(self, turn: Turn, layer: int) -> bool:
+        steps = list(turn.root.walk())
+        has_all_steps = all(step in self._today or step.start.node not in self._nodes for step in steps)
+        return has_all_steps and all(call in self.used or call.entry.error for step in steps for call in step.calls)
+
     def unused(self, turn: int, kind: str) -> list[TreeCall]:
         return [call for call in self._calls[turn, kind] if call not in self.used]
 
@@ -62,9 +67,8 @@ class OrderMatcher(CallMatcher):
             return frame.tool_call_id is not None and call.entry.tool_call_id == frame.tool_call_id
 
         def fits(call: TreeCall) -> bool:
-            if bool(call.entry.inside) != bool(frame.inside) or (
-                frame.kind != "model" and call.entry.name != frame.name
-            ):
+            is_namesake = frame.kind == "model" or call.entry.name == frame.name
+            if not is_namesake or bool(call.entry.inside) != bool(frame.inside):
                 return False
             if frame.kind == "store":
                 return is_same(call)  # Another key's item is no answer.

@@ -55,6 +55,9 @@ class Messages(Source):
             last = replies[-1]
             if replies is not turns[-1][1] or (isinstance(last, AIMessage) and not last.tool_calls):
                 writer.end_turn()
+            else:
+                summary = "The messages end before the agent's last reply, so the run is stopped there."
+                notes.append(Difference(kind="lacking", summary=summary))
         whole = [message for turn in turns for part in turn for message in part]
         values = {"messages": whole} if "messages" in channels else whole
         return writer.record(history, "messages", self._name, self._thread_id, values, notes)

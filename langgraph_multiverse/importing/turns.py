@@ -34,6 +34,8 @@ class SourceTurns(TurnSource):
         self.notes: list[Difference] = []
 
     def next_turn(self, replay: ReplayState, read_state: ReadState) -> Work[TurnInput | None]:
+        if self._record.kind != "run":
+            replay.leave_record()  # Nothing of its timing or its cut-off steps can be repeated.
         while replay.ending is None:
             own = replay.tree.turns[-1] if replay.tree.turns else None
             if own and own.status == "interrupted" and self._went_further(replay):

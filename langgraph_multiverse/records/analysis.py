@@ -100,6 +100,8 @@ class Analysis(Viewable):
     """Tools whose recorded result some rollout was served after an earlier action had changed."""
     model_roles: tuple[ModelRole, ...] = Field((), repr=False)
     """The parts of its evidence that a model gave: as the judge, as the user, or as the simulator of tools."""
+    rebased: dict[str, str] = Field(default_factory=dict, repr=False)
+    """The original's thread id for each run that had to be rebased. Step numbers are those of the rebased run."""
     cost: Cost = Cost()
     reused: int = Field(0, repr=False)
     """Rollouts taken from earlier analyses. They are no part of `cost`."""

@@ -37,7 +37,9 @@ def withheld_run(run: Run, withholder: Withholder | None = None) -> Run:
         lazy = {name: later(value) for name, value in vars(part).items() if isinstance(value, Lazy)}
         return part.model_copy(update={**lazy, "error": withhold(part.error), **changes})
 
-    return rewritten(run, steps=tuple(rewritten(step, calls=tuple(map(rewritten, step.calls))) for step in run.steps))
+    steps = tuple(rewritten(step, calls=tuple(map(rewritten, step.calls))) for step in run.steps)
+    differences = tuple(each.model_validate(withhold(each.model_dump())) for each in run.differences)
+    return rewritten(run, steps=steps, differences=differences, rebased_from=withhold(run.rebased_from))
 
 
 def withheld_diff(diff: Diff, withholder: Withholder | None = None) -> Diff:
@@ -67,4 +69,4 @@ def _contents(run: Run) -> Iterator[Any]:
         yield step.lazy_update.peek(), step.patch, step.error
         for call in step.calls:
             yield call.lazy_news.peek() or call.request, call.lazy_response.peek(), call.error
-    yield run.inputs, run.values, plain(run.values), run.error
+    yield run.inputs, run.values, plain(run.values), run.error, [each.detail for each in run.differences]

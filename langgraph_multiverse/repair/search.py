@@ -52,10 +52,12 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
         raise UsageError("There is no run to repair. Give a run, a thread id, or a list of them.")
     rollouts = _rollouts(engine, verifier, options, [*runs, *guards])
     settings, references = _settings(options, rollouts), options.get("references") or {}
-    outcomes = {}
+    outcomes, current = {}, {}
     for run in (*runs, *guards):
-        check = rollouts.check_success if run in guards else rollouts.check_failure
-        outcomes[run] = yield from check(run, references.get(run.thread_id))
+        current[run] = yield from rollouts.on_todays_code(run, references.get(run.thread_id))
+        outcomes[current[run]] = yield from (rollouts.check_success if run in guards else rollouts.check_failure)(current[run])
+    given_ids = {now.thread_id: then.thread_id for then, now in current.items()}
+    runs, guards = [current[run] for run in runs], [current[run] for run in guards]
     if not rollouts.doubt and (failing := [run.thread_id for run in guards if not outcomes[run].passed]):
         raise UsageError(
             way_out("guard")
@@ -77,7 +79,8 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
         fields |= summaries.without_fix(search.run_searches, needs, settings)
     mended = winner.mended if winner else ()
     unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]
-    result = Repair.model_validate(fields | {"mended": mended, "unmended": unmended, "cost": rollouts.cost})
+    fields |= {"mended": [given_ids[id] for id in mended], "unmended": [given_ids[id] for id in unmended]}
+    result = Repair.model_validate(fields | {"cost": rollouts.cost})
     result = yield from rollouts.publish("repair", result)
     details = {"repair_id": result.id, "verdict": result.verdict, "branch_id": result.branch and result.branch.id}
     yield from blocking(engine.store.audit, "repair", result.thread_id, details)

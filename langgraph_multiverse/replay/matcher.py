@@ -29,6 +29,10 @@ class CallMatcher:
         """The recorded step that a replay's step stands for."""
         return self.base_run.tree.by_address.get(step.address)
 
+    def is_past_end(self, turn: Turn, layer: int) -> bool:
+        """Whether a replay that is about to run this layer has done all that the recorded turn did."""
+        return layer > turn.root.depth
+
     def is_kept(self, call: TreeCall) -> bool:
         return self.fork_point.keeps_call(call.step.address, call.label)
 

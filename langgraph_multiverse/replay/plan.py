@@ -45,6 +45,8 @@ class Plan:
     """The run itself rather than a branch: it ends where the record ends."""
     keeps_sources: bool = False
     """A rollout is being stored, so served calls keep saying how the rollout came by them."""
+    keeps_times: bool = False
+    """It takes the base run's place, so its turns are dated as that run's were: a sandbox is built as of then."""
     goes_on: bool = False
     """It begins where the record ends, so nothing in it is expected to be as recorded."""
     isolated: bool = True

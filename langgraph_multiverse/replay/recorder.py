@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.interventions.responses import CallDetails, edit_arguments
-from langgraph_multiverse.journal.entries import CallEntry, Ending, Entry, StepEnd
+from langgraph_multiverse.journal.entries import CallEntry, Draw, Ending, Entry, StepEnd, TurnStart
 from langgraph_multiverse.journal.merkle import CUT_OFF
 from langgraph_multiverse.journal.requests import Conversation
 from langgraph_multiverse.journal.sinks import JournalSink, Sink
@@ -42,14 +42,26 @@ class ReplayRecorder(Recorder):
         self.replay = replay
         self.responders = responders
         self.lock = replay.lock
+        self._began = 0.0
         self.awaited = replay.base_run.was_awaited
 
     def emit(self, entry: Entry) -> None:
+        entry = self._backdated(entry) if self.replay.plan.keeps_times else entry
         with self.lock:
             self.replay.tree.add(entry)
             self.sink.append(entry)
         if type(entry) is CallEntry or type(entry) is StepEnd:
             self.replay.order.note(self.replay.tree, entry)
+
+    def _backdated(self, entry: Entry) -> Entry:
+        given = self.replay.invocation.input
+        if given.recorded is None or isinstance(entry, StepEnd | Draw):
+            return entry
+        if isinstance(entry, TurnStart):
+            self._began = entry.time
+        if entry.time < self._began:
+            return entry  # It was copied from the record.
+        return entry._replace(time=given.recorded.starts[given.position].time + (entry.time - self._began))
 
     def flush(self) -> Work[None]:
         if isinstance(self.sink, JournalSink):

@@ -7,7 +7,7 @@ from langchain_core.tools import tool
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
-from langgraph_multiverse import Attribution, DivergenceError, Multiverse, MultiverseSaver, ReplayPolicy, UsageError
+from langgraph_multiverse import Attribution, Multiverse, MultiverseSaver, ReplayPolicy, UsageError
 from tests.support.models import ScriptedModel, call
 from tests.support.worlds import Chain, Notes, Scripted, Slip, Slope, recorded
 
@@ -64,14 +64,6 @@ def test_a_passing_run_costs_nothing():
     chain = Chain(Slip(4, 1)).record()
     found = chain.mv.attribute(chain.run, lambda outputs: True)
     assert (found.verdict, found.culprit, chain.model.live_calls) == ("passing", None, 0)
-
-
-def test_a_run_that_no_longer_replays_is_refused_before_any_live_call():
-    chain = Chain(Slip(4, 1)).record()
-    chain.model.temperature = 0.3
-    with pytest.raises(DivergenceError):
-        chain.mv.attribute(chain.run, chain.verifier())
-    assert chain.model.live_calls == 0
 
 
 def test_an_always_failing_run_is_systematic_within_600_calls():

@@ -1,5 +1,5 @@
 import asyncio
-import time
+import uuid
 
 import pytest
 from langchain.agents import create_agent
@@ -38,6 +38,7 @@ def test_a_changed_prompt_is_one_difference_and_the_original_stays(travel):
     assert "Be kind." in difference.summary
     assert difference.steps == tuple(call.step for call in run.calls if call.kind == "model")
     assert (run.rebased_from, run.values, mv.run("trip")) == ("trip", before.values, before)
+    assert run.steps[0].time == before.steps[0].time
     assert_reproduces(mv.replay(run.thread_id), run)
     assert (travel.ran, travel.model.requests) == ([], [])
 
@@ -56,6 +57,12 @@ def test_a_rebase_is_found_again_while_the_code_is_the_same(travel):
     assert travel.mv.rebase("trip") == travel.mv.run("trip")
 
 
+def test_a_rebase_is_deleted_with_its_original(travel):
+    changed(travel, "One.").rebase("trip")
+    travel.saver.delete_thread("trip")
+    assert travel.saver.store.threads() == []
+
+
 def test_a_call_that_the_code_has_gained_is_named(travel):
     @before_model
     def screen(state, runtime):
@@ -68,11 +75,11 @@ def test_a_call_that_the_code_has_gained_is_named(travel):
 
 def test_code_that_differs_every_time_is_not_rebased(travel):
     with pytest.raises(DivergenceError, match="virtual_time"):
-        changed(travel, middleware=[dynamic_prompt(lambda request: f"It is {time.time()}.")]).rebase("trip")
+        changed(travel, middleware=[dynamic_prompt(lambda request: f"It is {uuid.uuid4()}.")]).rebase("trip")
     assert len(travel.saver.store.threads()) == 1
 
 
-def test_a_rebased_run_and_its_replays_see_the_original_thread_id():
+def test_a_rebased_run_and_its_replays_see_the_original_thread_id(tmp_path):
     world = World()
     model = world.model()
 
@@ -84,6 +91,10 @@ def test_a_rebased_run_and_its_replays_see_the_original_thread_id():
     run = mv.rebase("t")
     assert run.values["log"][0] == "t"
     assert_reproduces(mv.replay(run.thread_id), run)
+    elsewhere = Multiverse(mv.engine.graph.copy({"checkpointer": World().saver}))
+    loaded = elsewhere.load(mv.export(run, tmp_path / "run.json"))
+    assert loaded.differences == run.differences
+    assert_reproduces(elsewhere.replay(loaded), run)
 
 
 @pytest.mark.parametrize("name", SHAPES)

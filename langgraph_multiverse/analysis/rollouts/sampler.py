@@ -17,6 +17,8 @@ from langgraph_multiverse.analysis.rollouts.cache import RolloutCache
 from langgraph_multiverse.analysis.rollouts.credibility import Credibility, undecided
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome
 from langgraph_multiverse.analysis.rollouts.pool import TaskPool
+from langgraph_multiverse.importing.rebase import OUTDATED
+from langgraph_multiverse.analysis.rollouts.rebasing import rebased, require_same_numbers, saying_what_differs
 from langgraph_multiverse.analysis.rollouts.scoring import roll
 from langgraph_multiverse.analysis.rollouts.workers import WorkerLost, Workers
 from langgraph_multiverse.analysis.stats.statistics import tally
@@ -146,6 +148,16 @@ class Rollouts:
                 self._credibility.note_failure(run, runner.served_nodes)
         return self._analysed[run][1]
 
+    def on_todays_code(self, run: Run, reference_outputs: Any = None) -> Work[Run]:
+        """The run to analyse, checked: this one if it replays, and else its rebase."""
+        try:
+            yield from self.check(run, reference_outputs)
+        except OUTDATED as error:
+            self._model_calls -= sum(call.kind == "model" for call in run.calls)
+            run = yield from rebased(self.engine, run, self.options.policy, error)
+            yield from self.check(run, reference_outputs)
+        return run
+
     def check_failure(self, run: Run, reference_outputs: Any = None) -> Work[Outcome]:
         """`check`, for a run that is said to have failed. A judge that passes it has not seen what went wrong."""
         outcome = yield from self.check(run, reference_outputs)
@@ -247,7 +259,8 @@ class Rollouts:
 
     def conclude(self, result: A) -> A:
         """Every result comes through here, to say what a model gave of its evidence or to lose an unsound verdict."""
-        return self._credibility.conclude(result, [outcome for drawn in self._outcomes.values() for outcome in drawn])
+        outcomes = [outcome for drawn in self._outcomes.values() for outcome in drawn]
+        return saying_what_differs(self._credibility.conclude(result, outcomes), self._analysed)
 
     def publish(self, kind: str, result: A) -> Work[A]:
         """Conclude a result and store it, so that the console can show it again."""
@@ -388,4 +401,10 @@ def analyse(
     own = {name: list(v) if isinstance(v, Iterator) else v for name, v in options.items() if name not in shared}
     rollouts = Rollouts(engine, verifier, task=analysis.__name__, **shared)
     recorded = yield from blocking(engine.history.run, run)
-    return (yield from rollouts.conduct(partial(analysis, rollouts, recorded, **own)))
+    # An analysis refuses bad options before it checks the run, since a judge is paid for that.
+    with suppress(*OUTDATED):
+        return (yield from rollouts.conduct(partial(analysis, rollouts, recorded, **own)))
+    current = yield from rollouts.on_todays_code(recorded)
+    if own.get("forced"):
+        require_same_numbers(recorded, current, "forced")
+    return (yield from rollouts.conduct(partial(analysis, rollouts, current, **own)))

@@ -49,7 +49,7 @@ def _before_tasks(replay: ReplayState, loop: Loop) -> None:
 def _pauses_here(replay: ReplayState, layer: int) -> bool:
     """Whether the base run stopped here by something outside the graph: a breakpoint, a closed stream, a crash."""
     turn = replay.invocation.recorded
-    if turn is None or layer <= turn.root.depth or turn.status not in ("interrupted", "stopped"):
+    if turn is None or turn.status not in ("interrupted", "stopped") or not replay.matcher.is_past_end(turn, layer):
         return False
     went_no_further = replay.plan.strict or turn.status == "interrupted" or turn is not replay.base_run.tree.turns[-1]
     return went_no_further and not turn.open_questions()
