@@ -34,7 +34,6 @@ from .records.analysis import Shapley as Shapley
 from .records.branch import Branch as Branch
 from .records.branch import Snapshot as Snapshot
 from .records.diff import Diff as Diff
-from .records.origin import Difference as Difference
 from .records.experiment import Experiment as Experiment
 from .records.experiment import ExperimentSpec as ExperimentSpec
 from .records.interventions import CheckpointResume as CheckpointResume
@@ -61,6 +60,7 @@ from .records.interventions import ToolResultSubstitution as ToolResultSubstitut
 from .records.interventions import ToolSchemaEdit as ToolSchemaEdit
 from .records.interventions import ToolSchemaPatch as ToolSchemaPatch
 from .records.interventions import parse_intervention as parse_intervention
+from .records.origin import Difference as Difference
 from .records.policy import ReplayPolicy as ReplayPolicy
 from .records.repair import Evidence as Evidence
 from .records.repair import Repair as Repair

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.advice import advice_of, way_out
-from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.analysis.rollouts.rebasing import require_same_numbers
+from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import bind_all, bindings_of, fork_point_at

@@ -55,7 +55,9 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
     outcomes, current = {}, {}
     for run in (*runs, *guards):
         current[run] = yield from rollouts.on_todays_code(run, references.get(run.thread_id))
-        outcomes[current[run]] = yield from (rollouts.check_success if run in guards else rollouts.check_failure)(current[run])
+        outcomes[current[run]] = yield from (rollouts.check_success if run in guards else rollouts.check_failure)(
+            current[run]
+        )
     given_ids = {now.thread_id: then.thread_id for then, now in current.items()}
     runs, guards = [current[run] for run in runs], [current[run] for run in guards]
     if not rollouts.doubt and (failing := [run.thread_id for run in guards if not outcomes[run].passed]):

@@ -88,7 +88,10 @@ def test_a_side_call_that_left_no_message_is_named_and_nothing_is_kept():
 def test_a_message_that_a_node_writes_by_itself_is_not_served_to_the_model():
     world = World()
     model = world.model()
-    nodes = ("greet", lambda s: {"messages": [AIMessage("Wait.")]}), ("chat", lambda s: {"messages": [model.invoke("q")]})
+    nodes = (
+        ("greet", lambda s: {"messages": [AIMessage("Wait.")]}),
+        ("chat", lambda s: {"messages": [model.invoke("q")]}),
+    )
     run = Multiverse(world.chain(*nodes, state=MessagesState)).import_run([CHAT[0], ("ai", "Wait."), CHAT[1]])
     assert (run.differences, [call.response["content"] for call in run.calls]) == ((), ["hello"])
 
@@ -114,7 +117,9 @@ def test_an_approval_is_not_guessed_but_can_be_given(native):
     assert_reproduces(mv.replay(run), run)
 
 
-@pytest.mark.parametrize(("given", "told"), [([], "nothing to import"), ([CHAT[0], {"a": 1}], "Item 1"), (3.5, "float")])
+@pytest.mark.parametrize(
+    ("given", "told"), [([], "nothing to import"), ([CHAT[0], {"a": 1}], "Item 1"), (3.5, "float")]
+)
 def test_what_is_no_conversation_is_refused(given, told):
     with pytest.raises(UsageError, match=told):
         Travel().mv.import_run(given)

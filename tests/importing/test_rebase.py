@@ -18,7 +18,9 @@ def idle(state, runtime):
 
 
 def changed(travel, prompt=PROMPT, **options):
-    return Multiverse(create_agent(travel.model, travel.tools, system_prompt=prompt, checkpointer=travel.saver, **options))
+    return Multiverse(
+        create_agent(travel.model, travel.tools, system_prompt=prompt, checkpointer=travel.saver, **options)
+    )
 
 
 @pytest.fixture
@@ -84,7 +86,9 @@ def test_a_rebased_run_and_its_replays_see_the_original_thread_id(tmp_path):
     model = world.model()
 
     def build(prompt):
-        return world.chain(("ask", lambda s, config: {"log": [config["configurable"]["thread_id"], model.invoke(prompt).text]}))
+        return world.chain(
+            ("ask", lambda s, config: {"log": [config["configurable"]["thread_id"], model.invoke(prompt).text]})
+        )
 
     world.record(build("one"))
     mv = Multiverse(build("two"))

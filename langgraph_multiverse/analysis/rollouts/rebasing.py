@@ -47,4 +47,6 @@ def saying_what_differs(result: A, runs: Iterable[Run]) -> A:
     ]
     told += [f" {len(found) - _NAMED} more runs were rebased."] if found[_NAMED:] else []
     originals = {run.thread_id: run.rebased_from for run in found}
-    return result.model_copy(update={"summary": Advice(result.summary, *told), "rebased": originals}) if told else result
+    return (
+        result.model_copy(update={"summary": Advice(result.summary, *told), "rebased": originals}) if told else result
+    )

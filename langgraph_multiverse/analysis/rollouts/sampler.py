@@ -17,7 +17,6 @@ from langgraph_multiverse.analysis.rollouts.cache import RolloutCache
 from langgraph_multiverse.analysis.rollouts.credibility import Credibility, undecided
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome
 from langgraph_multiverse.analysis.rollouts.pool import TaskPool
-from langgraph_multiverse.importing.rebase import OUTDATED
 from langgraph_multiverse.analysis.rollouts.rebasing import rebased, require_same_numbers, saying_what_differs
 from langgraph_multiverse.analysis.rollouts.scoring import roll
 from langgraph_multiverse.analysis.rollouts.workers import WorkerLost, Workers
@@ -25,6 +24,7 @@ from langgraph_multiverse.analysis.stats.statistics import tally
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import MultiverseError, NotFoundError
 from langgraph_multiverse.history.runs import RunLike
+from langgraph_multiverse.importing.rebase import OUTDATED
 from langgraph_multiverse.records.advised import with_advice
 from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Tally
 from langgraph_multiverse.records.interventions import Intervention
