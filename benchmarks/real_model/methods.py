@@ -1,0 +1,88 @@
+"""The ways of mending the agent. Each is told only whether a run passed, and gives the agent that it would ship."""
+
+import tempfile
+from pathlib import Path
+
+import gepa
+from langgraph_multiverse.adapters.middleware import FixMiddleware
+
+from benchmarks.real_model.shop import Order, attempt, build, is_right
+from langgraph_multiverse import Multiverse, MultiverseSaver, ReplayPolicy
+
+SEEN = [Order(number) for number in range(101, 109)]
+"""The orders that a method may try. None is among those that it is scored on."""
+REPAIR_CALLS = 200
+GEPA_RUNS = 140
+"""Two model calls each, and its reflections on top."""
+RETRIES = 5
+
+
+def unchanged(model, texts):
+    return build(model, texts), ""
+
+
+def retrying(model, texts):
+    """It needs the verifier in production, and mends no later run."""
+    graph = build(model, texts)
+
+    class Retrying:
+        def invoke(self, inputs, config=None):
+            states = (graph.invoke(inputs, config) for _ in range(RETRIES))
+            return next((state for state in states if is_right(state)), {"messages": []})
+
+    return Retrying(), f"Up to {RETRIES} tries."
+
+
+def repair(model, texts):
+    """The tools only read and format, so they may run in a rollout. The model itself is the proposer."""
+    policy = ReplayPolicy(live_tools=["get_order", "refund"], pure_tools=["get_order", "refund"])
+    mv = Multiverse(build(model, texts, checkpointer=MultiverseSaver(":memory:")), policy=policy)
+    for order in SEEN:
+        state = attempt(mv.graph, order, {"configurable": {"thread_id": order.id}})
+        if state["messages"] and state["messages"][-1].name == "refund" and not is_right(state):
+            break
+    else:
+        return build(model, texts), "No order got a wrong refund."
+    run = mv.run(order.id)
+    wrong_step = [call.step for call in run.calls if call.kind == "model"][-1]
+    fix = mv.repair(run, is_right, step=wrong_step, scope="agent", proposer=model, budget=REPAIR_CALLS, concurrency=1)
+    if fix.verdict not in ("fixed", "improved"):
+        return build(model, texts), fix.summary
+    with tempfile.TemporaryDirectory() as folder:
+        middleware = FixMiddleware(mv.save_fix(fix, Path(folder) / "fix.yaml"))
+    return build(model, texts, middleware=[middleware]), f"{fix.summary}\n{fix.diff}"
+
+
+class GepaAdapter:
+    """Runs the agent for `gepa`, and shows its reflection each conversation and whether it passed."""
+
+    propose_new_texts = None
+
+    def __init__(self, model):
+        self.model = model
+
+    def evaluate(self, batch, candidate, capture_traces=False):
+        states = [attempt(build(self.model, candidate), order) for order in batch]
+        return gepa.EvaluationBatch(states, [float(is_right(state)) for state in states], states)
+
+    def make_reflective_dataset(self, candidate, eval_batch, components_to_update):
+        def shown(state):
+            calls = ((each, getattr(each, "tool_calls", ())) for each in state["messages"])
+            lines = [f"{each.type}: {each.text or [(c['name'], c['args']) for c in made]}" for each, made in calls]
+            return {"Conversation": "\n".join(lines), "Feedback": "Passed." if is_right(state) else "Failed."}
+
+        return {name: [*map(shown, eval_batch.trajectories)] for name in components_to_update}
+
+
+def with_gepa(model, texts):
+    result = gepa.optimize(
+        texts,
+        SEEN,
+        adapter=GepaAdapter(model),
+        reflection_lm=lambda prompt: model.invoke(prompt, max_completion_tokens=160).text,
+        max_metric_calls=GEPA_RUNS,
+    )
+    return build(model, result.best_candidate), repr(result.best_candidate)
+
+
+METHODS = {"unchanged": unchanged, "retrying": retrying, "repair": repair, "gepa": with_gepa}
