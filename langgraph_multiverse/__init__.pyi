@@ -71,6 +71,10 @@ from .records.run import Run as Run
 from .records.run import Step as Step
 from .records.run import Trust as Trust
 from .records.sandbox import Sandbox as Sandbox
+from .records.summary import Label as Label
+from .records.summary import RunSummary as RunSummary
+from .records.triage import FailureGroup as FailureGroup
+from .records.triage import Triage as Triage
 from .records.validation import Case as Case
 from .records.validation import Validation as Validation
 from .repair.fix_file import FixFile as FixFile

@@ -1,15 +1,18 @@
 """What a store holds, for the command line and the console: a page of runs, and a run's stored results."""
 
 from collections.abc import Callable
-from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from langgraph_multiverse.errors import MultiverseError, NotFoundError, NotRecordedError, UsageError
+from langgraph_multiverse.history.finding import Query, matches
 from langgraph_multiverse.history.runs import REBASE, RunLike
+from langgraph_multiverse.history.verdicts import label_of
+from langgraph_multiverse.journal.search_terms import terms_of
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.advised import restored
 from langgraph_multiverse.records.base import Record
-from langgraph_multiverse.records.run import Run, Status
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.summary import RunSummary
 from langgraph_multiverse.render.digests import gist
 from langgraph_multiverse.store.threads import ThreadInfo
 from langgraph_multiverse.withholding import Withholder
@@ -18,15 +21,11 @@ RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "va
 PAGE = 25
 
 
-class RunSummary(Record):
-    thread_id: str
-    status: Status | Literal["unrecorded", "unreadable", "unread"]
-    """`unrecorded`: the thread has checkpoints only. `unreadable`: `error` says why. `unread`: left for later."""
-    created: datetime
-    updated: datetime
+class ListedRun(RunSummary):
+    """A run's summary, with what only reading the run can tell."""
+
     error: str | None = None
-    task: str = ""
-    """The start of the first input, on one line."""
+    """That of its last turn."""
     steps: int = 0
     turns: int = 0
     model_calls: int = 0
@@ -39,7 +38,7 @@ class RunSummary(Record):
 
 
 class RunPage(Record):
-    runs: tuple[RunSummary, ...]
+    runs: tuple[ListedRun, ...]
     total: int
     """How many runs match, on all pages."""
     offset: int
@@ -56,37 +55,42 @@ class Result(Record):
 
 def list_runs(
     reader: Reader,
+    query: Query | None = None,
     *,
-    search: str | None = None,
     limit: int | None = PAGE,
     offset: int = 0,
     replays: bool = False,
-    summarise: Callable[[ThreadInfo], RunSummary] | None = None,
+    summarise: Callable[[ThreadInfo], ListedRun] | None = None,
 ) -> RunPage:
-    """Runs whose thread id contains `search`, the last written first. Only that page's runs are read."""
+    """The runs that match, the last written first. Only that page's runs are read."""
     if offset < 0 or (limit or 0) < 0:
         raise UsageError("The limit and the offset of a list of runs cannot be negative.")
-    store, wanted = reader.history.store, (search or "").strip() or None
-    threads = store.threads(roots_only=not replays, search=wanted, limit=limit, offset=offset)
-    return RunPage(
-        runs=tuple(summarise(thread) if summarise else summary(reader, thread) for thread in threads),
-        total=store.count_threads(roots_only=not replays, search=wanted),
-        offset=offset,
-        limit=limit,
-    )
+    store = reader.history.store
+    if query in (None, Query()):
+        threads = store.threads(roots_only=not replays, limit=limit, offset=offset)
+        total = store.count_threads(roots_only=not replays)
+    else:
+        found = [thread for thread, *_ in matches(reader.history, query or Query(), replays=replays)]
+        threads, total = found[offset:][:limit], len(found)
+    listed = (summarise(thread) if summarise else summary(reader, thread) for thread in threads)
+    runs = tuple(run.model_copy(update={"label": label_of(store, run.thread_id)}) for run in listed)
+    return RunPage(runs=runs, total=total, offset=offset, limit=limit)
 
 
-def summary(reader: Reader, thread: ThreadInfo, load: Callable[[str], Run] | None = None) -> RunSummary:
+def summary(reader: Reader, thread: ThreadInfo, load: Callable[[str], Run] | None = None) -> ListedRun:
     """One thread that cannot be read must not hide the others, so its error goes into its summary."""
     known: dict[str, Any] = {name: getattr(thread, name) for name in ("thread_id", "created", "updated")}
     try:
         run = (load or reader.run)(thread.thread_id)
-        calls = run.calls
-        failure, task = Withholder()([run.error, run.steps[0].update])
-        return RunSummary(
+        calls, terms = run.calls, terms_of(run.tree, with_words=False).entry(run.status)
+        failure, errors, task, metadata = Withholder()([run.error, terms.errors, run.steps[0].update, terms.metadata])
+        return ListedRun(
             **known,
             **run.model_dump(include={"status", "root_hash", "base_thread_id", "branch_id"}),
             error=failure,
+            errors=errors,
+            tools=tuple(terms.tools),
+            metadata=metadata,
             task=gist(task),
             steps=len(run.steps),
             turns=len({step.turn for step in run.steps}),
@@ -96,9 +100,9 @@ def summary(reader: Reader, thread: ThreadInfo, load: Callable[[str], Run] | Non
             branches=len(reader.branches(run)),
         )
     except NotRecordedError:
-        return RunSummary(**known, status="unrecorded")
+        return ListedRun(**known, status="unrecorded")
     except MultiverseError as error:
-        return RunSummary(**known, status="unreadable", error=str(error))
+        return ListedRun(**known, status="unreadable", error=str(error), errors=(str(error),))
 
 
 def results(reader: Reader, run: RunLike, kind: str | None = None) -> list[Result]:

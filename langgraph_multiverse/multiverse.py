@@ -13,6 +13,7 @@ from langgraph_multiverse.analysis.options import (
     ValidateOptions,
     refuse_unknown,
 )
+from langgraph_multiverse.analysis.stored_runs import score_stored
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.history.branches import PolicyLike
 from langgraph_multiverse.history.runs import RunLike
@@ -25,13 +26,13 @@ from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.triage import FailureGroup, Triage
 from langgraph_multiverse.records.validation import Case, Validation
-from langgraph_multiverse.repair.options import RepairOptions
+from langgraph_multiverse.repair.options import RUNS_OF_A_GROUP, RepairOptions
 from langgraph_multiverse.replay.assistant import ModelLike
 from langgraph_multiverse.replay.engine import Engine, GraphFactory
 from langgraph_multiverse.replay.recorded_graph import recorded_graph
 from langgraph_multiverse.replay.resume import resume
-from langgraph_multiverse.replay.rollouts import new_runner
 from langgraph_multiverse.sync_async import Work, iterate_async, iterate_sync, run_async, run_sync
 
 if TYPE_CHECKING:
@@ -114,6 +115,21 @@ class Multiverse(Reader):
         """The async form of `rebase`."""
         return await run_async(rebase(self.engine, run))
 
+    def triage(
+        self, runs: Runs | None = None, verifier: VerifierLike | None = None, **options: Unpack[Options]
+    ) -> Triage:
+        """Judge the runs, by default all, keep their scores, and group those that failed.
+
+        A label counts before the verifier. With neither, a run fails if it shows an exception, loop or tool error.
+        """
+        return run_sync(self._triage(runs, verifier, options))
+
+    async def atriage(
+        self, runs: Runs | None = None, verifier: VerifierLike | None = None, **options: Unpack[Options]
+    ) -> Triage:
+        """The async form of `triage`."""
+        return await run_async(self._triage(runs, verifier, options))
+
     def attribute(self, run: RunLike, verifier: VerifierLike, **options: Unpack[AttributeOptions]) -> Attribution:
         """Find the step that lost a run or, if redoing never helps, the inputs that doom it."""
         return run_sync(self._attribute(run, verifier, options))
@@ -168,11 +184,16 @@ class Multiverse(Reader):
         """The async form of `experiment`."""
         return await run_async(self._experiment(spec, verifier, options))
 
-    def repair(self, run: Runs, verifier: VerifierLike, **options: Unpack[RepairOptions]) -> Repair:
-        """Find, validate and minimise a fix for a failed run, or the one fix that mends the most of several."""
+    def repair(self, run: Runs | FailureGroup, verifier: VerifierLike, **options: Unpack[RepairOptions]) -> Repair:
+        """Find, validate and minimise a fix for a failed run, or the one fix that mends the most of several.
+
+        Of a group from `triage` it takes a few runs, and the group's guards unless others are given.
+        """
         return run_sync(self._repair(run, verifier, options))
 
-    async def arepair(self, run: Runs, verifier: VerifierLike, **options: Unpack[RepairOptions]) -> Repair:
+    async def arepair(
+        self, run: Runs | FailureGroup, verifier: VerifierLike, **options: Unpack[RepairOptions]
+    ) -> Repair:
         """The async form of `repair`."""
         return await run_async(self._repair(run, verifier, options))
 
@@ -212,14 +233,12 @@ class Multiverse(Reader):
         return Verifier(given, reference_outputs, assistant=self.engine.assistant)
 
     def _score(self, run: Run, verifier: Verifier, given: ReplayPolicy) -> Work[float]:
-        """A verifier that takes the world gets a new sandbox, brought to the run's end."""
-        branch = self.branch(run.branch_id).policy if run.branch_id else None
-        policy = self.engine.policy.overridden_by(branch).overridden_by(given)
-        verifier.require_sandbox(policy)
-        if not verifier.wants_world:
-            return (yield from verifier.score(run))
-        runner = yield from new_runner(self.engine, run, ReplayPolicy(sandbox=policy.sandbox))
-        return (yield from runner.rehearse(verifier.score))
+        return score_stored(self.engine, run, verifier, given)
+
+    def _triage(self, runs: Runs | None, verifier: VerifierLike | None, options: Options) -> Work[Triage]:
+        from langgraph_multiverse.triage.triage import triage
+
+        return triage(self.engine, runs, verifier, options)
 
     def _attribute(self, run: RunLike, verifier: VerifierLike, options: AttributeOptions) -> Work[Attribution]:
         from langgraph_multiverse.analysis.attribution import attribute
@@ -258,9 +277,12 @@ class Multiverse(Reader):
 
         return experiment(self.engine, spec, verifier, **options)
 
-    def _repair(self, run: Runs, verifier: VerifierLike, options: RepairOptions) -> Work[Repair]:
+    def _repair(self, run: Runs | FailureGroup, verifier: VerifierLike, options: RepairOptions) -> Work[Repair]:
         from langgraph_multiverse.repair.search import repair
 
+        if isinstance(run, FailureGroup):
+            options = options if "guard" in options else {**options, "guard": run.guards}
+            run = [*dict.fromkeys([run.example, *run.thread_ids])][:RUNS_OF_A_GROUP]
         return repair(self.engine, run, verifier, options)
 
     def _validate(

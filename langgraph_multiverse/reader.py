@@ -1,7 +1,9 @@
 """The part of the facade that needs no graph: reading, forking and comparing what a store holds."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import date, datetime, timedelta
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -9,7 +11,7 @@ from uuid import UUID
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
-from langgraph_multiverse.errors import NotFoundError, NotRecordedError
+from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.branches import (
     At,
@@ -20,11 +22,14 @@ from langgraph_multiverse.history.branches import (
     snapshot,
 )
 from langgraph_multiverse.history.diff import diff, unstable_actions
+from langgraph_multiverse.history.finding import Query, find
 from langgraph_multiverse.history.runs import History, RunLike
+from langgraph_multiverse.history.verdicts import put_label
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.diff import Diff, UnstableAction
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.records.summary import Label, RunSummary
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
 from langgraph_multiverse.sync_async import Work, run_sync
@@ -49,6 +54,31 @@ class Reader:
     def run(self, thread: RunLike) -> Run:
         """A thread's history, by its id, a LangSmith trace's id or URL, or a config, whose `checkpoint_id` ends it."""
         return self.history.run(thread)
+
+    def runs(
+        self,
+        text: str | None = None,
+        *,
+        status: str | None = None,
+        error: str | bool | None = None,
+        tool: str | None = None,
+        label: bool | str | None = None,
+        since: datetime | date | timedelta | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> list[RunSummary]:
+        """The runs that match all that is given, the last written first. Replays are left out.
+
+        Each word of `text` must be in a message, a tool call or the thread id, in any case. `error` is part of an
+        exception in any turn, or True for any. `label` is True for "passed" or False for "failed".
+        """
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
+            raise UsageError(f"limit must be a whole number, 0 or more, not {limit!r}.")
+        return list(islice(find(self.history, Query(text, status, error, tool, label, since, metadata)), limit))
+
+    def label(self, run: RunLike, passed: bool, note: str | None = None) -> Label:
+        """Keep a person's verdict on a run, in place of any earlier one. The note says what should have happened."""
+        return put_label(self.history.store, self.history.thread_id_of(run), passed, note)
 
     def traced(self, id_or_url: str | UUID) -> tuple[Run, Step | None]:
         """The run that a LangSmith trace shows, and the step that the id or URL points at. It sends nothing."""

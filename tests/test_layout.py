@@ -26,7 +26,7 @@ LAYERS = [
     ["replay"],
     ["importing"],
     ["analysis"],
-    ["repair"],
+    ["repair", "triage"],
     ["reader"],
     ["multiverse", "listing"],
     ["adapters"],

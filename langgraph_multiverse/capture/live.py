@@ -15,12 +15,14 @@ from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import DURABILITY, RUNTIME, is_default_recursion_limit
 from langgraph_multiverse.errors import StorageError
 from langgraph_multiverse.forking import at_fork, module_lock
-from langgraph_multiverse.journal.entries import Ending
+from langgraph_multiverse.journal.entries import Ending, Entry
 from langgraph_multiverse.journal.requests import Conversation, without_secrets
+from langgraph_multiverse.journal.search_terms import SearchTerms
 from langgraph_multiverse.journal.sinks import JournalSink
 from langgraph_multiverse.journal.tracing import trace_of
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.store.db.leases import Release
+from langgraph_multiverse.store.index import Addition
 from langgraph_multiverse.sync_async import Work, twin
 
 MAX_LINGERING = 256
@@ -75,6 +77,8 @@ class LiveRecorder(Recorder):
         self.outer = False
         self.release: Release | None = None
         self.has_ended = False
+        self._terms = SearchTerms()
+        self._checksum, self._status = 0, "stopped"
         store.watch(thread_id, self)
 
     def hands_over(self) -> bool:
@@ -101,9 +105,27 @@ class LiveRecorder(Recorder):
             trace = trace_of(config, self.run_id)
             self.had_context = runtime.context is not None
             recorded = isinstance(runtime.store, RecordingStore)
-            self.start_turn(self.fed, checkpoint_id, settings_of(config), store_recorded=recorded, trace=trace)
+            settings, self._checksum = settings_of(config), self.store.last_seen(self.thread_id)[1]
+            self.start_turn(self.fed, checkpoint_id, settings, store_recorded=recorded, trace=trace)
+            self._terms.add_turn(self.fed, settings, is_first=checkpoint_id is None)
         except Exception as error:
             self.miss("the turn's input", error)
+
+    def emit(self, entry: Entry) -> None:
+        super().emit(entry)
+        self._terms.add_entry(entry)
+
+    def note_text(self, value: Any) -> None:
+        self._terms.add(value)
+
+    def _index(self) -> None:
+        mask, checksum = self.store.last_seen(self.thread_id)
+        # The process may have forgotten the thread's row, and a later turn must not pass for its first.
+        is_known = bool(self._checksum) != self._terms.has_first_turn
+        if is_known and checksum != self._checksum and not self.gaps:
+            addition = Addition(mask, self._checksum, checksum, self._terms.entry(self._status))
+            self._checksum = checksum
+            self.store.add_to_index(self.thread_id, addition)
 
     def _take_lease(self) -> None:
         try:
@@ -141,6 +163,7 @@ class LiveRecorder(Recorder):
             self.store.flush(self.thread_id)
         finally:
             self._give_lease_back()
+        self._index()
 
     async def _afinish(self) -> None:
         try:
@@ -155,7 +178,8 @@ class LiveRecorder(Recorder):
         if self.waiting:
             return "completed"
         self._memory.put_back(self.thread_id, self.conversations)
-        return super().end_turn(error)
+        self._status = status = super().end_turn(error)
+        return status
 
     @property
     def _memory(self) -> _RecentRequests:

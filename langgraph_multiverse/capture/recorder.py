@@ -35,6 +35,7 @@ from langgraph_multiverse.journal.entries import (
     TurnStart,
 )
 from langgraph_multiverse.journal.requests import Conversation
+from langgraph_multiverse.journal.search_terms import SEARCHED_CALLS
 from langgraph_multiverse.journal.sinks import JournalSink, Sink
 from langgraph_multiverse.journal.tracing import index_trace
 from langgraph_multiverse.journal.tuples import find_tuples
@@ -77,6 +78,9 @@ class Recorder:
 
     def emit(self, entry: Entry) -> None:
         self.sink.append(entry)
+
+    def note_text(self, value: Any) -> None:
+        """Something that the run should be found by."""
 
     def enter(self, run_id: UUID, frame: Frame) -> None:
         FRAMES[run_id] = frame
@@ -213,6 +217,7 @@ class Recorder:
             call.extra["unfinished"] = True
             self.end_call(call, None, TimeoutError(f"{call.name} had not finished when its step ended"))
         kept = self._keep_state(update)
+        self.note_text(update)
         entry = StepEnd(
             self.turn,
             frame.entry.id,
@@ -247,6 +252,7 @@ class Recorder:
     def start_call(self, owner: Frame, run_id: UUID | None, kind: CallKind, name: str, request: Any) -> CallFrame:
         # An effect's objects may be clients, so it compares them by the marks that `redaction` makes.
         shown, request_hash = _request(request) if kind == "effect" else counting_every_object(_request, request)
+        self.note_text(shown if kind in SEARCHED_CALLS else None)
         return CallFrame(owner, run_id, kind, name, [self.sink.freeze(shown)], request_hash)
 
     def end_call(self, frame: CallFrame, response: Any, error: BaseException | None = None) -> None:
@@ -272,6 +278,7 @@ class Recorder:
             elif frame.kind == "embedding":
                 response = plain(response)  # Local models give numpy's numbers.
             kept = None if response is None else self.sink.freeze(response)
+            self.note_text(response if frame.kind in SEARCHED_CALLS else None)
             response_hash = _outcome_hash([response, writes] if writes else response, described, questions)
             extra = frame.extra
             found = {

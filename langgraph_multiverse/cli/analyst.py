@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from langgraph_multiverse.cli import resolve, values
-from langgraph_multiverse.cli.options import AnalysisFlags
+from langgraph_multiverse.cli.options import AnalysisFlags, FilterFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views import finding_views, progress
+from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.history.finding import find
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 
+T = TypeVar("T")
 F = TypeVar("F", bound=finding_views.Finding)
 
 
@@ -25,12 +28,25 @@ class Analyst:
     def verifier(self) -> Any:
         return values.verifier(self._judge)
 
+    @property
+    def optional_verifier(self) -> Any:
+        return self.verifier if self._judge.verifier else None
+
     def run(self, name: str) -> Run:
         return resolve.find_run(self.mv, name)
 
-    def tell(self, task: str, analysis: Callable[..., F], *arguments: Any, **own: Any) -> F:
+    def runs(self, names: list[str] | None, filters: FilterFlags) -> list[str]:
+        """The thread ids of the runs that are named, or else of all that match."""
+        if names and filters != FilterFlags():
+            raise UsageError("Name the runs or give filters, not both.")
+        return names or [run.thread_id for run in find(self.mv.history, values.query(filters))]
+
+    def carry_out(self, task: str, work: Callable[..., T], *arguments: Any, **own: Any) -> T:
         with progress.spending(self.terminal, task) as report:
-            found = analysis(*arguments, progress=report, **self._options, **values.stated(**own))
+            found = work(*arguments, progress=report, **self._options, **values.stated(**own))
         self.terminal.document(found)
-        finding_views.finding(self.terminal, found)
+        return found
+
+    def tell(self, task: str, analysis: Callable[..., F], *arguments: Any, **own: Any) -> F:
+        finding_views.finding(self.terminal, found := self.carry_out(task, analysis, *arguments, **own))
         return found

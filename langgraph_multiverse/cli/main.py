@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from langgraph_multiverse.cli.commands import analyse, branch, database, demo, fix, inspect, share
+from langgraph_multiverse.cli.commands import analyse, branch, database, demo, find, fix, inspect, share
 from langgraph_multiverse.cli.commands.declaration import Command, Group, as_callback
 
 SECTIONS: dict[str, list[Any]] = {
     "Try it": [demo.demo],
-    "Look": [inspect.runs, inspect.show, inspect.branches, inspect.diff, inspect.targets, inspect.shell, share.serve],
+    "Find": [find.runs, find.label, find.triage],
+    "Look": [inspect.show, inspect.branches, inspect.diff, inspect.targets, inspect.shell, share.serve],
     "Ask what if": [branch.replay, branch.fork, branch.snapshot, branch.resume, analyse.experiment],
     "Find the cause, and fix it": [
         analyse.attribute,

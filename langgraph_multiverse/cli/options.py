@@ -15,8 +15,12 @@ def argument(metavar: str, help: str) -> Any:
 
 
 _GRAPH, _POLICY, _VERIFIER, _SPENDING = "Your graph", "What a replay may do", "Judging a run", "Spending"
+_FILTERS = "Which runs"
 
 RunName = Annotated[str, argument("RUN", "A thread id, a LangSmith trace, or a branch for its latest replay.")]
+RunNames = Annotated[
+    list[str] | None, argument("[RUN]...", "Thread ids. Without any, the runs that match the filters.")
+]
 Db = Annotated[str | None, option("--db", "PATH", "A SQLite file or a postgresql:// URL.", envvar="MULTIVERSE_DB")]
 Reference = Annotated[
     str | None, option("--reference", "VALUE", "The verifier's reference_outputs: JSON, text or @file.", _VERIFIER)
@@ -35,6 +39,25 @@ Repeats = Annotated[int | None, option("--repeats", "N", "Rollouts for each poin
 ProposerFlag = Annotated[
     str | None, option("--proposer", "MODEL", "The model that suggests fixes: provider:name, or module:attribute.")
 ]
+
+
+@dataclass(frozen=True)
+class FilterFlags:
+    search: Annotated[
+        str | None, option("--search --text", "WORDS", "All of them, in a message, tool call or thread id.", _FILTERS)
+    ] = None
+    status: Annotated[str | None, option("--status", "STATUS", "completed, failed, interrupted...", _FILTERS)] = None
+    error: Annotated[
+        str | None, option("--error", "TEXT", "Part of an exception in any turn; '' for any.", _FILTERS)
+    ] = None
+    tool: Annotated[str | None, option("--tool", "NAME", "A tool that it called.", _FILTERS)] = None
+    label: Annotated[str | None, option("--label", "VERDICT", "passed or failed, as you labelled it.", _FILTERS)] = None
+    since: Annotated[
+        str | None, option("--since", "WHEN", "Written since a date, or within an age such as 7d.", _FILTERS)
+    ] = None
+    metadata: Annotated[
+        list[str] | None, option("--metadata", "KEY=VALUE", "A metadata or configurable value.", _FILTERS)
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from langgraph_multiverse.cli.importing import REFERENCE, imported, is_users_own, users_code
-from langgraph_multiverse.cli.options import AnalysisFlags, PolicyFlags, VerifierFlags
+from langgraph_multiverse.cli.options import AnalysisFlags, FilterFlags, PolicyFlags, VerifierFlags
 from langgraph_multiverse.errors import UsageError
+from langgraph_multiverse.history.finding import Query
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.base import Spec, nearest
 from langgraph_multiverse.records.interventions import Intervention
@@ -127,10 +128,15 @@ def policy(flags: PolicyFlags, standing: ReplayPolicy | None = None) -> ReplayPo
 
 
 def _stub(text: str) -> tuple[str, Any]:
-    name, equals, result = text.partition("=")
+    name, result = _pair(text, "--stub", "TOOL=RESULT, such as refund=ok or refund=stubs:refund")
+    return name, value_or_object(result, f"--stub {name}")
+
+
+def _pair(text: str, flag: str, form: str) -> tuple[str, str]:
+    name, equals, given = text.partition("=")
     if not (name.strip() and equals):
-        raise UsageError(f"--stub takes TOOL=RESULT, such as refund=ok or refund=stubs:refund, not {text!r}.")
-    return name.strip(), value_or_object(result, f"--stub {name}")
+        raise UsageError(f"{flag} takes {form}, not {text!r}.")
+    return name.strip(), given
 
 
 def verifier(judge: VerifierFlags) -> Any:
@@ -169,13 +175,26 @@ def stated(**options: Any) -> dict[str, Any]:
     return {name: given for name, given in options.items() if given is not None}
 
 
-def age(text: str) -> timedelta:
+def query(flags: FilterFlags) -> Query:
+    metadata = dict(_pair(text, "--metadata", "KEY=VALUE, such as tenant=acme") for text in flags.metadata or ())
+    since = _moment(flags.since) if flags.since else None
+    return Query(flags.search, flags.status, flags.error, flags.tool, flags.label, since, metadata or None)
+
+
+def _moment(text: str) -> datetime | timedelta:
+    try:
+        return datetime.fromisoformat(text.strip())
+    except ValueError:
+        return age(text, "--since takes a date such as 2027-01-31, or")
+
+
+def age(text: str, takes: str = "--older-than takes") -> timedelta:
     """`m` is refused: read as minutes by one who meant months, it would delete nearly everything."""
     found = re.fullmatch(r"(\d{1,8}(?:\.\d+)?)\s*([a-z]+)", text.strip().lower())
     for short, unit in _UNITS.items():
         if found and found[2] in (short, unit, unit[:-1]):
             return timedelta(**{unit: float(found[1])})
-    raise UsageError(f"--older-than takes a number and a unit ({', '.join(_UNITS)}), such as 30d, not {text!r}.")
+    raise UsageError(f"{takes} a number and a unit ({', '.join(_UNITS)}), such as 30d, not {text!r}.")
 
 
 def one_of(text: str, known: Sequence[str], flag: str) -> Any:

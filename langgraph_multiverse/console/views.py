@@ -12,6 +12,7 @@ from langgraph_multiverse.console.web import page as draw
 from langgraph_multiverse.console.web import piece
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
+from langgraph_multiverse.history.finding import Query
 from langgraph_multiverse.records.views import diff_view, head, outline
 from langgraph_multiverse.records.withheld import withheld_run
 from langgraph_multiverse.render.formats import file_stem
@@ -31,7 +32,7 @@ def runs(workspace: Workspace, q: str = "", page: PositiveInt = 1) -> Response:
 def runs_as_data(
     workspace: Workspace, q: str = "", limit: NonNegativeInt = listing.PAGE, offset: NonNegativeInt = 0
 ) -> listing.RunPage:
-    return listing.list_runs(workspace.reader, search=q, limit=limit, offset=offset)
+    return listing.list_runs(workspace.reader, Query(q.strip() or None), limit=limit, offset=offset)
 
 
 def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:

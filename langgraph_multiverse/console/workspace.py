@@ -13,7 +13,8 @@ from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.console.jobs import Jobs
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import plain
-from langgraph_multiverse.listing import PAGE, RunPage, RunSummary, list_runs, summary
+from langgraph_multiverse.history.finding import Query
+from langgraph_multiverse.listing import PAGE, ListedRun, RunPage, list_runs, summary
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
@@ -52,7 +53,7 @@ class Workspace:
         self.token = secrets.token_urlsafe(24)
         self.jobs = Jobs()
         self._judged: dict[str, tuple[str, str]] = {}
-        self._summaries: dict[ThreadInfo, RunSummary] = {}
+        self._summaries: dict[ThreadInfo, ListedRun] = {}
         self._run = lru_cache(OPEN_RUNS)(self._read_run)
         self._state = lru_cache(OPEN_STATES)(self._read_state)
         self.diff: Callable[[Run, Run], Diff] = lru_cache(2)(lambda a, b: withheld_diff(reader.diff(a, b)))
@@ -114,22 +115,22 @@ class Workspace:
     def page(self, search: str, number: int) -> RunPage:
         deadline = time.monotonic() + LIST_SECONDS
 
-        def summarise(thread: ThreadInfo) -> RunSummary:
+        def summarise(thread: ThreadInfo) -> ListedRun:
             known = self._summaries.get(thread)
             if known and (
                 known.status == "completed" or (known.status == "running") == self.store.is_running(thread.thread_id)
             ):
                 return known
             if time.monotonic() > deadline:
-                return RunSummary(**thread._asdict(), status="unread")
+                return ListedRun(**thread._asdict(), status="unread")
             if len(self._summaries) >= SUMMARIES:
                 self._summaries.clear()
             self._summaries[thread] = read = summary(self.reader, thread, self.run)
             return read
 
-        return list_runs(self.reader, search=search, offset=(number - 1) * PAGE, summarise=summarise)
+        return list_runs(self.reader, Query(search.strip() or None), offset=(number - 1) * PAGE, summarise=summarise)
 
-    def findings(self, run: Run | RunSummary) -> Findings:
+    def findings(self, run: Run | ListedRun) -> Findings:
         return Findings(self.reader, run.thread_id, run.root_hash, dict(self._judged))
 
     def judge(self, run: Run) -> None:

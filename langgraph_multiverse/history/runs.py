@@ -20,6 +20,7 @@ from langgraph_multiverse.records.base import Record, nearest
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.origin import Origin
 from langgraph_multiverse.records.run import Run, Step, Trust
+from langgraph_multiverse.records.summary import RunSummary
 from langgraph_multiverse.saver import MultiverseSaver
 
 REPLAY_MARK = "~"
@@ -27,7 +28,7 @@ ALIASES = "aliases"
 ORIGIN = "origin"
 REBASE = "rebase"
 """The kinds of document that say what a thread was made from, and which threads were rebased from it."""
-RunLike = Run | str | int | UUID | Mapping[str, Any] | StateSnapshot
+RunLike = Run | RunSummary | str | int | UUID | Mapping[str, Any] | StateSnapshot
 HOW_TO_RECORD = (
     "Run the graph through mv.graph, or pass {'callbacks': [MultiverseCallbackHandler(saver)]} in its config."
 )
@@ -279,6 +280,8 @@ class History:
 def _coordinates(given: Any) -> tuple[str, str | None]:
     if isinstance(given, StateSnapshot):
         given = given.config
+    if isinstance(given, RunSummary):
+        given = given.thread_id
     if isinstance(given, str | int | UUID):
         return str(given), None
     place = given.get("configurable", given) if isinstance(given, Mapping) else {}

@@ -10,6 +10,8 @@ from langgraph_multiverse.records.repair import Scope
 
 MIN_RATE = 0.75
 ROUNDS = 3
+RUNS_OF_A_GROUP = 3
+"""Of a group of failures so many are repaired. Each one more costs a confirmation."""
 
 
 class RepairOptions(Options, total=False):

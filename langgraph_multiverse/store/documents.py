@@ -16,12 +16,18 @@ def name_of(sealer: Sealer, document_id: str) -> bytes:
 
 
 def put(log: Log, kind: str, document_id: str, data: bytes) -> None:
-    sealer = log.tools.sealer
-    key = (pack_name(kind), name_of(sealer, document_id), log.id)
-    log.session.run(
+    put_in(log.session, log.tools.sealer, (log.id, log.mask), kind, document_id, data)
+
+
+def put_in(
+    session: Session, sealer: Sealer, thread: tuple[int, bytes], kind: str, document_id: str, data: bytes
+) -> None:
+    """`thread` is its row's id, and its mask."""
+    key = (pack_name(kind), name_of(sealer, document_id), thread[0])
+    session.run(
         "INSERT INTO multiverse_documents (kind, name, thread, data) VALUES (?, ?, ?, ?)"
         " ON CONFLICT (kind, name) DO UPDATE SET thread = excluded.thread, data = excluded.data",
-        (*key, sealer.sign(key, sealer.seal(data), log.mask)[0]),
+        (*key, sealer.sign(key, sealer.seal(data), thread[1])[0]),
     )
 
 

@@ -22,6 +22,7 @@ from langgraph_multiverse.store.db.database import Database, T, is_postgres
 from langgraph_multiverse.store.db.group_commit import CommitQueue
 from langgraph_multiverse.store.db.schema import open_schema
 from langgraph_multiverse.store.db.sqlite import Mode, Sqlite
+from langgraph_multiverse.store.index import Addition
 from langgraph_multiverse.store.journal import Buffered
 from langgraph_multiverse.store.log import LogEntry
 
@@ -55,8 +56,9 @@ class Shared:
         self.seen = Seen(Cache(CACHE_BYTES), Cache(CACHE_BYTES))
         self.blobs = Blobs(self.sealer, self.seen.blobs)
         self.entries: Cache[LogEntry | None] = Cache(2**20)  # Each thread's own row, as we last saw it.
-        self.lock = threading.Lock()  # Guards the next three.
+        self.lock = threading.Lock()  # Guards the next four.
         self.buffers: dict[str, list[Buffered]] = {}
+        self.unindexed: dict[str, list[Addition]] = {}
         self.lines: WeakValueDictionary[str, CommitQueue[Any]] = WeakValueDictionary()
         self.watchers: dict[str, tuple[Watcher, ...]] = {}
         # The rest tells a new run on a deleted thread's id from the old run's late writes.
@@ -80,7 +82,7 @@ class Shared:
         """What waits to be written is the parent's to write, and so are the turns that are about to start."""
         if in_child:
             self.lock, self.buffers, self.lines = threading.Lock(), {}, WeakValueDictionary()
-            self._workers = ThreadPoolExecutor(WORKERS, "multiverse")
+            self._workers, self.unindexed = ThreadPoolExecutor(WORKERS, "multiverse"), {}
             while self.unloaded:
                 self.watchers.pop(self.unloaded.pop(), None)
 
@@ -98,6 +100,7 @@ class Shared:
         """Drop what is waiting to be written to a thread that is being deleted."""
         with self.lock:
             self.buffers.pop(name, None)
+            self.unindexed.pop(name, None)
             self.restarted.discard(name)
         self.entries.put(name, None, 0)
 

@@ -1,6 +1,7 @@
 """The store: what the rest of the package keeps beside a saver's checkpoints."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from langgraph_multiverse.errors import LimitError, NotFoundError, UsageError
-from langgraph_multiverse.store import audit, checkpoints, documents, journal, removal
+from langgraph_multiverse.errors import LimitError, NotFoundError, StorageError, UsageError
+from langgraph_multiverse.store import audit, checkpoints, documents, index, journal, removal
 from langgraph_multiverse.store.checkpoints import CheckpointHeader
 from langgraph_multiverse.store.codec.freezing import Freezer
 from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
@@ -151,8 +152,34 @@ class Store:
         found = self._database.read(lambda session: Selection(thread_id=thread_id).page(session, 1, 0))
         return found[0] if found else None
 
-    def put_document(self, kind: str, id: str, thread_id: str, data: Any, *, create: bool = False) -> None:
-        """With `create`, the thread need not have been written yet."""
+    def last_seen(self, thread_id: str) -> tuple[bytes, int]:
+        """The thread's key and the checksum of its rows, as this process last saw them."""
+        entry = self.shared.entries.get(thread_id)
+        return (entry.mask, entry.journal_sum ^ entry.state_sum) if entry else (b"", 0)
+
+    def add_to_index(self, thread_id: str, addition: index.Addition) -> None:
+        with self.shared.lock:
+            (own := self.shared.unindexed.setdefault(thread_id, [])).append(addition)
+            is_due = max(len(self.shared.unindexed), len(own)) >= index.BATCH
+        if is_due:
+            self.write_index()
+
+    def write_index(self) -> None:
+        """What fails to be written is made again by the next search, so a database may be one that can only be read."""
+        with self.shared.lock:
+            waiting, self.shared.unindexed = self.shared.unindexed, {}
+        if waiting:
+            with suppress(StorageError):
+                index.write(self._database, self.tools.sealer, waiting)
+
+    def indexed(self, *, replays: bool) -> Iterator[index.Indexed]:
+        self.write_index()
+        return index.scan(self._database, self.tools.sealer, replays=replays)
+
+    def put_document(
+        self, kind: str, id: str, thread_id: str, data: Any, *, create: bool = False, touch: bool = True
+    ) -> None:
+        """With `create`, the thread need not have been written yet. With `touch`, it counts as written now."""
         if len(packed := pack(data)) > MAX_VALUE_BYTES:
             raise LimitError(f"A {kind} may take {MAX_VALUE_BYTES >> 20} MiB, not {len(packed) >> 20} MiB.")
 
@@ -161,7 +188,7 @@ class Store:
                 session, str(thread_id)
             )
             documents.put(log, kind, id, packed)
-            log.save()
+            log.save(touch=touch)
 
         self._database.write(put)
 
@@ -215,6 +242,7 @@ class Store:
         try:
             if not self._database.closed:
                 self.flush_all()
+                self.write_index()
         finally:
             self.shared.close()
 

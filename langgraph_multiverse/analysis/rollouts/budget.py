@@ -16,6 +16,7 @@ from langgraph_multiverse.analysis.rollouts.token_limits import most_read, most_
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.providers.failures import asked_delay, is_transient
 from langgraph_multiverse.records.analysis import Budget
+from langgraph_multiverse.records.run import Cost
 from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.plan import LiveRequest
 from langgraph_multiverse.sync_async import Work, twin
@@ -60,6 +61,10 @@ class BudgetMeter:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(model_calls=self.calls, tokens=self.tokens, seconds=self.seconds)
 
     @property
     def calls_left(self) -> int:

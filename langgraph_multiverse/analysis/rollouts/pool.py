@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures as futures
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
@@ -41,6 +41,23 @@ class TaskPool(Generic[K, T]):
 
     def _thread(self, work: Work[T]) -> Any:
         return self._pool.submit(contextvars.copy_context().run, run_sync, work)
+
+
+def each_at_once(
+    items: Sequence[K], work: Callable[[K], Work[T]], size: int, report: Callable[[int], object]
+) -> Work[list[T]]:
+    """The work's result for each item, `size` at a time. `report` is told how many are done."""
+    pool: TaskPool[int, T] = TaskPool(size)
+    done: dict[int, T] = {}
+    try:
+        while len(done) < len(items):
+            while len(pool.running) < size and (number := len(done) + len(pool.running)) < len(items):
+                yield from pool.start(number, work(items[number]))
+            done.update((yield from pool.finished()))
+            report(len(done))
+    finally:
+        yield from pool.close()
+    return [done[number] for number in range(len(items))]
 
 
 async def _task(work: Work[T]) -> Any:

@@ -93,8 +93,7 @@ class Rollouts:
 
     @property
     def cost(self) -> Cost:
-        meter = self.meter
-        return Cost(model_calls=meter.calls, tokens=meter.tokens, rollouts=self._rolled, seconds=meter.seconds)
+        return self.meter.cost.model_copy(update={"rollouts": self._rolled})
 
     @property
     def doubt(self) -> str | None:

@@ -12,30 +12,6 @@ StepName = Annotated[str | None, option("--step", "STEP", "A step's index (negat
 Full = Annotated[bool, option("--full", None, "Leave nothing out.")]
 
 
-def runs(
-    terminal: "Terminal",
-    db: Db = None,
-    search: Annotated[str | None, option("--search", "TEXT", "Only thread ids that contain this.")] = None,
-    limit: Annotated[int, option("--limit -n", "N", "The most runs to list; 0 lists all.", min=0)] = 100,
-    offset: Annotated[int, option("--offset", "N", "Skip so many first.", min=0, show_default=False)] = 0,
-    replays: Annotated[bool, option("--replays", None, "List replays too.")] = False,
-) -> None:
-    """List the runs, the latest first.
-
-    \b
-    Example:
-      multiverse runs --db runs.db --search ticket
-    """
-    from langgraph_multiverse import listing
-    from langgraph_multiverse.cli import resolve
-    from langgraph_multiverse.cli.views import list_views
-
-    reader = resolve.open_reader(terminal, db)
-    page = listing.list_runs(reader, search=search, limit=limit or None, offset=offset, replays=replays)
-    terminal.document(page.runs)
-    list_views.runs(terminal, page)
-
-
 def show(
     terminal: "Terminal",
     run: RunName,

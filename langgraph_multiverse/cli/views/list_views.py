@@ -5,22 +5,25 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, get_args
 
+from langgraph_multiverse.advice import worded
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.views.wording import ago, local_time, toned
-from langgraph_multiverse.listing import RunPage
+from langgraph_multiverse.cli.views.wording import ago, local_time, spent, toned
+from langgraph_multiverse.listing import ListedRun, RunPage
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.targets import Targetable, TargetKind
+from langgraph_multiverse.records.triage import Triage
 from langgraph_multiverse.render.digests import compact, shorten
 from langgraph_multiverse.render.formats import count
+from langgraph_multiverse.withholding import Withholder
 
 
 def runs(terminal: Terminal, page: RunPage) -> None:
     rows = (
         (
             (run.thread_id, "bold"),
-            toned(run.status),
+            _outcome(run),
             str(run.steps or ""),
             str(run.branches or ""),
             ago(run.updated),
@@ -36,6 +39,31 @@ def runs(terminal: Terminal, page: RunPage) -> None:
         terminal.note(f"{page.total - end:,} more of {count(page.total, 'run')}: --offset {end}, or --limit 0 for all.")
     elif page.total and not page.runs:
         terminal.note(f"--offset {page.offset} is past all {count(page.total, 'run')}.")
+
+
+def _outcome(run: ListedRun) -> tuple[str, str]:
+    if run.label:
+        return (
+            f"{run.status}, labelled {'passed' if run.label.passed else 'failed'}",
+            "green" if run.label.passed else "red",
+        )
+    return (f"{run.status} after an error", "yellow") if run.errors and not run.error else toned(run.status)
+
+
+def triage(terminal: Terminal, found: Triage) -> None:
+    terminal.text(found.summary)
+    if found.groups:
+        summaries = Withholder()([group.summary for group in found.groups])
+        rows = [
+            (str(len(g.thread_ids)), (g.example, "bold"), said) for g, said in zip(found.groups, summaries, strict=True)
+        ]
+        terminal.table([">runs", "example", "what they share"], rows)
+    terminal.facts(
+        [("spent", spent(found.cost)), *(("needs", (worded(need, "cli"), "yellow")) for need in found.needs)]
+    )
+    for group in found.groups[:1]:
+        guards = [word for guard in group.guards for word in ("--guard", guard)]
+        terminal.suggest("Repair the largest group", "repair", group.example, *guards)
 
 
 def branches(terminal: Terminal, base: Run, found: Sequence[Branch], replays: Mapping[Any, Sequence[str]]) -> None:

@@ -1,0 +1,70 @@
+"""Commands over many runs: find them, label them, and group their failures."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from langgraph_multiverse.cli.options import AnalysisFlags, Db, FilterFlags, RunName, RunNames, argument, option
+
+if TYPE_CHECKING:
+    from langgraph_multiverse.cli.terminal import Terminal
+
+
+def runs(
+    terminal: "Terminal",
+    filters: FilterFlags,
+    db: Db = None,
+    limit: Annotated[int, option("--limit -n", "N", "The most runs to list; 0 lists all.", min=0)] = 100,
+    offset: Annotated[int, option("--offset", "N", "Skip so many first.", min=0, show_default=False)] = 0,
+    replays: Annotated[bool, option("--replays", None, "List replays too.")] = False,
+) -> None:
+    """List or search the runs, the latest first.
+
+    \b
+    Example:
+      multiverse runs --db runs.db --search refund --since 7d
+    """
+    from langgraph_multiverse import listing
+    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli.views import list_views
+
+    reader = resolve.open_reader(terminal, db)
+    page = listing.list_runs(reader, values.query(filters), limit=limit or None, offset=offset, replays=replays)
+    terminal.document(page.runs)
+    list_views.runs(terminal, page)
+
+
+def label(
+    terminal: "Terminal",
+    run: RunName,
+    verdict: Annotated[str, argument("VERDICT", "passed or failed.")],
+    note: Annotated[str | None, option("--note", "TEXT", "What should have happened.")] = None,
+    db: Db = None,
+) -> None:
+    """Keep your own verdict on a run.
+
+    \b
+    Example:
+      multiverse label ticket-3 failed --note "It should have refunded $180." --db runs.db
+    """
+    from langgraph_multiverse.cli import resolve, values
+
+    word, reader = values.one_of(verdict, ("passed", "failed"), "VERDICT"), resolve.open_reader(terminal, db)
+    kept = reader.label(resolve.find_run(reader, run), word == "passed", note)
+    terminal.document(kept)
+    terminal.text(f"Labelled {kept.thread_id} as {word}.")
+
+
+def triage(terminal: "Terminal", filters: FilterFlags, study: AnalysisFlags, runs: RunNames = None) -> None:
+    """Judge many runs, and group those that failed.
+
+    It takes the runs that are named, or else all that match the filters.
+
+    \b
+    Example:
+      multiverse triage --db runs.db --graph agent:graph --verifier checks:passed --since 7d
+    """
+    from langgraph_multiverse.cli.analyst import Analyst
+    from langgraph_multiverse.cli.views import list_views
+
+    analyst = Analyst(terminal, study)
+    found = analyst.carry_out("triage", analyst.mv.triage, analyst.runs(runs, filters), analyst.optional_verifier)
+    list_views.triage(terminal, found)

@@ -1,0 +1,117 @@
+"""The search index: one document for each thread, which holds what a run can be found by.
+
+An entry holds the checksum of its thread's rows, so one that has fallen behind is known, and is made anew.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from langgraph_multiverse.store.codec.ids import moment, pack_name, unpack_name
+from langgraph_multiverse.store.codec.nodes import pack, unpack
+from langgraph_multiverse.store.codec.sealing import Sealer
+from langgraph_multiverse.store.db.database import Database, Session, batches, marks
+from langgraph_multiverse.store.documents import put_in
+from langgraph_multiverse.store.threads import ThreadInfo
+
+KIND = "index"
+BATCH = 16
+"""Entries are written once so many threads have news. Another process reads the rest from their runs, in 0.3 s."""
+MAX_WORDS = 4_000_000
+"""Characters of one thread's distinct words. Later ones cannot be found."""
+
+
+class IndexEntry(NamedTuple):
+    """What one turn, or all those of a thread, can be found by."""
+
+    words: str = ""
+    """Distinct, in lower case, and joined by spaces."""
+    tools: Sequence[str] = ()
+    errors: Sequence[str] = ()
+    status: str = "unrecorded"
+    metadata: Mapping[str, Any] = {}
+    task: str = ""
+
+    def then(self, later: Self) -> "IndexEntry":
+        return IndexEntry(
+            " ".join(dict.fromkeys(f"{self.words} {later.words}".split(" "))).strip()[:MAX_WORDS],
+            [*dict.fromkeys([*self.tools, *later.tools])],
+            [*dict.fromkeys([*self.errors, *later.errors])],
+            later.status,
+            {**self.metadata, **later.metadata},
+            self.task or later.task,
+        )
+
+
+class Addition(NamedTuple):
+    """An entry for what a thread gained between two checksums of its rows. 0 is that of no rows."""
+
+    mask: bytes
+    """The thread's key, which tells it from a later thread of the same name."""
+    before: int
+    after: int
+    entry: IndexEntry
+
+
+class Indexed(NamedTuple):
+    thread: ThreadInfo
+    mask: bytes
+    checksum: int
+    entry: IndexEntry | None
+    """None if it is missing, or has fallen behind."""
+
+
+_JOINED = """SELECT t.id, t.name, t.mask, t.journal_sum, t.state_sum, d.name, d.data FROM multiverse_threads AS t
+LEFT JOIN multiverse_documents AS d ON d.thread = t.id AND d.kind = ? WHERE t.name IN ({})"""
+
+
+def write(database: Database, sealer: Sealer, additions: Mapping[str, Sequence[Addition]]) -> None:
+    def job(session: Session) -> None:
+        for names in batches(list(additions)):
+            for id, name, mask, _, (covered, entry) in _stored(session, sealer, names):
+                if own := [each for each in additions[name] if each.mask == mask]:
+                    for addition in own:
+                        covered, entry = _extended(covered, entry, addition)
+                    put_in(session, sealer, (id, mask), KIND, name, pack([covered, *entry]))
+
+    database.write(job, durable=False)
+
+
+def _extended(covered: int | None, entry: IndexEntry, addition: Addition) -> tuple[int | None, IndexEntry]:
+    if addition.before == 0:
+        return addition.after, addition.entry
+    # Otherwise something else has written to the thread in between.
+    return (addition.after, entry.then(addition.entry)) if covered == addition.before else (None, IndexEntry())
+
+
+def scan(database: Database, sealer: Sealer, *, replays: bool) -> Iterator[Indexed]:
+    """Every thread, the most recently written first."""
+    where = "" if replays else "WHERE owner IS NULL"
+    sql = f"SELECT name, owner, created, updated FROM multiverse_threads {where} ORDER BY updated DESC, id DESC"
+    for rows in batches(database.read(lambda session: session.query(sql, ()))):
+        names = [unpack_name(row[0]) for row in rows]
+        found = {each[1]: each[2:] for each in database.read(lambda s, n=names: _stored(s, sealer, n))}  # type: ignore[misc]
+        for name, (_, owner, *times) in zip(names, rows, strict=True):
+            if name in found:
+                mask, checksum, (covered, entry) = found[name]
+                thread = ThreadInfo(name, None if owner is None else unpack_name(owner), *map(moment, times))
+                yield Indexed(thread, mask, checksum, entry if covered == checksum else None)
+
+
+def _stored(
+    session: Session, sealer: Sealer, names: Sequence[str]
+) -> list[tuple[int, str, bytes, int, tuple[int | None, IndexEntry]]]:
+    kind = pack_name(KIND)
+    rows = session.query(_JOINED.format(marks(len(names))), (kind, *map(pack_name, names)))
+    return [
+        (id, unpack_name(name), mask, journal ^ state, _opened(sealer, (kind, key, id), data, mask))
+        for id, name, mask, journal, state, key, data in rows
+    ]
+
+
+def _opened(sealer: Sealer, place: Any, data: bytes | None, mask: bytes) -> tuple[int | None, IndexEntry]:
+    if data is None:
+        return 0, IndexEntry()
+    if (signed := sealer.check(place, data, mask)) is None:
+        return None, IndexEntry()  # It is only a copy, and is made again.
+    covered, *fields = unpack(sealer.unseal(signed[0], "An index entry"))
+    return covered, IndexEntry(*fields)

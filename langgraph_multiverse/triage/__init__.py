@@ -1,0 +1,1 @@
+"""Judging many runs, and grouping those that failed."""

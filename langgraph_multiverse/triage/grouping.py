@@ -1,0 +1,60 @@
+"""Groups of failures, by the symptoms that set them apart from the runs that pass."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from langgraph_multiverse.analysis.stats.statistics import ALPHA
+from langgraph_multiverse.records.triage import FailureGroup, GroupKind
+from langgraph_multiverse.triage.symptoms import Symptom, Symptoms
+
+GUARDS = 3
+
+
+def by_symptoms(failed: Sequence[Symptoms], passed: Sequence[Symptoms]) -> Iterator[FailureGroup]:
+    """The plainest kind of symptom comes first, and a run goes to the first group that it fits. Some fit none."""
+    tools = {tool for run in (*failed, *passed) for tool in run.tools}
+
+    def shown(run: Symptoms) -> set[Symptom]:
+        calls = (f"The run {'calls' if tool in run.tools else 'never calls'} {tool}" for tool in tools)
+        return {*run.seen, *(Symptom("calls", text) for text in calls)}
+
+    left = {run: shown(run) for run in failed}
+    in_passing = Counter(symptom for run in passed for symptom in shown(run))
+
+    def by_chance(symptom: Symptom, count: int) -> float:
+        return _fisher(count, len(left), in_passing[symptom], len(passed))
+
+    def sets_apart(symptom: Symptom, count: int) -> bool:
+        if symptom.kind == "calls":  # Among many tools, some differ by chance.
+            return by_chance(symptom, count) <= ALPHA / len(tools)
+        return symptom.kind == "exception" or count * max(len(passed), 1) > 2 * in_passing[symptom] * len(left)
+
+    for kind in ("exception", "loop", "tool_error", "calls"):
+        while True:
+            counts = Counter(symptom for seen in left.values() for symptom in seen if symptom.kind == kind)
+            if not (telling := [symptom for symptom in sorted(counts) if sets_apart(symptom, counts[symptom])]):
+                break
+            best = min(telling, key=lambda each: by_chance(each, counts[each]) if kind == "calls" else -counts[each])
+            members = [run for run, seen in left.items() if best in seen]
+            also = f" (also in {in_passing[best]} of {len(passed)} passing runs)" if passed else ""
+            yield group(best.kind, best.text + also, members, passed)
+            for run in members:
+                del left[run]
+
+
+def group(kind: GroupKind, summary: str, members: Sequence[Symptoms], passed: Sequence[Symptoms]) -> FailureGroup:
+    example = min(members, key=lambda run: run.steps)
+    nearest = sorted(passed, key=lambda run: (len(run.tools ^ example.tools), run.steps))[:GUARDS]
+    return FailureGroup(
+        kind=kind,
+        summary=summary,
+        thread_ids=tuple(run.thread_id for run in members),
+        example=example.thread_id,
+        guards=tuple(run.thread_id for run in nearest),
+    )
+
+
+def _fisher(failing: int, failed: int, passing: int, passed: int) -> float:
+    from scipy.stats import hypergeom
+
+    return float(hypergeom.sf(failing - 1, failed + passed, failing + passing, failed)) if passed else 1.0
