@@ -31,7 +31,7 @@ def as_stream(frame: CallFrame | None, outcome: BaseMessage | Exception) -> Stre
 
 def _end(frame: CallFrame | None, error: Exception | None) -> Work[None]:
     if frame and frame.served and "partial" in (frame.served.extra or {}):
-        yield from stall(frame.served)
+        yield from stall(frame, frame.served)
     if error:
         raise error
 

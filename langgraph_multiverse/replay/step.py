@@ -1,5 +1,7 @@
 """A step under replay, beside the recorded step that it stands for."""
 
+import asyncio
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 from uuid import UUID
@@ -176,7 +178,7 @@ class StepReplay:
         entry = recorded.entry
         frame.source = entry.source if self.replay.plan.keeps_sources else "recorded"
         if frame.chunks is None or "partial" not in (entry.extra or {}):  # Its reader gets the chunks first.
-            yield from stall(entry)
+            yield from stall(frame, entry)
         frame.served = entry
         if recorded.step is self.recorded:
             self._served_until = max(self._served_until, entry.time + entry.duration)
@@ -299,10 +301,15 @@ class StepReplay:
         return max(began, self._served_until)
 
 
-def stall(entry: CallEntry) -> Work[None]:
+def stall(frame: CallFrame, entry: CallEntry) -> Work[None]:
     """A call that its step gave up on does not answer before the step gives up again."""
-    if (entry.extra or {}).get("unfinished"):
-        yield from sleep(entry.duration + _PATIENCE)
+    if not (entry.extra or {}).get("unfinished"):
+        return
+    deadline = time.monotonic() + entry.duration + _PATIENCE
+    while time.monotonic() < deadline:
+        if (running := running_step(frame)) and running.step.end:
+            raise asyncio.CancelledError  # Its step has ended, and later ones may need this worker thread.
+        yield from sleep(0.01)
 
 
 def running_step(frame: Frame | None) -> StepReplay | None:

@@ -73,6 +73,18 @@ def test_results_that_are_taken_as_they_come_replay_in_that_order(node):
         assert replay.trust.faithful
 
 
+def test_calls_that_lost_a_race_do_not_use_up_the_threads_of_later_replays(monkeypatch):
+    monkeypatch.setattr("langgraph_multiverse.replay.step._PATIENCE", 30)
+    world = World()
+    mv, run = world.record(world.chain(losers_cancelled), mode="ainvoke")
+
+    async def replays():
+        asyncio.get_running_loop().set_default_executor(futures.ThreadPoolExecutor(3))
+        return [(await mv.areplay(run)).trust.faithful for _ in range(3)]
+
+    assert all(asyncio.run(replays()))
+
+
 def test_code_that_now_makes_its_calls_in_turn_is_not_held_up_for_ever():
     world = World()
     _, run = world.record(world.chain(("n", in_threads)))

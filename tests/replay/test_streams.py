@@ -29,10 +29,7 @@ class Streaming(ScriptedModel):
         for content in self.script(messages):
             if isinstance(content, Exception):
                 raise content
-            yield (content and ChatGenerationChunk(message=AIMessageChunk(content))) or self._empty(content)
-
-    def _empty(self, content):
-        return None if content is None else ChatGenerationChunk(message=AIMessageChunk(content))
+            yield None if content is None else ChatGenerationChunk(message=AIMessageChunk(content))
 
     async def _astream(self, messages, stop=None, run_manager=None, **params):
         for chunk in self._stream(messages):
