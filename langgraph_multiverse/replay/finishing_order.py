@@ -129,7 +129,8 @@ def _watcher(step: TreeStep, entry: CallEntry | StepEnd) -> TreeStep | None:
     """The step whose code can tell when this ended. LangGraph itself takes parallel nodes in a fixed order."""
     if isinstance(entry, CallEntry):
         return None if entry.inside or "unfinished" in (entry.extra or {}) else step
-    if step.outer is None or entry.status == "stopped" or "/" in step.start.scope:
+    # One that fails waits for the steps beside it, which its error would cancel.
+    if step.outer is None or entry.status in ("stopped", "failed") or "/" in step.start.scope:
         return None
     ends_subgraph = len(step.outer.scopes) + len(step.outer.calls) > 1 and _is_last(step)
     # A `@task` has the superstep of the step that called it.

@@ -50,7 +50,14 @@ def let_siblings_finish(running: StepReplay) -> Work[None]:
     """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
     if running.recorded and running.recorded.status == "failed":
         running.replay.invocation.failing.add(running.step.address)
-        yield from _wait_for(running, _alongside(running.recorded), "completed")
+        if not _was_retried(running.recorded):
+            yield from _wait_for(running, _alongside(running.recorded), "completed")
+
+
+def _was_retried(failed: TreeStep) -> bool:
+    """Then its error cancelled nothing, and the steps beside it may be waiting for its next attempt to finish."""
+    attempts = _attempts(failed)
+    return any(later.start.turn == failed.start.turn for later in attempts[attempts.index(failed) + 1 :])
 
 
 def went_on_by_chance(recorded: TreeStep) -> bool:
