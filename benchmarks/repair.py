@@ -5,7 +5,7 @@ from statistics import mean, median
 
 from langgraph_multiverse.replay.rollouts import open_runner
 from langgraph_multiverse.sync_async import run_sync
-from tests.support.faults import KINDS, Fault, World, booked_right, coin
+from tests.support.faults import KINDS, Fault, World, booked_right, booking_step, coin
 
 CHECKS = 200
 
@@ -28,15 +28,16 @@ def touches_only_the_fault(world, run, fix, passing):
     return lost == set(world.planted) and len(fix.interventions) == len(world.planted)
 
 
-def trial(fault, verifier=booked_right):
+def trial(fault, verifier=booked_right, *, at_the_step=False):
     world = World(fault)
     run = world.record()
-    fix = world.mv.repair(run, verifier)
+    options = {"step": booking_step(run)} if at_the_step else {}
+    fix = world.mv.repair(run, verifier, **options)
     row = {"verdict": fix.verdict, "calls": world.model.live_calls, "precise": False, "false": False}
-    if fix.verdict == "fixed":
+    if fix.interventions:
         rate, passing = check(world, run, fix, verifier)
         precise = passing is not None and touches_only_the_fault(world, run, fix, passing)
-        row |= {"precise": precise, "false": rate < fix.min_rate}
+        row |= {"precise": precise, "false": fix.verdict == "fixed" and rate < fix.min_rate}
     if len(world.bookings) != 1:
         raise AssertionError(f"{fault} booked {len(world.bookings)} times")
     return row
@@ -44,7 +45,8 @@ def trial(fault, verifier=booked_right):
 
 def line(name, rows):
     fixed, calls = [row for row in rows if row["verdict"] == "fixed"], [row["calls"] for row in rows]
-    cells = [len(rows), len(fixed), sum(row["precise"] for row in fixed), sum(row["false"] for row in fixed)]
+    improved = sum(row["verdict"] == "improved" for row in rows)
+    cells = [len(rows), len(fixed), improved, sum(row["precise"] for row in fixed), sum(row["false"] for row in fixed)]
     cells += [round(median(calls)), round(mean(calls)), max(calls)]
     print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
     return rows
@@ -56,15 +58,16 @@ def main():
     parser.add_argument("--first-seed", type=int, default=1_000, help="seeds under 1,000 were used in development")
     given = parser.parse_args()
     seeds = range(given.first_seed, given.first_seed + given.each)
-    print("| Fault | Runs | Fixed | Only the fault | Under the stated rate | Median calls | Mean | Most |")
-    print("|---" * 8 + "|")
+    print("| Fault | Runs | Fixed | Improved | Only the fault | Under the stated rate | Median calls | Mean | Most |")
+    print("|---" * 9 + "|")
     line("all planted", [row for kind in KINDS for row in line(kind, [trial(Fault.drawn(kind, s)) for s in seeds])])
     line("a clause is missing", [trial(Fault.drawn("missing", seed)) for seed in seeds])
     chances = [0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
     noisy = [trial(Fault.drawn("slip", seed), coin(chances[seed % len(chances)], seed)) for seed in seeds]
     line("the verifier is a coin", noisy)
-    rows = line("one clause of 24", [trial(Fault("clause", seed, clauses=24, needed=seed % 4)) for seed in seeds])
-    print(f"\n{sum(row['calls'] <= 200 for row in rows)} of {len(rows)} of the last took at most 200 calls.")
+    one_of_24 = [Fault("clause", seed, clauses=24, needed=seed % 4) for seed in seeds]
+    line("one clause of 24", [trial(fault) for fault in one_of_24])
+    line("the same, with `step=`", [trial(fault, at_the_step=True) for fault in one_of_24])
 
 
 if __name__ == "__main__":

@@ -48,6 +48,6 @@ def debug(mv, thread_id, verifier):
         return
     fix = mv.repair(run, verifier)
     print(fix.summary, *fix.needs, fix.diff, sep="\n")
-    if fix.verdict == "fixed":
+    if fix.interventions:
         print(mv.diff(run, fix.passing))
         print("Saved", mv.save_fix(fix, f"{thread_id}.fix.yaml"), "and", mv.export(run, f"{thread_id}.run.json"))

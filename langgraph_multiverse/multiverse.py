@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from langgraph_multiverse.analysis.options import (
     AttributeOptions,
     DriftOptions,
+    ExperimentOptions,
     FaithfulnessOptions,
-    Options,
     ShapleyOptions,
     ValidateOptions,
     refuse_unknown,
@@ -169,7 +169,7 @@ class Multiverse(Reader):
         return await run_async(self._drift(run, verifier, options))
 
     def experiment(
-        self, spec: "SpecLike", verifier: VerifierLike | None = None, **options: Unpack[Options]
+        self, spec: "SpecLike", verifier: VerifierLike | None = None, **options: Unpack[ExperimentOptions]
     ) -> "Experiment":
         """Roll out each hypothesis of a spec beside an unpatched control. The arguments override the spec.
 
@@ -179,7 +179,7 @@ class Multiverse(Reader):
         return run_sync(self._experiment(spec, verifier, options))
 
     async def aexperiment(
-        self, spec: "SpecLike", verifier: VerifierLike | None = None, **options: Unpack[Options]
+        self, spec: "SpecLike", verifier: VerifierLike | None = None, **options: Unpack[ExperimentOptions]
     ) -> "Experiment":
         """The async form of `experiment`."""
         return await run_async(self._experiment(spec, verifier, options))
@@ -272,7 +272,9 @@ class Multiverse(Reader):
 
         return analyse(self.engine, analysis, run, verifier, options, known)
 
-    def _experiment(self, spec: "SpecLike", verifier: VerifierLike | None, options: Options) -> "Work[Experiment]":
+    def _experiment(
+        self, spec: "SpecLike", verifier: VerifierLike | None, options: ExperimentOptions
+    ) -> "Work[Experiment]":
         from langgraph_multiverse.analysis.experiment import experiment
 
         return experiment(self.engine, spec, verifier, **options)

@@ -14,11 +14,12 @@ from langgraph_multiverse.analysis.experiment_plan import (
     read_experiment,
 )
 from langgraph_multiverse.analysis.options import Options, checked
-from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome, only_one_decision
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats import statistics
 from langgraph_multiverse.analysis.stats.comparison import compare
 from langgraph_multiverse.analysis.verifier import VerifierLike
+from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.history.branches import fork
 from langgraph_multiverse.records.advised import with_advice
 from langgraph_multiverse.records.branch import Branch
@@ -31,7 +32,7 @@ from langgraph_multiverse.records.experiment import (
     StoredSide,
 )
 from langgraph_multiverse.records.interventions import Intervention
-from langgraph_multiverse.records.run import Call, Cost, Run
+from langgraph_multiverse.records.run import Call, Cost, Run, Step
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work, blocking
 
@@ -51,7 +52,11 @@ class _Branching:
 
 
 def experiment(
-    engine: Engine, given: SpecLike, verifier: VerifierLike | None, **options: Unpack[Options]
+    engine: Engine,
+    given: SpecLike,
+    verifier: VerifierLike | None,
+    step: Step | int | None = None,
+    **options: Unpack[Options],
 ) -> Work[Experiment]:
     spec, file = yield from blocking(read_experiment, given)
     planned = yield from blocking(plan_hypotheses, engine.history, spec, file, checked(options).policy)
@@ -60,7 +65,7 @@ def experiment(
     references = [hypothesis.reference_outputs if spec.base_runs else None for hypothesis in planned]
     if stated["reference_outputs"] is None and all(reference is not None for reference in references):
         stated["reference_outputs"] = references[0]  # The verifier's signature is checked against one.
-    rollouts = Rollouts(engine, verifier or find_verifier(spec, file), task="experiment", **stated)
+    rollouts = Rollouts(engine, verifier or find_verifier(spec, file), task="experiment", step=step, **stated)
     current = {}
     for hypothesis, reference in zip(planned, references, strict=True):
         current[hypothesis.run] = yield from rollouts.on_todays_code(hypothesis.run, reference)
@@ -70,12 +75,7 @@ def experiment(
     for hypothesis, reference in zip(planned, references, strict=True):
         yield from rollouts.check_usable(hypothesis.run, reference)
         inherited = hypothesis.parent.interventions if hypothesis.parent else ()
-        arms.append(
-            [
-                rollouts.arm(hypothesis.run, (*inherited, *own), hypothesis.at, hypothesis.policy)
-                for own in (hypothesis.own, ())
-            ]
-        )
+        arms.append([_arm(rollouts, hypothesis, (*inherited, *own)) for own in (hypothesis.own, ())])
     pairs = []
     for hypothesis, (patched, control) in zip(planned, arms, strict=True):
         branches = yield from blocking(_branches, engine, hypothesis)
@@ -89,6 +89,18 @@ def experiment(
         key = f"{result.id}-{position}" if position else result.id
         yield from blocking(engine.store.put_document, "experiment", key, thread_id, {**data, "id": key})
     return result
+
+
+def _arm(rollouts: Rollouts, hypothesis: PlannedHypothesis, interventions: Sequence[Intervention]) -> Arm:
+    whole, step = rollouts.arm(hypothesis.run, interventions, hypothesis.at, hypothesis.policy), rollouts.step
+    if step is None:
+        return whole
+    if whole.step > step:
+        raise UsageError(
+            f"The hypothesis {hypothesis.name!r} begins at step {whole.step}, so it cannot change step {step}. "
+            "Test a later step, or whole rollouts."
+        )
+    return rollouts.decision_arm(hypothesis.run, interventions, step, hypothesis.policy)
 
 
 def _branches(engine: Engine, hypothesis: PlannedHypothesis) -> tuple[Branch, Branch]:
@@ -158,7 +170,7 @@ def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
                 return None
             # Its rollouts ran in another process, or in a call that was interrupted.
             runner = rollouts.runner(arm.run)
-            rolled = yield from runner.rollout(arm.interventions, at=arm.at, policy=arm.policy, meter=rollouts.meter)
+            rolled = yield from runner.rollout(meter=rollouts.meter, **arm.options)
         kept = yield from rollouts.keep(arm, role, rolled, branch=side.branch)
     return kept.thread_id if kept else None
 
@@ -189,7 +201,7 @@ def _result(
         **findings,
         name=spec.name,
         verdict="better" if "better" in verdicts else "worse" if "worse" in verdicts else "inconclusive",
-        summary=_summary(results, complete),
+        summary=_summary(results, complete) + only_one_decision(rollouts.step),
         thread_id=thread_ids[0],
         thread_ids=thread_ids,
         hypotheses=results,

@@ -71,7 +71,13 @@ class DriftOptions(Options, total=False):
     repeats: int
 
 
-class ValidateOptions(Options, total=False):
+class ExperimentOptions(Options, total=False):
+    """The keywords of `Multiverse.experiment`."""
+
+    step: Step | int | None
+
+
+class ValidateOptions(ExperimentOptions, total=False):
     """The keywords of `Multiverse.validate`."""
 
     repeats: int

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.options import Options, whole_number
-from langgraph_multiverse.analysis.rollouts.outcomes import Arm
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, only_one_decision
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats.comparison import compare
 from langgraph_multiverse.analysis.stats.statistics import contrast, rate, tally
@@ -15,10 +15,10 @@ from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.hashing import digest, link
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.records.analysis import Tally
-from langgraph_multiverse.records.interventions import InputPatch, Target
+from langgraph_multiverse.records.interventions import InputPatch, Intervention, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.repair import Repair
-from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.validation import Case, CaseResult, Validation
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work, blocking
@@ -33,6 +33,7 @@ def validate(
     verifier: VerifierLike,
     cases: Sequence[Case],
     repeats: int = REPEATS,
+    step: Step | int | None = None,
     **options: Unpack[Options],
 ) -> Work[Validation]:
     _refuse_misuse(fix, cases)
@@ -41,7 +42,7 @@ def validate(
     references = [shared if case.reference_outputs is None else case.reference_outputs for case in cases]
     # A verifier that needs a reference is refused here if any case lacks one.
     common = None if any(reference is None for reference in references) else references[0]
-    rollouts = Rollouts(engine, verifier, task="validate", **{**options, "reference_outputs": common})  # type: ignore[arg-type]
+    rollouts = Rollouts(engine, verifier, task="validate", step=step, **{**options, "reference_outputs": common})  # type: ignore[arg-type]
     template = yield from blocking(_first_turn, engine, fix.thread_id)
     pairs = []
     for case, reference in zip(cases, references, strict=True):
@@ -66,7 +67,9 @@ def validate(
 def _refuse_misuse(fix: Repair, cases: Sequence[Case]) -> None:
     if not isinstance(fix, Repair) or not fix.interventions:
         raise UsageError(
-            "There is no fix to validate. Pass the result of " + way_out("repair") + ", with the verdict 'fixed'."
+            "There is no fix to validate. Pass the result of "
+            + way_out("repair")
+            + ", with the verdict 'fixed' or 'improved'."
         )
     if fix.scope != "agent":
         raise UsageError("This fix mends one run only. For one that carries over, " + way_out("pass_agent_scope") + ".")
@@ -90,19 +93,31 @@ def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any)
     fed = [] if case.run else [InputPatch(target=Target(turn=0), value=case.inputs)]
     # The recorded user wanted something else than a new input asks for.
     policy = None if case.run else ReplayPolicy(user="recorded")
+
+    def arm(interventions: Sequence[Intervention]) -> Arm:
+        whole = rollouts.arm(run, interventions, at=0, policy=policy)
+        if rollouts.step is None:
+            return whole
+        # A new input has no record to keep, so its rollouts run from the start up to the step.
+        return (
+            rollouts.ending_at(whole, rollouts.step)
+            if fed
+            else rollouts.decision_arm(run, interventions, rollouts.step)
+        )
+
     try:
-        control = rollouts.arm(run, fed, at=0, policy=policy)
+        control = arm(fed)
     except InterventionError as error:
         raise UsageError(f"The graph cannot take the input of case {case.name!r}: " + error.advice) from None
     try:
-        patched = rollouts.arm(run, [*fed, *fix.interventions], at=0, policy=policy)
+        patched = arm([*fed, *fix.interventions])
     except InterventionError:
         return []
     return [
         dataclasses.replace(
-            arm, key=link(arm.key, case.name, digest([case.inputs, reference])), reference_outputs=reference
+            side, key=link(side.key, case.name, digest([case.inputs, reference])), reference_outputs=reference
         )
-        for arm in (patched, control)
+        for side in (patched, control)
     ]
 
 
@@ -133,6 +148,7 @@ def _conclude(rollouts: Rollouts, fix: Repair, results: list[CaseResult], *, is_
             f"{control.passes} of {control.total} without. It mended {changes.count('mended')} cases "
             f"and broke {changes.count('broken')}."
             + (f" It matches nothing in {unmatched}, which were left out." if unmatched else "")
+            + only_one_decision(rollouts.step)
         ),
         rate=rate(patched),
         control_rate=rate(control),

@@ -35,6 +35,7 @@ VerifierName = Annotated[
         envvar="MULTIVERSE_VERIFIER",
     ),
 ]
+OneStep = Annotated[int | None, option("--step", "N", "Redo only this step, and judge the run as it then stands.")]
 Repeats = Annotated[int | None, option("--repeats", "N", "Rollouts for each point or case.")]
 ProposerFlag = Annotated[
     str | None, option("--proposer", "MODEL", "The model that suggests fixes: provider:name, or module:attribute.")

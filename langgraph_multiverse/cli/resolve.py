@@ -158,7 +158,7 @@ def find_fix(reader: Reader, run: Run) -> "Repair":
     """The latest that a repair of the run has stored."""
     from langgraph_multiverse.records.repair import Repair
 
-    fixes = [found.data for found in listing.results(reader, run, "repair") if found.data["verdict"] == "fixed"]
+    fixes = [found.data for found in listing.results(reader, run, "repair") if found.data["interventions"]]
     if not fixes:
         raise NotFoundError(
             f"No fix for {run.thread_id!r} is stored. Look for one with `{command_line('repair', run.thread_id)}`."

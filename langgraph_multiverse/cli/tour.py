@@ -111,7 +111,7 @@ class Tour:
         self.facts["repair"] = found
         terminal.heading("4. Repair: ", toned(found.verdict))
         terminal.text(worded(found.summary, "cli"), indent=2)
-        if found.verdict == "fixed":
+        if found.interventions:
             terminal.line()
             finding_views.fix(terminal, found)
             terminal.line()

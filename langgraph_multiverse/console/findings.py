@@ -8,7 +8,7 @@ from typing import Any
 from langgraph_multiverse.listing import Result, results
 from langgraph_multiverse.reader import Reader
 
-_OF_A_FAILURE = {"culprit", "systematic", "diffuse", "never_likely", "shared", "fixed"}
+_OF_A_FAILURE = {"culprit", "systematic", "diffuse", "never_likely", "shared", "fixed", "improved"}
 _SHOWN_FIRST = ("repair", "validation", "attribution", "experiment", "shapley", "drift", "faithfulness")
 
 

@@ -187,6 +187,8 @@ class Experiment(Analysis):
     hypotheses: tuple[HypothesisResult, ...] = Field(repr=False)
     thread_ids: tuple[str, ...] = Field(repr=False)
     repetitions: int
+    step: int | None = None
+    """Set if only this one decision was tested."""
     complete: bool
     """False if it stopped early. Running it again goes on from there."""
 

@@ -12,7 +12,11 @@ from langgraph_multiverse.records.run import Run, Step
 
 Scope = Literal["agent", "run"]
 Origin = Literal["candidate", "mask", "decision", "proposer"]
-Result = Literal["fixed", "weak", "no_better", "unsettled", "undecided", "breaks_guard", "refused", "invalid"]
+Result = Literal[
+    "fixed", "improved", "weak", "no_better", "unsettled", "undecided", "breaks_guard", "refused", "invalid"
+]
+SHIPPABLE = ("fixed", "improved")
+"""The verdicts and results that come with a fix."""
 
 
 class Edit(Record):
@@ -62,6 +66,8 @@ class Trial(Record):
     control: Tally = Tally()
     rate: Estimate | None = None
     control_rate: Estimate | None = None
+    gain: Estimate | None = None
+    """The rate less the control's."""
     p_value: float | None = None
     """Of beating the control. It allows for every look, and for every candidate that got this far."""
 
@@ -69,7 +75,11 @@ class Trial(Record):
 class Repair(Analysis):
     """A validated fix, or why there is none. `thread_id` is the run that `branch` forks."""
 
-    verdict: Literal["fixed", "no_fix", "inconclusive"]
+    verdict: Literal["fixed", "improved", "no_fix", "inconclusive"]
+    """`improved` is a fix that is shown to beat its control, but not to reach `min_rate`."""
+    step: int | None = None
+    """Set if `trials` are of this one decision. `whole` then says how whole rollouts went, if they could be had."""
+    whole: Tally | None = Field(None, repr=False)
     interventions: tuple[AnyIntervention, ...] = ()
     scope: Scope | None = None
     """`agent` carries over to other runs; `run` mends this one only."""
@@ -106,3 +116,8 @@ class Repair(Analysis):
     @property
     def control_rate(self) -> Estimate | None:
         return self.trials[0].control_rate if self.trials else None
+
+    @property
+    def gain(self) -> Estimate | None:
+        """By how much the fix raises the pass rate."""
+        return self.trials[0].gain if self.trials else None

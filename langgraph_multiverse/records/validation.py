@@ -35,6 +35,8 @@ class Validation(Analysis):
     effect: Estimate
     """P(pass | fix) - P(pass | no fix), over all the cases."""
     cases: tuple[CaseResult, ...] = Field(repr=False)
+    step: int | None = None
+    """Set if only this one decision was tested."""
 
     @property
     def broken(self) -> tuple[str, ...]:

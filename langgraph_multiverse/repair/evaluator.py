@@ -1,27 +1,42 @@
 """Trying fixes on one run: quick screens, the confirmation, and the check that a passing run still passes."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Literal
 
 from langgraph_multiverse.advice import joined, way_out
 from langgraph_multiverse.analysis.confirmation import shares
-from langgraph_multiverse.analysis.rollouts.outcomes import Arm, actions_of, acts
+from langgraph_multiverse.analysis.rollouts.outcomes import Arm, actions_of, acts, asked_for, counterpart, decisions
 from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
-from langgraph_multiverse.analysis.stats.statistics import Passed, running_rate, tally
+from langgraph_multiverse.analysis.stats.statistics import Passed, contrast, running_rate, tally
 from langgraph_multiverse.errors import InterventionError
+from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.analysis import Point, Tally
 from langgraph_multiverse.records.interventions import Intervention, ToolMask
 from langgraph_multiverse.records.repair import Result, Trial
-from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.repair.candidates.decisions import other_choices, pasted
 from langgraph_multiverse.repair.changes import Fix, TextChange, changes
+from langgraph_multiverse.repair.probe import DecisionProbe
 from langgraph_multiverse.repair.rules import Rules, scope_of
 from langgraph_multiverse.repair.sequential import Confirmation, Screen, guard_result, guard_verdict
 from langgraph_multiverse.sync_async import Work
 
-Care = Literal["hasty", "fair", "strict"]
+Care = Literal["hasty", "fair", "strict", "picked"]
+"""`picked` is for one candidate of many, where luck alone would let some through a fair screen."""
+
+FIRST_CONTROLS, MORE_CONTROLS = 4, 10
+"""A fix that always passes needs the first number of controls anyway. The second tells a rate of 1/4 from 3/4."""
+LUCKY = 0.45
+"""Where a poor candidate passes more often than this, a run of passes is no surprise."""
+IMPROVABLE = 0.4
+"""Where redoing passes more often, a rate between that and a fix's would take hundreds of rollouts to show."""
+MEASURED = 14
+"""Rollouts from which the rate of a candidate that only helps is taken, to about one part in four."""
 
 _FINDINGS: dict[Result, str] = {
     "fixed": "",
+    "improved": "",
     "weak": " That is too few.",
     "no_better": " That is no better than running it again.",
     "unsettled": " That is too close to call. Lower " + way_out("min_rate") + " if that rate will do.",
@@ -39,12 +54,19 @@ class FixEvaluator:
         self.rollouts = rollouts
         self.run = run
         self.min_rate = min_rate
+        self.step = rollouts.step
+        self.probe: DecisionProbe | None = None
+        self.donor: Run | None = None
+        """The latest rollout that passed."""
+        self.hope: float | None = None
+        """The rate that screens ask for, once the search has lowered its aim from a fix to an improvement."""
         self.curve: Sequence[Point] = ()
         """What attribution saw of plain redoing. It sets how many passes a screen asks for."""
         self._rules = Rules(run, allow)
         self._shares = shares()
         self._changes: dict[Intervention, list[TextChange]] = {}
-        self._trials: dict[Fix, Trial] = {}
+        self._arms: dict[Fix, Arm] = {}
+        self._tests: dict[Fix, Confirmation] = {}
 
     @property
     def tools_used(self) -> set[str]:
@@ -56,6 +78,8 @@ class FixEvaluator:
         return self._changes[intervention]
 
     def objection(self, fix: Fix) -> str | None:
+        if self.step is not None and any(self.changes(each)[0].step > self.step for each in fix):
+            return f"It changes nothing until after step {self.step}, where a rollout ends."
         return self._rules.objection([change for each in fix for change in self.changes(each)])
 
     def fitting(self, fix: Fix) -> Fix:
@@ -63,10 +87,11 @@ class FixEvaluator:
         found = []
         for intervention in fix:
             try:
-                self.changes(intervention)
+                first = self.changes(intervention)[0].step
             except InterventionError:
                 continue
-            found.append(intervention)
+            if self.step is None or first <= self.step:
+                found.append(intervention)
         return tuple(found)
 
     def order(self, fix: Fix) -> tuple[bool, int, int]:
@@ -74,26 +99,107 @@ class FixEvaluator:
         return scope_of(fix) != "agent", len(fix), sum(self.changes(each)[0].size for each in fix)
 
     def arm(self, fix: Fix) -> Arm:
-        return self.rollouts.arm(self.run, fix)
+        """The rollouts by which a fix is judged: whole ones, unless the caller gave a step."""
+        if fix not in self._arms:
+            self._arms[fix] = self._new_arm(fix)
+        return self._arms[fix]
+
+    def _new_arm(self, fix: Fix) -> Arm:
+        if self.step is None:
+            # Without a fix, it is the arm that attribution begins with, and the control of a change to the prompt.
+            first = None if fix else next((step.index for step in decisions(self.run)), None)
+            return self.rollouts.arm(self.run, fix, first)
+        return self.rollouts.decision_arm(self.run, fix, self.step)
+
+    def control(self, arm: Arm) -> Arm:
+        return self.rollouts.arm(self.run, at=arm.at) if self.step is None else self.arm(())
 
     def tally(self, fix: Fix) -> Tally:
-        return tally(outcome.passed for outcome in self.rollouts.outcomes(self.arm(fix)))
+        """Of its rollouts so far or, if it was only probed, of those."""
+        counts = self.rollouts.tally(self.arm(fix))
+        return self.probe.tally(fix) if self.probe and not counts.total else counts
 
     def background(self, step: int = 0) -> float:
         """About how often the run passes when it is only redone from this step."""
-        counts = next((point.tally for point in self.curve if point.step >= step), Tally())
+        seen = (point.tally for point in self.curve if point.step >= step)
+        counts = next(seen, self.rollouts.tally(self.arm(())))
+        if self.probe and step <= self.probe.step.index:
+            counts += self.probe.tally(())
         return (counts.passes + 1) / (counts.total + 3)
 
-    def screen(self, fix: Fix, care: Care = "fair") -> Work[bool]:
-        """Whether the fix looks good. Rollouts of earlier screens count, so asking again is free."""
-        return self._screen(self.arm(fix), care, lambda: self.tally(fix))
+    def draw(self, arm: Arm, count: int) -> Work[None]:
+        for outcome in (yield from self.rollouts.draw([arm] * count)):
+            self.donor = outcome.run if outcome.passed and outcome.run else self.donor
 
-    def _screen(self, arm: Arm, care: Care, counted: Callable[[], Tally]) -> Work[bool]:
-        ceiling = 0.87 * self.min_rate
-        poor = ceiling if care == "strict" else min(max(1.4 * self.background(arm.step), 0.1), ceiling)
-        screen = Screen(poor, 1 - (1 - self.min_rate) / 3, 2.0 if care == "hasty" else 3.0)
+    def focus(self, culprit: Step | None = None) -> Work[None]:
+        """Screen at one decision from now on, if the run is mended by deciding there as the `donor` did."""
+        if self.probe or self.step is not None or self.donor is None or self.arm(()).price < 2:
+            return
+        choices = other_choices(self.run, self.donor)
+        for own, other in sorted(choices, key=lambda pair: culprit is None or pair[0].index != culprit.index)[:1]:
+            is_known = culprit is not None and own.index == culprit.index
+            if (paste := pasted(own, other)) and (is_known or self._may_guess()):
+                self.rollouts.phase = f"checking step {own.index}"
+                if (yield from self.screen(paste, whole=True)):
+                    self.probe = DecisionProbe(self.rollouts, self.run, own, other)
+                    yield from self.sample_background()
+
+    def _may_guess(self) -> bool:
+        """Where redoing often passes, so does any paste before the fault. It must then be the only other choice."""
+        assert self.donor
+        others = [own for own, other in other_choices(self.run, self.donor) if asked_for(own) != asked_for(other)]
+        return not self.rollouts.tally(self.arm(())).passes or len(others) <= 1
+
+    def sample_background(self) -> Work[None]:
+        """Redo the run a few times, and its one decision more often if that ever passes. These are controls too."""
+        if self.probe is None:
+            yield from self.draw(self.arm(()), FIRST_CONTROLS - self.rollouts.tally(self.arm(())).total)
+        has_passed = self.rollouts.tally(self.arm(())).passes
+        if self.probe:
+            yield from self.probe.draw((), MORE_CONTROLS if has_passed else FIRST_CONTROLS)
+        elif has_passed and self.step is not None:
+            yield from self.draw(self.arm(()), MORE_CONTROLS)
+
+    def screen(self, fix: Fix, care: Care = "fair", *, whole: bool = False) -> Work[bool]:
+        """Whether the fix looks good. Rollouts of earlier screens count, so asking again is free."""
+        return self._screen(self._screen_for(fix, care), *self._sampling(fix, whole=whole))
+
+    def hope_for(self, fix: Fix) -> Work[bool]:
+        """Whether the fix seems to help at all. If so, screens ask from now on for its rate, and no longer for more."""
+        self.hope, step = None, self.arm(fix).step
+        counted, draw = self._sampling(())
+        # Of many candidates, one looks good by luck, and all the more beside a control that had none.
+        if counted().passes and self.background(step) <= IMPROVABLE:
+            yield from draw(max(0, 2 * MEASURED - counted().total))
+        floor, (counted, draw) = self.background(step), self._sampling(fix)
+        if floor > IMPROVABLE or not (yield from self._screen(Screen(floor, floor + 0.4, 2.5), counted, draw)):
+            return False
+        yield from draw(max(0, MEASURED - counted().total))
+        rate = (counted().passes + 1) / (counted().total + 2)
+        self.hope = rate if rate > floor + 0.25 else None
+        return self.hope is not None
+
+    def _sampling(self, fix: Fix, *, whole: bool = False) -> tuple[Callable[[], Tally], Callable[[int], Work[None]]]:
+        """How to count a fix's rollouts, and how to draw more. The probe cannot see a change after its step."""
+        arm, probe = self.arm(fix), self.probe
+        if probe and not whole and arm.step <= probe.step.index and not any(map(_is_pasted, fix)):
+            return partial(probe.tally, fix), partial(probe.draw, fix)
+        return partial(self.rollouts.tally, arm), partial(self.draw, arm)
+
+    def _screen_for(self, fix: Fix, care: Care) -> Screen:
+        luck, bar = 1.4 * self.background(self.arm(fix).step), 2.0 if care == "hasty" else 3.0
+        if self.hope is not None:
+            return Screen(min(max(luck, 0.4 * self.hope), 0.7 * self.hope), self.hope, bar + (care != "hasty"))
+        if care == "picked" and luck > LUCKY:
+            bar *= 2
+        return self._strict(bar) if care == "strict" else self._strict(bar, max(luck, 0.1))
+
+    def _strict(self, bar: float, poor: float = 1.0) -> Screen:
+        return Screen(min(poor, 0.87 * self.min_rate), 1 - (1 - self.min_rate) / 3, bar)
+
+    def _screen(self, screen: Screen, counted: Callable[[], Tally], draw: Callable[[int], Work[None]]) -> Work[bool]:
         while (verdict := screen.verdict(counts := counted())) is None:
-            yield from self.rollouts.draw([arm] * min(screen.wanted(counts), self.rollouts.concurrency))
+            yield from draw(min(screen.wanted(counts), self.rollouts.concurrency))
         return verdict
 
     def missing_stub(self, fix: Fix) -> str | None:
@@ -110,42 +216,68 @@ class FixEvaluator:
         return self._trial("undecided" if counts.undecided >= max(counts.fails, 1) else "weak", fix, counts, Tally())
 
     def confirm(self, fix: Fix) -> Work[Trial]:
-        """Only once, and on rollouts drawn now: a fix is shipped to the agent as it is today."""
-        if fix not in self._trials:
-            arm = self.arm(fix)
-            control = self.rollouts.arm(self.run, at=arm.at)
-            test = Confirmation(self.min_rate, next(self._shares), self.background(arm.step))
-            while (result := test.result()) is None:
-                patched, unpatched = test.wanted(self.rollouts.concurrency)
-                drawn = yield from self.rollouts.draw([arm] * patched + [control] * unpatched, reuse=False)
-                test.observe([each.passed for each in drawn[:patched]], [each.passed for each in drawn[patched:]])
-            trial = self._trial(result, fix, tally(test.patched), tally(test.control))
-            self._trials[fix] = trial.model_copy(update={"p_value": test.p_value})
-        return self._trials[fix]
+        """On rollouts drawn now: a fix is shipped to the agent as it is today. Asked again, the same test goes on."""
+        arm = self.arm(fix)
+        control = self.control(arm)
+        if fix not in self._tests:
+            self._tests[fix] = Confirmation(self.min_rate, next(self._shares))
+        test = self._tests[fix]
+        test.settles_for_less = self.hope is not None
+        while True:
+            test.observe([], [each.passed for each in self.rollouts.new_outcomes(control)[len(test.control) :]])
+            if result := test.result():
+                break
+            patched, unpatched = test.wanted(self.rollouts.concurrency)
+            drawn = yield from self.rollouts.draw([arm] * patched + [control] * unpatched, reuse=False)
+            test.observe([each.passed for each in drawn[:patched]], [])
+        trial = self._trial(result, fix, tally(test.patched), tally(test.control))
+        return trial.model_copy(update={"p_value": test.p_value})
 
-    def mends(self, fix: Fix) -> Work[Trial]:
-        """Try a fix that was found on another run."""
+    def on_whole_rollouts(self, fix: Fix) -> Work[tuple[Tally | None, bool]]:
+        """For a fix of one decision: how whole rollouts go with it, if they can be had, and whether it spoils them."""
+        if self.step is None:
+            return None, False
+        rollouts, screen = self.rollouts, self._screen_for(fix, "hasty") if self.hope else self._strict(2.0)
+
+        def holds(arm: Arm) -> Work[bool]:
+            return self._screen(screen, partial(rollouts.tally, arm), partial(self.draw, arm))
+
+        if (yield from holds(arm := rollouts.arm(self.run, fix))):
+            return rollouts.tally(arm), False
+        if (counts := rollouts.tally(arm)).undecided >= counts.fails:
+            return None, False
+        # The verifier may be of this decision only, or the run may go wrong later too. The fix is then not to blame.
+        own, passing = self.run.steps[self.step], rollouts.passing(self.arm(fix))
+        paste = pasted(own, other) if passing and (other := counterpart(own, passing)) else ()
+        return counts, bool(paste) and (yield from holds(rollouts.arm(self.run, paste)))
+
+    def mends(self, fix: Fix, elsewhere: Trial) -> Work[Trial]:
+        """Try a fix that was found on another run. Of one that only improved that, no more is asked here."""
         if not (fix := self.fitting(fix)):
             return self._untried("invalid", "The fix matches nothing in this run.")
         if objection := self.objection(fix):
             return self._untried("refused", objection)
-        return (yield from self.confirm(fix)) if (yield from self.screen(fix)) else self.screened(fix)
+        self.hope = elsewhere.rate.value if elsewhere.result == "improved" and elsewhere.rate else None
+        try:
+            return (yield from self.confirm(fix)) if (yield from self.screen(fix)) else self.screened(fix)
+        finally:
+            self.hope = None
 
     def survives(self, fix: Fix) -> Work[Trial]:
         """Whether this run, which passed, does as well with the fix as without, and does the same."""
         if scope_of(fix) == "run" or not (fix := self.fitting(fix)):
             return self._untried("fixed", "The fix changes nothing in this run.")
         arm = self.arm(fix)
-        recorded = actions_of(self.run, arm.policy.pure_tools)
+        recorded = actions_of(self.run, arm)
 
         def seen(side: Arm, *alike: str) -> list[Passed]:
             outcomes = self.rollouts.outcomes(side)
             return [each.passed and all(getattr(each, name) == recorded[name] for name in alike) for each in outcomes]
 
-        if (yield from self._screen(arm, "strict", lambda: tally(seen(arm, "actions")))):
+        if (yield from self._screen(self._strict(3.0), lambda: tally(seen(arm, "actions")), partial(self.draw, arm))):
             return self._trial("fixed", fix, self.tally(fix), Tally())
         # What a guard does may vary by itself. The coarser comparisons then still tell.
-        control = self.rollouts.arm(self.run, at=arm.at)
+        control = self.control(arm)
         while True:
             scored, *acted = (guard_result(seen(arm, *alike), seen(control, *alike)) for alike in _LIKENESSES)
             counts = tally(seen(arm)), tally(seen(control))
@@ -165,4 +297,9 @@ class FixEvaluator:
         if result == "undecided":
             note = joined(" ", [note, *[each.need for each in self.rollouts.outcomes(self.arm(fix)) if each.need][:1]])
         rates = {"rate": running_rate(patched), "control_rate": running_rate(control) if control.total else None}
+        rates["gain"] = contrast(patched, control) if control.total else None
         return self._untried(result, note).model_copy(update={"patched": patched, "control": control, **rates})
+
+
+def _is_pasted(intervention: Intervention) -> bool:
+    return bool(kind_of(intervention).edits & {"reply", "arguments"})

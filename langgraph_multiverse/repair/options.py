@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from langgraph_multiverse.analysis.options import Options
+from langgraph_multiverse.analysis.options import ExperimentOptions
 from langgraph_multiverse.history.branches import Given
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.repair import Scope
@@ -14,7 +14,7 @@ RUNS_OF_A_GROUP = 3
 """Of a group of failures so many are repaired. Each one more costs a confirmation."""
 
 
-class RepairOptions(Options, total=False):
+class RepairOptions(ExperimentOptions, total=False):
     """The keywords of `Multiverse.repair`."""
 
     proposer: Any

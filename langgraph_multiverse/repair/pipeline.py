@@ -7,14 +7,18 @@ from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.providers.tools import tool_name
+from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.interventions import ToolMask
-from langgraph_multiverse.records.repair import Attempt, Origin, Result, Scope, Trial
+from langgraph_multiverse.records.repair import SHIPPABLE, Attempt, Origin, Result, Scope, Trial
 from langgraph_multiverse.repair.candidates.proposer import Proposer
 from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.repair.evaluator import Care, FixEvaluator
 from langgraph_multiverse.repair.minimise import Shrinker
 from langgraph_multiverse.repair.rules import scope_of
 from langgraph_multiverse.sync_async import Work
+
+HOPEFULS = 3
+"""Candidates that are tried as improvements at a time. Each may take some dozens of rollouts."""
 
 
 class RepairSettings(NamedTuple):
@@ -35,6 +39,17 @@ class ConfirmedFix(NamedTuple):
     minimal: bool
     trial: Trial
     guards: tuple[Trial, ...]
+    whole: Tally | None
+    """For a fix that was confirmed on one decision."""
+
+    @property
+    def carries_over(self) -> bool:
+        return scope_of(self.fix) == "agent"
+
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        """The lowest is best. To make the agent better is worth more than to paste the right answer into one run."""
+        return not self.carries_over, self.trial.result != "fixed"
 
 
 class CandidatePipeline:
@@ -48,15 +63,19 @@ class CandidatePipeline:
         self._settings = settings
         self._rollouts = evaluator.rollouts
         self._tried: set[Fix] = set()
-        self._judged: set[Fix] = set()
+        self._judged: set[tuple[Fix, bool]] = set()
+        """Each with whether it had to reach `min_rate`."""
+        self._hoped: set[Fix] = set()
 
     @property
     def is_solved(self) -> bool:
-        return self.found is not None and (self._settings.scope == "run" or scope_of(self.found.fix) == "agent")
+        found = self.found
+        return bool(found and found.trial.result == "fixed" and (self._settings.scope == "run" or found.carries_over))
 
     @property
     def wants_run_fix(self) -> bool:
-        return self.found is None and self._settings.scope != "agent"
+        is_held = self.found and (self.found.carries_over or self.found.trial.result == "fixed")
+        return not is_held and self._settings.scope != "agent"
 
     def is_wanted(self, fix: Fix) -> bool:
         return not self.is_solved and (self.wants_run_fix or scope_of(fix) == "agent")
@@ -105,25 +124,46 @@ class CandidatePipeline:
             self.note(fix, origin, "unsettled", "The repair stopped while this was being tried.")
             raise
 
+    def try_for_less(self, hopefuls: Iterable[tuple[Fix, Origin]]) -> Work[None]:
+        """Take candidates that passed now and then, the likeliest first, to see if one beats the control."""
+        evaluator = self._evaluator
+        known = [(each.interventions, each.origin) for each in self.attempts if each.result in ("weak", "unsettled")]
+        origins = {fix: origin for fix, origin in (*hopefuls, *known) if scope_of(fix) == "agent"}
+        left = [fix for fix in origins if evaluator.tally(fix).passes and fix not in self._hoped]
+        try:
+            for fix in sorted(left, key=lambda fix: -evaluator.tally(fix).passes)[:HOPEFULS]:
+                if self.is_solved or (self.found and self.found.carries_over):
+                    return
+                self._rollouts.phase = "looking for an improvement"
+                self._hoped.add(fix)
+                yield from evaluator.focus()
+                if (yield from evaluator.hope_for(fix)):
+                    yield from self.try_one(fix, origins[fix])
+        finally:
+            evaluator.hope = None
+
     def _validate(self, fix: Fix, origin: Origin) -> Work[None]:
         """Shrink on quick screens, so that only one fix need be confirmed. If it fails, shrink with more care."""
         evaluator = self._evaluator
         for careful, whole_text in ((False, False), (True, False), (True, True)):
             self._rollouts.phase = "screening a candidate"
-            if not (yield from evaluator.screen(fix, "strict" if careful else "fair")):
+            if not (yield from evaluator.screen(fix, "strict" if careful else "fair", whole=careful)):
                 if not careful:
                     self.note(fix, origin, (trial := evaluator.screened(fix)).result, trial.note)
                 return
+            if origin == "mask":
+                yield from evaluator.focus()
             self._rollouts.phase = "minimising"
             shrinker = Shrinker(evaluator, fix, self._works_safely if careful else evaluator.screen)
             yield from shrinker.drop_interventions() if whole_text else shrinker.shrink_everything()
-            if shrinker.fix not in self._judged and (yield from self._judge(shrinker, origin, whole_text)):
+            is_new = (shrinker.fix, evaluator.hope is None) not in self._judged
+            if is_new and (yield from self._judge(shrinker, origin, whole_text)):
                 return
-            if shrinker.fix == fix:
+            if shrinker.fix == fix or evaluator.hope:
                 return
 
     def _works_safely(self, fix: Fix, care: Care) -> Work[bool]:
-        if not (yield from self._evaluator.screen(fix, "strict")):
+        if not (yield from self._evaluator.screen(fix, "strict", whole=True)):
             return False
         return all(trial.result == "fixed" for trial in (yield from self._guard(fix)))
 
@@ -136,7 +176,8 @@ class CandidatePipeline:
         return trials
 
     def _judge(self, shrinker: Shrinker, origin: Origin, whole_text: bool) -> Work[bool]:
-        self._judged.add(fix := shrinker.fix)
+        fix = shrinker.fix
+        self._judged.add((fix, self._evaluator.hope is None))
         if need := self._evaluator.missing_stub(fix):
             self.note(fix, origin, "undecided", need)
             return False
@@ -147,10 +188,19 @@ class CandidatePipeline:
             return False
         self._rollouts.phase = "confirming the fix"
         trial = yield from self._evaluator.confirm(fix)
+        if trial.result not in SHIPPABLE:
+            self.note(fix, origin, trial.result, trial.note)
+            return False
+        self._rollouts.phase = "trying whole rollouts"
+        whole, spoils = yield from self._evaluator.on_whole_rollouts(fix)
+        if whole and spoils:
+            note = f"It mends the decision, but only {whole.passes} of {whole.total} whole rollouts passed with it."
+            self.note(fix, origin, "weak", note)
+            return False
         self.note(fix, origin, trial.result, trial.note)
-        if trial.result == "fixed":
-            self.found = ConfirmedFix(fix, origin, shrinker.finished and not whole_text, trial, tuple(guards))
-        return trial.result == "fixed"
+        found = ConfirmedFix(fix, origin, shrinker.finished and not whole_text, trial, tuple(guards), whole)
+        self.found = min(found, self.found or found, key=lambda each: each.rank)
+        return True
 
     def note(self, fix: Fix, origin: Origin, result: Result, note: str) -> None:
         counts = {} if result in ("invalid", "refused") else {"tally": self._evaluator.tally(fix)}

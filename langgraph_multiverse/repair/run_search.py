@@ -9,22 +9,28 @@ from langgraph_multiverse.analysis.rollouts.outcomes import Arm, decisions
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records.analysis import Attribution
-from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.repair import Origin
+from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.repair.candidates import evidence
 from langgraph_multiverse.repair.candidates.decisions import borrowed
 from langgraph_multiverse.repair.candidates.masks import Masks, MaskSearch, single_sentences, whole_inputs
 from langgraph_multiverse.repair.candidates.proposer import Proposer, checked
+from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.repair.evaluator import FixEvaluator
 from langgraph_multiverse.repair.pipeline import CandidatePipeline, RepairSettings
+from langgraph_multiverse.repair.probe import DecisionProbe
 from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.sync_async import Work
 
 PART = 0.3
 """The most of the remaining budget that attribution gets, and that masks get before the proposer's turn."""
+AMPLE = 200
+"""Rollouts' worth of budget that the search for a fix of the agent seldom uses up."""
+SELDOM = 0.15
 DONORS, DRAWS_FOR_DONORS, DRAWS_FOR_LUCK = 3, 12, 30
 FALSE_LEADS = 3
 """A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
-QUICK, THOROUGH = (0.08, 24), (0.03, 100)
+BRIEF, QUICK, THOROUGH = (0.2, 12), (0.08, 24), (0.03, 100)
 """When a search of masks stops: the chance left that it missed the causes, and the most groups."""
 
 
@@ -42,28 +48,60 @@ class RunSearch:
         self._rollouts = evaluator.rollouts
 
     def solve(self) -> Work[None]:
-        """Cheapest first. A fix for this run alone is held while the search goes on for one that carries over."""
-        stages = (self._try_given, self._isolate, self._try_decisions, self._try_masks, self._ask, self._try_harder)
-        for stage in stages:
+        """Cheapest first. A fix for this run alone comes late, unless the budget might not last until then."""
+        is_short = self._rollouts.meter.lacking(AMPLE * self.evaluator.arm(()).price)
+        early = [self._try_decisions] if self._settings.scope == "run" or is_short else []
+        for_the_agent = (self._try_masks, self._ask, self._try_for_less, self._try_sentences)
+        last = (self._try_decisions, self._try_harder, self._try_for_less)
+        for stage in (self._try_given, self._look, *early, *for_the_agent, *last):
             if not self.pipeline.is_solved:
                 yield from stage()
 
     def _try_given(self) -> Work[None]:
         yield from self.pipeline.try_each(self._settings.candidates, "candidate")
 
+    def _look(self) -> Work[None]:
+        """A few plain redos. If one passes it may show the decision that matters, and attribution otherwise will."""
+        evaluator = self.evaluator
+        self._rollouts.phase = "redoing the run"
+        yield from evaluator.sample_background()
+        if self._rollouts.tally(evaluator.arm(())).passes:
+            yield from evaluator.focus()
+            yield from self._isolate()
+
     def _isolate(self) -> Work[None]:
         """A sure culprit is worth less than a fix, so most of the budget is held back."""
+        evaluator = self.evaluator
+        if self.attribution or self._culprit:
+            return
         with self._rollouts.sparing(PART):
-            self.attribution = yield from attribute(self._rollouts, self.evaluator.run, search_inputs=False)
-        self.evaluator.curve = self.attribution.curve
+            self.attribution = found = yield from attribute(self._rollouts, evaluator.run, search_inputs=False)
+        evaluator.curve, evaluator.donor = found.curve, found.passing or evaluator.donor
+        yield from evaluator.focus(found.culprit)
+
+    @property
+    def _culprit(self) -> Step | None:
+        evaluator = self.evaluator
+        if evaluator.step is not None:
+            return evaluator.run.steps[evaluator.step]
+        if self.attribution and self.attribution.culprit:
+            return self.attribution.culprit
+        return evaluator.probe.step if evaluator.probe else None
+
+    def _redone_from(self, step: Step) -> Arm:
+        evaluator = self.evaluator
+        return self._rollouts.arm(evaluator.run, at=step.index) if evaluator.step is None else evaluator.arm(())
 
     def _try_decisions(self) -> Work[None]:
-        run, rollouts, found = self.evaluator.run, self._rollouts, self.attribution
-        steps = [found.culprit] if found and found.culprit else decisions(run)
-        arms = [arm for step in steps if rollouts.tally(arm := rollouts.arm(run, at=step.index)).passes]
-        if found and found.passing:
-            yield from self._borrow(found.passing, same_task=True)
-        elif arms and self.pipeline.wants_run_fix:
+        if not self.pipeline.wants_run_fix:
+            return
+        yield from self._isolate()
+        rollouts, found = self._rollouts, self.attribution
+        steps = [self._culprit] if self._culprit else decisions(self.evaluator.run)
+        arms = [arm for arm in (self.evaluator.arm(()), *map(self._redone_from, steps)) if rollouts.tally(arm).passes]
+        if donor := (found and found.passing) or (arms and rollouts.passing(arms[-1])):
+            yield from self._borrow(donor, same_task=True)
+        elif arms:
             yield from self._borrow((yield from rollouts.keep_passing(arms[-1], "redone")), same_task=True)
         for guard in self._guards:
             yield from self._borrow(guard.run, same_task=False)
@@ -83,33 +121,61 @@ class RunSearch:
 
     def _borrow(self, donor: Run | None, *, same_task: bool) -> Work[None]:
         if donor is not None:
-            options = {"same_task": same_task, "with_answer": "answer" in self._settings.allow}
-            yield from self.pipeline.try_each(borrowed(self.evaluator.run, donor, **options), "decision")
+            # A rollout of one decision ends in a model call that is no final answer.
+            with_answer = "answer" in self._settings.allow or self.evaluator.step is not None
+            options = {"same_task": same_task, "with_answer": with_answer}
+            fixes = borrowed(self.evaluator.run, donor, **options)
+            yield from self.pipeline.try_each((fix for fix in fixes if self.evaluator.fitting(fix) == fix), "decision")
 
     def _try_masks(self) -> Work[None]:
         held, masks = self.pipeline.found, whole_inputs(self.evaluator, self.pipeline.may_remove)
         doubt, most = QUICK
         if self._settings.proposer:
             # On a long run, these few groups could take the whole budget before the proposer is asked.
-            price = self._rollouts.arm(self.evaluator.run).price
+            price = self.evaluator.arm(()).price
             most = min(most, int(self._rollouts.meter.calls_left * PART) // max(price, 1))
         yield from self._search(self._new_search(masks), doubt, most)
         if self.pipeline.found is not held and not self.pipeline.is_solved:
+            yield from self._try_masks_before(masks)
             yield from self._search(self._new_search(masks), *QUICK)
 
+    def _try_masks_before(self, masks: Masks) -> Work[None]:
+        """A result that misled the run may come from a call that the agent should not have made."""
+        evaluator, found, probe = self.evaluator, self.pipeline.found, self.evaluator.probe
+        first = evaluator.arm(found.fix).step if found else 0
+        if probe and (earlier := [step for step in decisions(evaluator.run) if step.index < first]):
+            evaluator.probe = DecisionProbe(self._rollouts, evaluator.run, earlier[-1])
+            try:
+                yield from self._search(self._new_search(masks), *BRIEF)
+            finally:
+                evaluator.probe = probe
+
+    def _try_for_less(self) -> Work[None]:
+        masked: list[tuple[Fix, Origin]] = [(fix, "mask") for search in self.searches for fix in search.tried if fix]
+        yield from self.pipeline.try_for_less(masked)
+
+    @property
+    def _is_mostly_undecided(self) -> bool:
+        return self._rollouts.undecided > (self._rollouts.cost.rollouts + self._rollouts.reused) / 2
+
+    def _try_sentences(self) -> Work[None]:
+        if not self._is_mostly_undecided:
+            yield from self._search(self._new_search(single_sentences(self.evaluator)), *QUICK)
+
     def _try_harder(self) -> Work[None]:
-        if self._rollouts.undecided > (self._rollouts.cost.rollouts + self._rollouts.reused) / 2:
+        if self._is_mostly_undecided:
             return
-        sentences = self._new_search(single_sentences(self.evaluator))
-        yield from self._search(sentences, *QUICK)
+        is_pasted = self.pipeline.found and self.pipeline.found.origin == "decision"
+        # Where redoing seldom passes, a pasted answer is little help, and a weak model hides a mask that would be.
+        if self.pipeline.found is None or (is_pasted and self.evaluator.background() < SELDOM):
+            for search in self.searches:
+                yield from self._search(search, *THOROUGH)
         # A pass too rare for attribution to count on still shows the way, if redoing varies at all.
         for step in decisions(run := self.evaluator.run)[:1]:
-            seen = self._rollouts.outcomes(arm := self._rollouts.arm(run, at=step.index))
+            seen = self._rollouts.outcomes(arm := self._redone_from(step))
             borrowed_any = any(attempt.origin == "decision" for attempt in self.pipeline.attempts)
-            if any(each.departed < len(run.steps) for each in seen) and not borrowed_any:
+            if any(each.departed <= (arm.until or len(run.steps) - 1) for each in seen) and not borrowed_any:
                 yield from self._redo(arm, DRAWS_FOR_LUCK)
-        for search in self.searches if self.pipeline.found is None else ():
-            yield from self._search(search, *THOROUGH)
 
     def _new_search(self, masks: Masks) -> MaskSearch:
         wanted = {mask: needed for mask, needed in masks.items() if self.pipeline.is_wanted((mask,))}
@@ -136,6 +202,7 @@ class RunSearch:
         for _ in range(self._settings.rounds):
             if proposer is None or self.pipeline.found is not held:
                 return
+            yield from self._isolate()
             self._rollouts.phase = "asking the proposer"
             fixes = []
             for answer in (yield from self._answers(proposer)):
@@ -147,9 +214,7 @@ class RunSearch:
 
     def _answers(self, proposer: Proposer) -> Work[list[Any]]:
         try:
-            return (
-                yield from proposer.ask(evidence.gather(self.evaluator.run, self.attribution, self.pipeline.attempts))
-            )
+            return (yield from proposer.ask(evidence.gather(self.evaluator.run, self._culprit, self.pipeline.attempts)))
         except Stop as stop:
             again = "Run the repair again with a larger " + way_out("budget") + ": it continues from here."
             raise OutOfBudget(Advice(f"{stop} ", again, code="out_of_budget")) from None

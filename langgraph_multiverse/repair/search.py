@@ -14,7 +14,7 @@ from langgraph_multiverse.history.branches import (
     fork,
     parse_all,
 )
-from langgraph_multiverse.records.repair import Repair, Trial
+from langgraph_multiverse.records.repair import SHIPPABLE, Repair, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import summaries
 from langgraph_multiverse.repair.candidates.proposer import Proposer
@@ -38,7 +38,7 @@ class Winner(NamedTuple):
 
     @property
     def mended(self) -> list[str]:
-        return [thread_id for thread_id, trial in self.trials.items() if trial.result == "fixed"]
+        return [thread_id for thread_id, trial in self.trials.items() if trial.result in SHIPPABLE]
 
 
 def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOptions) -> Work[Repair]:
@@ -78,7 +78,7 @@ def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOp
     else:
         # Attribution may have used up its part of the budget. If the whole ran out, `search.needs` says so.
         needs = [*search.needs, *(need for need in rollouts.needs if advice_of(need).code != "out_of_budget")]
-        fields |= summaries.without_fix(search.run_searches, needs, settings)
+        fields |= summaries.without_fix(search.run_searches, needs, settings, rollouts.step)
     mended = winner.mended if winner else ()
     unmended = [run.thread_id for run in runs if not outcomes[run].passed and run.thread_id not in mended]
     fields |= {"mended": [given_ids[id] for id in mended], "unmended": [given_ids[id] for id in unmended]}
@@ -107,7 +107,9 @@ class _Search:
     @property
     def winner(self) -> Winner | None:
         return min(
-            self._winners, key=lambda w: (-len(w.mended), w.run_search.evaluator.order(w.found.fix)), default=None
+            self._winners,
+            key=lambda w: (-len(w.mended), w.found.rank, w.run_search.evaluator.order(w.found.fix)),
+            default=None,
         )
 
     def run(self) -> Work[Self]:
@@ -138,14 +140,21 @@ class _Search:
                 if other is not evaluator:
                     evaluator.rollouts.phase = f"trying the fix on {other.run.thread_id}"
                     winner = self._winners[-1]
-                    winner.trials[other.run.thread_id] = yield from other.mends(winner.found.fix)
+                    winner.trials[other.run.thread_id] = yield from other.mends(winner.found.fix, winner.found.trial)
 
 
 def _fixed(winner: Winner, failed: Sequence[FixEvaluator], needs: Sequence[str]) -> Work[dict[str, Any]]:
     evaluator, found = winner.run_search.evaluator, winner.found
-    rollouts, arm, engine = evaluator.rollouts, evaluator.arm(found.fix), evaluator.rollouts.engine
+    rollouts, arm, engine = (
+        evaluator.rollouts,
+        evaluator.rollouts.arm(evaluator.run, found.fix),
+        evaluator.rollouts.engine,
+    )
+    if evaluator.step is not None and not (found.whole and found.whole.passes):
+        # Every request has the fix, as it will once that is shipped, so that a regression test can replay it.
+        arm = rollouts.decision_arm(evaluator.run, found.fix, evaluator.step, from_first_match=True)
     passing = yield from rollouts.keep_passing(arm, "fix")
-    if passing and passing.branch_id:
+    if passing and passing.branch_id and arm.until is None:
         branch = yield from blocking(engine.history.branch, passing.branch_id)
     else:
         branch = yield from blocking(fork, engine.history, evaluator.run, found.fix, name="fix", policy=arm.policy)
@@ -154,9 +163,12 @@ def _fixed(winner: Winner, failed: Sequence[FixEvaluator], needs: Sequence[str])
     text = sum(len(target.text) for target in evaluator.run.targets() if target.kind not in ("clause", "state"))
     trials = list(winner.trials.values())
     return {
-        "verdict": "fixed",
+        "verdict": found.trial.result,
+        "whole": found.whole,
         "thread_id": evaluator.run.thread_id,
-        "summary": summaries.of_fix(found, edits, evaluator.min_rate, trials, [each.run.thread_id for each in failed]),
+        "summary": summaries.of_fix(
+            found, edits, evaluator.min_rate, trials, [each.run.thread_id for each in failed], evaluator.step
+        ),
         "needs": tuple(dict.fromkeys([*needs, *(trial.note for trial in trials if trial.result == "undecided")])),
         "interventions": found.fix,
         "scope": scope_of(found.fix),
@@ -191,7 +203,7 @@ def _rollouts(engine: Engine, verifier: VerifierLike, options: RepairOptions, ru
                     f"references= has nothing for {missing[0]!r}. Add it, or give " + way_out("reference_outputs") + "."
                 )
             shared["reference_outputs"] = references[known[0]]
-    return Rollouts(engine, verifier, task="repair", **shared)
+    return Rollouts(engine, verifier, task="repair", step=options.get("step"), **shared)
 
 
 def _settings(options: RepairOptions, rollouts: Rollouts) -> RepairSettings:

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from langgraph_multiverse.advice import joined, way_out
+from langgraph_multiverse.analysis.rollouts.outcomes import only_one_decision
 from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.interventions import ToolMask
-from langgraph_multiverse.records.repair import Edit, Trial
+from langgraph_multiverse.records.repair import SHIPPABLE, Edit, Trial
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.pipeline import ConfirmedFix, RepairSettings
 from langgraph_multiverse.repair.rules import final_answer, scope_of
@@ -17,17 +18,34 @@ _ORIGINS = {"candidate": "given candidate", "decision": "passing decision", "pro
 
 
 def of_fix(
-    found: ConfirmedFix, edits: Sequence[Edit], min_rate: float, trials: Sequence[Trial], failed: list[str]
+    found: ConfirmedFix,
+    edits: Sequence[Edit],
+    min_rate: float,
+    trials: Sequence[Trial],
+    failed: list[str],
+    step: int | None,
 ) -> str:
     changed = " and ".join(dict.fromkeys(f"the {edit.label}" for edit in edits))
     reach = "for the agent" if scope_of(found.fix) == "agent" else "for this run only"
-    sentences = [f"Fixed {reach} by changing {changed}.", found.trial.note]
-    sentences.append(f"Its pass rate is above {min_rate:.0%}, with 99% confidence.")
+    sentences = [f"{found.trial.result.capitalize()} {reach} by changing {changed}.", found.trial.note]
+    if found.trial.result == "fixed":
+        sentences.append(f"Its pass rate is above {min_rate:.0%}, with 99% confidence.")
+    else:
+        sentences.append(
+            f"It does better with 99% confidence, by {found.trial.gain}, but was not shown to reach {min_rate:.0%}."
+        )
+    if step is not None and found.whole:
+        counts = f"{found.whole.passes} of {found.whole.total}"
+        sentences.append(
+            f"Only the decision at step {step} was tested to that standard; {counts} whole rollouts passed."
+        )
+    elif step is not None:
+        sentences.append(only_one_decision(step).strip() + " Whole rollouts could not be judged.")
     if found.guards:
         sentences.append(f"It keeps {_counted(len(found.guards), 'guard')} passing, with the same actions.")
     sentences += _untested(found, edits)
     if len(failed) > 1:
-        mended = {trial.thread_id for trial in trials if trial.result == "fixed"}
+        mended = {trial.thread_id for trial in trials if trial.result in SHIPPABLE}
         left = ", ".join(thread_id for thread_id in failed if thread_id not in mended)
         sentences.append(f"It mends {len(mended)} of {len(failed)} runs{f', but not {left}' if left else ''}.")
     if not found.minimal:
@@ -48,7 +66,9 @@ def _untested(found: ConfirmedFix, edits: Sequence[Edit]) -> Iterator[str]:
                     yield f'No guard exercised the deleted clause "{clause:.200}": see that no other task needs it.'
 
 
-def without_fix(searches: Sequence[RunSearch], needs: Sequence[str], settings: RepairSettings) -> dict[str, Any]:
+def without_fix(
+    searches: Sequence[RunSearch], needs: Sequence[str], settings: RepairSettings, step: int | None
+) -> dict[str, Any]:
     attempts = [attempt for search in searches for attempt in search.pipeline.attempts]
     doubts = [attempt.note for attempt in attempts if attempt.result == "undecided"]
     doubts += [
@@ -58,7 +78,10 @@ def without_fix(searches: Sequence[RunSearch], needs: Sequence[str], settings: R
     ]
     open_questions = tuple(dict.fromkeys([*needs, *doubts]))[:8]
     if not searches and not open_questions:
-        return {"verdict": "no_fix", "summary": "The run passes the verifier: there is nothing to repair."}
+        return {
+            "verdict": "no_fix",
+            "summary": "The run passes the verifier: there is nothing to repair." + only_one_decision(step),
+        }
     found = searches[0].attribution if searches else None
     steps = open_questions or _next_steps(searches[0], settings)
     opening = "No fix could be confirmed." if open_questions else "No fix was found."
@@ -70,7 +93,7 @@ def without_fix(searches: Sequence[RunSearch], needs: Sequence[str], settings: R
     ]
     return {
         "verdict": "inconclusive" if open_questions else "no_fix",
-        "summary": joined(" ", filter(None, sentences)),
+        "summary": joined(" ", filter(None, sentences)) + only_one_decision(step),
         "needs": steps,
         "attribution_id": found and found.id,
     }
@@ -79,9 +102,9 @@ def without_fix(searches: Sequence[RunSearch], needs: Sequence[str], settings: R
 def _tried(searches: Sequence[RunSearch]) -> str:
     origins = Counter(attempt.origin for search in searches for attempt in search.pipeline.attempts)
     parts = [_counted(origins[origin], name) for origin, name in _ORIGINS.items() if origins[origin]]  # type: ignore[index]
-    masked = [each for search in searches for each in search.searches if each.groups]
+    masked = [each for search in searches for each in search.searches if each.tried]
     if masked:
-        groups, masks = sum(each.groups for each in masked), sum(len(each.masks) for each in masked)
+        groups, masks = sum(len(each.tried) for each in masked), sum(len(each.masks) for each in masked)
         parts.append(f"{_counted(groups, 'group')} of {_counted(masks, 'mask')}")
     return f"Tried: {', '.join(parts)}." if parts else ""
 
@@ -102,7 +125,8 @@ def _next_steps(search: RunSearch, settings: RepairSettings) -> tuple[str, ...]:
         steps.append("Give " + way_out("proposer") + " a chat model, which can add what is missing, or try " + own)
     else:
         steps.append("Try a stronger proposer, more " + way_out("rounds") + " or " + own)
-    return (*steps, "See that the verifier can pass at all on this task.")
+    where = "on this task" if search.evaluator.step is None else "on a run that ends after this step"
+    return (*steps, f"See that the verifier can pass at all {where}.")
 
 
 def _counted(number: int, noun: str) -> str:

@@ -53,6 +53,8 @@ class Plan:
     """It runs under the guard, on an overlay of the memory store and on the recorded clock. Only a resume does not."""
     is_rollout: bool = False
     """An analysis draws it, so it ends as soon as it can have no outcome."""
+    until: int | None = None
+    """The index of the step after which it ends, for a rollout of one decision."""
     sandbox: OpenSandbox | None = None
     assistant: Assistant = field(default_factory=Assistant)
     kept_from: Run | None = None

@@ -17,6 +17,7 @@ from langgraph_multiverse.replay.calls.pending import EmbeddingCall, PendingCall
 from langgraph_multiverse.replay.calls.responder import Responder, answer
 from langgraph_multiverse.replay.hooks.model_bodies import check_bodies
 from langgraph_multiverse.replay.scopes import SandboxScope, guarded_scope
+from langgraph_multiverse.replay.one_decision import end_before_tool
 from langgraph_multiverse.replay.state import Halt, ReplayState
 from langgraph_multiverse.replay.step import StepReplay, running_step
 from langgraph_multiverse.sync_async import Work, twin
@@ -161,4 +162,6 @@ def answer_call(call: PendingCall) -> Work[Any]:
     """Have the responders of the call's replay answer it."""
     recorder = call.frame.recorder
     assert isinstance(recorder, ReplayRecorder)
+    if isinstance(call, ToolCall):
+        end_before_tool(call.replay, call.running.step)
     return answer(call, recorder.responders)

@@ -31,6 +31,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.calls.chain import policy_responders
 from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.replay.one_decision import Decided
 from langgraph_multiverse.replay.plan import Meter, Plan
 from langgraph_multiverse.replay.runner import run_replay
 from langgraph_multiverse.replay.sandbox import OpenSandbox, SetUpError, in_sandbox
@@ -114,8 +115,9 @@ class RolloutRunner:
             self._bindings[key] = bind_all(self.base_run, interventions, fork_point, whole=True)
         return self._bindings[key]
 
-    def fork_point(self, interventions: Iterable[Given]) -> int:
-        return self._bind(parse_all(interventions), None)[1].index
+    def fork_point(self, interventions: Iterable[Given], at: At = None) -> int:
+        """It raises unless each of them matches something from `at` on."""
+        return self._bind(parse_all(interventions), at)[1].index
 
     def rollout(self, interventions: Iterable[Given] = (), **options: Any) -> Work[Run]:
         return self.inspected_rollout(just_the_run, interventions, **options)
@@ -129,17 +131,21 @@ class RolloutRunner:
         policy: PolicyLike = None,
         meter: Meter | None = None,
         trace: bool = False,
+        until: int | None = None,
     ) -> Work[T]:
+        """With `until`, it ends after that step, and then counts as completed."""
         own = parse_all(interventions)
         bindings, fork_point = self._bind(own, at)
         stated = self.policy if policy is None else self.policy.overridden_by(as_policy(policy))
         bindings = [*self.strict_plan.bindings, *bindings]
-        plan = self.engine.plan(self.base_run, stated, fork_point, bindings, meter=meter, is_rollout=True)
+        plan = self.engine.plan(self.base_run, stated, fork_point, bindings, meter=meter, is_rollout=True, until=until)
 
         def finish(replay: ReplayState, run: Run) -> Work[T]:
             if isinstance(replay.ending, UsageError | SandboxError):
                 replay.raise_ending(run)
             run.tree.notes["rollout"] = own, fork_point, stated
+            if isinstance(replay.ending, Decided):
+                run = run.model_copy(update={"status": "completed", "error": None})
             return inspect(run, _world(replay))
 
         return self._play(plan, finish, traced=trace)

@@ -6,6 +6,7 @@ from langgraph_multiverse.capture import virtual_time
 from langgraph_multiverse.replay.calls.responder import Responder
 from langgraph_multiverse.replay.hooks.install import install
 from langgraph_multiverse.replay.invoker import GraphTarget, Invoker
+from langgraph_multiverse.replay.one_decision import has_decided
 from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.starts import Start
 from langgraph_multiverse.replay.turns.source import TurnSource
@@ -38,3 +39,5 @@ def _feed(invoker: Invoker, turns: TurnSource) -> Work[None]:
     yield from invoker.seed()
     while replay.ending is None and (turn := (yield from turns.next_turn(replay, invoker.read_state))):
         yield from invoker.feed(turn)
+        if has_decided(replay):
+            return

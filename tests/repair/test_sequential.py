@@ -43,3 +43,24 @@ def test_undecided_controls_count_against_the_fix():
     test = Confirmation(0.75, 0.8)
     test.observe([True] * 60, [None] * 60)
     assert test.result() == "undecided"
+
+
+def result_for_less(rate, control, rng, earlier_controls=0):
+    test = Confirmation(0.75, 0.8, settles_for_less=True)
+    test.observe([], [rng.random() < control for _ in range(earlier_controls)])
+    while (result := test.result()) is None:
+        counts = test.wanted(8)
+        assert sum(counts)
+        test.observe(*([rng.random() < p for _ in range(n)] for p, n in zip((rate, control), counts, strict=True)))
+    return result
+
+
+@pytest.mark.parametrize("rate", [0.2, 0.5])
+def test_a_candidate_that_only_equals_the_control_is_called_improved_at_most_once_in_a_hundred(rate):
+    rng = random.Random(0)
+    assert [result_for_less(rate, rate, rng, 10) for _ in range(300)].count("improved") <= 3
+
+
+def test_a_rise_from_none_to_seven_in_twelve_is_nearly_always_called_improved():
+    rng = random.Random(0)
+    assert [result_for_less(7 / 12, 0, rng) for _ in range(60)].count("improved") >= 57

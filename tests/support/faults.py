@@ -191,6 +191,11 @@ def booked_right(outputs):
     return len(booked) == 1 and booked[0]["amount"] == price_of(booked[0]["city"])
 
 
+def booking_step(run):
+    """The decision that every planted fault spoils."""
+    return next(each.step for each in run.calls if each.kind == "model" and "'book'" in str(each.response))
+
+
 def coin(chance, seed):
     """A verifier that ignores the run. It fails the first one that it sees, which is the recorded run."""
     rng, seen = random.Random(seed), []

@@ -11,10 +11,19 @@ from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
 from langgraph_multiverse.analysis.rollouts.credibility import contradicts_itself
 from langgraph_multiverse.analysis.rollouts.fingerprint import fingerprint
 from langgraph_multiverse.analysis.rollouts.likeness import Likeness, conduct_in
-from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome, actions_of, decisions
+from langgraph_multiverse.analysis.rollouts.outcomes import (
+    CUT_SHORT,
+    Arm,
+    Outcome,
+    actions_of,
+    chosen,
+    decisions,
+    held,
+    own_model_calls,
+)
 from langgraph_multiverse.analysis.rollouts.scoring import Scorer
 from langgraph_multiverse.analysis.verifier import Verifier
-from langgraph_multiverse.errors import MultiverseError, UsageError
+from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
 from langgraph_multiverse.hashing import link
 from langgraph_multiverse.records.analysis import ModelRole
 from langgraph_multiverse.records.in_process import is_in_process
@@ -22,7 +31,7 @@ from langgraph_multiverse.records.interventions import Intervention, ModelRespon
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run, Trust
 from langgraph_multiverse.replay.limits import Stop
-from langgraph_multiverse.replay.rollouts import RolloutRunner
+from langgraph_multiverse.replay.rollouts import RolloutRunner, just_the_run
 from langgraph_multiverse.replay.sandbox import SetUpError
 from langgraph_multiverse.sync_async import Work
 
@@ -50,6 +59,7 @@ class AnalysedRun:
         self._scorer = Scorer(verifier, answer)
         self._policy = runner.engine.policy.overridden_by(options.policy)
         self._decisions = decisions(run)
+        self._matching: dict[tuple[Intervention, int], bool] = {}
         self._fingerprints: dict[int, tuple[Any, str]] = {}
         verifier.require_sandbox(self._policy)
         judge = fingerprint(verifier.function, verifier.reference_outputs, verifier.threshold, answer)
@@ -88,13 +98,43 @@ class AnalysedRun:
         stated = [[str(each) for each in parsed], whole.model_dump(mode="json"), getattr(at, "id", at)]
         return Arm(link(self._key, repr(stated), *code), self.run, parsed, at, whole, price)
 
+    def decision_arm(
+        self, interventions: Iterable[Intervention], step: int, policy: ReplayPolicy | None, *, from_first_match: bool
+    ) -> Arm:
+        """Redoes only this step. Where an intervention acts before it, the decisions in between answer as they did."""
+        parsed = tuple(interventions)
+        earlier = [each for each in parsed if from_first_match or not self._matches_from(each, step)]
+        at = min(self.runner.fork_point(earlier), step) if earlier else step
+        between = (call for each in self._decisions if at <= each.index < step for call in own_model_calls(each))
+        given = {each.target.call for each in parsed if isinstance(each, ModelResponseSubstitution)}
+        kept = [held(call) for call in between if call.response and call.id not in given]
+        return self.ending_at(self.arm([*parsed, *kept], at, policy), step)
+
+    def ending_at(self, arm: Arm, step: int) -> Arm:
+        later = sum(call.kind == "model" for each in self._decisions if each.index > step for call in each.calls)
+        return dataclasses.replace(arm, key=link(arm.key, f"until {step}"), until=step, price=max(arm.price - later, 0))
+
+    def _matches_from(self, intervention: Intervention, step: int) -> bool:
+        if (key := (intervention, step)) not in self._matching:
+            try:
+                self.runner.fork_point([intervention], step)
+            except InterventionError:
+                self._matching[key] = False
+        return self._matching.setdefault(key, True)
+
     def scorer(self, arm: Arm) -> Scorer:
         return dataclasses.replace(self._scorer, verifier=self._scorer.verifier.given(arm.reference_outputs))
 
-    def check(self, meter: BudgetMeter) -> Work[Outcome]:
-        """Replay the run, which raises unless it comes out as recorded, and judge it."""
+    def check(self, meter: BudgetMeter, step: int | None) -> Work[Outcome]:
+        """Replay the run, which raises unless it comes out as recorded, and judge it: whole, or up to a step."""
+        judge = partial(self._judge_itself, meter)
         try:
-            return (yield from self.runner.rehearse(partial(self._judge_itself, meter)))
+            if step is None:
+                return (yield from self.runner.rehearse(judge))
+            chosen(self.run, [step], f"step, for run {self.run.thread_id!r},")
+            yield from self.runner.rehearse(just_the_run)
+            policy = ReplayPolicy(models="recorded")
+            return (yield from self.runner.inspected_rollout(judge, at=step, until=step, policy=policy))
         except SetUpError as error:
             return Outcome(need=error.advice, accident=True)
 
@@ -138,7 +178,7 @@ class AnalysedRun:
         indices = [*(step.index for step in self._decisions), len(self.run.steps)]
         unlike = indices[self._likeness.first_unlike(conduct_in(rolled, arm.step), indices.index(departed))]
         facts = {"departed": departed, "unlike": unlike, "started": started, "cost": rolled.cost, "run": rolled}
-        return outcome.model_copy(update=facts | flags | actions_of(rolled, arm.policy.pure_tools))
+        return outcome.model_copy(update=facts | flags | actions_of(rolled, arm))
 
     def _fingerprint(self, value: Any) -> str:
         # Taken once, or a stub that logs its calls would make a new arm each time.

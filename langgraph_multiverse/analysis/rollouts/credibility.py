@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Outcome
+from langgraph_multiverse.hashing import link
 from langgraph_multiverse.providers.caching import Receipt
 from langgraph_multiverse.records.analysis import Analysis, ModelRole
 from langgraph_multiverse.records.run import Run
@@ -147,7 +148,9 @@ class Credibility:
 
     def note_verdict(self, base: Run, run: Run, reference: Any, outcome: Outcome) -> None:
         """Runs with one root hash did the very same, so a verifier that can be believed says the same of them."""
-        key = base.thread_id, run.root_hash, id(reference)
+        # The root hash leaves out the calls of a step that was stopped halfway.
+        unhashed = (call.response_hash for step in run.steps if step.status != "completed" for call in step.calls)
+        key = base.thread_id, link(run.root_hash, *unhashed), id(reference)
         if outcome.passed is not None and self._verdicts.setdefault(key, outcome.passed) != outcome.passed:
             self.distrust(contradicts_itself(self._role))
 

@@ -33,6 +33,15 @@ class Arm:
     """The live calls that one rollout is expected to make."""
     reference_outputs: Any = field(default=None, compare=False, repr=False)
     """For an arm that changes the run's input, and so what the right answer is."""
+    until: int | None = field(default=None, compare=False)
+    """The step after which a rollout ends, for an arm that tests one decision."""
+    is_judged: bool = field(default=True, compare=False)
+    """False where only what was decided is of interest, and the verifier might not fit an unfinished run."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `RolloutRunner.rollout` that make one."""
+        return {"interventions": self.interventions, "at": self.at, "policy": self.policy, "until": self.until}
 
     @property
     def step(self) -> int:
@@ -104,9 +113,24 @@ def acts(run: Run, pure_tools: Collection[str]) -> list[Call]:
     return [call for call in run.calls if call.kind in ("tool", "effect") and call.name not in pure_tools]
 
 
-def actions_of(run: Run, pure_tools: Collection[str]) -> dict[str, str]:
+def counterpart(step: Step, run: Run) -> Step | None:
+    """The step of another run that stands where this one does."""
+    return next((other for other in reversed(run.steps) if other.address == step.address), None)
+
+
+def asked_for(step: Step | None) -> list[tuple[str, Any]]:
+    """The tools that a decision asks for, with their arguments."""
+    answers = [call.response for call in own_model_calls(step) if isinstance(call.response, dict)] if step else []
+    return [(each["name"], each["args"]) for answer in answers for each in answer.get("tool_calls") or ()]
+
+
+def actions_of(run: Run, arm: Arm) -> dict[str, str]:
     """`Outcome.tools` and `Outcome.actions`. Neither depends on the order of calls, or on how an argument is worded."""
-    made = sorted((call.name, digest(_without_prose(call.request))) for call in acts(run, pure_tools))
+    if arm.until is None:
+        calls = [(call.name, call.request) for call in acts(run, arm.policy.pure_tools)]
+    else:
+        calls = asked_for(counterpart(arm.run.steps[arm.until], run))
+    made = sorted((name, digest(_without_prose(arguments))) for name, arguments in calls)
     return {"tools": digest([name for name, _ in made]), "actions": digest(made)}
 
 
@@ -116,3 +140,8 @@ def _without_prose(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_prose(item) for item in value]
     return "" if isinstance(value, str) and len(value.split(maxsplit=PROSE_WORDS)) > PROSE_WORDS else value
+
+
+def only_one_decision(step: int | None) -> str:
+    """The end of a summary, if `step=` was given."""
+    return "" if step is None else f" Only the decision at step {step} was tested."

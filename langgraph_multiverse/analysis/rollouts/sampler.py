@@ -29,7 +29,7 @@ from langgraph_multiverse.records.advised import with_advice
 from langgraph_multiverse.records.analysis import Analysis, Budget, Progress, Tally
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
-from langgraph_multiverse.records.run import Call, Cost, Run
+from langgraph_multiverse.records.run import Call, Cost, Run, Step
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.rollouts import RolloutRunner, new_runner
@@ -65,10 +65,15 @@ class Rollouts:
         *,
         task: str,
         answer: Callable[[Any], Any] | None = None,
+        step: Step | int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        """`answer` picks from a final state what `Outcome.answer` hashes; by default the last model response."""
+        """`answer` picks from a final state what `Outcome.answer` hashes; by default the last model response.
+
+        With `step`, each run is judged as it stood after that step.
+        """
         self.engine = engine
+        self.step = step.index if isinstance(step, Step) else step
         self.task = self.phase = task
         self.guess: int | None = None
         """The step that an attribution suspects most so far."""
@@ -82,6 +87,7 @@ class Rollouts:
         self._analysed: dict[Run, tuple[AnalysedRun, Outcome]] = {}
         self._caches: dict[str, RolloutCache] = {}
         self._outcomes: dict[Arm, list[Outcome]] = defaultdict(list)
+        self._began = time.time()
         self._passing: dict[Arm, Run] = {}
         self._credibility = Credibility(self._verifier.role)
         self._needs: Counter[str] = Counter()
@@ -141,8 +147,10 @@ class Rollouts:
             self.meter.largest_call = max([self.meter.largest_call, *tokens])
             self._model_calls += len(tokens)
             self.allow(default_calls(self._model_calls))
-            self._analysed[run] = analysed, (yield from analysed.check(self.meter))
-            self._credibility.note_verdict(run, run, None, outcome := self._analysed[run][1])
+            self._analysed[run] = analysed, (yield from analysed.check(self.meter, self.step))
+            outcome = self._analysed[run][1]
+            if self.step is None:
+                self._credibility.note_verdict(run, run, None, outcome)
             if outcome.passed is False:
                 self._credibility.note_failure(run, runner.served_nodes)
         return self._analysed[run][1]
@@ -168,7 +176,7 @@ class Rollouts:
     def check_usable(self, run: Run, reference_outputs: Any = None) -> Work[None]:
         """`check`, for a run that may have ended in any way. If its judge or sandbox fails, no rollout is drawn."""
         outcome = yield from self.check(run, reference_outputs)
-        if run.status in ("completed", "failed"):
+        if run.status in ("completed", "failed") or self.step is not None:
             self._credibility.distrust(outcome.need)
 
     def check_success(self, run: Run, reference_outputs: Any = None) -> Work[Outcome]:
@@ -205,6 +213,30 @@ class Rollouts:
         policy: ReplayPolicy | None = None,
     ) -> Arm:
         return self._analysed[run][0].arm(interventions, at, policy)
+
+    def decision_arm(
+        self,
+        run: Run,
+        interventions: Iterable[Intervention],
+        step: int,
+        policy: ReplayPolicy | None = None,
+        *,
+        from_first_match: bool = False,
+    ) -> Arm:
+        """An arm whose rollouts redo one step and end. They start at that step, if the interventions allow."""
+        return self._analysed[run][0].decision_arm(interventions, step, policy, from_first_match=from_first_match)
+
+    def ending_at(self, arm: Arm, step: int) -> Arm:
+        """The same arm, with rollouts that end after this step."""
+        return self._analysed[arm.run][0].ending_at(arm, step)
+
+    def new_outcomes(self, arm: Arm) -> list[Outcome]:
+        """Those of `outcomes` that no earlier analysis drew, in the order in which they were asked for."""
+        return [outcome for outcome in self._outcomes[arm] if outcome.started >= self._began]
+
+    def passing(self, arm: Arm) -> Run | None:
+        """A rollout of the arm that passed and is still in memory."""
+        return self._passing.get(arm)
 
     def outcomes(self, arm: Arm) -> list[Outcome]:
         """What this engine has drawn of the arm so far, without the runs."""
@@ -258,6 +290,8 @@ class Rollouts:
 
     def conclude(self, result: A) -> A:
         """Every result comes through here, to say what a model gave of its evidence or to lose an unsound verdict."""
+        if self.step is not None:
+            result = result.model_copy(update={"step": self.step})
         outcomes = [outcome for drawn in self._outcomes.values() for outcome in drawn]
         return saying_what_differs(self._credibility.conclude(result, outcomes), self._analysed)
 
@@ -359,18 +393,21 @@ class Rollouts:
     def _roll(self, arm: Arm, *, here: bool = False) -> Work[Outcome]:
         analysed, trace, started = self._analysed[arm.run][0], self.options.trace, time.time()
         scorer = analysed.scorer(arm)
-        early = scorer if scorer.verifier.wants_world else None
+        early = scorer if scorer.verifier.wants_world and arm.is_judged else None
         try:
             if self._workers and not here:
                 rolled, outcome, receipts = yield from self._workers.roll(analysed.runner, arm, early, trace)
             else:
-                options = {"interventions": arm.interventions, "at": arm.at, "policy": arm.policy, "trace": trace}
-                rolled, outcome, receipts = yield from roll(analysed.runner, early, self.meter, **options)
+                rolled, outcome, receipts = yield from roll(
+                    analysed.runner, early, self.meter, trace=trace, **arm.options
+                )
         except (WorkerLost, SetUpError) as error:
-            return Outcome(need=str(error), accident=True, departed=arm.step)
+            return Outcome(need=str(error), accident=True, started=started, departed=arm.step)
         except Stop:
-            return CUT_SHORT.model_copy(update={"departed": arm.step})
-        outcome = outcome or undecided(rolled) or (yield from self._judge(arm, rolled))
+            return CUT_SHORT.model_copy(update={"started": started, "departed": arm.step})
+        outcome = (
+            outcome or undecided(rolled) or ((yield from self._judge(arm, rolled)) if arm.is_judged else Outcome())
+        )
         self._credibility.note_responses(receipts)
         self._credibility.note_verdict(arm.run, rolled, arm.reference_outputs, outcome)
         if outcome.passed and rolled.tree is not None:

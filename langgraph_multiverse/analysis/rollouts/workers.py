@@ -108,7 +108,7 @@ class Workers:
         source = self._runners.setdefault(
             arm.run, LocalRunner(self._engine, runner, getattr(self._executor, "graph", None))
         )
-        rollout = {"interventions": arm.interventions, "at": arm.at, "policy": arm.policy, "trace": trace}
+        rollout = arm.options | {"trace": trace}
         meter, problem = self._meter, ""
         for _ in range(ATTEMPTS):
             ceiling = meter.ceiling

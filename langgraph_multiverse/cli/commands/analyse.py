@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import AnalysisFlags, Repeats, RunName, argument, option
+from langgraph_multiverse.cli.options import AnalysisFlags, OneStep, Repeats, RunName, argument, option
 
 if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
@@ -119,6 +119,7 @@ def experiment(
     terminal: "Terminal",
     spec: Annotated[Path, argument("SPEC", "A YAML or JSON file of hypotheses.")],
     study: AnalysisFlags,
+    step: OneStep = None,
 ) -> int:
     """Try a file's hypotheses, each beside a control.
 
@@ -136,5 +137,5 @@ def experiment(
     analyst = Analyst(terminal, study, written.replay_policy)
     # A setting in the environment is only a default, and gives way to the file.
     in_file = written.verifier and study.judge.verifier in (None, os.environ.get("MULTIVERSE_VERIFIER"))
-    found = analyst.tell("experiment", analyst.mv.experiment, spec, None if in_file else analyst.verifier)
+    found = analyst.tell("experiment", analyst.mv.experiment, spec, None if in_file else analyst.verifier, step=step)
     return exits.DONE if found.complete else exits.INCONCLUSIVE

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import AnalysisFlags, ProposerFlag, Repeats, argument, option
+from langgraph_multiverse.cli.options import AnalysisFlags, OneStep, ProposerFlag, Repeats, argument, option
 from langgraph_multiverse.render.formats import count
 
 if TYPE_CHECKING:
@@ -27,13 +27,14 @@ def repair(
     min_rate: Annotated[float | None, option("--min-rate", "RATE", "The pass rate that a fix must beat.")] = None,
     rounds: Annotated[int | None, option("--rounds", "N", "How many times to ask the proposer.")] = None,
     allow: Annotated[list[str] | None, option("--allow", "WHAT", "Let a fix rewrite the task or the answer.")] = None,
+    step: OneStep = None,
     save: Annotated[Path | None, option("--save", "FILE", "Write the fix as a YAML or JSON file.")] = None,
     test: Annotated[Path | None, option("--test", "FILE", "Write a pytest regression test for it.")] = None,
     pairs: Annotated[Path | None, option("--pairs", "FILE", "Write chosen and rejected answers as JSONL.")] = None,
 ) -> int:
     """Find the smallest fix that provably works.
 
-    Exits with 1 if there is no fix, and with 3 if the evidence is too thin.
+    Exits with 1 if there is neither a fix nor an improvement, and with 3 if the evidence is too thin.
 
     \b
     Example:
@@ -57,8 +58,9 @@ def repair(
         min_rate=min_rate,
         rounds=rounds,
         allow=allow,
+        step=step,
     )
-    if found.verdict == "fixed":
+    if found.interventions:
         _ship(terminal, analyst.mv, found, study, save=save, test=test, pairs=pairs)
     return exits.of_verdict(found.verdict)
 
@@ -89,6 +91,7 @@ def validate(
     ] = None,
     dataset: Annotated[str | None, option("--dataset", "NAME", "A LangSmith dataset, in place of those.")] = None,
     repeats: Repeats = None,
+    step: OneStep = None,
 ) -> int:
     """Try a fix on other runs and on new inputs.
 
@@ -116,4 +119,4 @@ def validate(
     else:
         recorded = [Case(name=name, run=analyst.run(name)) for name in others or ()]
         validation = partial(analyst.mv.validate, fix, analyst.verifier, recorded + values.cases(cases))
-    return exits.of_verdict(analyst.tell("validate", validation, repeats=repeats).verdict)
+    return exits.of_verdict(analyst.tell("validate", validation, repeats=repeats, step=step).verdict)

@@ -149,7 +149,7 @@ def fix(terminal: Terminal, found: Repair) -> None:
 def evidence(terminal: Terminal, found: Repair) -> None:
     rows = [row for trial in found.trials for row in _arms(trial)]
     terminal.table(["run", "", ">passed", "", "interval"], rows, indent=2)
-    notes = [*(trial for trial in found.trials if trial.result != "fixed"), *found.guards]
+    notes = [*(trial for trial in found.trials if trial.result not in ("fixed", "improved")), *found.guards]
     terminal.facts([(trial.thread_id, worded(trial.note, "cli")) for trial in notes])
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from langgraph_multiverse.analysis.rollouts.outcomes import asked_for, counterpart, decisions, own_model_calls
+from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target, ToolArgsPatch
-from langgraph_multiverse.records.run import Call, Run
+from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.repair.changes import Fix, shown
 from langgraph_multiverse.repair.rules import final_answer
 
@@ -22,6 +24,25 @@ def borrowed(run: Run, donor: Run, *, same_task: bool, with_answer: bool) -> Ite
     yield (_response(*pairs[first]),)
     if pairs[first + 1 :]:
         yield tuple(_response(own, other) for own, other in pairs[first:])
+
+
+def choice_of(step: Step) -> str:
+    """A hash of what a step decided: the tools that it asks for or, if there are none, what it says."""
+    asked = asked_for(step)
+    return digest(asked if asked else [call.response_hash for call in own_model_calls(step)])
+
+
+def pasted(own: Step, other: Step) -> Fix:
+    """Makes a step answer as its counterpart did. Empty if that one gave no answer."""
+    pairs = zip(own_model_calls(own), own_model_calls(other), strict=False)
+    return tuple(_response(call, theirs) for call, theirs in pairs if theirs.response)
+
+
+def other_choices(run: Run, donor: Run) -> list[tuple[Step, Step]]:
+    """The steps that the donor decided otherwise, each with the donor's. Other words come after other actions."""
+    pairs = [(own, other) for own in decisions(run) if (other := counterpart(own, donor))]
+    differing = [(own, other) for own, other in pairs if choice_of(own) != choice_of(other)]
+    return sorted(differing, key=lambda pair: asked_for(pair[0]) == asked_for(pair[1]))
 
 
 def side_by_side(run: Run, other: Run) -> list[tuple[Call, Call]]:

@@ -3,17 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from langgraph_multiverse.analysis.user_words import task_of
-from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.repair import Attempt, Evidence
-from langgraph_multiverse.records.run import Call, Run
+from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.repair.changes import shown
 
 MAX_ITEMS = 40
 MAX_ITEM, MAX_PROMPT = 1_000, 12_000
 
 
-def gather(run: Run, found: Attribution | None, attempts: Sequence[Attempt]) -> Evidence:
-    culprit = found.culprit if found else None
+def gather(run: Run, culprit: Step | None, attempts: Sequence[Attempt]) -> Evidence:
     text = "\n".join(_lines(run, culprit.index if culprit else None, attempts))
     return Evidence(run=run, culprit=culprit, attempts=tuple(attempts), text=text)
 
@@ -31,7 +29,7 @@ def _lines(run: Run, culprit: int | None, attempts: Sequence[Attempt]) -> Iterat
     if run.error:
         yield f"The run raised: {_cut(run.error)}"
     if culprit is not None:
-        yield f"Step {culprit} lost the run: redone, it often passes. Its calls' ids start with '{culprit}.'."
+        yield f"Step {culprit} lost the run. Its calls' ids start with '{culprit}.'."
     for attempt in attempts[-MAX_ITEMS // 2 :]:
         result = "It mends this run only; look for a general fix." if attempt.result == "fixed" else attempt.note
         yield f"Tried: {_cut(' + '.join(map(str, attempt.interventions)))} {result}"

@@ -27,17 +27,21 @@ Masks = dict[Intervention, float]
 class MaskSearch:
     def __init__(self, evaluator: FixEvaluator, masks: Masks) -> None:
         self.masks = [mask for mask in masks if evaluator.fitting((mask,)) and not evaluator.objection((mask,))]
-        self.groups = 0
+        self.tried: list[Fix] = []
         self._evaluator = evaluator
         seed = evaluator.rollouts.rng.getrandbits(32)
         self._guesses = Guesses([masks[mask] for mask in self.masks], seed) if self.masks else None
 
     def next_promising(self, doubt: float, most: int) -> Work[Fix | None]:
         """A group that looks good, until causes have under `doubt` of a chance to be left or `most` were tried."""
-        while self._guesses and self._guesses.left > doubt and self.groups < most:
-            self.groups += 1
+        while self._guesses and self._guesses.left > doubt and len(self.tried) < most:
             fix = tuple(self.masks[member] for member in self._guesses.next_group())
-            if fix and (yield from self._evaluator.screen(fix, "hasty")) and (yield from self._evaluator.screen(fix)):
+            self.tried.append(fix)
+            if (
+                fix
+                and (yield from self._evaluator.screen(fix, "hasty"))
+                and (yield from self._evaluator.screen(fix, "picked"))
+            ):
                 return fix
         return None
 

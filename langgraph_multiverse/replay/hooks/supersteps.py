@@ -13,6 +13,7 @@ from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.journal.tree import TreeStep, attempt_address
 from langgraph_multiverse.replay import durability
 from langgraph_multiverse.replay.hooks.wrapping import replay_of
+from langgraph_multiverse.replay.one_decision import Decided, has_decided
 from langgraph_multiverse.replay.state import REPLAY_KEY, ReplayState
 from langgraph_multiverse.replay.step import running_step
 
@@ -31,6 +32,8 @@ def begin_superstep(loop: Loop, tick: Callable[[], bool]) -> bool:
 
 def _before_tasks(replay: ReplayState, loop: Loop) -> None:
     replay.check()
+    if has_decided(replay):
+        replay.halt(Decided())
     frame = FRAMES.get(loop.run_id)
     if frame is None or not loop.tasks:
         return
