@@ -157,6 +157,8 @@ class FixEvaluator:
         has_passed = self.rollouts.tally(self.arm(())).passes
         if self.probe:
             yield from self.probe.draw((), MORE_CONTROLS if has_passed else FIRST_CONTROLS)
+            if self.background() > IMPROVABLE:  # The closer that luck comes to a fix, the better it must be known.
+                yield from self.probe.draw((), MORE_CONTROLS)
         elif has_passed and self.step is not None:
             yield from self.draw(self.arm(()), MORE_CONTROLS)
 

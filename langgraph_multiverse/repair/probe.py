@@ -26,7 +26,9 @@ class DecisionProbe:
         self.step = step
         self._rollouts = rollouts
         self._run = run
-        self._choices: dict[str, Passed] = {choice_of(step): False} | ({choice_of(good): True} if good else {})
+        self._choices: dict[str, Passed] = {choice_of(step): False}
+        if good:
+            self._choices[choice_of(good)] = True
         self._arms: dict[Fix, Arm] = {}
         self._results: dict[Fix, list[Passed]] = defaultdict(list)
 

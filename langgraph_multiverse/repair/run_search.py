@@ -26,7 +26,8 @@ PART = 0.3
 """The most of the remaining budget that attribution gets, and that masks get before the proposer's turn."""
 AMPLE = 200
 """Rollouts' worth of budget that the search for a fix of the agent seldom uses up."""
-SELDOM = 0.15
+SELDOM, MOSTLY = 0.15, 0.55
+"""How often plain redoing passes. Above the second, each group of masks takes many rollouts, so few are tried."""
 DONORS, DRAWS_FOR_DONORS, DRAWS_FOR_LUCK = 3, 12, 30
 FALSE_LEADS = 3
 """A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
@@ -187,7 +188,9 @@ class RunSearch:
         if self.evaluator.background() >= self.evaluator.min_rate:
             return
         held = self.pipeline.found
-        for _ in range(FALSE_LEADS if held is None else 1):
+        if is_mostly_luck := self.evaluator.background() > MOSTLY:
+            doubt, most = max(doubt, BRIEF[0]), min(most, BRIEF[1])
+        for _ in range(1 if held or is_mostly_luck else FALSE_LEADS):
             self._rollouts.phase = f"masking groups of {len(search.masks)} inputs"
             if (
                 self.pipeline.is_solved

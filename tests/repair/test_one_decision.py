@@ -49,7 +49,7 @@ def test_one_bad_clause_of_24_takes_at_most_80_calls_with_whole_rollouts_too():
 
 @pytest.mark.parametrize("kind", ["tool_result", "chunk", "slip"])
 def test_a_fault_from_before_the_step_or_in_it_is_mended_with_no_stub_for_its_tool(kind):
-    world, run = failed(kind, strength=0.6 if kind == "slip" else 1.0)
+    world, run = failed(kind, clauses=3, strength=0.6 if kind == "slip" else 1.0)
 
     def does_not_overbook(outputs):
         return booked_right(outputs) or "get_live_quote" in str(outputs["messages"][-1].tool_calls)
