@@ -9,6 +9,7 @@ from langgraph_multiverse.analysis.options import (
     DriftOptions,
     ExperimentOptions,
     FaithfulnessOptions,
+    Options,
     ShapleyOptions,
     ValidateOptions,
     refuse_unknown,
