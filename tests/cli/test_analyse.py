@@ -145,6 +145,12 @@ def test_validate_takes_its_cases_from_a_dataset(analyse, langsmith):
     assert (case["name"], case["patched"]["passes"]) == (*langsmith.examples, 2)
 
 
+def test_a_repair_and_its_validation_can_be_of_one_decision(analyse):
+    done = analyse("repair", "ticket-3", "--step", 5, "--candidate", json.dumps(MASK), "--json")
+    assert (done.code, done.json["step"]) == (0, 5)
+    assert analyse("validate", "ticket-3", "ticket-1", "--step", 5, "--json").json["cost"]["model_calls"] == 10
+
+
 def test_repair_without_a_fix_exits_with_1_and_writes_nothing(analyse):
     done = analyse("repair", "ticket-2", "--save", "fix.yaml")
     assert (done.code, Path("fix.yaml").exists()) == (1, False)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from langgraph_multiverse import FixFile, PromptPatch, UsageError
 from langgraph_multiverse.records.spec_file import parse_spec
 from tests.repair.test_repair import failed, says_yes, talker
-from tests.support.faults import booked_right, price_of
+from tests.support.faults import booked_right, booking_step, price_of
 
 AGENT = """
 import os
@@ -55,6 +55,15 @@ def test_the_exported_test_fails_until_the_fix_is_shipped(repaired, tmp_path):
     assert "1 failed" in run_pytest(tmp_path)
     world.mv.save_fix(fix, tmp_path / "fix.yaml")
     assert "1 passed" in run_pytest(tmp_path)
+
+
+def test_the_exported_test_of_one_decision_passes_once_the_fix_is_shipped(tmp_path):
+    world, run = failed("clause")
+    fix = world.mv.repair(run, booked_right, step=booking_step(run), policy={"stubs": {}})
+    (tmp_path / "agent.py").write_text(AGENT.format(kind="clause"))
+    world.mv.export_test(fix, tmp_path / "test_fix.py", graph="agent:graph", verifier="agent:booked_right")
+    world.mv.save_fix(fix, tmp_path / "fix.yaml")
+    assert "1 passed" in (said := run_pytest(tmp_path)), said
 
 
 def test_the_exported_test_of_a_fix_for_one_run_replays_it(tmp_path):
