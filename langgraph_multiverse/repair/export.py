@@ -41,6 +41,8 @@ def export_test(history: History, fix: Repair, path: Path, graph: str, verifier:
             )
     if path.is_file() and not path.read_bytes().startswith(_HEADING.strip().encode()):
         raise UsageError(f"{path} exists, and is not an exported test. Name another file.")
+    if history.run(passing).status == "stopped":
+        verifier = reference = None  # It ends at the one decision that was tested. To repeat that is the whole check.
     record = bundle.write(history, history.base_of(branch), path.with_suffix(".run.json"))
     shippable = all(map(is_request_edit, fix.interventions))
     arguments = [repr(graph), repr(record.name), f"replay={passing!r}", *(["fixed=True"] if shippable else [])]
