@@ -31,6 +31,7 @@ from .records.analysis import Drift as Drift
 from .records.analysis import Faithfulness as Faithfulness
 from .records.analysis import Progress as Progress
 from .records.analysis import Shapley as Shapley
+from .records.backtest import Backtest as Backtest
 from .records.branch import Branch as Branch
 from .records.branch import Snapshot as Snapshot
 from .records.diff import Diff as Diff

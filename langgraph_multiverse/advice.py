@@ -50,6 +50,8 @@ WAYS_OUT: dict[str, Wording] = {
     "reference_outputs": _flag("reference_outputs=", "--reference"),
     "rounds": _flag("rounds=", "--rounds", "repair"),
     "steps": _flag("steps=", "--step", "faithfulness"),
+    "baseline": _flag("baseline=", "--baseline"),
+    "margin": _flag("margin=", "--margin"),
     "verifier": _flag("verifier=", "--verifier"),
     "agent_scope": _flag("mv.repair(..., scope='agent')", "--scope agent", "repair"),
     "pass_agent_scope": Wording(

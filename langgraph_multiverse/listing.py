@@ -17,7 +17,7 @@ from langgraph_multiverse.render.digests import gist
 from langgraph_multiverse.store.threads import ThreadInfo
 from langgraph_multiverse.withholding import Withholder
 
-RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "validation", "experiment")
+RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "validation", "experiment", "backtest")
 PAGE = 25
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from langgraph_multiverse.analysis.options import (
     AttributeOptions,
+    BacktestOptions,
     DriftOptions,
     ExperimentOptions,
     FaithfulnessOptions,
@@ -23,6 +24,7 @@ from langgraph_multiverse.importing.rebase import rebase
 from langgraph_multiverse.importing.sources import source_of
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Shapley
+from langgraph_multiverse.records.backtest import Backtest
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.repair import Repair
@@ -131,6 +133,29 @@ class Multiverse(Reader):
         """The async form of `triage`."""
         return await run_async(self._triage(runs, verifier, options))
 
+    def backtest(
+        self,
+        runs: Runs | None,
+        verifier: VerifierLike | None = None,
+        baseline: Any = None,
+        **options: Unpack[BacktestOptions],
+    ) -> Backtest:
+        """Say whether this graph does better or worse on recorded runs than `baseline`, the graph as it was.
+
+        Without a verifier it says which decisions change. Without a baseline it only finds the changed requests.
+        """
+        return run_sync(self._backtest(runs, verifier, baseline, options))
+
+    async def abacktest(
+        self,
+        runs: Runs | None,
+        verifier: VerifierLike | None = None,
+        baseline: Any = None,
+        **options: Unpack[BacktestOptions],
+    ) -> Backtest:
+        """The async form of `backtest`."""
+        return await run_async(self._backtest(runs, verifier, baseline, options))
+
     def attribute(self, run: RunLike, verifier: VerifierLike, **options: Unpack[AttributeOptions]) -> Attribution:
         """Find the step that lost a run or, if redoing never helps, the inputs that doom it."""
         return run_sync(self._attribute(run, verifier, options))
@@ -235,6 +260,14 @@ class Multiverse(Reader):
 
     def _score(self, run: Run, verifier: Verifier, given: ReplayPolicy) -> Work[float]:
         return score_stored(self.engine, run, verifier, given)
+
+    def _backtest(
+        self, runs: Runs | None, verifier: VerifierLike | None, baseline: Any, options: BacktestOptions
+    ) -> Work[Backtest]:
+        from langgraph_multiverse.backtest.backtest import backtest
+
+        earlier = baseline.engine if isinstance(baseline, Multiverse) else baseline
+        return backtest(self.engine, runs, verifier, earlier, options)
 
     def _triage(self, runs: Runs | None, verifier: VerifierLike | None, options: Options) -> Work[Triage]:
         from langgraph_multiverse.triage.triage import triage

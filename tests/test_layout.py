@@ -26,7 +26,7 @@ LAYERS = [
     ["replay"],
     ["importing"],
     ["analysis"],
-    ["repair", "triage"],
+    ["repair", "triage", "backtest"],
     ["reader"],
     ["multiverse", "listing"],
     ["adapters"],

@@ -83,6 +83,12 @@ class ValidateOptions(ExperimentOptions, total=False):
     repeats: int
 
 
+class BacktestOptions(Options, total=False):
+    """The keywords of `Multiverse.backtest`."""
+
+    margin: float
+
+
 class Settings(NamedTuple):
     """The options, checked and with their defaults."""
 

@@ -18,4 +18,4 @@ MEANINGS = {
 
 
 def of_verdict(verdict: str) -> int:
-    return {"inconclusive": INCONCLUSIVE, "no_fix": NO, "worse": NO}.get(verdict, DONE)
+    return {"inconclusive": INCONCLUSIVE, "no_fix": NO, "worse": NO, "changed": NO}.get(verdict, DONE)

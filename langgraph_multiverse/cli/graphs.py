@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
+from langgraph_multiverse.cli.earlier_code import checked_out
 from langgraph_multiverse.cli.importing import module_and_object, search_in, users_code
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.multiverse import Multiverse
@@ -27,11 +29,15 @@ PROJECT_FILE = "langgraph.json"
 class NamedGraph:
     """What `--graph` names: a graph, a `Multiverse`, or a factory of either."""
 
-    def __init__(self, given: str | None, cleanup: ExitStack) -> None:
+    def __init__(self, given: str | None, cleanup: ExitStack, commit: str | None = None) -> None:
         """A factory that is a context manager stays open until `cleanup` closes."""
         self._reference, folder = located(given)
         module, self._found = module_and_object(self._reference, "--graph", folder)
         _stand_in_for_script(module)
+        if commit:
+            with users_code(f"Importing {self._reference} as of {commit}"):
+                earlier = cleanup.enter_context(checked_out(commit)).module(module.__name__)
+                self._found = attrgetter(self._reference.rpartition(":")[2].strip())(earlier)
         self._cleanup = cleanup
         self.is_served = folder is not None
         """Whether it is the LangGraph server's."""

@@ -12,7 +12,7 @@ from langgraph_multiverse.cli.commands import analyse, branch, database, demo, f
 from langgraph_multiverse.cli.commands.declaration import Command, Group, as_callback
 
 SECTIONS: dict[str, list[Any]] = {
-    "Try it": [demo.demo],
+    "Try it": [demo.demo, demo.skill],
     "Find": [find.runs, find.label, find.triage],
     "Look": [inspect.show, inspect.branches, inspect.diff, inspect.targets, inspect.shell, share.serve],
     "Ask what if": [branch.replay, branch.fork, branch.snapshot, branch.resume, analyse.experiment],
@@ -24,6 +24,7 @@ SECTIONS: dict[str, list[Any]] = {
         fix.repair,
         fix.validate,
     ],
+    "Test a change": [find.backtest],
     "Share": [share.report, share.export, share.load, share.publish],
     "Keep the database": [database.migrate, database.verify, database.prune, database.audit],
 }

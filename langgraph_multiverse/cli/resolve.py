@@ -58,8 +58,11 @@ def open_reader(terminal: Terminal, db: str | None, *, create: bool = False) -> 
     return reader
 
 
-def open_multiverse(terminal: Terminal, program: GraphFlags) -> "Multiverse":
-    """The user's graph on the saver of --db. Without --db, on its own saver if that is one of ours."""
+def open_multiverse(terminal: Terminal, program: GraphFlags, *, commit: str | None = None) -> "Multiverse":
+    """The user's graph on the saver of --db. Without --db, on its own saver if that is one of ours.
+
+    With `commit`, it is the graph as it was at that git reference.
+    """
     from langgraph_multiverse.cli.graphs import NamedGraph
     from langgraph_multiverse.cli.values import stored_model, value_or_object
     from langgraph_multiverse.compat.graphs import copy_graph
@@ -67,7 +70,7 @@ def open_multiverse(terminal: Terminal, program: GraphFlags) -> "Multiverse":
 
     if program.server and not program.server.lower().startswith(("http://", "https://")):
         raise UsageError(f"--server takes a URL, such as http://127.0.0.1:2024, not {program.server!r}.")
-    named = NamedGraph(program.graph, terminal.cleanup)
+    named = NamedGraph(program.graph, terminal.cleanup, commit)
     # A project's env file is read only with its graph.
     db = program.db or os.environ.get("MULTIVERSE_DB")
     found = named.build({"configurable": _latest_configurable(db) if db and named.takes_config else {}})

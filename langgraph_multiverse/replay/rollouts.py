@@ -65,10 +65,15 @@ class RolloutRunner:
         self._indices = [0]
         self._bindings: dict[Any, tuple[list[BoundIntervention], ForkPoint]] = {}
 
+    def start_from_input(self) -> Work[None]:
+        """Enough for rollouts, each of which then runs its kept steps again. It does not check that the run replays."""
+        base_run = self.base_run
+        self.starts[0] = yield from blocking(start_before, base_run, base_run.tree.turns[0], self.engine.graph.channels)
+
     def rehearse(self, inspect: Inspect[T]) -> Work[T]:
         """Replay the whole run once, and keep copies of its state. It raises unless the run replays as recorded."""
-        base_run, engine = self.base_run, self.engine
-        self.starts[0] = yield from blocking(start_before, base_run, base_run.tree.turns[0], engine.graph.channels)
+        yield from self.start_from_input()
+        base_run = self.base_run
         stride = len(self.run.steps) // MAX_STARTS + 1
 
         def keep_start(replay: ReplayState, loop: Loop) -> None:

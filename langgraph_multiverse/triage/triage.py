@@ -78,7 +78,7 @@ class _Triage:
                 said = f"{phase} {done:,} of {len(items):,}"
                 progress(Progress(task="triage", phase=said, cost=self._meter.cost, budget=self._meter.budget))
 
-        return each_at_once(items, work, self._options.concurrency, report)
+        return each_at_once(items, work, self._options.concurrency, report, self._meter.halted.set)
 
     def _judge(self, given: RunLike) -> Work[tuple[Symptoms, bool | None]]:
         history = self._engine.history

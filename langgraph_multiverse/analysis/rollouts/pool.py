@@ -44,9 +44,16 @@ class TaskPool(Generic[K, T]):
 
 
 def each_at_once(
-    items: Sequence[K], work: Callable[[K], Work[T]], size: int, report: Callable[[int], object]
+    items: Sequence[K],
+    work: Callable[[K], Work[T]],
+    size: int,
+    report: Callable[[int], object],
+    halt: Callable[[], object],
 ) -> Work[list[T]]:
-    """The work's result for each item, `size` at a time. `report` is told how many are done."""
+    """The work's result for each item, `size` at a time. `report` is told how many are done.
+
+    `halt` must make the pieces that are under way end soon. It is called after an error or Ctrl-C.
+    """
     pool: TaskPool[int, T] = TaskPool(size)
     done: dict[int, T] = {}
     try:
@@ -55,6 +62,9 @@ def each_at_once(
                 yield from pool.start(number, work(items[number]))
             done.update((yield from pool.finished()))
             report(len(done))
+    except BaseException:
+        halt()
+        raise
     finally:
         yield from pool.close()
     return [done[number] for number in range(len(items))]

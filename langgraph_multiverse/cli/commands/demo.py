@@ -1,4 +1,4 @@
-"""The `demo` command."""
+"""The commands that teach: `demo` for people, and `skill` for coding agents."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,3 +26,18 @@ def demo(
     from langgraph_multiverse.cli.tour import Tour
 
     return Tour(terminal, db, model, budget).take()
+
+
+def skill(terminal: "Terminal") -> None:
+    """Print a skill file that teaches a coding agent these commands.
+
+    \b
+    Example:
+      multiverse skill > SKILL.md
+    """
+    from importlib.resources import files
+
+    text = (files("langgraph_multiverse") / "skills" / "multiverse" / "SKILL.md").read_text(encoding="utf-8")
+    terminal.document({"skill": text})
+    for line in text.splitlines():
+        terminal.line(line)

@@ -1,5 +1,6 @@
-"""Commands over many runs: find them, label them, and group their failures."""
+"""Commands over many runs: find them, label them, group their failures, and try a change on them."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli.options import AnalysisFlags, Db, FilterFlags, RunName, RunNames, argument, option
@@ -68,3 +69,36 @@ def triage(terminal: "Terminal", filters: FilterFlags, study: AnalysisFlags, run
     analyst = Analyst(terminal, study)
     found = analyst.carry_out("triage", analyst.mv.triage, analyst.runs(runs, filters), analyst.optional_verifier)
     list_views.triage(terminal, found)
+
+
+def backtest(
+    terminal: "Terminal",
+    filters: FilterFlags,
+    study: AnalysisFlags,
+    runs: RunNames = None,
+    baseline: Annotated[str | None, option("--baseline", "GIT_REF", "The commit to compare with.")] = None,
+    margin: Annotated[float | None, option("--margin", "SHARE", "What no_worse allows: 0.15 unless given.")] = None,
+    markdown: Annotated[Path | None, option("--markdown", "PATH", "Write a report for a pull request.")] = None,
+) -> int:
+    """Say whether your working tree does better or worse on recorded runs.
+
+    Without --verifier it says which decisions change. Exits with 1 for worse or changed, and 3 for inconclusive.
+
+    \b
+    Example:
+      multiverse backtest --baseline main --db runs.db --graph agent:graph \\
+        --verifier checks:passed --markdown backtest.md
+    """
+    from langgraph_multiverse.cli import exits, resolve
+    from langgraph_multiverse.cli.analyst import Analyst
+    from langgraph_multiverse.cli.views import backtest_views
+    from langgraph_multiverse.records.files import write_bytes
+
+    analyst = Analyst(terminal, study)
+    chosen, verifier = analyst.runs(runs, filters), analyst.optional_verifier
+    earlier = resolve.open_multiverse(terminal, study.program, commit=baseline) if baseline else None
+    found = analyst.carry_out("backtest", analyst.mv.backtest, chosen, verifier, earlier, margin=margin)
+    if markdown:
+        write_bytes(markdown.expanduser(), found.to_markdown().encode())
+    backtest_views.backtest(terminal, found)
+    return exits.of_verdict(found.verdict)

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from langgraph_multiverse.records.run import Cost
 
 _TONES = {
-    "green": "completed passed passing fixed improved faithful held better mended",
+    "green": "unchanged no_worse completed passed passing fixed improved faithful held better mended",
     "red": "failed unreadable culprit systematic no_fix unfaithful lost never_likely breaks_guard worse broken",
-    "yellow": "interrupted stopped unrecorded inconclusive undecided diffuse patched stub simulated",
+    "yellow": "changed interrupted stopped unrecorded inconclusive undecided diffuse patched stub simulated",
 }
 
 

@@ -1,0 +1,1 @@
+"""Whether today's graph does better or worse than an earlier version, on recorded runs."""

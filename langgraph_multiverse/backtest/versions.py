@@ -1,0 +1,60 @@
+"""One version of the graph, which goes through recorded runs and rolls them out, all in memory."""
+
+import secrets
+from typing import Any
+
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
+
+from langgraph_multiverse.analysis.options import longest_rollout
+from langgraph_multiverse.analysis.rollouts.scoring import Rolled, Scorer, roll
+from langgraph_multiverse.compat.graphs import copy_graph
+from langgraph_multiverse.errors import ReplayError, UsageError
+from langgraph_multiverse.history.runs import History
+from langgraph_multiverse.importing.importer import record_anew
+from langgraph_multiverse.importing.rebase import RecordedRun
+from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.replay.plan import Meter
+from langgraph_multiverse.replay.rollouts import RolloutRunner, just_the_run, new_runner
+from langgraph_multiverse.replay.sandbox import OpenSandbox, in_sandbox
+from langgraph_multiverse.saver import MultiverseSaver
+from langgraph_multiverse.sync_async import Work
+
+
+class Version:
+    """A graph on a scratch database, with today's policy, context and assistant."""
+
+    def __init__(self, graph: Any, settings: dict[str, Any], scratch: MultiverseSaver) -> None:
+        graph = graph.compile() if isinstance(graph, StateGraph) else graph
+        if not isinstance(graph, Pregel):
+            raise UsageError(f"The baseline is the graph as it was, compiled, and not {type(graph).__name__}.")
+        self.engine = Engine(copy_graph(graph, checkpointer=scratch), **settings)
+
+    def go_through(self, run: Run, history: History) -> Work[Run]:
+        """The run as this version makes it from the recorded answers. `history` holds the run."""
+
+        def record(sandbox: OpenSandbox | None) -> Work[Run]:
+            source = RecordedRun(run).read(history)
+            return record_anew(self.engine, source, secrets.token_hex(8), sandbox and sandbox.given.context)
+
+        return in_sandbox(self.engine.policy.sandbox, run, record)
+
+    def follows_until(self, run: Run) -> Work[int]:
+        """The first step of the other version's run that this one does not make, or the number of steps."""
+        runner = yield from new_runner(self.engine, run)
+        try:
+            yield from runner.rehearse(just_the_run)
+        except ReplayError as error:
+            made = {step.hash for step in error.run.steps} if error.run else set()
+            return next((step.index for step in run.steps if step.hash not in made), len(run.steps))
+        return len(run.steps)
+
+    def roll_out(self, run: Run, at: int, meter: Meter, scorer: Scorer | None = None, **policy: Any) -> Work[Rolled]:
+        """From this step on, every model call is live."""
+        runner: RolloutRunner = yield from new_runner(self.engine, run)
+        yield from runner.start_from_input()
+        limit = self.engine.policy.max_model_calls or longest_rollout(len(run.calls))
+        stated = ReplayPolicy(**{"models": "resample", "max_model_calls": limit, **policy})
+        return (yield from roll(runner, scorer, meter, at=at, policy=stated))
