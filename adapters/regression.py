@@ -37,6 +37,7 @@ def check(
     branch: str | None = None,
     replay: str | None = None,
     fixed: bool = False,
+    rebase: bool = False,
     verifier: Callable[..., Any] | None = None,
     reference_outputs: Any = None,
     threshold: float = 0.5,
@@ -49,6 +50,7 @@ def check(
     `graph` is a compiled graph, a `StateGraph`, a `Multiverse`, a function that gives one, or `"module:name"`.
     `branch` replays that branch's latest stored replay, and `replay` the one with that thread id. With `fixed`, the
     branch's interventions are left out, so the test passes only once today's code sends the patched requests itself.
+    With `rebase`, requests may be worded otherwise: the tool calls and the outcome must be as recorded.
     """
     stated = dict(policy or {}) if not isinstance(policy, ReplayPolicy) else _stated(policy)
     with tracing_context(enabled=False), _telling_of_unbuilt_classes():
@@ -58,6 +60,10 @@ def check(
             raise UsageError("fixed=True needs a stored replay of a branch. Name it with branch= or replay=.")
         if isinstance(recorded, Branch) and verifier is None:
             raise UsageError(f"Branch {recorded.name!r} has no stored replay to compare with, so give a verifier.")
+        if rebase and (isinstance(recorded, Branch) or recorded.branch_id):
+            raise UsageError("rebase=True takes the file's own run. A branch's interventions were aimed at other code.")
+        if rebase and isinstance(recorded, Run):
+            recorded = _rebased(mv, recorded, path)
         try:
             subject = recorded.model_copy(update={"branch_id": None}) if fixed else recorded
             replayed = mv.replay(subject, policy={**stated, "models": "recorded"})
@@ -127,6 +133,29 @@ def _cause(error: ReplayError) -> str:
     """The error less its advice on allowing live calls, which a test never makes."""
     told = error.advice.facts.get("problem", str(error))
     return f"{told}\nIf the change is meant, record the run again and export it to this file."
+
+
+def _rebased(mv: Multiverse, recorded: Run, path: object) -> Run:
+    try:
+        run = mv.rebase(recorded)
+    except ReplayError as error:
+        raise Regression(f"{path} does not fit today's code.\n{_cause(error)}") from None
+    then, now = _conduct(recorded), _conduct(run)
+    new = (each for each in run.differences if each not in recorded.differences)
+    changed = [name for name in then if then[name] != now[name]]
+    if changed := changed + ["final state"] * any(each.kind == "state" for each in new):
+        told = "\n".join(map(str, run.differences))
+        raise Regression(f"Today's code does not keep the {' and the '.join(changed)} of {path}.\n{told}")
+    return run
+
+
+def _conduct(run: Run) -> dict[str, Any]:
+    """What a rebase must keep. Calls that ran side by side are in no order."""
+    layers: dict[int, list[tuple[str, str]]] = {}
+    for call in run.calls:
+        if call.kind in ("tool", "effect") or (call.kind == "store" and call.name in ("put", "delete")):
+            layers.setdefault(run.steps[call.step].layer, []).append((call.name, call.request_hash))
+    return {"tool calls": [sorted(calls) for calls in layers.values()], "outcome": (run.status, run.error)}
 
 
 def _compare(mv: Multiverse, recorded: Run, replayed: Run, path: object) -> None:

@@ -21,7 +21,7 @@ from langgraph_multiverse.history.branches import PolicyLike
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.importing.importer import import_source
 from langgraph_multiverse.importing.rebase import rebase
-from langgraph_multiverse.importing.sources import source_of
+from langgraph_multiverse.importing.sources import Given
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Shapley
 from langgraph_multiverse.records.backtest import Backtest
@@ -96,16 +96,22 @@ class Multiverse(Reader):
         """The async form of `resume`."""
         return await run_async(resume(self.engine, run))
 
-    def import_run(self, source: Any, saver: Any = None, thread_id: str | None = None) -> Run:
+    def import_run(
+        self, source: Any, saver: Any = None, thread_id: str | None = None, *, project: str | None = None
+    ) -> Run:
         """Another tool's record as a run: today's graph runs on its inputs, and is served its answers. Nothing is live.
 
+        `source` is a list of messages, a file of messages or of LangSmith runs, a LangSmith trace's URL or id, or a
+        thread's id: in `saver`, in the LangSmith `project`, or migrated to this database. `thread_id` is the new run's.
         The same source is imported once, and found again after that.
         """
-        return run_sync(import_source(self.engine, source_of(source), thread_id))
+        return run_sync(import_source(self.engine, Given(source, saver, project), thread_id))
 
-    async def aimport_run(self, source: Any, saver: Any = None, thread_id: str | None = None) -> Run:
+    async def aimport_run(
+        self, source: Any, saver: Any = None, thread_id: str | None = None, *, project: str | None = None
+    ) -> Run:
         """The async form of `import_run`."""
-        return await run_async(import_source(self.engine, source_of(source), thread_id))
+        return await run_async(import_source(self.engine, Given(source, saver, project), thread_id))
 
     def rebase(self, run: RunLike) -> Run:
         """The run as today's code makes it, given the recorded answers. The original stays. Nothing is live.

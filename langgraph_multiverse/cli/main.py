@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from langgraph_multiverse.cli.commands import analyse, branch, database, demo, find, fix, inspect, share
+from langgraph_multiverse.cli.commands import analyse, branch, bring, database, demo, find, fix, inspect, share
 from langgraph_multiverse.cli.commands.declaration import Command, Group, as_callback
 
 SECTIONS: dict[str, list[Any]] = {
     "Try it": [demo.demo, demo.skill],
     "Find": [find.runs, find.label, find.triage],
+    "Bring runs in": [bring.import_, bring.rebase],
     "Look": [inspect.show, inspect.branches, inspect.diff, inspect.targets, inspect.shell, share.serve],
     "Ask what if": [branch.replay, branch.fork, branch.snapshot, branch.resume, analyse.experiment],
     "Find the cause, and fix it": [
@@ -61,7 +62,7 @@ app = typer.Typer(
 )
 for section, functions in SECTIONS.items():
     for function in functions:
-        app.command(cls=Command, rich_help_panel=section)(as_callback(function))
+        app.command(function.__name__.rstrip("_"), cls=Command, rich_help_panel=section)(as_callback(function))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

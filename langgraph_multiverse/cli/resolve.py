@@ -58,7 +58,9 @@ def open_reader(terminal: Terminal, db: str | None, *, create: bool = False) -> 
     return reader
 
 
-def open_multiverse(terminal: Terminal, program: GraphFlags, *, commit: str | None = None) -> "Multiverse":
+def open_multiverse(
+    terminal: Terminal, program: GraphFlags, *, commit: str | None = None, create: bool = False
+) -> "Multiverse":
     """The user's graph on the saver of --db. Without --db, on its own saver if that is one of ours.
 
     With `commit`, it is the graph as it was at that git reference.
@@ -73,6 +75,8 @@ def open_multiverse(terminal: Terminal, program: GraphFlags, *, commit: str | No
     named = NamedGraph(program.graph, terminal.cleanup, commit)
     # A project's env file is read only with its graph.
     db = program.db or os.environ.get("MULTIVERSE_DB")
+    if create and db and named.takes_config:
+        open_reader(terminal, db, create=True)
     found = named.build({"configurable": _latest_configurable(db) if db and named.takes_config else {}})
     settings: dict[str, Any] = {}
     if isinstance(found, Multiverse):
@@ -83,7 +87,7 @@ def open_multiverse(terminal: Terminal, program: GraphFlags, *, commit: str | No
         settings["assistant"] = stored_model(program.assistant, "--assistant")
     saver = found.checkpointer
     if db or not isinstance(saver, MultiverseSaver) or saver.store.location == ":memory:":
-        saver = MultiverseSaver(required(db), serde=keyed(getattr(saver, "serde", None)), create=False)
+        saver = MultiverseSaver(required(db), serde=keyed(getattr(saver, "serde", None)), create=create)
     held(terminal, saver, program.db)
 
     def on_saver(built: Any) -> Any:

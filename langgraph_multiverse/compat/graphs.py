@@ -16,6 +16,7 @@ START = "__start__"
 END = "__end__"
 ERROR_HANDLER = "__error_handler__"
 DURABILITY = constants.CONFIG_KEY_DURABILITY
+NULL_TASK_ID = constants.NULL_TASK_ID
 RESUME = constants.RESUME
 RUNTIME = constants.CONFIG_KEY_RUNTIME
 

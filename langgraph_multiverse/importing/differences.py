@@ -20,6 +20,7 @@ from langgraph_multiverse.records.origin import Difference
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.messages import request_diff, signature
 
+_UNFINISHED = ("stopped", "interrupted")
 _QUOTED = 100
 """Characters of a changed line that a summary quotes: about one line of a terminal."""
 
@@ -29,7 +30,9 @@ def differences(
 ) -> Iterator[Difference]:
     """What bears most on the outcome comes first."""
     base = record.base_run.run
-    if (base.status, base.error) != (run.status, run.error) and {base.status, run.status} != {"stopped"}:
+    if (base.status, base.error) != (run.status, run.error) and not (
+        base.status == "stopped" and run.status in _UNFINISHED
+    ):
         then, now = (f"{each.status} ({each.error:.200})" if each.error else each.status for each in (base, run))
         yield Difference(kind="ending", summary=f"The source is {then}, and today's run is {now}.")
     yield from _unused(record, run, matcher)
@@ -79,7 +82,10 @@ def _comparable(record: SourceRecord, then: CallEntry, now: CallEntry) -> tuple[
         had, has = [*had, *then.request[2].thaw(start=now.request[3])], request_messages(now, only_new=True)
     elif had:
         has = thaw(now.request[1]) or []
-    return _as_request(had), _as_request(has)
+    tools = (
+        [[], []] if (offered := then.request[0].thaw()["tools"]) is None else [offered, now.request[0].thaw()["tools"]]
+    )
+    return _as_request(had) | {"tools": tools[0]}, _as_request(has) | {"tools": tools[1]}
 
 
 def _as_request(messages: Sequence[BaseMessage]) -> dict[str, Any]:
@@ -107,11 +113,17 @@ def _unused(record: SourceRecord, run: Run, matcher: OrderMatcher) -> Iterator[D
     steps = () if record.is_inferred else record.base_run.tree.steps
     # No responder is asked for a call whose arguments the tool refuses.
     refused = {(call.name, call.request_hash) for call in run.calls if call.error}
-    unserved = (call.entry for step in steps for call in step.calls if call not in matcher.used)
+    # A model that wraps another is one call to a replay, and two to a tracer.
+    wrapped = {
+        inner for step in steps for call in step.calls if call.entry.kind == "model" for inner in call.inner_calls
+    }
+    unserved = (call.entry for step in steps for call in step.calls if call not in matcher.used and call not in wrapped)
     left = [entry for entry in unserved if (entry.name, entry.request_hash) not in refused]
     for name, count in Counter("the model" if entry.kind == "model" else entry.name for entry in left).items():
         calls = [signature(name, plain_request(e)) for e in left if e.name == name and e.kind != "model"]
         summary = f"Today's code does not make {count} of the source's calls of {name}."
+        if all(entry.inside for entry in left if name in (entry.name, "the model" * (entry.kind == "model"))):
+            summary = f"{count} of the source's calls of {name} were made inside another call, and are left out."
         yield Difference(kind="unused", summary=summary, detail="\n".join(f"  -{call}" for call in calls[:10]))
 
 
@@ -154,5 +166,5 @@ def _updates(matcher: OrderMatcher) -> Iterator[Difference]:
         if then and then.end and now.end and now.status == "completed" and then.end.update_hash != now.end.update_hash:
             detail = request_diff(plain(thaw(then.end.update)), plain(thaw(now.end.update)))
             summary = f"Step {now.index} ({'/'.join(now.path)}) is the first to write something else."
-            yield Difference(kind="state", summary=summary, steps=(now.index,), detail=detail)
+            yield Difference(kind="update", summary=summary, steps=(now.index,), detail=detail)
             return

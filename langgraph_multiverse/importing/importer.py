@@ -35,17 +35,21 @@ _WAYS_OUT = {
 
 
 def import_source(engine: Engine, source: Source, thread_id: str | None = None) -> Work[Run]:
-    """The source as a run. One that was imported before is found again."""
+    return (yield from import_once(engine, source, thread_id))[0]
+
+
+def import_once(engine: Engine, source: Source, thread_id: str | None = None) -> Work[tuple[Run, bool]]:
+    """The source as a run, and False if it was imported before."""
     record = yield from blocking(source.read, engine.history)
     chosen, is_there = yield from blocking(_thread_for, engine, record, thread_id)
     if is_there:
-        return (yield from blocking(engine.history.run, chosen))
-    return (yield from record_anew(engine, record, chosen))
+        return (yield from blocking(engine.history.run, chosen)), False
+    return (yield from record_anew(engine, record, chosen)), True
 
 
 def _thread_for(engine: Engine, record: SourceRecord, given: str | None) -> tuple[str, bool]:
     """The thread's id, and whether it holds this source already. No other thread is ever written over."""
-    own = record.base_run.run.thread_id
+    own = record.base_run.run.thread_id.replace(REPLAY_MARK, "-")
     if given is not None and (not given or REPLAY_MARK in given):
         raise UsageError(f"{given!r} cannot be a thread's id: it is empty, or has the {REPLAY_MARK!r} of a replay's.")
     for thread_id in [given] if given else [own, f"{own}@{record.digest[:8]}"]:

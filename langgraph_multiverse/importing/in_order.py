@@ -66,10 +66,10 @@ class InOrder(Responder):
             self._refuse(call)
         try:
             if isinstance(call, ToolCall):
-                return Response((yield from self._recorded.serve_tool(call, recorded)))
-            return Response((yield from call.serve(recorded)))
+                return Response((yield from self._recorded.serve_tool(call, recorded, has_run=is_foreign)))
+            return Response((yield from call.serve(recorded, with_inner=not is_foreign)))
         finally:
-            # Its hashes follow other rules than today's, so the outcome is recorded anew.
+            # Its hashes follow other rules than today's, so the outcome is recorded anew, without the calls inside.
             if is_foreign:
                 call.frame.served = None
 
@@ -101,7 +101,7 @@ class InOrder(Responder):
             raise rebuild(then.end.error)
         last = replay.base_run.tree.turns[-1]
         is_spent = not matcher_of(replay).unused(last.number, "model") and not isinstance(call, StoreCall)
-        if last.status == "stopped" and step.turn.number == last.number and is_spent:
+        if last.status == "stopped" and step.turn.number == last.number and is_spent and not (then and then.end):
             replay.halt(Stop(f"{self._record.name} ends here, before {_asked(call)} was answered."))
         replay.diverge(f"{where(step)} made {_asked(call)}, which {self._record.name} has no answer to.")
 

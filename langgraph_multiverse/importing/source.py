@@ -4,6 +4,7 @@ import ast
 import itertools
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.journal.edits import edit_hash
 from langgraph_multiverse.journal.entries import CallEntry, Ending, StepEnd, StepStart, TurnEnd, TurnKind, TurnStart
+from langgraph_multiverse.journal.failures import describe, imported_exception
 from langgraph_multiverse.journal.merkle import build_run
 from langgraph_multiverse.journal.sinks import Held
 from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep, Turn
@@ -122,12 +124,12 @@ class RecordWriter:
         self.tree.add(StepEnd(step.start.turn, step.start.id, 0.0, hashed, Held(update), status, error, asked))
 
     def model_call(
-        self, step: TreeStep, reply: Any, sent: Sequence[BaseMessage] = (), *, error: Sequence[Any] = ()
+        self, step: TreeStep, reply: Any, sent: Sequence[BaseMessage] = (), tools: Any = None, **fields: Any
     ) -> TreeCall:
         """`sent` is as much of the request as the source has: all its messages, its system prompt, or nothing."""
         system = list(itertools.takewhile(lambda message: isinstance(message, SystemMessage), sent))
-        request = [Held({}), Held(system) if system else None, Held(list(sent[len(system) :])), 0]
-        return self._call(step, "model", "", request, "", reply, error=error)
+        request = [Held({"tools": tools}), Held(system) if system else None, Held(list(sent[len(system) :])), 0]
+        return self._call(step, "model", "", request, "", reply, **fields)
 
     def call(self, step: TreeStep, kind: CallKind, name: str, arguments: Any, result: Any, **fields: Any) -> TreeCall:
         """Any other call. `fields` are a `CallEntry`'s."""
@@ -162,13 +164,18 @@ class RecordWriter:
 
 
 def described_error(text: str) -> list[Any]:
-    """An exception's `repr`, which is all that other tools keep of it, in the form of `failures.describe`."""
+    """An exception's `repr`, which is all that other tools keep of it, in the form of `failures.describe`.
+
+    Only Python's own exceptions are built, and only from literals.
+    """
     name, _, rest = text.partition("(")
     if not name.isidentifier():
         return ["Exception", text, f"Exception({text!r})", [], {}]
-    try:
-        message = str(ast.literal_eval(rest.removesuffix(")") or "''"))
-    except (ValueError, SyntaxError, RecursionError, MemoryError):
-        message = rest.removesuffix(")")
+    message = rest.removesuffix(")")
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        arguments = ast.literal_eval(f"[{message}]")
+        if kind := imported_exception(f"builtins:{name}"):
+            return describe(kind(*arguments))
+        message = str(Exception(*arguments))
     modules = ("builtins", "langchain_core.tools.base", "langchain_core.exceptions", "langgraph.errors")
     return [name, message, text, [f"{module}:{name}" for module in modules], {}]

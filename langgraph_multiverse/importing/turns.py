@@ -56,6 +56,9 @@ class SourceTurns(TurnSource):
             return False
         if self._waiting and (self._waiting[0][1] or self._waiting[0][0].start.kind == "resume"):
             return False
+        if self._record.kind != "run" and not questions.waiting_in(replay):
+            # Other tools do not note a breakpoint.
+            return not replay.matcher.is_past_end(given.recorded, 0)
         end = given.recorded.ends.get(given.recorded.starts[given.position].turn)
         if end is None or end.status == "stopped":
             return any(matcher_of(replay).unused(given.recorded.number, kind) for kind in ("model", "tool"))
@@ -116,7 +119,7 @@ class SourceTurns(TurnSource):
             if same:
                 left.remove(paired.setdefault(question.id, same[0]))
                 then, now = plain(same[0].question.thaw()), plain(question.value.thaw())
-                if digest(then) != digest(now):
+                if then is not None and digest(then) != digest(now):  # A source may lack the question.
                     summary = f"Node {question.asker.start.node!r} asks another question, and got the old answer."
                     self._note("question", summary, messages.request_diff(then, now))
         return {id: answer.answer.thaw() for id, answer in paired.items()}

@@ -5,7 +5,7 @@ from typing import Literal
 
 from langgraph_multiverse.records.base import Record
 
-DifferenceKind = Literal["request", "question", "steps", "unused", "state", "ending", "lacking"]
+DifferenceKind = Literal["request", "question", "steps", "unused", "update", "state", "ending", "lacking"]
 SourceKind = Literal["messages", "checkpoints", "langsmith", "run"]
 
 _TOLD = 3

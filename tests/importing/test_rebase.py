@@ -3,7 +3,8 @@ import uuid
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import before_model, dynamic_prompt
+from langchain.agents.middleware import before_model, dynamic_prompt, wrap_tool_call
+from langgraph_multiverse.adapters.regression import Regression, check
 
 from langgraph_multiverse import DivergenceError, Multiverse
 from langgraph_multiverse.importing.rebase import rebase_outdated
@@ -107,3 +108,17 @@ def test_every_shape_rebased_on_its_own_code_is_the_same_run(name):
     world.live.clear()
     rebased = run_sync(rebase_outdated(mv.engine, run))
     assert (rebased.root_hash, rebased.differences, world.live) == (run.root_hash, (), [])
+
+
+def test_a_regression_test_can_hold_the_tool_calls_and_not_the_wording(travel, tmp_path):
+    @wrap_tool_call
+    def doubling(request, handler):
+        args = {name: value * 2 for name, value in request.tool_call["args"].items()}
+        return handler(request.override(tool_call={**request.tool_call, "args": args}))
+
+    path, reworded = travel.mv.export("trip", tmp_path / "trip.json"), changed(travel, "Other.", middleware=[idle])
+    with pytest.raises(Regression):
+        check(reworded, path)
+    assert check(reworded, path, rebase=True).trust.faithful
+    with pytest.raises(Regression, match=r"(?s)does not keep the tool calls.*ParisParis"):
+        check(changed(travel, middleware=[doubling]), path, rebase=True)

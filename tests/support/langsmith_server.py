@@ -175,6 +175,8 @@ class LangSmith:
             case "POST", ["runs", "multipart"]:
                 events = [{k[len(e) :]: v for k, v in body.items() if k.startswith(e)} for e in ("post.", "patch.")]
                 return self._ingest(*(list(_gathered(event).values()) for event in events))
+            case "POST", ["api", "v2", "runs", "query"]:
+                return self._query(body)
             case "POST", ["feedback"]:
                 _require(_get(self.runs, body["run_id"])["session_id"] == body.get("session_id"), "session_id")
                 return _add(self.feedback, body)
@@ -201,6 +203,25 @@ class LangSmith:
                 self.runs = {key: run for key, run in self.runs.items() if run["session_id"] != id}
                 return self.sessions.pop(id)
         raise Refusal(400, "this server does not implement it")
+
+    def _query(self, body):
+        """Only the fields that were selected, a page at a time. Of filters it knows `metadata.key:"value"`."""
+        key, _, value = body.get("filter", "").removeprefix("metadata.").partition(":")
+        rows = [
+            run | {"metadata": run["extra"]["metadata"], "run_type": run["run_type"].upper()}
+            for run in self.runs.values()
+            if run["session_id"] in body["project_ids"]
+            and run["id"] in body.get("ids", [run["id"]])
+            and run["trace_id"] == body.get("trace_id", run["trace_id"])
+            and not (body.get("is_root") and run.get("parent_run_id"))
+            and (not key or run["extra"]["metadata"].get(key) == json.loads(value))
+        ]
+        for row in rows:
+            row["parent_run_ids"] = [part[22:] for part in row["dotted_order"].split(".")[:-1]]
+        start = int(body.get("cursor", 0))
+        end = start + min(body["page_size"], 5)
+        items = [{k: v for k, v in row.items() if k.upper() in body["selects"]} for row in rows[start:end]]
+        return {"items": items, "next_cursor": str(end) if end < len(rows) else None}
 
     def _ingest(self, posts, patches):
         if posts and not patches and all(run["id"] in self.runs for run in posts):

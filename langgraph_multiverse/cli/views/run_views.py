@@ -12,6 +12,7 @@ from langgraph_multiverse.cli.views.wording import local_time, spent, toned
 from langgraph_multiverse.listing import Result
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.diff import Diff
+from langgraph_multiverse.records.origin import in_short
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.render.digests import compact, gist, shorten
 from langgraph_multiverse.render.formats import count
@@ -31,6 +32,9 @@ def run(terminal: Terminal, found: Run, *, start: int = 0, full: bool = False) -
         [
             ("error", found.error and (found.error, "red")),
             ("replay of", found.base_thread_id),
+            ("rebase of", found.rebased_from),
+            ("imported from", found.imported_from),
+            ("differs", in_short(found.differences) if found.differences else None),
             ("branch", found.branch_id),
             ("started", local_time(found.steps[0].time)),
             ("size", ", ".join(sizes)),

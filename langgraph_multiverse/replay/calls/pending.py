@@ -73,9 +73,9 @@ class PendingCall:
         """The response as interventions change it. It is the same object if none does."""
         return response
 
-    def serve(self, recorded: TreeCall) -> Work[Any]:
+    def serve(self, recorded: TreeCall, *, with_inner: bool = True) -> Work[Any]:
         """The recorded outcome, in the form that this kind's caller expects."""
-        return self.running.serve(self.frame, recorded)
+        return self.running.serve(self.frame, recorded, with_inner=with_inner)
 
 
 @dataclass(kw_only=True)
@@ -107,8 +107,8 @@ class ModelCall(PendingCall):
             self.running.patched(self.frame)  # The error is the edit's doing.
             raise
 
-    def serve(self, recorded: TreeCall) -> Work[ChatResult]:
-        reply = yield from super().serve(recorded)
+    def serve(self, recorded: TreeCall, *, with_inner: bool = True) -> Work[ChatResult]:
+        reply = yield from super().serve(recorded, with_inner=with_inner)
         return _result(reply if isinstance(reply, list) else [reply])
 
 
@@ -182,8 +182,8 @@ class StoreCall(PendingCall):
     def edit(self, bindings: Bindings, response: Any) -> Any:
         return responses.hide_memories(self.replay.bindings, self.location, response)
 
-    def serve(self, recorded: TreeCall) -> Work[Any]:
-        found = yield from super().serve(recorded)
+    def serve(self, recorded: TreeCall, *, with_inner: bool = True) -> Work[Any]:
+        found = yield from super().serve(recorded, with_inner=with_inner)
         scores = (recorded.entry.extra or {}).get("scores")
         return [_scored(item, score) for item, score in zip(found, scores, strict=True)] if scores else found
 
