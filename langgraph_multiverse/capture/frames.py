@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
+from langsmith import get_current_run_tree
 
 from langgraph_multiverse.capture.injected import InjectedContainers
 from langgraph_multiverse.capture.redaction import Withheld
@@ -176,9 +177,18 @@ def new_token() -> bytes:
 def frame_under(parent_run_id: UUID | None) -> Frame | None:
     if parent_run_id is None:
         return current_frame()  # Code that passes callbacks of its own cuts the run off from its parent.
-    frame = FRAMES.get(parent_run_id)
+    frame = FRAMES.get(parent_run_id) or _frame_around_traced(parent_run_id)
     effect = EFFECT.get()
     return effect[1] if effect and effect[0] is frame else frame
+
+
+def _frame_around_traced(run_id: UUID) -> Frame | None:
+    """While LangSmith traces, a `@traceable` function is a parent that no callback has seen. Middleware is one."""
+    tree = get_current_run_tree()
+    if tree is None or tree.id != run_id:
+        return None
+    ancestors = (UUID(part.partition("Z")[2]) for part in reversed(tree.dotted_order.split(".")))
+    return next(filter(None, map(FRAMES.get, ancestors)), None)
 
 
 def current_frame() -> Frame | None:

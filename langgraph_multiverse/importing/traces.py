@@ -40,6 +40,9 @@ class Traces(Source):
             raise
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise UsageError(f"Cannot read {self._name} ({error!r:.200}). Export it again, with all fields.") from error
+        if history.graph.cache is not None:
+            summary = "A trace does not show what the node cache answered."
+            reader.notes.append(Difference(kind="lacking", summary=summary))
         values = _unwrapped(self._invocations[-1].outputs, "output")
         known = {k: v for k, v in values.items() if not k.startswith("__")} if isinstance(values, dict) else values
         return reader.writer.record(history, "langsmith", self._name, self._thread_id, known, reader.notes)

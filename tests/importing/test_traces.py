@@ -22,6 +22,7 @@ from tests.support.shapes import SHAPES, assert_reproduces, record_shape
 from tests.support.transcripts import DATA
 
 WHY_NOT = {
+    "cached_node": "node cache",
     "effects": "effect call",
     "many_turns_with_removals_and_settings": "today's run is failed",
     "paused_by_a_per_call_interrupt": "tool call get_fare",
