@@ -1,6 +1,11 @@
 import asyncio
+import json
+import tempfile
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.load import dumpd
@@ -9,6 +14,7 @@ from langgraph.graph import MessagesState
 from langgraph.store.memory import InMemoryStore
 
 from langgraph_multiverse import DivergenceError, Multiverse, MultiverseSaver, ReplayPolicy, UsageError
+from langgraph_multiverse.importing.files import read_items
 from tests.support.shapes import World, assert_reproduces
 from tests.support.transcripts import Player, conversations
 from tests.support.travel import Travel
@@ -118,8 +124,45 @@ def test_an_approval_is_not_guessed_but_can_be_given(native):
 
 
 @pytest.mark.parametrize(
-    ("given", "told"), [([], "nothing to import"), ([CHAT[0], {"a": 1}], "Item 1"), (3.5, "float")]
+    ("source", "told"), [([], "nothing to import"), ([CHAT[0], {"a": 1}], "Item 1"), (3.5, "float")]
 )
-def test_what_is_no_conversation_is_refused(given, told):
+def test_what_is_no_conversation_is_refused(source, told):
     with pytest.raises(UsageError, match=told):
-        Travel().mv.import_run(given)
+        Travel().mv.import_run(source)
+
+
+def test_anthropics_messages_give_the_same_calls():
+    used = {"type": "tool_use", "id": "a", "name": "get_fare", "input": {"city": "Paris"}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "480 USD"}
+    said = [("user", "Refund Paris"), ("assistant", [used]), ("user", [result]), ("assistant", "Done.")]
+    run = Travel().mv.import_run([{"role": role, "content": content} for role, content in said])
+    [fare] = (call for call in run.calls if call.kind == "tool")
+    assert (fare.request, fare.response, run.differences) == ({"city": "Paris"}, "480 USD", ())
+
+
+def test_an_import_that_was_cut_off_is_made_again():
+    world, interrupts = World(), [KeyboardInterrupt]
+    model = world.model()
+
+    def chat(state):
+        if len(state["messages"]) > 1 and interrupts:
+            raise interrupts.pop()
+        return {"messages": [model.invoke(state["messages"])]}
+
+    mv = Multiverse(world.chain(chat, state=MessagesState))
+    with pytest.raises(KeyboardInterrupt):
+        mv.import_run(CHAT, thread_id="t")
+    assert mv.run("t").incomplete
+    run = mv.import_run(CHAT, thread_id="t")
+    assert (len(run.calls), mv.run("t"), world.live) == (2, run, [])
+    assert_reproduces(mv.replay("t"), run)
+
+
+@given(st.lists(st.text(min_size=1), min_size=2, max_size=4), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_a_file_holds_the_same_items_as_an_array_or_as_lines(texts, encoding):
+    items = [{"role": "user", "content": text} for text in texts]
+    lines = "\r\n".join(json.dumps(item, ensure_ascii=False) for item in items)
+    with tempfile.TemporaryDirectory() as folder:
+        for text in (lines, json.dumps(items, indent=1)):
+            (path := Path(folder, "chat.json")).write_bytes(text.encode(encoding))
+            assert read_items(path) == items
