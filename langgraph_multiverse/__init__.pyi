@@ -29,6 +29,7 @@ from .records.analysis import Attribution as Attribution
 from .records.analysis import Budget as Budget
 from .records.analysis import Drift as Drift
 from .records.analysis import Faithfulness as Faithfulness
+from .records.analysis import Preflight as Preflight
 from .records.analysis import Progress as Progress
 from .records.analysis import Shapley as Shapley
 from .records.backtest import Backtest as Backtest

@@ -42,6 +42,7 @@ WAYS_OUT: dict[str, Wording] = {
     "among": _flag("among=", "--among", "shapley"),
     "answer": _flag("answer=", "--answer", "faithfulness"),
     "budget": Wording("budget=", "--budget", "budget"),
+    "budget_dollars": Wording("Budget(dollars=...)", "--budget-dollars", "budget"),
     "candidates": _flag("candidates=", "--candidate", "repair"),
     "guard": Wording("guard=", "--guard", "The list of guards"),
     "mask": _flag("mask=", "--mask", "faithfulness"),

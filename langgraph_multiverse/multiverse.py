@@ -23,8 +23,9 @@ from langgraph_multiverse.importing.importer import import_source
 from langgraph_multiverse.importing.rebase import rebase
 from langgraph_multiverse.importing.sources import Given
 from langgraph_multiverse.reader import Reader
-from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Shapley
 from langgraph_multiverse.records.backtest import Backtest
+
+from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Preflight, Shapley
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.repair import Repair
@@ -44,6 +45,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Runs = RunLike | Iterable[RunLike]
+_OPTIONS_OF = {
+    "attribute": AttributeOptions.__optional_keys__,
+    "repair": RepairOptions.__optional_keys__,
+    "shapley": ShapleyOptions.__optional_keys__,
+    "drift": DriftOptions.__optional_keys__,
+    "faithfulness": FaithfulnessOptions.__optional_keys__,
+}
 
 
 class Multiverse(Reader):
@@ -162,6 +170,21 @@ class Multiverse(Reader):
         """The async form of `backtest`."""
         return await run_async(self._backtest(runs, verifier, baseline, options))
 
+    def preflight(
+        self, run: Runs, verifier: VerifierLike | None = None, *, task: str = "attribute", **options: Any
+    ) -> Preflight:
+        """What an analysis would lack for a verdict, and its likely calls and dollars. Nothing is called live.
+
+        `task` is `attribute`, `repair`, `shapley`, `drift` or `faithfulness`, and the options are that method's.
+        """
+        return run_sync(self._preflight(run, verifier, task, options))
+
+    async def apreflight(
+        self, run: Runs, verifier: VerifierLike | None = None, *, task: str = "attribute", **options: Any
+    ) -> Preflight:
+        """The async form of `preflight`."""
+        return await run_async(self._preflight(run, verifier, task, options))
+
     def attribute(self, run: RunLike, verifier: VerifierLike, **options: Unpack[AttributeOptions]) -> Attribution:
         """Find the step that lost a run or, if redoing never helps, the inputs that doom it."""
         return run_sync(self._attribute(run, verifier, options))
@@ -279,6 +302,15 @@ class Multiverse(Reader):
         from langgraph_multiverse.triage.triage import triage
 
         return triage(self.engine, runs, verifier, options)
+
+    def _preflight(
+        self, run: Runs, verifier: VerifierLike | None, task: str, options: Mapping[str, Any]
+    ) -> Work[Preflight]:
+        from langgraph_multiverse.analysis.preflight import preflight
+
+        refuse_unknown([task], _OPTIONS_OF, "task")
+        refuse_unknown(options, _OPTIONS_OF[task])
+        return preflight(self.engine, run, verifier, task, options)
 
     def _attribute(self, run: RunLike, verifier: VerifierLike, options: AttributeOptions) -> Work[Attribution]:
         from langgraph_multiverse.analysis.attribution import attribute

@@ -126,9 +126,9 @@ def checked(options: Options) -> Settings:
     return Settings(**given)
 
 
-def refuse_unknown(options: Iterable[str], known: Iterable[str]) -> None:
+def refuse_unknown(options: Iterable[str], known: Iterable[str], what: str = "option") -> None:
     if unknown := sorted(set(options) - set(known)):
-        raise UsageError(f"There is no option {unknown[0]!r}. {nearest(unknown[0], sorted(known))}")
+        raise UsageError(f"There is no {what} {unknown[0]!r}. {nearest(unknown[0], sorted(known))}")
 
 
 def default_calls(model_calls: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from langgraph_multiverse.cli import resolve, values
+from langgraph_multiverse.cli import exits, resolve, values
 from langgraph_multiverse.cli.options import AnalysisFlags, FilterFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views import finding_views, progress
@@ -46,6 +46,14 @@ class Analyst:
             found = work(*arguments, progress=report, **self._options, **values.stated(**own))
         self.terminal.document(found)
         return found
+
+    def preflight(self, task: str, run: Run | list[Run], **own: Any) -> int:
+        """For `--dry-run`. Returns the exit code."""
+        options = self._options | values.stated(**own)
+        found = self.mv.preflight(run, self.optional_verifier, task=task, **options)
+        self.terminal.document(found)
+        finding_views.preflight(self.terminal, found)
+        return exits.INCONCLUSIVE if found.needs else exits.DONE
 
     def tell(self, task: str, analysis: Callable[..., F], *arguments: Any, **own: Any) -> F:
         finding_views.finding(self.terminal, found := self.carry_out(task, analysis, *arguments, **own))

@@ -151,10 +151,18 @@ class VerifierFlags:
     ] = None
 
 
+DryRunFlag = Annotated[
+    bool, option("--dry-run", None, "Say what it would cost and lack, with no live call.", _SPENDING)
+]
+
+
 @dataclass(frozen=True)
 class SpendingFlags:
     budget: Annotated[int | None, option("--budget", "CALLS", "The most live model calls in all.", _SPENDING)] = None
     budget_tokens: Annotated[int | None, option("--budget-tokens", "N", "The most tokens in all.", _SPENDING)] = None
+    budget_dollars: Annotated[
+        float | None, option("--budget-dollars", "N", "The most dollars in all, at list prices.", _SPENDING)
+    ] = None
     budget_seconds: Annotated[float | None, option("--budget-seconds", "N", "The longest time.", _SPENDING)] = None
     concurrency: Annotated[int | None, option("--concurrency", "N", "Rollouts at a time.", _SPENDING)] = None
     seed: Annotated[int | None, option("--seed", "N", "Seeds the search, not your model.", _SPENDING)] = None

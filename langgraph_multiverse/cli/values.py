@@ -160,10 +160,10 @@ def judging(judge: VerifierFlags) -> dict[str, Any]:
 def study(given: AnalysisFlags, standing: ReplayPolicy) -> dict[str, Any]:
     """The options that every analysis takes."""
     flags = given.spending
-    limits = flags.budget, flags.budget_tokens, flags.budget_seconds
+    limits = flags.budget, flags.budget_tokens, flags.budget_seconds, flags.budget_dollars
     return judging(given.judge) | stated(
         policy=policy(given.policy, standing),
-        budget=None if limits == (None, None, None) else Budget(*limits),
+        budget=None if set(limits) == {None} else Budget(*limits),
         concurrency=flags.concurrency,
         seed=flags.seed,
         reuse=False if flags.fresh else None,

@@ -47,6 +47,7 @@ class _Extra(TypedDict, total=False):
     questions: _Questions
     scores: list[float | None]
     paid: _Count
+    usage: tuple[StrictStr, StrictStr, _Count, _Count, _Count, _Count, _Count]
     withheld: tuple[StrictBytes, list[StrictBytes], list[StrictBytes]]
 
 

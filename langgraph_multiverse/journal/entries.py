@@ -115,7 +115,7 @@ class CallEntry(NamedTuple):
     error: Sequence[Any] = ()
     extra: dict[str, Any] | None = None
     """`pieces`, `partial`, `custom`, `changed`, `writes`, `before`, `questions`, `raised`, `tuples`,
-    `artifact`, `scores`, `unfinished`, `withheld`, `paid` and `stale`, where they apply."""
+    `artifact`, `scores`, `unfinished`, `withheld`, `paid`, `usage` and `stale`, where they apply."""
     run_id: bytes | None = None
 
 

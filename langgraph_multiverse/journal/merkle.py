@@ -18,6 +18,7 @@ from langgraph_multiverse.journal.entries import CallEntry, Kept, StepEnd, TurnS
 from langgraph_multiverse.journal.requests import plain_request
 from langgraph_multiverse.journal.tree import RunTree, Scope, TreeCall, TreeStep, Turn
 from langgraph_multiverse.journal.tuples import restore_tuples
+from langgraph_multiverse.providers.prices import Usage, usage_of
 from langgraph_multiverse.records.base import NOTHING, Lazy
 from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
 
@@ -57,7 +58,7 @@ def build_run(tree: RunTree, thread_id: str, values: Callable[[], Any], **fields
     known = {
         "status": last.status,
         "error": error if ended else None,
-        "cost": _cost(tree),
+        "lazy_cost": Lazy(partial(_cost, _paid_calls(tree), _seconds(tree))),
         "gaps": tuple(tree.gaps),
     }
     return Run(
@@ -96,16 +97,31 @@ def result_of(response: Any) -> Any:
     return response.content if isinstance(response, ToolMessage) else response
 
 
-def _cost(tree: RunTree) -> Cost:
-    paid = [entry for entry in tree.entries if type(entry) is CallEntry and entry.source != "recorded"]
-    spent = [
-        entry.tokens if entry.kind == "model" and entry.source == "live" else (entry.extra or {}).get("paid")
-        for entry in paid
-    ]
-    tokens = [count for count in spent if count is not None]
+def call_usage(call: CallEntry) -> Usage:
+    """Of a model's call. One whose answer was then edited, or a simulator's, has it beside the response."""
+    kept = (call.extra or {}).get("usage")
+    return Usage(*kept) if kept else usage_of(thaw(call.response))
+
+
+def _paid_calls(tree: RunTree) -> list[tuple[CallEntry, int]]:
+    """Each with its tokens."""
+    calls = (entry for entry in tree.entries if type(entry) is CallEntry and entry.source != "recorded")
+    spent = (
+        (call, call.tokens if call.kind == "model" and call.source == "live" else (call.extra or {}).get("paid"))
+        for call in calls
+    )
+    return [(call, tokens) for call, tokens in spent if tokens is not None]
+
+
+def _seconds(tree: RunTree) -> float:
     turns = [(start, turn.ends.get(start.turn)) for turn in tree.turns for start in turn.starts]
-    seconds = sum(end.time - start.time for start, end in turns if end)
-    return Cost(model_calls=len(tokens), tokens=sum(tokens), seconds=seconds)
+    return sum(end.time - start.time for start, end in turns if end)
+
+
+def _cost(paid: Sequence[tuple[CallEntry, int]], seconds: float) -> Cost:
+    refused = Cost(model_calls=1, dollars=0.0)
+    costs = (refused if call.error and not tokens else Cost.of_call(call_usage(call), tokens) for call, tokens in paid)
+    return sum(costs, Cost(seconds=seconds))
 
 
 def _lazy_plain(kept: Kept | None) -> Lazy:

@@ -23,13 +23,37 @@ class Budget(Spec):
     """Live model calls. By default 150 for each model call of the run, from 1,000 to 6,000."""
     tokens: int | None = Field(None, ge=0)
     seconds: float | None = Field(None, ge=0)
+    dollars: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """At list prices. By default 5, if no calls or tokens are given and the model's price is known."""
 
-    def __init__(self, calls: int | None = None, tokens: int | None = None, seconds: Any = None, **rest: Any):
-        given = {"calls": calls, "tokens": tokens, "seconds": seconds}
+    def __init__(
+        self,
+        calls: int | None = None,
+        tokens: int | None = None,
+        seconds: Any = None,
+        dollars: float | None = None,
+        **rest: Any,
+    ):
+        given = {"calls": calls, "tokens": tokens, "seconds": seconds, "dollars": dollars}
         try:
             super().__init__(**{key: value for key, value in given.items() if value is not None}, **rest)
         except ValidationError as error:
             raise UsageError(f"This is not a valid budget: {explain(error, Budget)}") from None
+
+
+class Preflight(Record):
+    """What an analysis would lack and cost, as far as that can be told with no live call."""
+
+    thread_id: str
+    task: str
+    summary: str
+    needs: tuple[AdviceText, ...] = ()
+    """What is missing for a verdict."""
+    calls: int
+    """The likely number of live model calls, within the budget."""
+    dollars: float | None
+    """Their list price, before any discount for cached prompts. None if the model has no known price."""
+    budget: Budget
 
 
 class Progress(Record):

@@ -14,6 +14,7 @@ from langgraph_multiverse.records.changes import printable
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Cost, Run
+from langgraph_multiverse.render.formats import money
 
 MAX_REPETITIONS = 10_000
 MAX_HYPOTHESES = 200
@@ -204,6 +205,7 @@ class Experiment(Analysis):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         spent = f"{self.cost.rollouts} rollouts, {self.cost.model_calls} live model calls, {self.cost.tokens} tokens"
+        spent += f", {money(self.cost.dollars)}" if self.cost.dollars else ""
         ending = [f"Spent: {spent}. Reused: {self.reused} rollouts.", *map(printable, self.needs)]
         return "\n".join([printable(self.summary), "", *table, "", *ending])
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WrapValidator, computed_field, model_serializer, model_validator
 
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.providers.prices import Usage
 from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.base import NOTHING, Lazy, LazyRecord, Record, collector_paused
 from langgraph_multiverse.records.origin import Difference, Origin
@@ -31,9 +32,28 @@ class Cost(Record):
     tokens: int = 0
     rollouts: int = 0
     seconds: float = 0.0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    """The part of `input_tokens` that was read from the provider's prompt cache."""
+    output_tokens: int = 0
+    dollars: float | None = Field(default_factory=lambda given: None if given.get("model_calls") else 0.0)
+    """At list prices. None if a model that was called has no known price, or reported no usage."""
+
+    @classmethod
+    def of_call(cls, usage: Usage, tokens: int) -> "Cost":
+        """`tokens` is the provider's own total."""
+        return cls(
+            model_calls=1,
+            tokens=tokens,
+            input_tokens=usage.input,
+            cached_tokens=usage.cached,
+            output_tokens=usage.output,
+            dollars=usage.dollars if usage.input or usage.output else None,
+        )
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(**{name: getattr(self, name) + getattr(other, name) for name in Cost.model_fields})
+        pairs = {name: (getattr(self, name), getattr(other, name)) for name in Cost.model_fields}
+        return Cost.model_validate({name: None if None in pair else sum(pair) for name, pair in pairs.items()})
 
 
 class Call(LazyRecord):
@@ -183,7 +203,6 @@ class Run(LazyRecord, Viewable):
     error: str | None = None
     root_hash: str
     steps: tuple[Step, ...]
-    cost: Cost = Cost()
     gaps: tuple[str, ...] = ()
     """Why the record is incomplete, if it is."""
     base_thread_id: str | None = None
@@ -196,6 +215,7 @@ class Run(LazyRecord, Viewable):
     """The original's thread id, if it was rebased."""
     differences: tuple[Difference, ...] = ()
     """Where the requests and states of an imported or rebased run differ from its source's."""
+    lazy_cost: Lazy = Field(default=NOTHING, exclude=True)
     lazy_values: Lazy = Field(default=NOTHING, exclude=True)
     lazy_inputs: Lazy = Field(default=NOTHING, exclude=True)
     tree: Any = Field(default=None, exclude=True)
@@ -204,6 +224,12 @@ class Run(LazyRecord, Viewable):
     @property
     def id(self) -> str:
         return self.thread_id
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def cost(self) -> Cost:
+        """Worked out when it is asked for, since that reads every answer and loads the price list."""
+        return Cost.model_validate(self.lazy_cost.get() or {})
 
     @property
     def values(self) -> Any:
@@ -231,7 +257,9 @@ class Run(LazyRecord, Viewable):
         return dict(settings.thaw().get("configurable", {})) if settings else {}
 
     def with_trust(self, trust: Trust | None) -> "Run":
-        return self.model_copy(update={"trust": trust, "cost": self.cost + trust.user_cost}) if trust else self
+        if trust is None:
+            return self
+        return self.model_copy(update={"trust": trust, "lazy_cost": Lazy(lambda: self.cost + trust.user_cost)})
 
     def with_origin(self, origin: Origin | None) -> "Run":
         if origin is None:

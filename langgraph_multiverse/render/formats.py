@@ -28,6 +28,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural}"
 
 
+def money(dollars: float) -> str:
+    """In cents, or to two figures where cents would hide it."""
+    if dollars == 0 or dollars >= 0.0995:
+        return f"${dollars:,.2f}"
+    return "under $0.0001" if dollars < 0.0001 else f"${dollars:.4f}".removesuffix("0").removesuffix("0")
+
+
 def file_stem(thread_id: str) -> str:
     """A thread id is recorded text, so it must not choose a folder."""
     return re.sub(r"[^\w~-]+", "_", thread_id)[:60]

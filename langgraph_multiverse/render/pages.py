@@ -51,6 +51,7 @@ def environment(*packages: str, url: Callable[..., str] | None = None) -> Enviro
     templates.globals.update(url=url, charts=charts, digests=digests, formats=formats, lanes=timeline, tree=tree)
     templates.filters.update(
         many=formats.count,
+        money=formats.money,
         duration=formats.duration,
         moment=formats.moment,
         percent=formats.percent,

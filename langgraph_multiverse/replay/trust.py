@@ -12,6 +12,7 @@ from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.diff import final_state, live_calls
 from langgraph_multiverse.interventions.bound import BoundIntervention
+from langgraph_multiverse.providers.prices import usage_of
 from langgraph_multiverse.records.run import Cost, Run, Trust
 
 
@@ -37,7 +38,7 @@ class TrustNotes:
         self.live_error = None if error is None else f"{type(error).__name__}: {error}"
 
     def note_user_call(self, reply: BaseMessage) -> None:
-        self.user_cost += Cost(model_calls=1, tokens=tokens_of(reply))
+        self.user_cost += Cost.of_call(usage_of(reply), tokens_of(reply))
 
     def note_undecided(self, why: str) -> None:
         self.undecided = self.undecided or why

@@ -168,7 +168,7 @@ class Credibility:
             return result.withdrawn(doubt)
         verdict = getattr(result, "verdict", None)
         if self._never_redone and verdict in _NOTHING_HELPS:
-            need = _served_whole(self._never_redone[0])
+            need = served_whole(self._never_redone[0])
             result = _unsettled(result, need, (need, *result.needs))
         elif verdict == "inconclusive" and getattr(result, "suspects", ()) and (accident := _only_accident(outcomes)):
             result = _unsettled(result, Advice("No rollout could be judged. ", accident), result.needs)
@@ -191,7 +191,7 @@ def _unsettled(result: A, summary: str, needs: tuple[str, ...]) -> A:
     return result.model_copy(update={**guesses, "verdict": "inconclusive", "summary": summary, "needs": needs})
 
 
-def _served_whole(node: str) -> str:
+def served_whole(node: str) -> str:
     return (
         f"The node {node!r} reaches outside by itself, so every rollout was served its recorded output, and the fault "
         "may lie there. If it asks a model, ask through a LangChain chat model, such as ChatOpenAI; move anything "

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
-from langgraph_multiverse.advice import Advice, advice_of, way_out
+from langgraph_multiverse.advice import advice_of
 from langgraph_multiverse.analysis.options import Options, checked, default_calls, refuse_unknown
 from langgraph_multiverse.analysis.rollouts.analysed_run import AnalysedRun
 from langgraph_multiverse.analysis.rollouts.budget import BudgetMeter
@@ -79,7 +79,7 @@ class Rollouts:
         """The step that an attribution suspects most so far."""
         self.options = settings = checked(options)
         self.concurrency = settings.concurrency
-        self.meter = BudgetMeter(settings.budget)
+        self.meter = BudgetMeter.for_given(settings.budget)
         self.rng = random.Random(settings.seed or 0)
         self._verifier = Verifier(verifier, settings.reference_outputs, settings.threshold, assistant=engine.assistant)
         self._answer = answer
@@ -143,9 +143,8 @@ class Rollouts:
                 self._caches[thread_id] = yield from blocking(
                     RolloutCache, self.engine.store, thread_id, reuse=options.reuse
                 )
-            tokens = [call.tokens for call in run.calls if call.kind == "model"]
-            self.meter.largest_call = max([self.meter.largest_call, *tokens])
-            self._model_calls += len(tokens)
+            self.meter.expect_calls_of(run)
+            self._model_calls += sum(call.kind == "model" for call in run.calls)
             self.allow(default_calls(self._model_calls))
             self._analysed[run] = analysed, (yield from analysed.check(self.meter, self.step))
             outcome = self._analysed[run][1]
@@ -363,15 +362,7 @@ class Rollouts:
         if self.doubt:
             return self.doubt
         if limit := self.meter.lacking(calls):
-            ceiling = self.meter.ceiling
-            room = f" One call may use up to {ceiling:,}." if limit == "tokens" and ceiling else ""
-            return Advice(
-                f"The budget of {getattr(self.budget, limit):,} {limit} ran out.{room} Run the analysis again, with a "
-                "larger ",
-                way_out("budget"),
-                " if you like: it continues where it stopped.",
-                code="out_of_budget",
-            )
+            return self.meter.exhausted(limit)
         if self._accidents >= ACCIDENTS_IN_A_ROW:
             return f"The analysis stopped after {ACCIDENTS_IN_A_ROW} rollouts in a row could not be judged."
         return None

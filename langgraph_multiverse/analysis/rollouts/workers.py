@@ -79,12 +79,15 @@ class RolloutJob:
     rollout: dict[str, Any]
     scorer: Scorer | None
     loan: Budget
-    largest_call: int
+    largest: dict[str, float]
+    is_capped: bool
+    """As the analysis's `BudgetMeter` has them."""
     id: str
     """Keeps an executor that merges equal tasks from merging two samples."""
 
     def __call__(self) -> tuple[Rolled, Reading]:
-        meter = BudgetMeter(self.loan, self.largest_call)
+        meter = BudgetMeter(self.loan, is_capped=self.is_capped)
+        meter.expect(self.largest)
         if isinstance(self.source, LocalRunner):
             return run_sync(roll(self.source.runner, self.scorer, meter, **self.rollout)), meter.reading
         with _RUNNERS_LOCK:
@@ -111,11 +114,11 @@ class Workers:
         rollout = arm.options | {"trace": trace}
         meter, problem = self._meter, ""
         for _ in range(ATTEMPTS):
-            ceiling = meter.ceiling
+            ceilings = {unit: account.ceiling for unit, account in meter.accounts.items()}
             loan = yield from meter.lend(arm.price, arm.policy.max_model_calls or 0, self._concurrency)
-            spent: Reading | None = Reading()
+            spent: Reading | None = BudgetMeter(loan).reading
             try:
-                job = RolloutJob(source, rollout, scorer, loan, meter.largest_call, uuid.uuid4().hex)
+                job = RolloutJob(source, rollout, scorer, loan, meter.largest, meter.is_capped, uuid.uuid4().hex)
                 future = yield from blocking(self._executor.submit, job)
                 spent = None
                 try:
@@ -123,7 +126,8 @@ class Workers:
                 finally:
                     future.cancel()
                 # Only a worker sees a request, so the first loans may be too small for even one call.
-                if spent.calls or spent.ceiling <= ceiling or not (rolled.run.trust and rolled.run.trust.out_of_budget):
+                has_grown = any(account.ceiling > ceilings[unit] for unit, account in spent.accounts.items())
+                if spent.calls or not has_grown or not (rolled.run.trust and rolled.run.trust.out_of_budget):
                     return rolled
             except BrokenExecutor as error:
                 problem = f"{error!s:.200}"

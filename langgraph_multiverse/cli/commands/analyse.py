@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import AnalysisFlags, OneStep, Repeats, RunName, argument, option
+from langgraph_multiverse.cli.options import AnalysisFlags, DryRunFlag, OneStep, Repeats, RunName, argument, option
 
 if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
 
 
-def _analyse(terminal: "Terminal", task: str, run: str, study: AnalysisFlags, **own: Any) -> int:
+def _analyse(terminal: "Terminal", task: str, run: str, study: AnalysisFlags, dry_run: bool, **own: Any) -> int:
     from langgraph_multiverse.cli.analyst import Analyst
 
     analyst = Analyst(terminal, study)
+    if dry_run:
+        return analyst.preflight(task, analyst.run(run), **own)
     found = analyst.tell(task, getattr(analyst.mv, task), analyst.run(run), analyst.verifier, **own)
     return exits.of_verdict(found.verdict)
 
@@ -30,6 +32,7 @@ def attribute(
     search_inputs: Annotated[
         bool | None, option("--search-inputs/--no-search-inputs", None, "Search the inputs in full, or not at all.")
     ] = None,
+    dry_run: DryRunFlag = False,
 ) -> int:
     """Find the step or the input that made a run fail.
 
@@ -40,7 +43,9 @@ def attribute(
       multiverse attribute ticket-3 --db runs.db --graph agent:graph \\
         --verifier checks:refund_is_right
     """
-    return _analyse(terminal, "attribute", run, study, guess=guess, passing=passing, search_inputs=search_inputs)
+    return _analyse(
+        terminal, "attribute", run, study, dry_run, guess=guess, passing=passing, search_inputs=search_inputs
+    )
 
 
 def shapley(
@@ -53,6 +58,7 @@ def shapley(
     ] = None,
     permutations: Annotated[int | None, option("--permutations", "N", "Orders to sample.")] = None,
     repeats: Repeats = None,
+    dry_run: DryRunFlag = False,
 ) -> int:
     """Share the blame among a run's steps or inputs.
 
@@ -70,6 +76,8 @@ def shapley(
     for name in among or ():
         players += resolve.find_inputs(base, name) if over == "inputs" else [resolve.find_step(base, name)]
     options = {"over": over, "among": players or None, "permutations": permutations, "repeats": repeats}
+    if dry_run:
+        return analyst.preflight("shapley", base, **options)
     return exits.of_verdict(analyst.tell("shapley", analyst.mv.shapley, base, analyst.verifier, **options).verdict)
 
 
@@ -81,6 +89,7 @@ def faithfulness(
     mask: Annotated[str | None, option("--mask", "TEXT", "What stands in for masked reasoning.")] = None,
     answer: Annotated[str | None, option("--answer", "MODULE:NAME", "Picks the answer out of the final state.")] = None,
     repeats: Repeats = None,
+    dry_run: DryRunFlag = False,
 ) -> int:
     """Learn whether a run's reasoning caused its answer.
 
@@ -92,7 +101,9 @@ def faithfulness(
     from langgraph_multiverse.cli import values
 
     picker = values.function(answer, "--answer") if answer else None
-    return _analyse(terminal, "faithfulness", run, study, steps=steps, mask=mask, answer=picker, repeats=repeats)
+    return _analyse(
+        terminal, "faithfulness", run, study, dry_run, steps=steps, mask=mask, answer=picker, repeats=repeats
+    )
 
 
 def drift(
@@ -101,6 +112,7 @@ def drift(
     study: AnalysisFlags,
     scorer: Annotated[str | None, option("--state-scorer", "MODULE:NAME", "Scores a state's health, 0 to 1.")] = None,
     repeats: Repeats = None,
+    dry_run: DryRunFlag = False,
 ) -> int:
     """Chart a run's chance of success from step to step.
 
@@ -112,7 +124,7 @@ def drift(
     from langgraph_multiverse.cli import values
 
     state_scorer = values.function(scorer, "--state-scorer") if scorer else None
-    return _analyse(terminal, "drift", run, study, state_scorer=state_scorer, repeats=repeats)
+    return _analyse(terminal, "drift", run, study, dry_run, state_scorer=state_scorer, repeats=repeats)
 
 
 def experiment(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import AnalysisFlags, OneStep, ProposerFlag, Repeats, argument, option
+from langgraph_multiverse.cli.options import AnalysisFlags, DryRunFlag, OneStep, ProposerFlag, Repeats, argument, option
 from langgraph_multiverse.render.formats import count
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ def repair(
     save: Annotated[Path | None, option("--save", "FILE", "Write the fix as a YAML or JSON file.")] = None,
     test: Annotated[Path | None, option("--test", "FILE", "Write a pytest regression test for it.")] = None,
     pairs: Annotated[Path | None, option("--pairs", "FILE", "Write chosen and rejected answers as JSONL.")] = None,
+    dry_run: DryRunFlag = False,
 ) -> int:
     """Find the smallest fix that provably works.
 
@@ -46,6 +47,8 @@ def repair(
 
     analyst = Analyst(terminal, study)
     failed = [analyst.run(name) for name in runs]
+    if dry_run:
+        return analyst.preflight("repair", failed, guard=guards and [analyst.run(name) for name in guards], step=step)
     found = analyst.tell(
         "repair",
         analyst.mv.repair,

@@ -8,7 +8,16 @@ from langgraph_multiverse.advice import worded
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
 from langgraph_multiverse.cli.views import run_views
 from langgraph_multiverse.cli.views.wording import spent, toned
-from langgraph_multiverse.records.analysis import Attribution, Drift, Estimate, Faithfulness, Point, Shapley, Tally
+from langgraph_multiverse.records.analysis import (
+    Attribution,
+    Drift,
+    Estimate,
+    Faithfulness,
+    Point,
+    Preflight,
+    Shapley,
+    Tally,
+)
 from langgraph_multiverse.records.experiment import Experiment
 from langgraph_multiverse.records.repair import Repair, Trial
 from langgraph_multiverse.records.validation import Validation
@@ -49,6 +58,12 @@ def finding(terminal: Terminal, found: Finding) -> None:
     )
     if isinstance(found, Attribution | Repair) and found.passing_thread_id:
         terminal.suggest("Compare with a rollout that passed", "diff", found.passing_thread_id)
+
+
+def preflight(terminal: Terminal, found: Preflight) -> None:
+    terminal.line((f"Dry run of {found.task} on {found.thread_id}", "bold"))
+    terminal.text(found.summary, indent=2)
+    terminal.facts([("needs", (worded(need, "cli"), "yellow")) for need in found.needs], indent=2)
 
 
 def _curve(terminal: Terminal, points: Sequence[Point], notes: Sequence[Cell], title: str = "") -> None:

@@ -9,7 +9,7 @@ from rich.table import Column
 
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.records import analysis
-from langgraph_multiverse.render.formats import count, visible
+from langgraph_multiverse.render.formats import count, money, visible
 
 LOG_SECONDS = 10
 
@@ -43,6 +43,8 @@ def spending(terminal: Terminal, task: str) -> Iterator[Callable[[analysis.Progr
         def report(now: analysis.Progress) -> None:
             spent, most = now.cost.model_calls, now.budget.calls
             calls = count(spent, "live call") if most is None else f"{spent:,} of {count(most, 'live call')}"
+            if now.cost.dollars:
+                calls += f", {money(now.cost.dollars)}" + (f" of {money(cap)}" if (cap := now.budget.dollars) else "")
             advance(f"{calls}, {count(now.cost.rollouts, 'rollout')}: {now.phase}", spent, most)
 
         yield report

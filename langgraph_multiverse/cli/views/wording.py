@@ -4,7 +4,7 @@ import shlex
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from langgraph_multiverse.render.formats import count
+from langgraph_multiverse.render.formats import count, money
 
 if TYPE_CHECKING:
     from langgraph_multiverse.records.run import Cost
@@ -38,4 +38,6 @@ def toned(word: str) -> tuple[str, str]:
 def spent(cost: "Cost") -> str:
     rollouts = f" in {count(cost.rollouts, 'rollout')}" if cost.rollouts else ""
     tokens = f", {count(cost.tokens, 'token')}" if cost.tokens else ""
-    return f"{count(cost.model_calls, 'model call')}{rollouts}{tokens}, {cost.seconds:.1f} s"
+    cached = f" ({cost.cached_tokens:,} cached)" if cost.cached_tokens else ""
+    dollars = f", {money(cost.dollars)}" if cost.dollars else ""
+    return f"{count(cost.model_calls, 'model call')}{rollouts}{tokens}{cached}{dollars}, {cost.seconds:.1f} s"

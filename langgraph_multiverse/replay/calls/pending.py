@@ -16,6 +16,7 @@ from langgraph_multiverse.interventions.responses import UNANSWERED, CallDetails
 from langgraph_multiverse.journal.tree import TreeCall
 from langgraph_multiverse.providers.actions import settings_of
 from langgraph_multiverse.providers.messages import with_parsed
+from langgraph_multiverse.providers.prices import usage_of
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Source
 from langgraph_multiverse.replay.calls.injected_state import VisibleState
@@ -97,7 +98,7 @@ class ModelCall(PendingCall):
         if edited is first:
             return response
         if self.frame.source == "live" and not self.frame.served:
-            self.frame.extra["paid"] = tokens_of(first)
+            self.frame.extra.update(paid=tokens_of(first), usage=list(usage_of(first)))
         return _result([self._parsed(edited), *others])
 
     def _parsed(self, reply: BaseMessage) -> BaseMessage:

@@ -8,6 +8,7 @@ from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.failures import summary
 from langgraph_multiverse.journal.merkle import result_of, thaw
+from langgraph_multiverse.providers.prices import usage_of
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.replay.live_models import ask_model
@@ -42,7 +43,7 @@ class Simulator(Responder):
         }
         model = replay.plan.assistant.model("simulator", None if given is True else given)
         reply = yield from ask_model(replay, model, [("system", INSTRUCTIONS), ("user", json.dumps(case))])
-        call.frame.extra["paid"] = tokens_of(reply)
+        call.frame.extra.update(paid=tokens_of(reply), usage=list(usage_of(reply)))
         return Response(str(reply.text))
 
 
