@@ -23,9 +23,8 @@ from langgraph_multiverse.importing.importer import import_source
 from langgraph_multiverse.importing.rebase import rebase
 from langgraph_multiverse.importing.sources import Given
 from langgraph_multiverse.reader import Reader
-from langgraph_multiverse.records.backtest import Backtest
-
 from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Preflight, Shapley
+from langgraph_multiverse.records.backtest import Backtest
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.repair import Repair

@@ -55,8 +55,9 @@ def backtest(
     judge = verifier and Verifier(verifier, settings.reference_outputs, settings.threshold, assistant=engine.assistant)
     if judge:
         judge.require_sandbox(own["policy"])
-    budget = settings.budget.model_copy(update={"calls": DEFAULT_CALLS} if settings.budget.calls is None else {})
-    sampler = Sampler(settings, BudgetMeter(budget), judge.role if judge else "verifier")
+    sampler = Sampler(
+        settings, BudgetMeter.for_given(settings.budget, DEFAULT_CALLS), judge.role if judge else "verifier"
+    )
     with MultiverseSaver(":memory:", serde=engine.saver.serde) as scratch:
         today = Version(engine.graph, own, scratch)
         graph, factory = (baseline.graph, baseline.factory) if isinstance(baseline, Engine) else (baseline, None)

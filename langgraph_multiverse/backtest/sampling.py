@@ -17,6 +17,7 @@ from langgraph_multiverse.backtest.versions import Version
 from langgraph_multiverse.errors import SandboxError
 from langgraph_multiverse.records.analysis import Progress
 from langgraph_multiverse.records.run import Cost
+from langgraph_multiverse.render.formats import money
 from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.sandbox import SetUpError
 from langgraph_multiverse.sync_async import Work
@@ -25,6 +26,12 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 OUT_OF_BUDGET = Advice("The budget ran out. Raise ", way_out("budget"), ", or allow a wider ", way_out("margin"), ".")
+
+
+def _out_of_dollars(meter: BudgetMeter) -> Advice:
+    if meter.unpriced and not meter.is_capped:
+        return meter.exhausted("dollars")
+    return Advice(f"The budget of {money(meter.budget.dollars or 0)} ran out. Raise ", way_out("budget_dollars"), ".")
 
 
 class Sampler:
@@ -47,8 +54,8 @@ class Sampler:
             yield from self._rng.sample(items, len(items))
 
     def can_pay(self, calls: int) -> bool:
-        if self.meter.lacking(calls):
-            self.needs[OUT_OF_BUDGET] += 1
+        if limit := self.meter.lacking(calls):
+            self.needs[_out_of_dollars(self.meter) if limit == "dollars" else OUT_OF_BUDGET] += 1
             return False
         return not self.credibility.doubt
 

@@ -46,9 +46,7 @@ class _Triage:
     def __init__(self, engine: Engine, runs: list[RunLike], verifier: VerifierLike | None, options: Options) -> None:
         self._engine, self._runs, self._options = engine, runs, checked(options)
         budget, reference, threshold = self._options.budget, self._options.reference_outputs, self._options.threshold
-        calls = min(2 * len(runs), MOST_CALLS) if budget.calls is None else budget.calls
-        self._meter = BudgetMeter.for_given(budget)
-        self._meter.budget = budget.model_copy(update={"calls": calls})
+        self._meter = BudgetMeter.for_given(budget, min(2 * len(runs), MOST_CALLS))
         self._verifier = Verifier(verifier, reference, threshold, assistant=engine.assistant) if verifier else None
         self._verifier_id = fingerprint(self._verifier and self._verifier.function, reference)
         self._needs: Counter[str] = Counter()

@@ -179,3 +179,11 @@ def test_a_mistake_in_an_experiment_is_told_with_its_line(analyse):
     done = analyse("experiment", "spec.yaml")
     assert done.code == 2
     assert "spec.yaml:5" in done.err
+
+
+@pytest.mark.parametrize("command", ["attribute", "shapley", "drift", "faithfulness", "repair"])
+def test_a_dry_run_says_what_it_would_take_and_stores_nothing(analyse, command):
+    found = analyse(command, "ticket-3", "--dry-run", "--json").json
+    assert found["task"] == command and found["calls"] > 0 and "verdict" not in found
+    done = analyse(command, "ticket-3", "--dry-run", "--verifier", "It refunds rightly.")
+    assert done.code == 3 and "--assistant" in done.out and "live calls" in done.out

@@ -87,9 +87,11 @@ class BudgetMeter:
         self._lock = threading.Lock()
 
     @classmethod
-    def for_given(cls, budget: Budget) -> "BudgetMeter":
+    def for_given(cls, budget: Budget, default_calls: int | None = None) -> "BudgetMeter":
         """For the caller's budget, which is capped in dollars unless it says how much may be spent."""
-        return cls(budget, is_capped=(budget.calls, budget.tokens, budget.dollars) == (None, None, None))
+        is_capped = (budget.calls, budget.tokens, budget.dollars) == (None, None, None)
+        calls = default_calls if budget.calls is None else budget.calls
+        return cls(budget.model_copy(update={"calls": calls}), is_capped=is_capped)
 
     @property
     def seconds(self) -> float:
