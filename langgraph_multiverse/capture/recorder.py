@@ -379,7 +379,7 @@ def _request(request: Any) -> tuple[Any, str]:
 
 def repeatable(call: CallEntry) -> dict[str, Any]:
     """What a call's `extra` says of its outcome, rather than of how that was come by."""
-    return {name: value for name, value in (call.extra or {}).items() if name not in ("paid", "stale")}
+    return {name: value for name, value in (call.extra or {}).items() if name not in ("paid", "usage", "stale")}
 
 
 def tokens_of(response: Any) -> int:

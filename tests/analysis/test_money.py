@@ -1,7 +1,9 @@
 """Dollars: what calls cost, the limit on them, and what a preflight says before any is spent."""
 
+import asyncio
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ from langchain_core.messages import AIMessage
 from langgraph_multiverse import Budget, Cost, Multiverse, MultiverseSaver, Run
 from langgraph_multiverse.errors import UsageError
 from tests.support.models import ScriptedModel
+from tests.support.providers import Provider
 
 # GPT-4o's list prices for a million tokens: $2.50 read, $1.25 read from the cache, $10 written.
 CALL = (6_000 * 2.5 + 4_000 * 1.25 + 100 * 10) / 1e6
@@ -30,6 +33,28 @@ def recorded(answer):
     mv = Multiverse(create_agent(model, [], checkpointer=MultiverseSaver(":memory:")))
     mv.graph.invoke({"messages": ["Hello"]}, {"configurable": {"thread_id": "t"}})
     return mv, model
+
+
+HYPOTHESIS = {
+    "name": "bye",
+    "interventions": [{"kind": "message_patch", "target": {"text": "Hello"}, "value": "Bye. " * 1_000}],
+}
+
+
+@pytest.fixture
+def provider_with_cache():
+    """A provider that takes a while to read a new prompt, and the list of the requests that came before it had."""
+    read, cold, never_set = set(), [], threading.Event()
+
+    def script(request):
+        if request.text not in read:
+            cold.append(request.text)
+            never_set.wait(0.2)
+            read.add(request.text)
+        return "wrong"
+
+    with Provider(script) as provider:
+        yield provider, cold
 
 
 def never(outputs):
@@ -105,6 +130,23 @@ async def test_a_preflight_says_that_a_sentence_needs_an_assistant():
     assert "assistant=" in (await mv.apreflight("t", "It should have said hello.")).needs[0]
     with pytest.raises(UsageError, match="Did you mean 'repair'"):
         mv.preflight("t", task="repare")
+
+
+@pytest.mark.parametrize("how", ["sync", "async", "workers"])
+def test_only_the_first_rollout_of_a_fork_sends_a_prompt_that_the_provider_has_not_read(provider_with_cache, how):
+    provider, cold = provider_with_cache
+    mv = Multiverse(create_agent(provider.openai(model="gpt-4o"), [], checkpointer=MultiverseSaver(":memory:")))
+    mv.graph.invoke({"messages": ["Hello. " * 1_000]}, {"configurable": {"thread_id": "t"}})
+    spec = {"base_run_id": "t", "repetitions": 8, "hypotheses": [HYPOTHESIS]}
+    with ThreadPoolExecutor(8) as pool:
+        options = {"concurrency": 8, "executor": pool if how == "workers" else None}
+        found = (
+            asyncio.run(mv.aexperiment(spec, never, **options))
+            if how == "async"
+            else mv.experiment(spec, never, **options)
+        )
+    assert found.cost.model_calls >= 16 and len(cold) == 2  # The run itself, and the changed prompt.
+    assert found.cost.dollars == pytest.approx((found.cost.input_tokens * 2.5 + found.cost.output_tokens * 10) / 1e6)
 
 
 def test_recording_and_reading_a_run_do_not_load_the_price_list():

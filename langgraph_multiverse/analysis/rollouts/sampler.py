@@ -17,6 +17,8 @@ from langgraph_multiverse.analysis.rollouts.cache import RolloutCache
 from langgraph_multiverse.analysis.rollouts.credibility import Credibility, undecided
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Arm, Outcome
 from langgraph_multiverse.analysis.rollouts.pool import TaskPool
+from langgraph_multiverse.analysis.rollouts.prompt_caches import SHORTEST_CACHED, Opener, OpeningMeter, together
+from langgraph_multiverse.analysis.rollouts.prospects import Prospects
 from langgraph_multiverse.analysis.rollouts.rebasing import rebased, require_same_numbers, saying_what_differs
 from langgraph_multiverse.analysis.rollouts.scoring import roll
 from langgraph_multiverse.analysis.rollouts.workers import WorkerLost, Workers
@@ -41,6 +43,8 @@ T = TypeVar("T")
 
 ACCIDENTS_IN_A_ROW = 8
 TRIES_FOR_A_PASS = 12
+AS_ASKED = ("experiment", "validate")
+"""The tasks that draw the rollouts which their caller named, however those end."""
 
 
 class OutOfBudget(MultiverseError):
@@ -91,6 +95,8 @@ class Rollouts:
         self._passing: dict[Arm, Run] = {}
         self._credibility = Credibility(self._verifier.role)
         self._needs: Counter[str] = Counter()
+        self._prospects = Prospects()
+        self._openers: dict[Arm, Opener] = defaultdict(Opener)
         self._model_calls = self._rolled = self._accidents = self.reused = self.undecided = 0
 
     @property
@@ -125,6 +131,7 @@ class Rollouts:
                 yield from blocking(cache.start_over, outdated=reason.outdated)
         self._outcomes.clear()
         self._needs.clear()
+        self._prospects = Prospects()
         self.reused = self.undecided = 0
         return (yield from analysis())
 
@@ -250,7 +257,7 @@ class Rollouts:
         try:
             while wanted := self._take_stored(arms, drawn, reuse=reuse):
                 try:
-                    yield from self._roll_out(arms, deque(wanted), drawn)
+                    yield from self._roll_out(arms, deque(together(wanted, arms) if self._is_cached else wanted), drawn)
                 except OutOfBudget:
                     self._take_stored(arms, drawn, reuse=reuse)
                     raise
@@ -301,6 +308,11 @@ class Rollouts:
         data = with_advice(result)
         yield from blocking(self.engine.store.put_document, kind, result.id, result.thread_id, data)
         return result
+
+    @property
+    def _is_cached(self) -> bool:
+        """Whether calls are long enough for a provider to cache their prompts."""
+        return self.meter.largest["tokens"] >= SHORTEST_CACHED
 
     def _cache(self, arm: Arm) -> RolloutCache:
         return self._caches[arm.run.thread_id]
@@ -365,9 +377,10 @@ class Rollouts:
             return self.meter.exhausted(limit)
         if self._accidents >= ACCIDENTS_IN_A_ROW:
             return f"The analysis stopped after {ACCIDENTS_IN_A_ROW} rollouts in a row could not be judged."
-        return None
+        return None if self.task in AS_ASKED or self.step is not None else self._prospects.lack(self.meter.calls)
 
     def _note(self, outcome: Outcome) -> None:
+        self._prospects.note(outcome)
         self._accidents = self._accidents + 1 if outcome.accident else 0
         if outcome.need:
             limit = self._obstacle(1) if advice_of(outcome.need).code == "out_of_budget" else None
@@ -385,13 +398,16 @@ class Rollouts:
         analysed, trace, started = self._analysed[arm.run][0], self.options.trace, time.time()
         scorer = analysed.scorer(arm)
         early = scorer if scorer.verifier.wants_world and arm.is_judged else None
+        opener = self._openers[arm] if self._is_cached else None
         try:
             if self._workers and not here:
-                rolled, outcome, receipts = yield from self._workers.roll(analysed.runner, arm, early, trace)
+                # A worker's calls are out of sight, so there the whole of the first rollout goes ahead.
+                work = self._workers.roll(analysed.runner, arm, early, trace)
+                work = opener.open(work) if opener else work
             else:
-                rolled, outcome, receipts = yield from roll(
-                    analysed.runner, early, self.meter, trace=trace, **arm.options
-                )
+                meter = OpeningMeter(self.meter, opener) if opener else self.meter
+                work = roll(analysed.runner, early, meter, trace=trace, **arm.options)
+            rolled, outcome, receipts = yield from work
         except (WorkerLost, SetUpError) as error:
             return Outcome(need=str(error), accident=True, started=started, departed=arm.step)
         except Stop:
