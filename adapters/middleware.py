@@ -11,6 +11,7 @@ from langchain.chat_models import init_chat_model
 from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
 
 from langgraph_multiverse import FixFile, ModelRequest, StaleFixError, ToolMask
+from langgraph_multiverse.compat.runnables import identifying_settings
 
 
 class FixMiddleware(AgentMiddleware):
@@ -47,7 +48,7 @@ class FixMiddleware(AgentMiddleware):
 
     def _patched(self, request: AgentRequest) -> AgentRequest:
         prompt = [request.system_message] if request.system_message else []
-        params = {**getattr(request.model, "_identifying_params", {}), **request.model_settings}
+        params = {**identifying_settings(request.model), **request.model_settings}
         given = ModelRequest([*prompt, *request.messages], request.tools, params=params)
         try:
             patched = self.fix.apply(given, strict=self.strict)

@@ -19,6 +19,7 @@ from .errors import SandboxError as SandboxError
 from .errors import SpecError as SpecError
 from .errors import StaleFixError as StaleFixError
 from .errors import StorageError as StorageError
+from .errors import UnsupportedError as UnsupportedError
 from .errors import UsageError as UsageError
 from .hashing import plain as plain
 from .interventions.binding import apply_to_request as apply_to_request

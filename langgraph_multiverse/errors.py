@@ -76,3 +76,7 @@ class BlockedCallError(ReplayError):
 
 class SandboxError(ReplayError):
     """The sandbox is not the world that the run saw, or could not be set up."""
+
+
+class UnsupportedError(MultiverseError):
+    """The installed LangGraph or LangChain lacks a part that this release relies on. The message names it."""

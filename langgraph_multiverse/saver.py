@@ -1,6 +1,5 @@
 """The checkpointer: one object for sync and async graphs, on SQLite or PostgreSQL."""
 
-import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Self
@@ -28,19 +27,19 @@ from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import Links
 from langgraph_multiverse.store.db.database import Session, batches, marks
 from langgraph_multiverse.store.log import Log
-from langgraph_multiverse.store.shared import Shared
+from langgraph_multiverse.store.shared import DatabaseLocation, Shared
 
 
 class MultiverseSaver(BaseCheckpointSaver[Any]):
     """A drop-in checkpointer that stores each message and value once.
 
-    `location` is the path of a SQLite file, `":memory:"`, or a `postgresql://` URL. With `create=False` the
-    database must exist already.
+    `location` is the path of a SQLite file, `":memory:"`, a `postgresql://` URL, a `host=... dbname=...` string, or a
+    psycopg pool. With `create=False` the database must exist already.
     """
 
     def __init__(
         self,
-        location: str | os.PathLike[str],
+        location: DatabaseLocation,
         *,
         serde: SerializerProtocol | None = None,
         create: bool = True,

@@ -11,7 +11,8 @@ LAYERS = [
     ["secret_names"],
     ["contents"],
     ["advice", "forking"],
-    ["errors", "sync_async", "compat"],
+    ["errors", "sync_async"],
+    ["compat"],
     ["hashing", "worlds"],
     ["withholding"],
     ["render", "providers"],
@@ -67,7 +68,7 @@ def test_each_layer_imports_only_from_those_above_it():
 
 def test_adapters_use_the_public_api_only():
     # Their errors reach the command line too, so they word their ways out from the one table.
-    allowed = {*langgraph_multiverse.__all__, "adapters", "advice"}
+    allowed = {*langgraph_multiverse.__all__, "adapters", "advice", "compat"}
     used = {
         name[1]
         for part, path in modules()

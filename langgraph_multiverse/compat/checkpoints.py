@@ -1,16 +1,14 @@
-"""The private names that the saver needs. It imports no other part of this package."""
+"""The private names that the saver needs. Each may be missing, and then only its own feature is."""
 
-from typing import Any
+from collections import namedtuple
+from typing import TYPE_CHECKING, Any
 
-from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
-from langgraph.checkpoint.serde.types import _Transcript as Transcript
-from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
-from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
-from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+from langgraph_multiverse.compat.upstream import find
 
 __all__ = [
     "DeltaSnapshot",
     "Transcript",
+    "TranscriptConflictError",
     "TranscriptEntry",
     "TranscriptRef",
     "TranscriptWrite",
@@ -19,17 +17,40 @@ __all__ = [
 ]
 
 
+def _tuple_class(name: str, fields: str, optional: int = 0) -> Any:
+    """A library that lacks the class makes no such value, but a database may hold one."""
+    own = namedtuple(name, fields, defaults=[None] * optional)  # type: ignore[misc]
+    return find(f"langgraph.checkpoint.serde.types:{name}", own)
+
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.base import TranscriptConflictError
+    from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+    from langgraph.checkpoint.serde.types import _Transcript as Transcript
+    from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
+    from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
+    from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+else:
+    DeltaSnapshot = _tuple_class("_DeltaSnapshot", "value")
+    Transcript = _tuple_class("_Transcript", "transcript_id entries has_later_entries")
+    TranscriptEntry = _tuple_class("_TranscriptEntry", "seq message_id value search_text", 1)
+    TranscriptRef = _tuple_class("_TranscriptRef", "transcript_id head")
+    TranscriptWrite = _tuple_class(
+        "_TranscriptWrite", "transcript_id base head entries parent_transcript_id fork_seq", 3
+    )
+    TranscriptConflictError = find("langgraph.checkpoint.base:TranscriptConflictError", ValueError)
+
+
 def schema_classes(graph: Any) -> frozenset[tuple[str, ...]]:
     """The classes that the schemas of a graph and its subgraphs name, as LangGraph's strict mode collects them."""
-    from langgraph._internal._serde import build_serde_allowlist
-
+    build_serde_allowlist = find("langgraph._internal._serde:build_serde_allowlist", lambda **_: set())
     found: set[tuple[str, ...]] = set()
     for each in (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True))):
         builder = getattr(each, "builder", None)
         schemas = [getattr(builder, f"{name}_schema", None) for name in ("state", "input", "output", "context")]
         schemas += [node.input_schema for node in getattr(builder, "nodes", {}).values()]
         schemas += _response_schemas(each)
-        found |= build_serde_allowlist(schemas=schemas, channels=getattr(each, "channels", None))  # type: ignore[arg-type]
+        found |= build_serde_allowlist(schemas=schemas, channels=getattr(each, "channels", None))
     return frozenset(found)
 
 

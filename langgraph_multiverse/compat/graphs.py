@@ -8,17 +8,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
-from langgraph._internal import _constants as constants
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
+from langgraph_multiverse.compat.upstream import find, need
 
 START = "__start__"
 END = "__end__"
 ERROR_HANDLER = "__error_handler__"
-DURABILITY = constants.CONFIG_KEY_DURABILITY
-NULL_TASK_ID = constants.NULL_TASK_ID
-RESUME = constants.RESUME
-RUNTIME = constants.CONFIG_KEY_RUNTIME
+PULL, NS_SEP, NS_END, NULL_TASK_ID = "__pregel_pull", "|", ":", "00000000-0000-0000-0000-000000000000"
+"""These are in stored checkpoints, so LangGraph cannot change them."""
+
+
+def _constant(name: str, last_known: str) -> str:
+    """Recording goes on with the last known value. A replay checks for the name."""
+    return str(find(f"langgraph._internal._constants:{name}", last_known))
+
+
+DURABILITY = _constant("CONFIG_KEY_DURABILITY", "__pregel_durability")
+RESUME = _constant("RESUME", "__resume__")
+RUNTIME = _constant("CONFIG_KEY_RUNTIME", "__pregel_runtime")
+SCRATCHPAD = _constant("CONFIG_KEY_SCRATCHPAD", "__pregel_scratchpad")
+_CHECKPOINTER = _constant("CONFIG_KEY_CHECKPOINTER", "__pregel_checkpointer")
+_SEND = _constant("CONFIG_KEY_SEND", "__pregel_send")
 
 
 def is_interrupt_id(key: Any) -> bool:
@@ -26,9 +37,9 @@ def is_interrupt_id(key: Any) -> bool:
 
 
 def is_default_recursion_limit(limit: Any) -> bool:
-    from langgraph._internal._config import _DefaultRecursionLimit
-
-    return limit is None or isinstance(limit, _DefaultRecursionLimit)
+    """LangGraph 1.3 marks its default by a class of its own."""
+    default = find("langgraph._internal._config:DEFAULT_RECURSION_LIMIT")
+    return limit is None or (type(limit) is type(default) and limit == default)
 
 
 RUNNABLES = "langgraph._internal._runnable"
@@ -48,13 +59,13 @@ def task_indices(path: Sequence[Any]) -> list[int]:
 
 def subgraph_number(ns: str) -> int:
     """Which of its node's subgraph invocations runs in this namespace."""
-    last = ns.rpartition(constants.NS_SEP)[2]
+    last = ns.rpartition(NS_SEP)[2]
     return int(last) if last.isdecimal() else 0
 
 
 def skip_subgraphs(through: int) -> None:
     """Count subgraphs that will not be invoked, or the running task's next one would load their checkpoints."""
-    scratchpad = (var_child_runnable_config.get() or {}).get("configurable", {}).get(constants.CONFIG_KEY_SCRATCHPAD)
+    scratchpad = (var_child_runnable_config.get() or {}).get("configurable", {}).get(SCRATCHPAD)
     while scratchpad and scratchpad.subgraph_counter() < through:
         pass
 
@@ -62,27 +73,31 @@ def skip_subgraphs(through: int) -> None:
 def current_task_writes() -> Any:
     """The list to which the running task adds its channel writes."""
     config = var_child_runnable_config.get() or {}
-    return getattr(config.get("configurable", {}).get(constants.CONFIG_KEY_SEND), "__self__", None)
+    return getattr(config.get("configurable", {}).get(_SEND), "__self__", None)
 
 
 def restore_channels(specs: Mapping[str, Any], saved: Any, saver: Any) -> Mapping[str, Any]:
-    from langgraph.pregel._checkpoint import channels_from_checkpoint
+    restore = need("langgraph.pregel._checkpoint:channels_from_checkpoint", "Reading a step's state")
+    channels: Mapping[str, Any] = restore(specs, saved.checkpoint, saver=saver, config=saved.config)[0]
+    return channels
 
-    return channels_from_checkpoint(specs, saved.checkpoint, saver=saver, config=saved.config)[0]
+
+def is_transcript(channel: Any) -> bool:
+    """LangGraph 1.2 has no such channel."""
+    return any(kind.__name__ == "TranscriptChannel" for kind in type(channel).__mro__)
 
 
 def storable_values(channels: Mapping[str, Any], versions: Mapping[str, Any]) -> dict[str, Any]:
     """What a checkpoint with no ancestors must hold for these channels."""
     from langgraph._internal._typing import MISSING
     from langgraph.channels import DeltaChannel
-    from langgraph.channels.transcript import TranscriptChannel
 
     values: dict[str, Any] = {}
     for name in versions.keys() & channels.keys():
         channel = channels[name]
         if isinstance(channel, DeltaChannel):
             values[name] = DeltaSnapshot(channel.get())
-        elif isinstance(channel, TranscriptChannel):
+        elif is_transcript(channel):
             values[name] = channel.get()
         elif (value := channel.checkpoint()) is not MISSING:
             values[name] = value
@@ -98,13 +113,13 @@ def graph_values(channels: Mapping[str, Any], keys: str | Sequence[str]) -> Any:
 def copy_graph(graph: Any, **changes: Any) -> Any:
     """`Pregel.copy` forgets which classes a strict serializer may build."""
     duplicate = graph.copy(changes)
-    duplicate._serde_allowlist = graph._serde_allowlist
+    duplicate._serde_allowlist = getattr(graph, "_serde_allowlist", None)
     return duplicate
 
 
 def saver_of(graph: Any) -> Any:
     """The graph's checkpointer as its runs see it, with the graph's own types on its allow-list."""
-    return graph._apply_checkpointer_allowlist(graph.checkpointer)
+    return getattr(graph, "_apply_checkpointer_allowlist", lambda saver: saver)(graph.checkpointer)
 
 
 def node_class() -> Any:
@@ -122,7 +137,7 @@ def wrap_own_resources(replace: Any) -> None:
 
     def defaults(graph: Any, config: Any, **options: Any) -> Any:
         chosen = original(graph, config, **options)
-        if constants.CONFIG_KEY_CHECKPOINTER in config.get("configurable", {}):
+        if _CHECKPOINTER in config.get("configurable", {}):
             return chosen
         return (*chosen[:4], *replace(graph, config, *chosen[4:7]), *chosen[7:])
 

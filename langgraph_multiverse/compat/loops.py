@@ -5,11 +5,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from uuid import UUID
 
-from langgraph._internal import _constants as constants
 from langgraph.checkpoint.base import Checkpoint, copy_checkpoint
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
-from langgraph_multiverse.compat.graphs import START, storable_values, task_indices
+from langgraph_multiverse.compat.graphs import (
+    NS_END,
+    PULL,
+    SCRATCHPAD,
+    START,
+    is_transcript,
+    storable_values,
+    task_indices,
+)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -79,7 +86,7 @@ class Loop:
         """Save a subgraph that has completed under this very `durability` object, which `"exit"` would not."""
         loop = self._loop
         is_due = loop.durability is durability and loop.status == "done"
-        if is_due and loop.is_nested and constants.NS_END in self.namespace:
+        if is_due and loop.is_nested and NS_END in self.namespace:
             loop._put_exit_delta_writes()
             loop._put_checkpoint(loop.checkpoint_metadata)
             loop._put_pending_writes()
@@ -103,7 +110,6 @@ class Loop:
     def set_channels(self, values: Mapping[str, Any]) -> None:
         """Change its state past the reducers, so that this superstep and its checkpoint see it."""
         from langgraph.channels import DeltaChannel
-        from langgraph.channels.transcript import TranscriptChannel
         from langgraph.pregel._algo import _proc_input
 
         loop = self._loop
@@ -112,13 +118,13 @@ class Loop:
         for name, value in values.items():
             channel = loop.channels[name]
             if isinstance(channel, DeltaChannel):
-                loop._delta_channels_forced_snapshot.add(name)
-            stored = list(value) if isinstance(channel, TranscriptChannel) else value
+                self._snapshot_next(name, channel)
+            stored = list(value) if is_transcript(channel) else value
             loop.channels[name] = channel.from_checkpoint(stored)
             versions[name] = version
         for id, task in loop.tasks.items():
-            if task.path[0] == constants.PULL:
-                scratchpad = task.config["configurable"][constants.CONFIG_KEY_SCRATCHPAD]
+            if task.path[0] == PULL:
+                scratchpad = task.config["configurable"][SCRATCHPAD]
                 state = _proc_input(
                     loop.nodes[task.name],
                     loop.managed,
@@ -128,6 +134,15 @@ class Loop:
                     input_cache=None,
                 )
                 loop.tasks[id] = dataclasses.replace(task, input=state)
+
+    def _snapshot_next(self, name: str, channel: Any) -> None:
+        """Have the next checkpoint hold a `DeltaChannel`'s whole value. LangGraph 1.2 does so only by its counters."""
+        if hasattr(self._loop, "_delta_channels_forced_snapshot"):
+            self._loop._delta_channels_forced_snapshot.add(name)
+        else:
+            metadata, key = self._loop.checkpoint_metadata, "counters_since_delta_snapshot"
+            counters = {**(metadata.get(key) or {}), name: (channel.snapshot_frequency, 0)}
+            self._loop.checkpoint_metadata = {**metadata, key: counters}
 
     def _has_untracked_value(self) -> bool:
         from langgraph.channels import UntrackedValue

@@ -6,12 +6,12 @@ from inspect import signature
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.utils.utils import _is_auto_id
+from langchain_core.tools import BaseTool
 
 
 def is_automatic_id(id: str | None) -> bool:
-    """Whether a message's constructor made this id up."""
-    return _is_auto_id(id)
+    """Whether a message's constructor made this id up. Those of LangChain's runs begin alike."""
+    return id is not None and id.startswith("lc_") and not id.startswith("lc_run-")
 
 
 MODEL_ANSWERS = ("_generate_with_cache", "_agenerate_with_cache")
@@ -21,6 +21,21 @@ TEXT_MODEL_ANSWERS = ("_generate", "_agenerate")
 TEXT_MODEL_STREAMS = ("_stream", "_astream")
 MODEL_BODIES = (*TEXT_MODEL_ANSWERS, *TEXT_MODEL_STREAMS)
 """What a model of either kind implements, and so where its request is sent."""
+TOOL_BODIES = ("_run", "_arun")
+RETRIEVER_BODIES = ("_get_relevant_documents", "_aget_relevant_documents")
+
+
+def bodies_of(runnable: Any, names: tuple[str, str]) -> tuple[Any, Any]:
+    """The sync and the async method in which a tool or a retriever does its work."""
+    return getattr(runnable, names[0]), getattr(runnable, names[1])
+
+
+def has_async_body(tool: Any) -> bool:
+    return type(tool)._arun is not BaseTool._arun
+
+
+def identifying_settings(model: Any) -> dict[str, Any]:
+    return dict(getattr(model, "_identifying_params", {}))
 
 
 def prompt_text(model: Any, given: Any) -> str:

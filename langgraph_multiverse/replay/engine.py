@@ -13,6 +13,7 @@ from langgraph.pregel import Pregel
 
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
+from langgraph_multiverse.compat.requirements import require_supported
 from langgraph_multiverse.errors import NotFoundError, UsageError
 from langgraph_multiverse.exports.untrusted import blaming_the_file, require_given
 from langgraph_multiverse.history.base_run import BaseRun
@@ -128,6 +129,7 @@ class Engine:
         bindings: list[BoundIntervention],
         **options: Any,
     ) -> Plan:
+        require_supported()
         base_run.require_whole()
         require_in_process(policy, bindings)
         require_given(self.history, base_run.run, policy, bindings, self.graph)

@@ -37,8 +37,9 @@ from langgraph_multiverse.replay.recorder import ReplayRecorder
 from langgraph_multiverse.replay.savers import Redirected, Scratch
 from langgraph_multiverse.replay.scopes import ReplayScope, within
 from langgraph_multiverse.replay.starts import Start
-from langgraph_multiverse.replay.state import REPLAY_KEY, Halt, ReplayState, SuperstepHook
+from langgraph_multiverse.replay.state import Halt, ReplayState, SuperstepHook
 from langgraph_multiverse.replay.tracing import trace_metadata
+from langgraph_multiverse.store.shared import REPLAY_KEY
 from langgraph_multiverse.sync_async import Abandoned, Emit, Twin, Work, blocking, twin
 
 T = TypeVar("T")

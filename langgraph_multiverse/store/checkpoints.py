@@ -12,7 +12,6 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointTuple,
     DeltaChannelHistory,
-    writes_sort_key,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
@@ -168,7 +167,7 @@ def gather(log: Log, rows: list[Row]) -> Iterator[Stored]:
                 key = (task_id, WRITES_IDX_MAP.get(channel, index))
                 # The first ordinary write stands, and the last error, interrupt or resume value.
                 if key[1] < 0 or key not in writes:
-                    writes[key] = (writes_sort_key(path, *key), Write(task_id, channel, value))
+                    writes[key] = ((path, *key), Write(task_id, channel, value))
         if checkpoint is not None:
             ordered = [write for _, write in sorted(writes.values())]
             yield Stored(space, item, *checkpoint, ordered)

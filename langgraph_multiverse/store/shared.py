@@ -1,17 +1,19 @@
 """All that a saver has in common with its allow-list clones: the database, caches, buffers and watchers."""
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.base import CipherProtocol
 
 from langgraph_multiverse import forking
+from langgraph_multiverse.compat.graphs import RUNTIME
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.cache import Cache
@@ -26,8 +28,22 @@ from langgraph_multiverse.store.index import Addition
 from langgraph_multiverse.store.journal import Buffered
 from langgraph_multiverse.store.log import LogEntry
 
+if TYPE_CHECKING:
+    from psycopg_pool import AsyncConnectionPool, ConnectionPool
+
+DatabaseLocation: TypeAlias = "str | os.PathLike[str] | ConnectionPool[Any] | AsyncConnectionPool[Any]"
+
+logger = logging.getLogger("langgraph_multiverse")
+
 CACHE_BYTES = 12 * 2**20  # Of each generation of each of the two caches.
 WORKERS = 8
+REPLAY_KEY = "__multiverse_replay"
+"""In the `configurable` of a graph that a replay runs."""
+_NO_HANDLER = (
+    "Thread %r is running on a MultiverseSaver without its callback handler, so its checkpoints are kept but it cannot "
+    "be replayed. Invoke Multiverse(graph).graph, or add MultiverseCallbackHandler(saver) to the config's callbacks. "
+    "This is said once."
+)
 
 
 class Watcher(Protocol):
@@ -39,7 +55,7 @@ class Watcher(Protocol):
 class Shared:
     def __init__(
         self,
-        location: str | os.PathLike[str],
+        location: DatabaseLocation,
         cipher: CipherProtocol | None,
         *,
         create: bool,
@@ -66,6 +82,7 @@ class Shared:
         self.restarted: set[str] = set()
         self.dropped: Cache[bool] = Cache(2**20)
         self.early_writes: Cache[list[Node]] = Cache(2**16)
+        self._has_warned = False
         self._workers = ThreadPoolExecutor(WORKERS, "multiverse")
         forking.watch(self)
 
@@ -93,8 +110,11 @@ class Shared:
                 self.restarted.add(name)
         # LangGraph tells callbacks no id that is false, such as 0. Their watchers wait under the empty one.
         unnamed = self.watchers.get("", ()) if name and not config["configurable"]["thread_id"] else ()
-        for watcher in self.watchers.get(name, unnamed):
+        for watcher in (watchers := self.watchers.get(name, unnamed)):
             watcher.loaded(config, checkpoint_id)
+        if not watchers and not self._has_warned and _is_unrecorded_turn(config):
+            self._has_warned = True
+            logger.warning(_NO_HANDLER, name)
 
     def forget(self, name: str) -> None:
         """Drop what is waiting to be written to a thread that is being deleted."""
@@ -110,21 +130,27 @@ class Shared:
         self._workers.shutdown(wait=False)
 
 
-def connect(location: str | os.PathLike[str], mode: Mode) -> Database:
+def _is_unrecorded_turn(config: RunnableConfig) -> bool:
+    """`get_state` has no runtime, and a replay records itself."""
+    return RUNTIME in config["configurable"] and REPLAY_KEY not in config["configurable"]
+
+
+def connect(location: DatabaseLocation, mode: Mode) -> Database:
     forking.watch(database := _database(location, mode))
     return database
 
 
-def _database(location: str | os.PathLike[str], mode: Mode) -> Database:
-    if not isinstance(location, str | os.PathLike):
+def _database(location: Any, mode: Mode) -> Database:
+    is_pool = any(kind.__module__.startswith("psycopg_pool") for kind in type(location).__mro__)
+    if not isinstance(location, str | os.PathLike) and not is_pool:
         raise UsageError(
-            f"MultiverseSaver opens its own connections, so it cannot use a {type(location).__name__}. "
-            "Give the path of a SQLite file, ':memory:', or a postgresql:// URL."
+            f"MultiverseSaver cannot use a {type(location).__name__}. Give the path of a SQLite file, ':memory:', "
+            "a postgresql:// URL, a 'host=... dbname=...' string, or a psycopg pool."
         )
-    if not is_postgres(location):
+    if not is_pool and not is_postgres(location):
         return Sqlite(location, mode)
     try:
         from langgraph_multiverse.store.db.postgres import Postgres
     except ImportError as error:
         raise UsageError("PostgreSQL needs an extra: pip install 'langgraph-multiverse[postgres]'") from error
-    return Postgres(str(location))
+    return Postgres.on_pool(location) if is_pool else Postgres(str(location))

@@ -3,10 +3,15 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_multiverse.compat.checkpoints import Transcript, TranscriptEntry, TranscriptRef, TranscriptWrite
+from langgraph_multiverse.compat.checkpoints import (
+    Transcript,
+    TranscriptConflictError,
+    TranscriptEntry,
+    TranscriptRef,
+    TranscriptWrite,
+)
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.store.checkpoints import Stored, find, shape_of
 from langgraph_multiverse.store.codec.freezing import Freezer

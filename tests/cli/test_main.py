@@ -124,7 +124,7 @@ def test_ctrl_c_keeps_the_finished_rollouts(multiverse, tickets):
         "import itertools, pathlib, time\n"
         "judged = itertools.count()\n"
         "def verifier(outputs):\n"
-        "    if next(judged) == 16 and pathlib.Path('hold').exists():\n"
+        "    if next(judged) == 40 and pathlib.Path('hold').exists():\n"
         "        pathlib.Path('held').touch()\n"
         "        while pathlib.Path('hold').exists(): time.sleep(0.01)\n"
         "    return False\n"

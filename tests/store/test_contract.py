@@ -184,7 +184,7 @@ def test_mistakes_get_errors_that_say_what_to_do(tmp_path):
     for unknown in ("", "mysql://user:hunter2@db/runs", "dbname=runs password=hunter2"):
         with pytest.raises(UsageError, match="postgresql://"):
             MultiverseSaver(unknown)
-    with pytest.raises(UsageError, match="opens its own connections"):
+    with pytest.raises(UsageError, match="or a psycopg pool"):
         MultiverseSaver(object())
     with MultiverseSaver(":memory:") as saver:
         with pytest.raises(UsageError, match="list of ids"):

@@ -15,6 +15,7 @@ from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 from pydantic import BaseModel
 
+from langgraph_multiverse.compat.runnables import identifying_settings
 from langgraph_multiverse.compat.stack import is_user_module
 from langgraph_multiverse.hashing import digest
 
@@ -71,7 +72,7 @@ def _parts(value: Any, mutable: bool) -> Iterator[Any]:
         if not _is_library(value):
             yield from (item for item in vars(value).values() if isinstance(item, types.FunctionType))
     elif isinstance(value, BaseLanguageModel):
-        yield digest(value._identifying_params)
+        yield digest(identifying_settings(value))
         yield from (item for item in vars(value).values() if isinstance(item, types.FunctionType))
     elif isinstance(value, Pregel):
         yield from (part for node in value.nodes.values() for part in (node.bound, *node.writers))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.tools import BaseTool
 
-from langgraph_multiverse.compat.runnables import injected_arguments
+from langgraph_multiverse.compat.runnables import TOOL_BODIES, bodies_of, injected_arguments
 
 _STATELESS = frozenset({"tool_call_id", "store", "context", "stream_writer", "config", "execution_info", "server_info"})
 
@@ -26,7 +26,7 @@ def visible_state_of(tool: BaseTool, given: Mapping[str, Any], visible: Mapping[
         return VisibleState()
     state, store, runtime = injected_arguments(tool)
     supplied = hidden - {*state, store, runtime, "tool_call_id"}
-    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
+    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or bodies_of(type(tool), TOOL_BODIES)[0]
     if supplied or None in state.values() or (runtime and _may_read_state(function, runtime)):
         return VisibleState(None)
     return VisibleState(frozenset(filter(None, state.values())), indirect=bool(runtime))

@@ -7,6 +7,7 @@ from uuid import uuid4
 from langchain_core.runnables import ensure_config
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame
+from langgraph_multiverse.compat.runnables import RETRIEVER_BODIES, bodies_of
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_retriever
 from langgraph_multiverse.replay.calls.pending import RetrieverCall
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, stand_in
@@ -22,7 +23,7 @@ def call_retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = N
 
     def answer(run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         kwargs |= {"run_manager": run_manager} if run_manager else {}
-        live = partial(twin, retriever._get_relevant_documents, retriever._aget_relevant_documents, *args, **kwargs)
+        live = partial(twin, *bodies_of(retriever, RETRIEVER_BODIES), *args, **kwargs)
         frame = FRAMES.get(run_id)
         if isinstance(frame, CallFrame) and (running := running_step(frame)):
             mark_in_trace(ensure_config(config)["callbacks"], frame)
@@ -33,5 +34,5 @@ def call_retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = N
             return permitted(scope.replay, live)
         return live()
 
-    duplicate = stand_in(retriever, "_get_relevant_documents", "_aget_relevant_documents", answer)
+    duplicate = stand_in(retriever, *RETRIEVER_BODIES, answer)
     return proceed(duplicate, input, config, **options)

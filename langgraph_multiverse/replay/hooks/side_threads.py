@@ -17,8 +17,8 @@ from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.journal.state import address, self_contained_values
 from langgraph_multiverse.replay.calls.memory_store import OverlayStore
 from langgraph_multiverse.replay.scopes import guarded_scope
-from langgraph_multiverse.replay.state import REPLAY_KEY
 from langgraph_multiverse.replay.step import StepReplay
+from langgraph_multiverse.store.shared import REPLAY_KEY
 
 
 class SideSaver(InMemorySaver):

@@ -14,8 +14,9 @@ from langgraph_multiverse.journal.tree import TreeStep, attempt_address
 from langgraph_multiverse.replay import durability
 from langgraph_multiverse.replay.hooks.wrapping import replay_of
 from langgraph_multiverse.replay.one_decision import Decided, has_decided
-from langgraph_multiverse.replay.state import REPLAY_KEY, ReplayState
+from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.replay.step import running_step
+from langgraph_multiverse.store.shared import REPLAY_KEY
 
 
 def begin_superstep(loop: Loop, tick: Callable[[], bool]) -> bool:

@@ -5,12 +5,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
 from langsmith import uuid7
 
 from langgraph_multiverse.capture.frames import CallFrame, current_frame, frame_under
-from langgraph_multiverse.compat.runnables import config_parameter, format_tool_output, visible_arguments
+from langgraph_multiverse.compat.runnables import (
+    TOOL_BODIES,
+    bodies_of,
+    config_parameter,
+    format_tool_output,
+    has_async_body,
+    visible_arguments,
+)
 from langgraph_multiverse.interventions.responses import CallDetails, edit_arguments
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
 from langgraph_multiverse.replay.calls.injected_state import visible_state_of
@@ -75,7 +81,7 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
         )
         return answer_call(call)
 
-    duplicate = stand_in(tool, "_run", "_arun", answer)
+    duplicate = stand_in(tool, *TOOL_BODIES, answer)
     duplicate.__dict__["response_format"] = "content"
     return proceed(duplicate, tool_input, *args, **options)
 
@@ -92,6 +98,8 @@ def _run_tool(
     if change:
         args, kwargs = [change(each, "") for each in args], {name: change(each, name) for name, each in kwargs.items()}
 
+    body, async_body = bodies_of(tool, TOOL_BODIES)
+
     def with_extras(method: Any, declared_by: Any) -> Any:
         extras = {"run_manager": run_manager} if "run_manager" in inspect.signature(declared_by).parameters else {}
         parameter = config_parameter(declared_by)
@@ -100,10 +108,10 @@ def _run_tool(
     def synchronously() -> Any:
         if getattr(tool, "func", ...) is None:  # MCP's tools, for one, have only an async form.
             return run_sync(complete(asynchronously))
-        return with_extras(tool._run, tool._run)()
+        return with_extras(body, body)()
 
     async def asynchronously() -> Any:
-        return await with_extras(tool._arun, tool._run if type(tool)._arun is BaseTool._arun else tool._arun)()
+        return await with_extras(async_body, async_body if has_async_body(tool) else body)()
 
     result = yield from twin(synchronously, asynchronously)
     content, artifact = result if tool.response_format == "content_and_artifact" else (result, None)

@@ -6,7 +6,8 @@ from functools import partial, wraps
 from typing import Any
 
 from langgraph_multiverse.replay.scopes import current_scope
-from langgraph_multiverse.replay.state import REPLAY_KEY, ReplayState
+from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.store.shared import REPLAY_KEY
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 Proceed = Callable[..., Work[Any]]

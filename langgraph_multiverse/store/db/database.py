@@ -118,7 +118,9 @@ class Database(ABC):
 
 
 def is_postgres(location: object) -> bool:
-    return bool(re.match(r"postgres(ql)?(\+\w+)?://", str(location), re.IGNORECASE))
+    """A URL, or libpq's `host=... dbname=...`."""
+    keyword = r"\s*(host|hostaddr|port|dbname|user|password|service|sslmode|options|application_name)\s*="
+    return bool(re.match(rf"postgres(ql)?(\+\w+)?://|{keyword}", str(location), re.IGNORECASE))
 
 
 @lru_cache(64)

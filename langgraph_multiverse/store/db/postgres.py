@@ -3,15 +3,17 @@
 import os
 import re
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.rows import tuple_row
 from psycopg_pool import ConnectionPool
 
+from langgraph_multiverse.compat.drivers import psycopg_pool_settings
 from langgraph_multiverse.errors import StorageError, UsageError
 from langgraph_multiverse.store.db.database import Database, Job, Session, T
 from langgraph_multiverse.store.db.leases import Leases
@@ -25,6 +27,7 @@ _COMPACTED = ", ".join(f"multiverse_{name}" for name in ("rows", "segments", "bl
 # A lost connection, a deadlock, a lock timeout, too many connections, or a server that is restarting.
 # `statement_timeout` (57014) and `transaction_timeout` (25P04) end a wait for a lock too, and do not say so.
 _TRANSIENT = ("08", "40", "55P03", "53300", "57014", "57P01", "57P02", "57P03", "57P05", "25P03", "25P04")
+_PASSWORD = re.compile(r"(password\s*=\s*)(?:'(?:\\.|[^'])*'|[^&\s]*)")
 
 _inherited: list[object] = []  # A parent's pools. Collecting one would wait for threads that this process lacks.
 
@@ -42,7 +45,7 @@ class _PostgresSession(Session):
     }
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        self._cursor = psycopg.ClientCursor(connection)
+        self._cursor = psycopg.ClientCursor(connection, row_factory=tuple_row)
         self._statements: list[str] = []
         self._parameters: list[Any] = []
         self._size = 0
@@ -85,9 +88,11 @@ class _PostgresSession(Session):
 class Postgres(Database):
     driver_errors = (psycopg.Error,)
 
-    def __init__(self, url: str) -> None:
-        self.location = re.sub(r"(://[^:/@]*):.*@", r"\1:***@", re.sub(r"(password=)[^&]*", r"\1***", url))
-        self._url = re.sub(r"^\w+(\+\w+)?", "postgresql", url)
+    def __init__(self, url: str, borrowed: ConnectionPool[Any] | None = None) -> None:
+        """`borrowed` is the user's pool for that address, which stays theirs to close."""
+        self._borrowed = {os.getpid(): borrowed} if borrowed else {}
+        self.location = re.sub(r"(://[^:/@]*):.*@", r"\1:***@", _PASSWORD.sub(r"\1***", url))
+        self._url = re.sub(r"^\w+(\+\w+)?://", "postgresql://", url)
         try:
             given = conninfo_to_dict(self._url)
         except psycopg.ProgrammingError:  # Its message would repeat the password.
@@ -110,6 +115,18 @@ class Postgres(Database):
         self._connections: weakref.WeakSet[psycopg.Connection[Any]] = weakref.WeakSet()
         # A pool that is left to the interpreter's exit waits there for its threads, with warnings.
         self._close = weakref.finalize(self, _close, self._pools)
+
+    @classmethod
+    def on_pool(cls, pool: Any) -> Self:
+        """The store's transactions run in threads, so of an async pool it takes only the address."""
+        if (settings := psycopg_pool_settings(pool)) is None:
+            raise UsageError("This pool has no connection yet that says where it leads. Open it first.")
+        conninfo, keywords = settings
+        known = {each.keyword.decode() for each in psycopg.pq.Conninfo.get_defaults()}
+        address = make_conninfo(conninfo, **{name: value for name, value in keywords.items() if name in known})
+        if isinstance(pool, ConnectionPool) and pool.closed:
+            raise UsageError("This pool is closed. Open it first.")
+        return cls(address, pool if isinstance(pool, ConnectionPool) else None)
 
     def prepare(self) -> None:
         pass
@@ -139,6 +156,8 @@ class Postgres(Database):
 
     def _pool(self) -> ConnectionPool[Any]:
         process = os.getpid()  # A forked child must not talk on its parent's sockets.
+        if process in self._borrowed:
+            return self._borrowed[process]
         if process not in self._pools:
             pool = ConnectionPool(
                 self._url,
@@ -153,7 +172,7 @@ class Postgres(Database):
         return self._pools[process]
 
     def _vacuum(self) -> None:
-        with self._pool().connection() as connection:
+        with _in_autocommit(self._pool()) as connection:
             connection.execute(f"VACUUM (SKIP_LOCKED) {_COMPACTED}")
 
     def _read(self, job: Job[T]) -> T:
@@ -166,7 +185,7 @@ class Postgres(Database):
 
     def _transact(self, begin: str, job: Job[T]) -> T:
         pool = self._pool()
-        with pool.connection() as connection:
+        with _in_autocommit(pool) as connection:
             session = _PostgresSession(connection)
             try:
                 session.run(begin)
@@ -190,6 +209,22 @@ class Postgres(Database):
         if isinstance(error, psycopg.errors.QueryCanceled | psycopg.errors.LockNotAvailable):
             advice = "End the transaction that holds the lock, or raise the server's timeout"
         return StorageError(f"Cannot use {self.location}: {str(error).strip()}\n{advice}.")
+
+
+@contextmanager
+def _in_autocommit(pool: ConnectionPool[Any]) -> Iterator[psycopg.Connection[Any]]:
+    """A connection, which goes back to a user's pool as it came."""
+    with pool.connection() as connection:
+        if was_on := connection.autocommit:
+            yield connection
+            return
+        connection.autocommit = True
+        try:
+            yield connection
+        finally:
+            with suppress(psycopg.Error):  # It is broken, and the pool drops it.
+                connection.rollback()
+                connection.autocommit = was_on
 
 
 def _close(pools: dict[int, ConnectionPool[Any]]) -> None:
