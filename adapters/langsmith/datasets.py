@@ -22,9 +22,10 @@ from langgraph_multiverse import (
     plain,
 )
 from langgraph_multiverse.advice import way_out
+from langgraph_multiverse.compat.langsmith import masked
 
 from .lineup import lineage, passing_run
-from .service import connected, masked, read_or_create
+from .service import connected, read_or_create
 from .spans import as_fields
 
 IDS_A_REQUEST = 50

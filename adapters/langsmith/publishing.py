@@ -16,10 +16,11 @@ from langsmith.utils import LangSmithConflictError
 from pydantic import BaseModel
 
 from langgraph_multiverse import Judge, Reader, Run, plain
+from langgraph_multiverse.compat.langsmith import masked, masked_error
 
 from .datasets import dataset_named, put_examples
 from .lineup import Column, line_up
-from .service import connected, masked, masked_error, read_or_create, uploader
+from .service import connected, read_or_create, uploader
 from .spans import Span, as_fields, spans
 
 SPANS_A_REQUEST = 100

@@ -10,6 +10,7 @@ from langsmith import Client, utils
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from langgraph_multiverse import MultiverseError
+from langgraph_multiverse.compat.langsmith import has_credentials
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def connected(client: Client | None, doing: str) -> Iterator[Client]:
     """The user's client or the default one, whose failures inside the block become `LangSmithError`s."""
     # A client that batches asks the service for its limits at once, key or no key.
     client = client or Client(auto_batch_tracing=False)
-    if not {name.lower() for name in client._headers} & {"x-api-key", "authorization", "x-service-key"}:
+    if not has_credentials(client):
         raise LangSmithError(
             f"Could not {doing}: there is no LangSmith API key, so nothing was sent. "
             "Set LANGSMITH_API_KEY, or pass client=Client(api_key=...)."
@@ -83,20 +84,6 @@ def uploader(client: Client) -> Client:
     twin.__class__ = type("Uploader", (type(client),), {"__slots__": (), "request_with_retries": request_with_retries})
     twin.tracing_sample_rate = None
     return twin
-
-
-def masked(client: Client, inputs: dict[str, Any], outputs: dict[str, Any] | None) -> tuple[Any, Any]:
-    """As `hide_inputs`, `hide_outputs` and an anonymizer leave them. The client applies those only to runs."""
-    return client._hide_run_inputs(inputs), outputs and client._hide_run_outputs(outputs)
-
-
-def masked_error(client: Client, error: str) -> str:
-    """An error quotes inputs and outputs, but the client does not hide it with them. Then only its class goes up."""
-    if client._hide_inputs or client._hide_outputs:
-        kind = error.partition(":")[0]
-        return kind if kind.isidentifier() else "Error"
-    # Some releases of the client do this themselves, and some do not.
-    return str(client._anonymizer({"error": error}).get("error", "Error")) if client._anonymizer else error
 
 
 def read_or_create(read: Callable[[], T], create: Callable[[], T]) -> T:

@@ -1,4 +1,6 @@
-"""The private names of the LangSmith client that reading traces needs."""
+"""The private names of the LangSmith client."""
+
+from typing import Any
 
 from langsmith import Client
 
@@ -10,3 +12,17 @@ def has_credentials(client: Client) -> bool:
 async def close_resources(client: Client) -> None:
     """Close the connections behind `client.runs`, which belong to the event loop that is about to end."""
     await client._get_langsmith_api().close()
+
+
+def masked(client: Client, inputs: dict[str, Any], outputs: dict[str, Any] | None) -> tuple[Any, Any]:
+    """As `hide_inputs`, `hide_outputs` and an anonymizer leave them. The client applies those only to runs."""
+    return client._hide_run_inputs(inputs), outputs and client._hide_run_outputs(outputs)
+
+
+def masked_error(client: Client, error: str) -> str:
+    """An error quotes inputs and outputs, but the client does not hide it with them. Then only its class goes up."""
+    if client._hide_inputs or client._hide_outputs:
+        kind = error.partition(":")[0]
+        return kind if kind.isidentifier() else "Error"
+    # Some releases of the client do this themselves, and some do not.
+    return str(client._anonymizer({"error": error}).get("error", "Error")) if client._anonymizer else error

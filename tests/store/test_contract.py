@@ -12,14 +12,19 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 import pytest
-from langgraph.checkpoint.base import TranscriptConflictError, empty_checkpoint
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
-from langgraph_multiverse.compat.checkpoints import TranscriptEntry, TranscriptRef, TranscriptWrite
+from langgraph_multiverse.compat.checkpoints import (
+    TranscriptConflictError,
+    TranscriptEntry,
+    TranscriptRef,
+    TranscriptWrite,
+)
 from langgraph_multiverse.errors import LimitError, NotFoundError, StorageError, UsageError
 from langgraph_multiverse.saver import MultiverseSaver
 from tests.support.savers import CHANNELS, chat, encrypted, put, say, texts, thread

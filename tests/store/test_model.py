@@ -7,10 +7,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 from langchain_core.messages import HumanMessage
-from langgraph.checkpoint.base import TranscriptConflictError, empty_checkpoint
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 
-from langgraph_multiverse.compat.checkpoints import TranscriptEntry, TranscriptRef, TranscriptWrite
+from langgraph_multiverse.compat.checkpoints import (
+    TranscriptConflictError,
+    TranscriptEntry,
+    TranscriptRef,
+    TranscriptWrite,
+)
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import segments
 from tests.support.savers import noise, thread

@@ -12,7 +12,6 @@ import psycopg
 import pytest
 from langchain_core.messages import AIMessage
 from langgraph.channels import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph import START, StateGraph, add_messages
@@ -23,6 +22,7 @@ from langgraph_multiverse.store import blobs
 from langgraph_multiverse.store.codec import sealing
 from langgraph_multiverse.store.db.database import is_postgres
 from tests.support.postgres import new_database
+from tests.support.versions import TranscriptChannel
 
 CHANNELS = {
     "plain": Annotated[list, add_messages],

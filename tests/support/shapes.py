@@ -38,7 +38,6 @@ from langchain_core.tools import (
 )
 from langgraph.cache.memory import InMemoryCache as NodeCache
 from langgraph.channels import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.config import get_store, get_stream_writer
 from langgraph.errors import InvalidUpdateError
 from langgraph.func import entrypoint, task
@@ -52,6 +51,7 @@ from pydantic import BaseModel
 from langgraph_multiverse import Multiverse, MultiverseSaver, effect
 from langgraph_multiverse.hashing import canonical
 from tests.support.models import ScriptedModel, call
+from tests.support.versions import TranscriptChannel
 
 QUICK_RETRY = RetryPolicy(initial_interval=0, jitter=False, retry_on=TimeoutError)
 HELLO = {"messages": [("user", "hello")]}
