@@ -24,6 +24,7 @@ from langgraph.types import Command, Interrupt, Send
 from pydantic import BaseModel, SecretBytes, SecretStr
 
 from langgraph_multiverse.contents import contents_hash
+from langgraph_multiverse.reply_notes import notes_of
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular
 
 class _Form(Enum):
     PLAIN = auto()
+    NOTED = auto()
     CANONICAL = auto()
     LITERAL = auto()
 
@@ -79,6 +81,11 @@ def counting_every_object(function: Callable[..., T], *args: Any) -> T:
 def plain(value: Any) -> Any:
     """The value as JSON-ready data. A message becomes `{"role", "content", ...}`."""
     return _convert(value, _Form.PLAIN)
+
+
+def noted(value: Any) -> Any:
+    """`plain`, where a model's reply also has its `reply_notes`. It is for reading, and is never hashed."""
+    return _convert(value, _Form.NOTED)
 
 
 def canonical(value: Any) -> Any:
@@ -157,7 +164,9 @@ def _convert(value: Any, form: _Form) -> Any:
     if isinstance(value, str) and not isinstance(value, Enum):
         return "".join(str(value))  # Such as a message's `text`.
     if isinstance(value, BaseMessage):
-        return _plain_message(value) if form is _Form.PLAIN else _canonical_message(value)
+        if form is _Form.NOTED and isinstance(value, AIMessage):
+            return {**_plain_message(value), **plain(notes_of(value))}
+        return _plain_message(value) if form in (_Form.PLAIN, _Form.NOTED) else _canonical_message(value)
     return _convert(_simpler(value, form), form)
 
 

@@ -13,6 +13,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.history.answers import answer
 from langgraph_multiverse.history.branches import (
     At,
     Given,
@@ -128,6 +129,13 @@ class Reader:
     ) -> Branch:
         """Store a hypothesis about a run, or add to a branch's. Nothing is run and nothing copied."""
         return fork(self.history, base, interventions, at=at, name=name, policy=policy)
+
+    def answer(self, replay: RunLike, value: Any, *, question: int = 0) -> Branch:
+        """Give the result of the call at which a branch's replay was blocked, or answer the question that it asks.
+
+        The branch keeps it, for that one call. Replayed, it gets there as that replay did, with nothing live.
+        """
+        return answer(self.history, self.run(replay), value, question)
 
     def branch(self, id_or_name: str) -> Branch:
         return self.history.branch(id_or_name)

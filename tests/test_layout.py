@@ -9,7 +9,7 @@ import langgraph_multiverse
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     ["secret_names"],
-    ["contents"],
+    ["contents", "reply_notes"],
     ["advice", "forking"],
     ["errors", "sync_async"],
     ["compat"],

@@ -62,7 +62,7 @@ def _context(run: Run) -> set[str]:
         messages = request["messages"]
         background = [message for message in messages if message["role"] == "user"][:-1]
         shown.update(map(digest, background + [m for m in messages if m["role"] == "assistant"]))
-    return shown - {digest(call.response) for call in calls}
+    return shown - {digest(call.plain_response) for call in calls}
 
 
 def _mask(target: Targetable) -> Iterator[Intervention]:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
 
+from langgraph_multiverse.capture import under_way
 from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.capture.recorder import Recorder, logger
 from langgraph_multiverse.capture.recording_store import RecordingStore
@@ -108,8 +109,11 @@ class LiveRecorder(Recorder):
             settings, self._checksum = settings_of(config), self.store.last_seen(self.thread_id)[1]
             self.start_turn(self.fed, checkpoint_id, settings, store_recorded=recorded, trace=trace)
             self._terms.add_turn(self.fed, settings, is_first=checkpoint_id is None)
+            under_way.follow(self, self.thread_id)
         except Exception as error:
             self.miss("the turn's input", error)
+        if self.has_ended:
+            under_way.forget(self)
 
     def emit(self, entry: Entry) -> None:
         super().emit(entry)
@@ -174,6 +178,7 @@ class LiveRecorder(Recorder):
 
     def end_turn(self, error: BaseException | None) -> Ending:
         self.has_ended = True
+        under_way.forget(self)
         self.store.unwatch(self.thread_id, self)
         if self.waiting:
             return "completed"

@@ -14,6 +14,8 @@ from langgraph_multiverse.compat.upstream import find, need
 
 START = "__start__"
 END = "__end__"
+SENDS = "__pregel_tasks"
+"""The channel that holds the `Send`s for the next superstep."""
 ERROR_HANDLER = "__error_handler__"
 PULL, NS_SEP, NS_END, NULL_TASK_ID = "__pregel_pull", "|", ":", "00000000-0000-0000-0000-000000000000"
 """These are in stored checkpoints, so LangGraph cannot change them."""

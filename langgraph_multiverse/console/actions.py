@@ -1,10 +1,12 @@
 """What the console's buttons do. Each answers with the URL to go to next."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
+from langgraph_multiverse.console.answering import typed_value
 from langgraph_multiverse.console.edits import EditLocation, editable
 from langgraph_multiverse.console.jobs import Job
 from langgraph_multiverse.console.web import url
@@ -14,6 +16,9 @@ from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
 
 Answer = dict[str, Any]
+
+PROMPT_SECONDS = 3.0
+"""How long a button waits for another service. Ctrl-C waits as long for that request."""
 
 TASKS = {
     "attribute": "Finding the cause",
@@ -39,45 +44,47 @@ def fork(workspace: Workspace, place: EditLocation, text: str, name: str = "") -
     edit = editable(workspace, run, place)
     text = workspace.withholder(run).restored(text, as_json=edit.is_json or edit.holds_json)
     branch = workspace.multiverse.fork(run, edit.changed_to(text), name=name.strip() or f"edited {edit.label}")
-    return _start_replay(workspace, branch, {})
+    return _start_replay(workspace, branch)
 
 
 def redo(workspace: Workspace, id: str, step: int) -> Answer:
     run, policy = workspace.run(id), ReplayPolicy(models="resample")
     at = workspace.step(run, step)
-    return _start_replay(workspace, workspace.multiverse.fork(run, at=at, name=f"redo step {step}", policy=policy), {})
+    return _start_replay(workspace, workspace.multiverse.fork(run, at=at, name=f"redo step {step}", policy=policy))
 
 
 def replay(workspace: Workspace, branch: str) -> Answer:
-    return _start_replay(workspace, workspace.multiverse.branch(branch), {})
+    return _start_replay(workspace, workspace.multiverse.branch(branch))
 
 
-def stub(workspace: Workspace, job: str, text: str) -> Answer:
-    """Run a blocked branch again, with the user's result for the tool that blocked it."""
-    blocked = workspace.jobs.get(job)
-    if not (blocked.branch and blocked.blocked):
-        raise UsageError("This job was not blocked by a tool.")
-    return _start_replay(workspace, blocked.branch, {**blocked.stubs, blocked.blocked: text})
+def answer(workspace: Workspace, replay: str, text: str, question: NonNegativeInt = 0, as_text: bool = False) -> Answer:
+    """Go on with a branch, given the result of the call that blocked this replay, or the answer to its question."""
+    mv, run = workspace.multiverse, workspace.run(replay)
+    if workspace.jobs.doing(run.branch_id):
+        raise UsageError("This branch is running. Wait for it, or stop it.")
+    is_json = not as_text and typed_value(text) != text
+    text = workspace.withholder(run).restored(text, as_json=is_json)
+    return _start_replay(workspace, mv.answer(run, typed_value(text) if is_json else text, question=question))
 
 
-def _start_replay(workspace: Workspace, branch: Branch, stubs: dict[str, Any]) -> Answer:
-    mv = workspace.multiverse
-    # Only stubs are added. To state the branch's own live tools again would approve those of a loaded export.
-    added = ReplayPolicy(stubs={**workspace.policy(branch).stubs, **stubs}) if stubs else ReplayPolicy()
-    policy = (workspace.settings.policy or ReplayPolicy()).overridden_by(added)
+def _start_replay(workspace: Workspace, branch: Branch) -> Answer:
+    mv, policy = workspace.multiverse, workspace.settings.policy
     earlier = len(mv.history.replays(branch))
-    job = Job(f"Branch “{branch.name}”", branch.base_run_id, branch=branch, stubs=stubs, earlier_replays=earlier)
+    job = Job(f"Branch “{branch.name}”", branch.base_run_id, branch=branch, key=branch.id, earlier_replays=earlier)
 
     def work() -> str:
         for _ in mv.stream_replay(branch, policy=policy, stream_mode="tasks", subgraphs=True):
             job.carry_on()
         thread_id = mv.history.replays(branch)[earlier].thread_id
-        for judged in (branch.base_run_id, thread_id):
-            workspace.judge(workspace.run(judged))
+        for judged in map(workspace.run, (branch.base_run_id, thread_id)):
+            try:
+                workspace.judge(judged)
+            except Exception as error:
+                raised = f"{type(error).__name__}: {error}"
+                job.warning = f"The branch ran, but the verifier raised on {judged.thread_id}. {raised}"
         return url("compare", a=branch.base_run_id, b=thread_id)
 
-    workspace.jobs.start(job, work)
-    return {"url": url("job", id=job.id)}
+    return {"url": url("job", id=workspace.jobs.start(job, work).id)}
 
 
 def analyse(
@@ -93,7 +100,7 @@ def analyse(
         raise UsageError("Start the console with --verifier module:attribute, to tell passing runs from failing ones.")
     if task not in TASKS:
         raise UsageError(f"There is no analysis {task!r}. Choose from {', '.join(TASKS)}.")
-    job = Job(TASKS[task], run.thread_id, budget=budget)
+    job = Job(TASKS[task], run.thread_id, budget=budget, key=(task, run.thread_id, over, guard))
     limits = workspace.settings.budget.model_copy(update={"calls": budget})
     options = {**workspace.options, "budget": limits, "progress": job.report}
     if task == "repair":
@@ -102,12 +109,12 @@ def analyse(
     if task == "shapley":
         options["over"] = over
     start = partial(getattr(mv, task), run, workspace.verifier, **options)
-    workspace.jobs.start(job, lambda: url("result", id=start().id))
+    job = workspace.jobs.start(job, lambda: url("result", id=start().id))
     return {"url": url("job", id=job.id)}
 
 
 def stop(workspace: Workspace, job: str) -> Answer:
-    workspace.jobs.get(job).is_stopping = True
+    workspace.jobs.get(job).stop()
     return {"url": url("job", id=job)}
 
 
@@ -115,12 +122,31 @@ def publish(workspace: Workspace, a: str, b: str) -> Answer:
     from langgraph_multiverse.adapters.langsmith import publish_comparison
 
     base, other, reference = workspace.run(a), workspace.run(b), workspace.settings.reference_outputs
-    published = publish_comparison(workspace.reader, base, [other], workspace.verifier, reference_outputs=reference)
-    return {"link": published.url, "text": "Open the comparison in LangSmith"}
+    start = partial(
+        publish_comparison, workspace.reader, base, [other], workspace.verifier, reference_outputs=reference
+    )
+    job = Job("Publishing to LangSmith", base.thread_id, key=("publish", a, b), is_remote=True)
+    return _link_from(workspace, job, lambda: start().url, "Open the comparison in LangSmith")
 
 
 def trace(workspace: Workspace, id: str, step: int) -> Answer:
     from langgraph_multiverse.adapters.langsmith import trace_url
 
     run = workspace.run(id)
-    return {"link": trace_url(run, workspace.step(run, step)), "text": "Open the trace"}
+    job = Job("Asking LangSmith for the trace", run.thread_id, key=("trace", id, step), is_remote=True)
+    return _link_from(workspace, job, partial(trace_url, run, workspace.step(run, step)), "Open the trace")
+
+
+def _link_from(workspace: Workspace, job: Job, find: Callable[[], str], text: str) -> Answer:
+    """A service that answers at once gives its link in place. For a slow one there is the job's page."""
+
+    def work() -> str:
+        if not (link := find()).startswith(("http://", "https://")):
+            raise UsageError(f"LangSmith gave no web address, but: {link}")
+        return link
+
+    job = workspace.jobs.start(job, work)
+    workspace.jobs.wait(job, PROMPT_SECONDS)
+    if job.error:
+        raise UsageError(job.error)
+    return {"link": job.destination, "text": text} if job.destination else {"url": url("job", id=job.id)}

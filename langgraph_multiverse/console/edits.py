@@ -7,7 +7,7 @@ from jsonpointer import JsonPointerException, resolve_pointer
 
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, UsageError
-from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, parse_intervention
 from langgraph_multiverse.records.run import Call, Run
@@ -81,7 +81,7 @@ def editable(workspace: Workspace, run: Run, location: EditLocation) -> Editable
     step = workspace.step(run, location.step)
     try:
         if location.part == "state":
-            value = resolve_pointer(workspace.state(run, step.index, False), location.pointer)
+            value = resolve_pointer(plain(workspace.reader.state(run, step.index)), location.pointer)
             return Editable(location.pointer, "state_patch", {"step": step.index, "pointer": location.pointer}, value)
         if location.part == "input":
             return _input(step.index, step.update, location.position)

@@ -30,9 +30,12 @@ class Findings:
 
     @cached_property
     def latest(self) -> dict[str, Result]:
+        """The newest of each kind. One that found nothing out does not displace an answer about the same run."""
         newest: dict[str, Result] = {}
         for found in self.results:
-            newest.setdefault(found.kind, found)
+            known = newest.setdefault(found.kind, found)
+            if _is_inconclusive(known) and not _is_inconclusive(found) and self.is_current(found):
+                newest[found.kind] = found
         return newest
 
     def is_current(self, found: Result) -> bool:
@@ -88,6 +91,10 @@ class Findings:
         replayed = [branch for branch in reversed(self.branches) if branch["replays"]]
         replayed.sort(key=lambda branch: (branch["verdict"] != "passes", not branch["interventions"]))
         return {branch["replays"][-1]["thread_id"]: branch["name"] for branch in replayed}
+
+
+def _is_inconclusive(found: Result) -> bool:
+    return found.data.get("verdict") == "inconclusive"
 
 
 def _verdict_on_base(data: dict[str, Any]) -> str | None:

@@ -3,9 +3,9 @@
 import logging
 import secrets
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 from langgraph_multiverse.advice import worded
 from langgraph_multiverse.errors import LimitError, MultiverseError, NotFoundError
@@ -28,8 +28,10 @@ class Job:
     thread_id: str
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     branch: Branch | None = None
-    stubs: dict[str, Any] = field(default_factory=dict)
-    """The results that the user has given for tool calls that are not on record."""
+    key: Hashable = None
+    """While a job with the same key is running, this one is not started."""
+    is_remote: bool = False
+    """It only waits for another service, which cannot be hurried. To stop it is to stop waiting."""
     earlier_replays: int = 0
     budget: int | None = None
     progress: Progress | None = None
@@ -38,7 +40,19 @@ class Job:
     destination: str | None = None
     """The URL of what it made."""
     error: str | None = None
+    warning: str | None = None
+    """What went wrong beside its work, which the user must see before going on to the destination."""
     blocked: str | None = None
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        if self.is_remote:
+            self.is_running = False
 
     def carry_on(self) -> None:
         if self.is_stopping:
@@ -55,8 +69,11 @@ class Jobs:
         self._threads: dict[str, threading.Thread] = {}
         self._lock = threading.Lock()
 
-    def start(self, job: Job, work: Callable[[], str]) -> None:
+    def start(self, job: Job, work: Callable[[], str]) -> Job:
+        """Returns the job that does the work: this one, or an equal one that is running."""
         with self._lock:
+            if same := self.doing(job.key):
+                return same
             if len(self.running()) >= MOST_RUNNING:
                 raise LimitError(f"{MOST_RUNNING} jobs are running, which is the limit. Wait for one, or stop it.")
             for old in [old for old in self._jobs.values() if not old.is_running][:-MOST_KEPT]:
@@ -64,6 +81,13 @@ class Jobs:
             self._threads[job.id] = threading.Thread(target=_do, args=(job, work), daemon=True)
             self._threads[job.id].start()
             self._jobs[job.id] = job
+        return job
+
+    def doing(self, key: Hashable) -> Job | None:
+        return next((job for job in self.running() if key is not None and job.key == key), None)
+
+    def wait(self, job: Job, seconds: float) -> None:
+        self._threads[job.id].join(seconds)
 
     def get(self, id: str) -> Job:
         if id not in self._jobs:
@@ -75,10 +99,10 @@ class Jobs:
 
     def stop(self, seconds: float) -> None:
         """Let the jobs store what they have paid for."""
-        for job in (running := self.running()):
-            job.is_stopping = True
-        for job in running:
-            self._threads[job.id].join(seconds)
+        for job in self.running():
+            job.stop()
+        for job in self.running():
+            self.wait(job, seconds)
 
 
 def _do(job: Job, work: Callable[[], str]) -> None:

@@ -1,9 +1,10 @@
 """A run's whole report, as one page."""
 
 from langgraph_multiverse.console.findings import Findings
+from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
-from langgraph_multiverse.records.views import diff_view, run_view
+from langgraph_multiverse.records.views import Data, diff_view, run_view
 from langgraph_multiverse.records.withheld import read_runs, withheld_diff, withheld_run
 from langgraph_multiverse.render.pages import document
 from langgraph_multiverse.withholding import Redact, Withholder
@@ -30,5 +31,9 @@ def report(reader: Reader, run: RunLike, *, redact: Redact = None) -> str:
     }
     withholder.read(known)
     comparisons = [(name, diff_view(withheld_diff(diff, withholder), limit=COMPARED_STEPS)) for name, diff in diffs]
-    view = run_view(withheld_run(run, withholder), whole=True) | known | {"comparisons": comparisons}
+    view: Data = run_view(withheld_run(run, withholder), whole=True) | known | {"comparisons": comparisons}
+    for step, shown in zip(run.steps, view["steps"], strict=True):
+        # A prebuilt agent sends each tool call, which the call's own card shows.
+        if shown["look"] != "tool" and (send := reader.history.send_to(run, step)):
+            shown["sent"] = plain(send.arg)
     return document("run", withholder.rewritten(view))

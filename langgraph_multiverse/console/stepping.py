@@ -11,9 +11,10 @@ from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.console.web import page, piece
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
+from langgraph_multiverse.hashing import digest, noted
 from langgraph_multiverse.records.changes import changes
 from langgraph_multiverse.records.run import Run, Step
-from langgraph_multiverse.records.views import abridged, changes_view, detail, head, outline
+from langgraph_multiverse.records.views import abridged, changes_view, detail, head, outline, written
 from langgraph_multiverse.render.tree import StateItem
 
 TIMELINE_STEPS = 300
@@ -23,21 +24,61 @@ MOST_MESSAGES = 12
 EARLIER_MESSAGES = 40
 
 
-def run_page(workspace: Workspace, id: str, step: int | None = None, q: str = "", after: bool = False) -> Response:
+def run_page(
+    workspace: Workspace,
+    id: str,
+    step: int | None = None,
+    at: str = "",
+    q: str = "",
+    after: bool = False,
+    latest: bool = False,
+) -> Response:
+    """`at` is the step's address, which outlasts its index. With no step given, `latest` asks for the last."""
     run = workspace.shown(id)
     findings = workspace.findings(run)
-    failed = (each.index for each in reversed(run.steps) if each.status == "failed" and run.status == "failed")
-    opened = workspace.step(run, next(reversed(findings.marks), next(failed, 0)) if step is None else step)
+    opened = _step_at(workspace, run, _most_telling(run, findings, latest) if step is None else step, at)
     start = max(min(opened.index - TIMELINE_STEPS // 2, len(run.steps) - TIMELINE_STEPS), 0)
     steps = [outline(run, each) for each in run.steps[start : start + TIMELINE_STEPS]]
     shown = _shown(workspace, run, opened, findings, q, after)
     return page(workspace, "run.html", run=head(run), findings=findings, steps=steps, shown=shown)
 
 
-def step_panels(workspace: Workspace, id: str, step: int, q: str = "", after: bool = False) -> Response:
+def step_panels(workspace: Workspace, id: str, step: int, at: str = "", q: str = "", after: bool = False) -> Response:
     run = workspace.shown(id)
-    shown = _shown(workspace, run, workspace.step(run, step), workspace.findings(run), q, after)
+    shown = _shown(workspace, run, _step_at(workspace, run, step, at), workspace.findings(run), q, after)
     return piece("step.html", "panels", shown)
+
+
+def _most_telling(run: Run, findings: Findings, latest: bool) -> int:
+    """The step that a result blames, or else the one at which the run failed, waits or has got to."""
+    if run.status == "completed" and not latest:
+        return next(reversed(findings.marks), 0)
+    last = run.steps[-1]
+    final = [step for step in run.steps if step.address.partition("/")[0] == last.address.partition("/")[0]]
+    attempts = {step.task: step for step in final}.values()  # A failure that a retry got over ended nothing.
+    alike = max((step.index for step in attempts if step.status == run.status), default=last.index)
+    return alike if latest else next(reversed(findings.marks), alike)
+
+
+def _step_at(workspace: Workspace, run: Run, index: int, address: str) -> Step:
+    if not address:
+        return workspace.step(run, index)
+    if (found := next((step for step in run.steps if step.address == address), None)) is None:
+        raise NotFoundError(f"Run {run.thread_id!r} has no step at {address!r}.")
+    return found
+
+
+def earlier_items(workspace: Workspace, id: str, step: int, name: str, end: NonNegativeInt) -> Response:
+    update = written(workspace.step(workspace.shown(id), step))
+    if not (isinstance(update, dict) and isinstance(items := update.get(name), list)):
+        raise NotFoundError(f"Step {step} wrote no list {name!r}.")
+    start = max(end - EARLIER_MESSAGES, 0)
+    return piece("step.html", "earlier_written", items[start:end], name, start, {"id": id, "step": step})
+
+
+def _can_edit(workspace: Workspace, run: Run) -> bool:
+    """An edit names its step by index, and those of a running run may still move."""
+    return workspace.can_run and run.status != "running"
 
 
 def state_level(
@@ -66,7 +107,7 @@ def earlier_messages(workspace: Workspace, id: str, step: int, call: NonNegative
 def _state_links(workspace: Workspace, run: Run, step: Step, after: bool) -> tuple[dict[str, Any], Any]:
     """A state patch acts before a node runs, so only that state can be edited."""
     where = {"id": run.thread_id, "step": step.index}
-    is_editable = workspace.can_run and step.kind == "node" and not after
+    is_editable = _can_edit(workspace, run) and step.kind == "node" and not after
     return {**where, "after": after}, {**where, "part": "state"} if is_editable else None
 
 
@@ -80,16 +121,22 @@ def _shown(workspace: Workspace, run: Run, step: Step, findings: Findings, query
     states = [workspace.shown_state(run, step.index, side) for side in (False, True)]
     is_held = not any(isinstance(state, NotRecordedError) for state in states)
     source, place = _state_links(workspace, run, step, after)
+    wrote, omitted = (step.update, {}) if step.kind == "input" else abridged(step)
+    send = workspace.reader.history.send_to(run, step)
     return {
+        # A page that follows the run swaps the panels only when this has changed.
+        "version": digest([step.index, step.hash, run.status, data["under_way"], is_held]),
+        "is_last": step.index + 1 == len(run.steps) and run.status != "running",
+        "sent": [workspace.withholder(run).rewritten(noted(send.arg))] if send else [],
         "id": run.thread_id,
-        "length": len(run.steps),
         "step": data,
         "mark": findings.marks.get(step.index),
-        "can_run": workspace.can_run,
+        "can_run": _can_edit(workspace, run),
         "fed": input_messages(step.update) if step.kind == "input" else [],
-        "wrote": step.update if step.kind == "input" else abridged(step),
+        "wrote": wrote,
+        "omitted": omitted,
         "changes": changes_view(list(changes(*_with_fields(*states)))) if is_held else None,
-        "is_parallel": sum(other.layer == step.layer for other in run.steps) > 1,
+        "is_parallel": len({other.task for other in run.steps if other.layer == step.layer} - {None}) > 1,
         "state": None if isinstance(states[after], NotRecordedError) else StateItem("", "", states[after]),
         "no_state": str(states[after]) if isinstance(states[after], NotRecordedError) else None,
         "query": query.strip(),

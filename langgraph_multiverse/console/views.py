@@ -1,12 +1,14 @@
 """The other views. None of them runs anything."""
 
 import copy
+from itertools import islice
 from urllib.parse import quote
 
 from pydantic import NonNegativeInt, PositiveInt
 from starlette.responses import HTMLResponse, Response
 
 from langgraph_multiverse import listing
+from langgraph_multiverse.console.answering import ending_of
 from langgraph_multiverse.console.reports import report
 from langgraph_multiverse.console.web import page as draw
 from langgraph_multiverse.console.web import piece
@@ -19,6 +21,8 @@ from langgraph_multiverse.render.formats import file_stem
 
 COMPARED_STEPS = 60
 BRANCHES = 50
+READ_ENDINGS = 10
+"""Of so many branches that did not complete, the latest replay is read to say why. The others link to theirs."""
 AUDIT_ENTRIES = 100
 WATCHED_STEPS = 12
 
@@ -44,7 +48,12 @@ def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
         for branch in shown
         if workspace.can_run
     }
-    context = {"shown": shown, "live_tools": live_tools, "number": page, "size": BRANCHES}
+    latest = (branch["replays"][-1] for branch in shown if branch["replays"])
+    endings = {
+        replay["branch_id"]: ending_of(workspace, replay["thread_id"])
+        for replay in islice((each for each in latest if each["status"] != "completed"), READ_ENDINGS)
+    }
+    context = {"shown": shown, "endings": endings, "live_tools": live_tools, "number": page, "size": BRANCHES}
     return draw(workspace, "branches.html", run=head(workspace.shown(run.thread_id)), findings=findings, **context)
 
 
@@ -53,13 +62,20 @@ def compare(workspace: Workspace, a: str, b: str = "") -> Response:
     run = workspace.run(a)
     findings = workspace.findings(run)
     b = b.strip() or next(iter(findings.comparable), "")
-    diff = branch = None
+    diff = branch = ending = None
     if b:
         other = workspace.run(b)
         diff = diff_view(workspace.diff(run, other), limit=COMPARED_STEPS)
         branch = next((branch for branch in findings.branches if branch["id"] == other.branch_id), None)
+        ending = ending_of(workspace, other.thread_id) if branch else None
     return draw(
-        workspace, "compare.html", run=head(workspace.shown(run.thread_id)), findings=findings, diff=diff, branch=branch
+        workspace,
+        "compare.html",
+        run=head(workspace.shown(run.thread_id)),
+        findings=findings,
+        diff=diff,
+        branch=branch,
+        ending=ending,
     )
 
 
@@ -107,17 +123,18 @@ def audit(workspace: Workspace, id: str | None = None, page: PositiveInt = 1) ->
 def job(workspace: Workspace, id: str) -> Response:
     found = copy.copy(workspace.jobs.get(id))  # It goes on while its page is drawn.
     run = workspace.run(found.thread_id)
-    steps = []
+    steps, ending = [], None
     # The replay's thread is written as it runs, so reading it shows how far it has got.
     for origin in workspace.reader.history.replays(found.branch)[found.earlier_replays :][:1] if found.branch else ():
         try:
             replay = withheld_run(workspace.reader.run(origin.thread_id))
         except (NotFoundError, NotRecordedError):
             continue
+        ending = ending_of(workspace, origin.thread_id) if found.blocked and not found.is_running else None
         for step in replay.steps[-WATCHED_STEPS:]:
             status = "running" if found.is_running and step.status == "stopped" else step.status
             steps.append(outline(replay, step) | {"status": status, "thread_id": replay.thread_id})
-    context = {"job": found, "steps": steps}
+    context = {"job": found, "steps": steps, "ending": ending}
     return draw(
         workspace, "job.html", run=head(workspace.shown(run.thread_id)), findings=workspace.findings(run), **context
     )

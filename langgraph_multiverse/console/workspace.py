@@ -12,7 +12,7 @@ from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.console.jobs import Jobs
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
-from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.hashing import noted
 from langgraph_multiverse.history.finding import Query
 from langgraph_multiverse.listing import PAGE, ListedRun, RunPage, list_runs, summary
 from langgraph_multiverse.multiverse import Multiverse
@@ -28,11 +28,14 @@ from langgraph_multiverse.withholding import Withholder
 OPEN_RUNS = 6
 OPEN_STATES = 6
 SUMMARIES = 2_000
+RUNNING_SECONDS = 0.5
+"""A running run is read again after this long, which is as often as it tells of its calls."""
 LIST_SECONDS = 0.3
 """A page of long runs takes longer than this to read. Its other rows are filled in by later requests."""
 
 
-def _withheld(run: Run) -> tuple[Run, Withholder]:
+def _withheld(run: Run, reading: int) -> tuple[Run, Withholder]:
+    """`reading` is for the cache: two readings of a run are equal although one of them found it running."""
     withholder = read_runs(Withholder(), run)
     return withheld_run(run, withholder), withholder
 
@@ -71,22 +74,23 @@ class Workspace:
 
     def run(self, thread_id: str) -> Run:
         thread = self.store.thread(thread_id)
-        return (
-            self._run(thread_id, thread.updated, self.store.is_running(thread_id))
-            if thread
-            else self.reader.run(thread_id)
-        )
+        if thread is None:
+            return self.reader.run(thread_id)
+        moment = time.monotonic() // RUNNING_SECONDS if self.store.is_running(thread_id) else None
+        return self._run(thread_id, thread.updated, moment)
 
-    def _read_run(self, thread_id: str, updated: datetime, is_running: bool) -> Run:
+    def _read_run(self, thread_id: str, updated: datetime, moment: float | None) -> Run:
         """The last two arguments are for the cache. A crash changes a run's status, and writes nothing."""
         return self.reader.run(thread_id)
 
     def shown(self, thread_id: str) -> Run:
         """The run with stand-ins for its secrets."""
-        return self._withheld(self.run(thread_id))[0]
+        run = self.run(thread_id)
+        return self._withheld(run, id(run))[0]
 
     def withholder(self, run: Run) -> Withholder:
-        return self._withheld(self.run(run.thread_id))[1]
+        run = self.run(run.thread_id)
+        return self._withheld(run, id(run))[1]
 
     def shown_state(self, run: Run, index: int, after: bool) -> Any:
         return self.withholder(run).rewritten(self.state(self.run(run.thread_id), index, after))
@@ -97,7 +101,7 @@ class Workspace:
         return run.steps[index]
 
     def state(self, run: Run, index: int, after: bool) -> Any:
-        """As plain data; or, where no checkpoint holds it, the error that says so."""
+        """As plain data with the notes of replies; or, where no checkpoint holds it, the error that says so."""
         step = self.step(run, index)
         # Mostly the state after a step is that before the next, and stepping need read only one.
         for following in run.steps[index + 1 : index + 2] if after and step.status == "completed" else ():
@@ -108,7 +112,7 @@ class Workspace:
 
     def _read_state(self, run: Run, index: int, after: bool) -> Any:
         try:
-            return plain(self.reader.state(run, index, after=after))
+            return noted(self.reader.state(run, index, after=after))
         except NotRecordedError as error:
             return error.with_traceback(None)
 

@@ -1,7 +1,7 @@
 """A base run as replays use it."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from langgraph_multiverse.errors import InterventionError, NotRecordedError
@@ -33,7 +33,7 @@ class BaseRun:
     @property
     def ids(self) -> KnownIds:
         if "ids" not in self.tree.notes:
-            self.tree.notes["ids"] = KnownIds(self.tree, self.run.values, partial(self.history.state_before, self.run))
+            self.tree.notes["ids"] = KnownIds(self.tree, self.run.values, self.state_before)
         known: KnownIds = self.tree.notes["ids"]
         return known
 
@@ -89,7 +89,8 @@ class BaseRun:
         )
 
     def state_before(self, step: Turn | TreeStep) -> Any:
-        return self.history.state_before(self.run, step)
+        """To find targets and ids in. What a replay changes is the state that the graph itself has made."""
+        return self.history.state_before(self.run, step, guess=True)
 
     def types_at(self, step: Turn | TreeStep) -> Mapping[str, Any]:
         path = () if isinstance(step, Turn) else step.path[:-1]

@@ -64,7 +64,8 @@ def _pairs(first: Tree, second: Tree, outer_a: int | None, outer_b: int | None) 
 def _decision(step: Step) -> Hashable:
     """`action_hash` less the model's requests: those repeat the conversation, so one change alters all later ones."""
     decided = (c.response_hash if c.kind == "model" else c.name + c.request_hash for c in step.calls)
-    return step.node, *sorted(decided)
+    # Another answer to the same question belongs beside the first, even if an equal answer follows it.
+    return step.address if step.kind == "resume" else step.node, *sorted(decided)
 
 
 def _conduct(step: Step) -> Hashable:

@@ -5,8 +5,9 @@ from typing import Any
 from uuid import UUID
 
 from langgraph.checkpoint.base import CheckpointTuple
-from langgraph.types import StateSnapshot
+from langgraph.types import Send, StateSnapshot
 
+from langgraph_multiverse.compat.graphs import SENDS
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import add_aliases
 from langgraph_multiverse.interventions.binding import step_index
@@ -16,10 +17,11 @@ from langgraph_multiverse.journal.merkle import build_run
 from langgraph_multiverse.journal.state import address, snapshot_of, state_of
 from langgraph_multiverse.journal.timeline import Timeline
 from langgraph_multiverse.journal.tree import Checkpoints, RunTree, TreeStep, Turn
+from langgraph_multiverse.journal.under_way import UNDER_WAY, as_running
 from langgraph_multiverse.records.base import Record, nearest
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.origin import Origin
-from langgraph_multiverse.records.run import Run, Step, Trust
+from langgraph_multiverse.records.run import Run, Status, Step, Trust
 from langgraph_multiverse.records.summary import RunSummary
 from langgraph_multiverse.saver import MultiverseSaver
 
@@ -49,6 +51,8 @@ class ReplayOf(Record):
     inherited: int = 0
     """How many of the base run's entries it begins with. They are referred to, not copied."""
     trust: Trust | None = None
+    status: Status | None = None
+    """These two are set when it ends. Release 0.1.0 stored no status."""
 
 
 def last_turn(run: Run) -> str:
@@ -99,7 +103,7 @@ class History:
             run = self.stored_run(thread_id)
             if run.tree.turns[-1].end or not self.store.is_running(thread_id):
                 return run
-        return run.model_copy(update={"status": "running", "error": None})
+        return as_running(run, self.store.document(UNDER_WAY, thread_id))
 
     def stored_run(self, thread_id: str, checkpoint_id: str | None = None, turn: str | None = None) -> Run:
         """A run as the store has it, where one that is under way looks like one that crashed."""
@@ -197,11 +201,11 @@ class History:
             return places.get(part.start.checkpoint_id)
         return places.get((part.start.ns, part.start.superstep - 1))
 
-    def state_before(self, run: Run, part: Turn | TreeStep) -> Any:
+    def state_before(self, run: Run, part: Turn | TreeStep, *, guess: bool = False) -> Any:
         """None where no checkpoint holds it, as within a turn that ran with `durability="exit"`."""
         if isinstance(part, Turn) and part.start.checkpoint_id is None:
             return {}
-        return self._state_at(self.locate(run, part), () if isinstance(part, Turn) else part.path[:-1])
+        return self._state_at(self.locate(run, part), () if isinstance(part, Turn) else part.path[:-1], guess)
 
     def state_after(self, run: Run, part: Turn | TreeStep) -> Any:
         """The state once the step, and those parallel to it, have written."""
@@ -215,9 +219,18 @@ class History:
             return run.values
         return self.state_before(run, following or turns[part.position + 1])
 
-    def _state_at(self, place: tuple[str, str, str] | None, path: tuple[str, ...]) -> Any:
+    def _state_at(self, place: tuple[str, str, str] | None, path: tuple[str, ...], guess: bool = False) -> Any:
         saved = self.saver.get_tuple(address(*place)) if place else None
-        return state_of(self.saver, saved, self.specs_at(path)) if saved else None
+        return state_of(self.saver, saved, self.specs_at(path), guess=guess) if saved else None
+
+    def send_to(self, run: Run, step: Step) -> Send | None:
+        """The `Send` that began a step, if one did and a checkpoint holds it. Its `arg` is the step's input."""
+        part = self.part(run, step)
+        if isinstance(part, Turn) or part.is_task or not part.start.indices or not (place := self.locate(run, part)):
+            return None
+        saved, position = self.saver.get_tuple(address(*place)), part.start.indices[0]
+        sends = saved.checkpoint["channel_values"].get(SENDS, ()) if saved else ()
+        return next((send for send in sends[position : position + 1] if getattr(send, "node", None) == step.node), None)
 
     def part(self, run: Run, step: Step | int | str) -> Turn | TreeStep:
         index = step.index if isinstance(step, Step) else step_index(run, step)

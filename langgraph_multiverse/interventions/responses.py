@@ -29,6 +29,7 @@ from langgraph_multiverse.records.interventions import PolicyOverride
 from langgraph_multiverse.records.patch import PatchError, apply_payload
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.targets import text_of
+from langgraph_multiverse.reply_notes import without_notes
 
 UNANSWERED: Any = object()
 """Stands for a response that is not known yet. Only an intervention that need not see it can replace it."""
@@ -84,6 +85,7 @@ def _replace_reply(payload: Payload, reply: AIMessage, recorded: TreeCall | None
         return patch_message(payload, reply)
     value = plain(payload["value"])
     fields = value if isinstance(value, dict) and value.keys() & {"content", "tool_calls"} else {"content": value}
+    fields = without_notes(fields)
     if recorded and isinstance(original := thaw(recorded.entry.response), AIMessage) and plain(original) == fields:
         return original  # An answer that is held as it was keeps what only its provider can give it.
     return with_fields(AIMessage("", id=reply.id), fields)

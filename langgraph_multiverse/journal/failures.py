@@ -23,6 +23,11 @@ _MAX_ORIGINS = 16  # Deeper than libraries wrap one another's errors. It also en
 
 _LINKED = "_linked"  # The errors that it holds, each as `[position of its holder, under which name, description]`.
 _MAX_LINKED = 100  # A task group seldom has more failures. It also ends a chain that is a loop.
+_TRACEBACK = "_traceback"
+_MAX_FRAMES = 20  # The innermost. Those above them are mostly LangGraph's.
+_OWN_PACKAGE = __name__.partition(".")[0]
+_RELATIONS = {"": "member", "__cause__": "cause", "__context__": "context"}
+_READER_LEFT = "It was stopped from outside: its caller stopped reading its stream."
 _GROUP_MESSAGE = "_message"
 _VALIDATION = "_validation"  # Pydantic's `[title, errors()]`.
 
@@ -43,10 +48,27 @@ def _linked(error: BaseException) -> list[tuple[int, str, BaseException]]:
     for position, (_, _, holder) in enumerate(found):
         members = holder.exceptions if isinstance(holder, BaseExceptionGroup) else ()
         held = [*(("", member) for member in members), ("__cause__", holder.__cause__)]
+        held += [("__context__", _handled(holder))]
         held += [(name, value) for name, value in vars(holder).items() if not name.startswith("_")]
         found += [(position, name, value) for name, value in held if isinstance(value, BaseException)]
         del found[_MAX_LINKED + 1 :]
     return found[1:]
+
+
+def _handled(error: BaseException) -> BaseException | None:
+    """The error in whose `except` block this one was raised. Not one that the graph's caller was handling."""
+    caught = None if error.__suppress_context__ else error.__context__
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return caught if caught and caught.__traceback__ and caught.__traceback__.tb_frame in frames else None
+
+
+def _traceback(error: BaseException) -> list[str]:
+    """Without the lines' source, in which a secret may be spelled out."""
+    return [
+        f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] != _OWN_PACKAGE
+    ][-_MAX_FRAMES:]
 
 
 def _origins(error: BaseException) -> Iterator[BaseException]:
@@ -71,6 +93,8 @@ def _describe_alone(error: BaseException, *, is_held: bool = False) -> list[Any]
     if is_held:  # No hash stands on its text, so more can be left out.
         message, shown = URL_PASSWORD.sub("", message), URL_PASSWORD.sub("", shown)
     attributes = dict(attributes_of(error, message))
+    if isinstance(error, Exception) and (lines := _traceback(error)):
+        attributes[_TRACEBACK] = json.dumps(lines)
     if isinstance(error, BaseExceptionGroup):
         attributes[_GROUP_MESSAGE] = CREDENTIAL.sub("***", error.message)
     elif isinstance(error, ValidationError) and (validation := _validation(error)):
@@ -89,7 +113,29 @@ def summary(described: Sequence[Any]) -> str | None:
     if not described:
         return None
     name, message = described[:2]
+    if name == GeneratorExit.__name__:
+        return _READER_LEFT
     return f"{name}: {message}" if name and message else name or message
+
+
+def details(described: Sequence[Any]) -> dict[str, Any] | None:
+    """As `Step.exception` has it."""
+    if not described:
+        return None
+    found = [_details_alone(described)]
+    with suppress(Exception):  # A file may hold anything here.
+        for holder, name, inner in json.loads(described[4].get(_LINKED, "[]"))[:_MAX_LINKED]:
+            inside = found[holder]["inside"]
+            found.append({"relation": _RELATIONS.get(name, name), **_details_alone(inner)})
+            inside.append(found[-1])
+    return found[0]
+
+
+def _details_alone(described: Sequence[Any]) -> dict[str, Any]:
+    lines: list[str] = []
+    with suppress(Exception):
+        lines = list(map(str, json.loads(described[4].get(_TRACEBACK, "[]"))))
+    return {"error": summary(described), "traceback": lines, "inside": []}
 
 
 def failure_hash(described: Sequence[Any]) -> str:

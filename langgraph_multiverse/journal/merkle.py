@@ -11,7 +11,7 @@ from langchain_core.messages import ToolMessage
 from langgraph.func import entrypoint
 
 from langgraph_multiverse.compat.graphs import START
-from langgraph_multiverse.hashing import link, plain
+from langgraph_multiverse.hashing import link, noted, plain
 from langgraph_multiverse.journal import failures
 from langgraph_multiverse.journal.edits import edited_values
 from langgraph_multiverse.journal.entries import CallEntry, Kept, StepEnd, TurnStart
@@ -128,6 +128,19 @@ def _lazy_plain(kept: Kept | None) -> Lazy:
     return NOTHING if kept is None else Lazy(lambda: plain(kept.thaw()))
 
 
+def _lazy_exception(described: Sequence[Any]) -> Lazy:
+    return Lazy(partial(failures.details, described)) if described else NOTHING
+
+
+def _pauses(turn: Turn) -> Iterator[int]:
+    """The index of the last step of each invocation that was interrupted without a question."""
+    for start in turn.starts:
+        if (end := turn.ends.get(start.turn)) and end.status == "interrupted":
+            steps = [step for step in turn.root.walk() if step.start.turn == start.turn]
+            if (steps or start is turn.start) and not any(step.end and step.end.questions for step in steps):
+                yield max((step.index for step in steps), default=turn.index)
+
+
 def _moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
@@ -148,6 +161,7 @@ class _Builder:
         self.steps: dict[int, Step] = {}
         self.layers = itertools.count()
         tree.steps  # noqa: B018  Reading it numbers the steps.
+        self.pauses = {index for turn in tree.turns for index in _pauses(turn)}
 
     def turn(self, turn: Turn, parents: tuple[str, ...]) -> tuple[str, ...]:
         start = turn.start
@@ -169,6 +183,7 @@ class _Builder:
             hash=link(link(*parents), action, output),
             calls=calls,
             time=_moment(start.time),
+            paused=turn.index in self.pauses,
             lazy_update=Lazy(partial(_fed, start)),
             **_trace(start, start.trace[1] if start.trace else None),
         )
@@ -181,10 +196,10 @@ class _Builder:
             number, tips, linked = next(self.layers), [], link(*parents)
             for attempts in layer:
                 tip = None
-                for taped in attempts:
+                for attempt, taped in enumerate(attempts):
                     if not taped.is_shown:
                         continue
-                    step = self.step(taped, (tip,) if tip else parents, link(tip) if tip else linked, number)
+                    step = self.step(taped, (tip,) if tip else parents, link(tip) if tip else linked, number, attempt)
                     # How far a step got before it was cut off is chance, so nothing stands on it.
                     tip = tip if step.status == "stopped" else step.hash
                 if tip:
@@ -192,7 +207,7 @@ class _Builder:
             parents = tuple(tips) or parents
         return parents
 
-    def step(self, taped: TreeStep, parents: tuple[str, ...], linked: str, layer: int) -> Step:
+    def step(self, taped: TreeStep, parents: tuple[str, ...], linked: str, layer: int, attempt: int) -> Step:
         start, end = taped.start, taped.end
         calls = _calls(taped.calls, taped.index)
         inner = sorted(link(*self.scope(scope, parents)) for scope in taped.scopes.values() if scope.layers)
@@ -216,6 +231,9 @@ class _Builder:
             time=_moment(start.time),
             duration=end.duration if end else 0.0,
             error=failures.summary(end.error) if end else None,
+            attempt=attempt,
+            paused=taped.index in self.pauses,
+            lazy_exception=_lazy_exception(end.error if end else ()),
             lazy_update=Lazy(partial(_update, taped)),
             lazy_patch=_lazy_plain(end.patch if end else None),
             **_trace(self.turns[start.turn], start.run_id),
@@ -274,7 +292,8 @@ def _call(entry: CallEntry, id: str, index: int, parent: str | None) -> Call:
         trace_run_id=_uuid(entry.run_id),
         lazy_request=Lazy(lambda: plain_request(entry)),
         lazy_news=Lazy(lambda: plain_request(entry, only_new=True)),
-        lazy_response=Lazy(lambda: plain(result_of(thaw(entry.response)))),
+        lazy_response=Lazy(lambda: (noted if entry.kind == "model" else plain)(result_of(thaw(entry.response)))),
+        lazy_exception=_lazy_exception(entry.error),
     )
 
 

@@ -1,7 +1,8 @@
 """A checkpoint's state, with or without the graph that wrote it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
@@ -12,6 +13,18 @@ from langgraph_multiverse.compat.checkpoints import DeltaSnapshot, TranscriptRef
 from langgraph_multiverse.compat.graphs import END, restore_channels, storable_values
 from langgraph_multiverse.errors import MultiverseError, UsageError
 from langgraph_multiverse.hashing import as_message
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnknownValue:
+    """Stands for the value of a `DeltaChannel` whose reducer is not at hand. It has what that would be given."""
+
+    unknown: str = "Only the graph's reducer can make this DeltaChannel's value of its snapshot and writes."
+    snapshot: Any
+    writes: list[Any]
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise UsageError(f"{self.unknown} Read the run with its graph: Multiverse(graph), or --graph.")
 
 
 def address(thread_id: str, checkpoint_id: str | None = None, ns: str = "") -> RunnableConfig:
@@ -25,9 +38,12 @@ def is_field(channel: str) -> bool:
 
 
 def self_contained_values(
-    saver: BaseCheckpointSaver[Any], saved: CheckpointTuple, specs: Mapping[str, Any] | None
+    saver: BaseCheckpointSaver[Any], saved: CheckpointTuple, specs: Mapping[str, Any] | None, *, guess: bool = True
 ) -> dict[str, Any]:
-    """Channel values that need no earlier checkpoint: deltas are summed and transcripts spelled out."""
+    """Channel values that need no earlier checkpoint: deltas are summed and transcripts spelled out.
+
+    Without `specs` a delta's sum is a `guess`, which must never be shown as the state.
+    """
     if specs is not None:
         try:
             return storable_values(restore_channels(specs, saved, saver), saved.checkpoint["channel_versions"])
@@ -45,12 +61,17 @@ def self_contained_values(
     deltas = saved.metadata.get("counters_since_delta_snapshot", {}).keys() - values.keys()
     written = sorted(deltas & saved.checkpoint["channel_versions"].keys())
     for name, history in saver.get_delta_channel_history(config=saved.config, channels=written).items():
-        values[name] = DeltaSnapshot(_sum(bare(history.get("seed")), (write[2] for write in history["writes"])))
+        seed, writes = bare(history.get("seed")), [write[2] for write in history["writes"]]
+        unknown = UnknownValue(snapshot=seed, writes=writes)
+        is_known = not writes or isinstance(writes[-1], Overwrite)
+        values[name] = DeltaSnapshot(_sum(seed, writes) if guess or is_known else unknown)
     return values
 
 
-def state_of(saver: BaseCheckpointSaver[Any], saved: CheckpointTuple, specs: Mapping[str, Any] | None) -> Any:
-    values = self_contained_values(saver, saved, specs)
+def state_of(
+    saver: BaseCheckpointSaver[Any], saved: CheckpointTuple, specs: Mapping[str, Any] | None, *, guess: bool = False
+) -> Any:
+    values = self_contained_values(saver, saved, specs, guess=guess)
     fields = {name: bare(value) for name, value in values.items() if is_field(name)}
     return fields.get("__root__", fields.get(END, fields))
 

@@ -24,6 +24,15 @@ class Snapshot(Record):
     checkpoint_id: str | None = None
 
 
+class TypedAnswer(Record):
+    """A person's result for one blocked call of a branch, or answer to one question."""
+
+    replay: str
+    """The thread id of the replay that waited for it."""
+    place: str
+    value: Any
+
+
 class Branch(Record):
     """A hypothesis about a run. It copies nothing, and can be replayed any number of times."""
 
@@ -45,6 +54,8 @@ class Branch(Record):
     interventions: tuple[AnyIntervention, ...] = ()
     resumes: Snapshot | None = Field(default=None, repr=False)
     """Set by `checkpoint_resume`: the branch goes on from there, and `step` counts in that run."""
+    answers: tuple[TypedAnswer, ...] = Field(default=(), repr=False)
+    """Those that `answer` has added, oldest first."""
     created: datetime = Field(repr=False)
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]

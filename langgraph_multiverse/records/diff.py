@@ -217,7 +217,7 @@ def _call_changes(a: Call | None, b: Call | None) -> Iterator[Change]:
 
 def _response_changes(a: Call, b: Call) -> Iterator[Change]:
     subject = "model answer" if a.kind == "model" else f"{a.name} result"
-    before, after = (call.error or canonical(call.response) for call in (a, b))
+    before, after = (call.error or canonical(call.plain_response) for call in (a, b))
     if a.kind == "model" and _tools_called(before) != _tools_called(after):
         yield Change(op="replace", path="", before=before, after=after, subject=subject)
     else:
@@ -229,7 +229,7 @@ def _tools_called(answer: Any) -> list[str]:
 
 
 def _gist(call: Call) -> str:
-    response = brief(call.error or canonical(call.response), 100)
+    response = brief(call.error or canonical(call.plain_response), 100)
     return response if call.kind == "model" else f"{call.name}({brief(call.request, 100)}) -> {response}"
 
 

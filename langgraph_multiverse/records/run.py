@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, WrapValidator, computed_field, model_serializer, model_validator
 
+from langgraph_multiverse.compat.graphs import ERROR_HANDLER
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.providers.prices import Usage
 from langgraph_multiverse.records.advised import AdviceText
@@ -13,6 +14,7 @@ from langgraph_multiverse.records.base import NOTHING, Lazy, LazyRecord, Record,
 from langgraph_multiverse.records.origin import Difference, Origin
 from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
 from langgraph_multiverse.records.viewable import Viewable
+from langgraph_multiverse.reply_notes import without_notes
 
 CallKind = Literal["model", "tool", "retriever", "embedding", "store", "effect", "human"]
 Source = Literal["live", "recorded", "patched", "stub", "simulated", "sandbox"]
@@ -67,6 +69,8 @@ class Call(LazyRecord):
     | embedding | `{"text" or "texts", "params"}` | the vector, or the vectors |
     | store | `{"namespace", "key", ...}` | the item, the items or None |
     | human | the question | the answer |
+
+    A model's response also has `invalid_tool_calls`, `refusal`, `reasoning` and `finish_reason`, where it gave any.
     """
 
     id: str
@@ -89,6 +93,7 @@ class Call(LazyRecord):
     lazy_request: Lazy = Field(default=NOTHING, exclude=True, repr=False)
     lazy_response: Lazy = Field(default=NOTHING, exclude=True, repr=False)
     lazy_news: Lazy = Field(default=NOTHING, exclude=True, repr=False)
+    lazy_exception: Lazy = Field(default=NOTHING, exclude=True, repr=False)
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
@@ -100,10 +105,29 @@ class Call(LazyRecord):
     def response(self) -> Any:
         return self.lazy_response.get()
 
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def exception(self) -> Any:
+        """What it raised, in the form of `Step.exception`."""
+        return self.lazy_exception.get()
+
+    @property
+    def plain_response(self) -> Any:
+        """The response as `plain` gives it: a model's without the four notes."""
+        return without_notes(self.response) if self.kind == "model" else self.response
+
     @property
     def news(self) -> Any:
         """The request less the leading messages that an earlier request held too. Linear over a whole run."""
         return self.lazy_news.get() or self.request
+
+
+class CallUnderWay(Record):
+    """A call that a running step has begun, and that has not ended."""
+
+    kind: CallKind
+    name: str
+    time: datetime
 
 
 class Step(LazyRecord):
@@ -130,11 +154,31 @@ class Step(LazyRecord):
     time: datetime = Field(repr=False)
     duration: float = Field(default=0.0, repr=False)
     error: str | None = None
+    attempt: int = Field(default=0, repr=False)
+    """How often its task had been tried before: by a retry policy, or until a failure or a question."""
+    paused: bool = Field(default=False, repr=False)
+    """The run paused after it without asking anything, as `interrupt_before` and `interrupt_after` make it."""
+    under_way: tuple[CallUnderWay, ...] = Field(default=(), repr=False)
+    """While it is running: its open calls, from about a second after they began."""
     trace_id: str | None = Field(default=None, repr=False)
     trace_run_id: str | None = Field(default=None, repr=False)
     trace_project: str | None = Field(default=None, repr=False)
     lazy_update: Lazy = Field(default=NOTHING, exclude=True, repr=False)
     lazy_patch: Lazy = Field(default=NOTHING, exclude=True, repr=False)
+    lazy_exception: Lazy = Field(default=NOTHING, exclude=True, repr=False)
+
+    @property
+    def task(self) -> str | None:
+        """What its attempts share, and no step beside it. None for an error handler, which follows the failed one."""
+        if self.node.startswith(ERROR_HANDLER):
+            return None
+        return self.address.removesuffix(f"#{self.attempt}") if self.attempt else self.address
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def exception(self) -> Any:
+        """What it raised: `error`, the `traceback`'s lines, and the errors `inside` it, each with its `relation`."""
+        return self.lazy_exception.get()
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
@@ -176,6 +220,8 @@ class Trust(Record):
     """Calls made from the graph's own threads, which no record holds."""
     blocked: str | None = None
     """The tool, effect or node that ended the replay because the policy does not allow it."""
+    blocked_call: str | None = Field(default=None, repr=False)
+    """Where that tool's or effect's call stands, if `answer` can give its result."""
     live_error: str | None = None
     """The last live model call's error, if it failed: the provider's fault rather than the graph's."""
     out_of_budget: bool = False

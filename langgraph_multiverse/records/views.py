@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
@@ -10,20 +11,22 @@ from langgraph_multiverse.records.changes import Change, changed_words
 from langgraph_multiverse.records.diff import AlignedStep, Diff
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.render.digests import compact, gist, messages_in, said, shorten, signature, words_of
-from langgraph_multiverse.render.formats import count
 
 Data = dict[str, Any]
 
 NOTEBOOK_STEPS = 60
 MOST_CHANGES = 30
+LATEST_ITEMS = 10
 _KEPT_AROUND = 3
+_AGENT_ARGUMENTS = ("subagent_type", "agent_name")  # Deep Agents' name, and that in LangChain's guide.
 _COMMAND = {"update", "goto", "graph", "resume"}
 _FEEDS = {"input": "Input", "resume": "Resume", "edit": "State edit"}
-_OUTLINED = ("index", "path", "kind", "status", "turn", "address", "layer", "enclosing", "duration", "error")
+_OUTLINED = ("index", "kind", "status", "turn", "address", "layer", "enclosing", "error", "task", "paused")
 
 
 def head(run: Run) -> Data:
     kinds = Counter(call.kind for call in run.calls)
+    is_under_way = run.status == "running" and run.tree and not run.tree.turns[-1].end
     return {
         **run.model_dump(include={"thread_id", "status", "error", "root_hash", "gaps", "base_thread_id", "trust"}),
         "task": gist(run.steps[0].update),
@@ -31,7 +34,12 @@ def head(run: Run) -> Data:
         "model_calls": kinds["model"],
         "tool_calls": kinds["tool"],
         "tokens": sum(call.tokens for call in run.calls),
-        "seconds": run.cost.seconds,
+        "seconds": run.cost.seconds + (_since(run.tree.turns[-1].starts[-1].time) if is_under_way else 0),
+        "policy_answers": [
+            {"step": call.step, "answer": gist(call.response)}
+            for call in run.calls
+            if call.kind == "human" and call.source == "stub"
+        ],
         "time": run.steps[0].time,
     }
 
@@ -40,12 +48,20 @@ def outline(run: Run, step: Step) -> Data:
     """What a timeline shows of a step."""
     kinds = {call.kind for call in step.calls}
     if _encloses(run, step):
-        look, line = "graph", "subgraph"
+        agents = dict.fromkeys(_sub_agent(step, inner) for inner in _directly_inside(run, step))
+        named = ", ".join(filter(None, agents))
+        look, line = "graph", f"sub-agent {named}" if named else "subgraph"
     else:
         look = "input" if step.kind != "node" else "model" if "model" in kinds else "tool" if kinds else "node"
         line = shorten(step.error or _gist(step))
     return {
         **{name: getattr(step, name) for name in _OUTLINED},
+        "path": _route(run, step),
+        # While a run can go on, steps may yet come before this one, and only its address stays.
+        "at": None if run.status == "completed" else step.address,
+        "attempt": step.attempt,
+        "duration": _since(step.time.timestamp()) if step.status == "running" else step.duration,
+        "under_way": [call.model_dump() for call in step.under_way],
         "title": _FEEDS.get(step.kind, step.node),
         "look": look,
         "gist": line,
@@ -58,21 +74,23 @@ def detail(run: Run, step: Step) -> Data:
     return {
         **outline(run, step),
         **step.model_dump(include={"hash", "action_hash", "output_hash", "parent_hashes", "time", "patch", "trace_id"}),
+        "exception": step.exception,
         "calls": [_call(call) for call in step.calls],
     }
 
 
 def run_view(run: Run, *, whole: bool) -> Data:
     steps = [detail(run, step) for step in run.steps[0 if whole else -NOTEBOOK_STEPS :]]
-    told: set[str] = set()
+    told: dict[Any, str] = {}
     for step in steps:
         # A subgraph's update repeats the whole conversation, and the steps inside it have shown what is new.
-        step["wrote"] = None if step["look"] == "graph" else abridged(run.steps[step["index"]])
+        step["wrote"], step["omitted"] = (None, {}) if step["look"] == "graph" else abridged(run.steps[step["index"]])
         for call in step["calls"]:
             for part in ("prompts", "tools") if call["kind"] == "model" else ():
-                if (key := digest(call[part])) in told:
+                key, sent = (part, step["path"]), digest(call[part])
+                if told.get(key) == sent:
                     call[part], call["abridged"] = [], True
-                told.add(key)
+                told[key] = sent
     return {"run": head(run), "steps": steps, "state": plain(run.values) if whole else None}
 
 
@@ -104,7 +122,37 @@ def _encloses(run: Run, step: Step) -> bool:
     return any(following.enclosing == step.index for following in run.steps[step.index + 1 : step.index + 2])
 
 
-def _written(step: Step) -> Any:
+def _directly_inside(run: Run, step: Step) -> Iterator[Step]:
+    for index in range(step.index + 1, len(run.steps)):
+        if len((inner := run.steps[index]).path) <= len(step.path):
+            return
+        if inner.enclosing == step.index:
+            yield inner
+
+
+def _since(moment: float) -> float:
+    return max(datetime.now(UTC).timestamp() - moment, 0.0)
+
+
+def _sub_agent(outer: Step, inner: Step) -> str | None:
+    """The name of the tool inside which `inner` ran or, where one tool starts many agents, the one it was given."""
+    label, *rest = inner.address.removeprefix(f"{outer.address}/").split("/")
+    if len(parts := label.rsplit("-", 2)) < 3 or len(rest) < 2:
+        return None
+    name, request_hash, _ = parts
+    asked = next((call.request for call in outer.calls if call.request_hash.startswith(request_hash)), None)
+    return next((str(asked[key]) for key in _AGENT_ARGUMENTS if isinstance(asked, dict) and key in asked), name)
+
+
+def _route(run: Run, step: Step) -> tuple[str, ...]:
+    """The step's path, with sub-agents' names in place of the nodes that ran their tools."""
+    if step.enclosing is None:
+        return step.path
+    outer = run.steps[step.enclosing]
+    return *_route(run, outer)[:-1], _sub_agent(outer, step) or outer.node, step.node
+
+
+def written(step: Step) -> Any:
     """The step's update. That of a lone `Command` is unwrapped, and keeps its `goto` and the like as `Command.goto`."""
     update = step.update
     command = update[0] if isinstance(update, list) and len(update) == 1 else update
@@ -113,24 +161,26 @@ def _written(step: Step) -> Any:
     return command["update"] | {f"Command.{name}": value for name, value in command.items() if name != "update"}
 
 
-def abridged(step: Step) -> Any:
-    """What a step wrote. Nodes without a reducer return the whole of a list each time, so only its end is kept."""
-    update = _written(step)
+def abridged(step: Step) -> tuple[Any, dict[str, int]]:
+    """What a step wrote, and by field how many items are left out.
+
+    Nodes without a reducer return the whole of a list each time, so only its end is kept.
+    """
+    update = written(step)
     if not isinstance(update, dict):
-        return update
-    return {
-        name: [f"… {count(len(value) - 10, 'earlier item')}", *value[-10:]]
-        if isinstance(value, list) and len(value) > 20
-        else value
-        for name, value in update.items()
-    }
+        return update, {}
+    lengths = {name: len(value) for name, value in update.items() if isinstance(value, list)}
+    omitted = {name: length - LATEST_ITEMS for name, length in lengths.items() if length > 2 * LATEST_ITEMS}
+    return update | {name: update[name][start:] for name, start in omitted.items()}, omitted
 
 
 def _gist(step: Step) -> str:
+    if step.under_way:
+        return "waits for " + ", ".join(call.name for call in step.under_way)
     call = next((call for call in reversed(step.calls) if call.kind != "store"), None)
     if call is None:
         asked = step.update.get("__interrupt__") if isinstance(step.update, dict) else None
-        return f"asks: {gist(asked[0])}" if isinstance(asked, list) and asked else gist(_written(step))
+        return f"asks: {gist(asked[0])}" if isinstance(asked, list) and asked else gist(written(step))
     if call.kind in ("model", "human"):
         return call.error or gist(call.response)
     return shorten(f"{call.name} → {call.error or words_of(call.response) or '(empty)'}")
@@ -178,7 +228,7 @@ def _text(step: Step) -> str:
         else f"{signature(call.name, call.request)}\n→ {call.error or words_of(call.response)}"
         for call in step.calls
     ]
-    if lines or not isinstance(update := _written(step), dict):
+    if lines or not isinstance(update := written(step), dict):
         return "\n".join(lines) or said(step.update)
     return "\n".join(
         "\n".join(map(said, messages)) if (messages := messages_in(value)) else f"{name}: {compact(value)}"

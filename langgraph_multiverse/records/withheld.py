@@ -66,7 +66,7 @@ def _contents(run: Run) -> Iterator[Any]:
     for turn in run.tree.turns if run.tree else ():
         yield turn.start.settings and turn.start.settings.thaw()
     for step in run.steps:
-        yield step.lazy_update.peek(), step.patch, step.error
+        yield step.lazy_update.peek(), step.patch, step.error, step.exception
         for call in step.calls:
-            yield call.lazy_news.peek() or call.request, call.lazy_response.peek(), call.error
+            yield call.lazy_news.peek() or call.request, call.lazy_response.peek(), call.error, call.exception
     yield run.inputs, run.values, plain(run.values), run.error, [each.detail for each in run.differences]

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from langgraph_multiverse.hashing import as_message, plain
+from langgraph_multiverse.reply_notes import NOTED_BLOCKS
 
 GIST = 160
+_FINISHED = ("stop", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
 
 
 def is_message(value: Any) -> bool:
@@ -66,10 +68,31 @@ def _block_text(block: Any) -> str:
     return next((text for text in texts if isinstance(text, str)), f"[{block['type']}]")
 
 
+def own_words(message: dict[str, Any]) -> str:
+    """A message's text, less the blocks that its notes hold."""
+    content = message["content"]
+    if isinstance(content, list) and message.keys() & {"reasoning", "refusal"}:
+        content = [block for block in content if not (isinstance(block, dict) and block.get("type") in NOTED_BLOCKS)]
+    return words_of(content)
+
+
+def malformed(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """The tool calls of a message that could not be read."""
+    return proposals({"tool_calls": message.get("invalid_tool_calls")})
+
+
+def is_cut_short(message: dict[str, Any]) -> bool:
+    """Whether the model gave a reason for its end, other than having finished."""
+    return str(message.get("finish_reason", "stop")).lower() not in _FINISHED
+
+
 def sayings(message: dict[str, Any]) -> list[str]:
-    """A message's text, and then each of its tool calls."""
+    """A message's text, each of its tool calls, and whatever went wrong with it."""
     calls = (signature(call.get("name"), call.get("args")) for call in proposals(message))
-    return list(filter(None, [words_of(message["content"]), *calls]))
+    unread = (f"malformed call: {call.get('name')}({compact(call.get('args'))})" for call in malformed(message))
+    refusal = f"refused: {compact(message['refusal'])}" if message.get("refusal") else ""
+    ending = f"[finish_reason: {message['finish_reason']}]" if is_cut_short(message) else ""
+    return list(filter(None, [own_words(message), *calls, *unread, refusal, ending]))
 
 
 def said(value: Any) -> str:

@@ -13,6 +13,7 @@ _DEEPEST = 12
 _CONTEXT = 140
 # Control characters but for tab and newline, line separators, marks that reorder text, and lone surrogates.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_JSON_PIECE = re.compile(r'"(?:[^"\\]|\\.)*+"|[^\s"]+')
 _JSON_TOKEN = re.compile(
     r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<string>"(?:[^"\\]|\\.)*+")|(?P<literal>-?\d[\d.eE+-]*|true|false|null)'
     r"|(?P<plain>[^\"\dtfn-]+|.)"
@@ -56,13 +57,15 @@ def percent(share: float) -> str:
 
 
 def as_data(value: Any) -> Any:
-    """Tools mostly answer with JSON in a string, which reads better laid out."""
+    """Tools mostly answer with JSON in a string, which reads better laid out. Only its white space may change."""
     if isinstance(value, str) and value.startswith(("{", "[")) and len(value) <= LONGEST_TEXT:
         try:
             json.dumps(data := json.loads(value), indent=1)  # Nesting that only just loads may not dump.
         except (ValueError, RecursionError):
             return value
-        return data
+        given = "".join(_JSON_PIECE.findall(value))
+        spellings = (json.dumps(data, separators=(",", ":"), ensure_ascii=escaped) for escaped in (False, True))
+        return data if given in spellings else value
     return value
 
 

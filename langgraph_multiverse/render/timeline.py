@@ -106,13 +106,13 @@ class _Layout:
         paths, trunk, bottom = self.paths[outer is not None], _x(lane), start
         layers = [list(layer) for _, layer in groupby(self.inside[outer], lambda step: step["layer"])]
         for layer in layers:
-            # The attempts of a step that was retried share its address, and so its lane.
-            addresses = {address: at for at, address in enumerate(dict.fromkeys(step["address"] for step in layer))}
-            width, top = min(len(addresses), MOST_PARALLEL), self.y[layer[0]["index"]] - ROW // 2
+            # The attempts of a step that was retried share its task, and so its lane.
+            tasks = {task: at for at, task in enumerate(dict.fromkeys(step["task"] for step in layer if step["task"]))}
+            width, top = min(len(tasks) or 1, MOST_PARALLEL), self.y[layer[0]["index"]] - ROW // 2
             paths.append(f"M{trunk} {bottom}V{max(top, bottom)}")
             for step in layer:
-                index, x = step["index"], _x(lane + min(addresses[step["address"]], width - 1))
-                self.placed[index] = TimelineRow(x, self.y[index], step, parallel=len(addresses))
+                index, x = step["index"], _x(lane + min(tasks.get(step["task"], 0), width - 1))
+                self.placed[index] = TimelineRow(x, self.y[index], step, parallel=len(tasks))
                 self.trunk_x[index] = trunk
                 bottom = self.y[index] + ROW // 2
                 if self.inside[index]:

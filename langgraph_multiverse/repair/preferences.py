@@ -22,8 +22,8 @@ def pairs(failed: Run, passing: Run) -> Iterator[dict[str, Any]]:
     for rejected, chosen in (acting or differing)[:1]:
         yield {
             "prompt": _openai(chosen.request["messages"]),
-            "chosen": _openai([chosen.response]),
-            "rejected": _openai([rejected.response]),
+            "chosen": _openai([chosen.plain_response]),
+            "rejected": _openai([rejected.plain_response]),
             "tools": portable(chosen.request["tools"]),
             "thread_id": failed.thread_id,
             "step": rejected.step,

@@ -16,6 +16,7 @@ from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
 from langgraph_multiverse.compat.requirements import require_supported
 from langgraph_multiverse.errors import NotFoundError, UsageError
 from langgraph_multiverse.exports.untrusted import blaming_the_file, require_given
+from langgraph_multiverse.history.answers import BranchAnswers
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import (
     PolicyLike,
@@ -146,7 +147,8 @@ class Engine:
             base_run = BaseRun(self.history, self.history.base_of(of))
             bindings, fork_point = bindings_of(of, base_run)
             stated = self.policy.overridden_by(of.policy).overridden_by(as_policy(policy))
-            return self.plan(base_run, stated, fork_point, bindings, branch_id=of.id)
+            answers = BranchAnswers.of(self.history, of)
+            return self.plan(base_run, stated, fork_point, bindings, branch_id=of.id, answers=answers)
         base_run = BaseRun(self.history, self.history.run(of))
         stated = self.policy.overridden_by(ReplayPolicy(models="recorded")).overridden_by(as_policy(policy))
         bindings, strict = inherited_bindings(self.history, base_run.run), stated.models == "recorded"
@@ -205,6 +207,6 @@ class Engine:
         head = state.config["configurable"].get("checkpoint_id")
         run = build_run(replay.tree, thread_id, lambda: state.values, checkpoint_id=head, **lineage)
         trust = revise(replay.trust(run)) if revise else replay.trust(run)
-        closed = origin.model_copy(update={"trust": trust})
+        closed = origin.model_copy(update={"trust": trust, "status": run.status})
         self.store.put_document("replay", thread_id, thread_id, closed.model_dump(mode="json"))
         return run.with_trust(trust)

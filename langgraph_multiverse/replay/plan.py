@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from langgraph_multiverse.history.answers import BranchAnswers
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.interventions.fork_point import ForkPoint
@@ -57,6 +58,7 @@ class Plan:
     """The index of the step after which it ends, for a rollout of one decision."""
     sandbox: OpenSandbox | None = None
     assistant: Assistant = field(default_factory=Assistant)
+    answers: BranchAnswers = field(default_factory=BranchAnswers)
     kept_from: Run | None = None
     """For a rollout that is being stored, and so is the base run here: the run that it is a rollout of."""
     meter: Meter | None = None

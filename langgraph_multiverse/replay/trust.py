@@ -27,6 +27,7 @@ class TrustNotes:
     undecided: str | None = None
     escaped: list[str] = field(default_factory=list)
     blocked: str | None = None
+    blocked_call: str | None = None
     live_error: str | None = None
     changed_answers: set[str] = field(default_factory=set)
     """The hashes of the questions that got another answer than in the record."""
@@ -66,6 +67,7 @@ class TrustNotes:
             undecided=self.undecided,
             escaped=tuple(self.escaped),
             blocked=self.blocked,
+            blocked_call=self.blocked_call,
             live_error=self.live_error,
             out_of_budget=ending.code == "out_of_budget",
         )

@@ -106,7 +106,7 @@ def test_a_blocked_tool_is_answered_by_hand_and_never_runs(serve, page):
     edit(page, "the arguments of get_fare", '{"city": "Rome"}')
     for name, result in (("get_fare", "60 USD"), ("refund", "sent 60")):
         page.get_by_label(f"Answer {name} yourself").fill(result)
-        page.get_by_role("button", name="Run again with this result").click()
+        page.get_by_role("button", name="Go on with this result").click()
     expect(page.locator(".pair").last).to_contain_text("Done: sent 60")
     assert travel.ran == [("get_fare", "Paris"), ("refund", 480)]
 

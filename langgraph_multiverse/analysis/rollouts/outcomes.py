@@ -105,7 +105,7 @@ def chosen(run: Run, steps: Iterable[Step | int], option: str) -> list[Step]:
 
 def held(call: Call, **changes: Any) -> Intervention:
     """Makes a model call answer as it did, whatever it is asked now."""
-    return ModelResponseSubstitution(target=Target(call=call.id), value=call.response | changes)
+    return ModelResponseSubstitution(target=Target(call=call.id), value=call.plain_response | changes)
 
 
 def acts(run: Run, pure_tools: Collection[str]) -> list[Call]:

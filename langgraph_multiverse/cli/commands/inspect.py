@@ -30,6 +30,7 @@ def show(
     from langgraph_multiverse import listing
     from langgraph_multiverse.cli import resolve
     from langgraph_multiverse.cli.views import documents, run_views, step_views
+    from langgraph_multiverse.hashing import plain
     from langgraph_multiverse.records.withheld import read_runs, withheld_run
     from langgraph_multiverse.withholding import Withholder
 
@@ -46,11 +47,13 @@ def show(
             "state": resolve.state(reader, found, chosen),
             "state_after": resolve.state(reader, found, chosen, True),
         }
+        if send := reader.history.send_to(found, chosen):
+            states["sent"] = plain(send.arg)
         withholder = read_runs(Withholder(), found)
         states, found = withholder(states), withheld_run(found, withholder)
         chosen = found.steps[chosen.index]
         terminal.document({"thread_id": found.thread_id, **documents.step_document(chosen), **states})
-        step_views.step(terminal, found, chosen, states["state"], full=full)
+        step_views.step(terminal, found, chosen, states, full=full)
     elif terminal.as_json:
         terminal.document(found)
     else:

@@ -54,7 +54,7 @@ def run(terminal: Terminal, found: Run, *, start: int = 0, full: bool = False) -
 def steps(
     terminal: Terminal, shown: Sequence[Step], *, indent: int = 0, full: bool = False, header: bool = True
 ) -> None:
-    layers = Counter(step.layer for step in shown)
+    layers = Counter(layer for layer, task in {(step.layer, step.task) for step in shown} if task)
     rows: list[Sequence[Cell]] = []
     for step in shown:
         name = "  " * (len(step.path) - 1) + ("| " if layers[step.layer] > 1 else "") + node_of(step)
@@ -76,12 +76,16 @@ def _lines(step: Step, full: bool) -> Iterator[tuple[str, Cell]]:
         yield "" if call.source in ("live", "recorded") else call.source, _call_line(call)
     if not full and len(step.calls) > MOST_CALLS:
         yield "", (f"and {count(len(step.calls) - MOST_CALLS, 'more call')}", "dim")
+    for begun in step.under_way:
+        yield "running", f"{begun.kind} {begun.name}"
     if step.error:
         yield step.status, (shorten(step.error), "red")
     elif step.status != "completed":
         yield step.status, gist(step.update)
     elif not step.calls:
         yield "", gist(step.update)
+    if step.paused:
+        yield "paused", ("the run paused after this step", "dim")
 
 
 def _call_line(call: Call) -> Cell:
@@ -106,6 +110,8 @@ def cautions(found: Run) -> Iterator[tuple[str, Cell]]:
             "not run": [f"node {name}, whose recorded output was served" for name in trust.served_nodes],
             "not recorded": [*found.gaps, *trust.escaped],
         }
+        asked = (call for call in found.calls if call.kind == "human" and call.source == "stub")
+        listed["policy answered"] = [f"the new question at step {call.step}" for call in asked]
         if late := trust.turns_after_divergence:
             listed["fed as recorded"] = [f"{count(len(late), 'later turn')}, although the run had changed by then"]
         if spoken := trust.simulated_turns:

@@ -1,6 +1,7 @@
 """One step, with its calls and its state, as text."""
 
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from langgraph_multiverse.cli.terminal import Terminal
@@ -12,6 +13,7 @@ from langgraph_multiverse.render.formats import count
 
 MOST_MESSAGES = 6
 MOST_CHARACTERS = 600
+MOST_FRAMES = 4
 
 
 def title(run: Run, found: Step) -> str:
@@ -19,18 +21,26 @@ def title(run: Run, found: Step) -> str:
     return f"Step {found.index} of {run.thread_id}: {name}"
 
 
-def step(terminal: Terminal, run: Run, found: Step, state: Any, *, full: bool = False) -> None:
+def step(terminal: Terminal, run: Run, found: Step, states: Mapping[str, Any], *, full: bool = False) -> None:
+    """`states` has the `state` before the step, and what it was `sent` if a `Send` began it."""
+    took = f", for {found.duration:.3f} s" if found.duration else ""
     terminal.line((title(run, found), "bold"), ", ", toned(found.status))
     terminal.facts(
         [
             ("error", found.error and (found.error, "red")),
-            ("time", f"{local_time(found.time)}, for {found.duration:.3f} s, in turn {found.turn}"),
+            ("time", f"{local_time(found.time)}{took}, in turn {found.turn}"),
             ("hash", found.hash),
             ("trace", found.trace_id),
         ]
     )
+    if (raised := found.exception) and (raised["traceback"] or raised["inside"]):
+        terminal.heading("Raised")
+        terminal.text("\n".join(_raised(raised, full)), indent=2)
+    if "sent" in states:
+        terminal.heading("Input, from a Send")
+        _fields(terminal, states["sent"], full, spell_out=full)
     terminal.heading("State before")
-    if state is None:
+    if (state := states["state"]) is None:
         terminal.text(("No checkpoint holds it.", "dim"), indent=2)
     else:
         _fields(terminal, state, full, spell_out=full)
@@ -39,9 +49,19 @@ def step(terminal: Terminal, run: Run, found: Step, state: Any, *, full: bool = 
         _fields(terminal, found.patch, full)
     for call in found.calls:
         _call(terminal, call, full)
+    for begun in found.under_way:
+        terminal.heading(f"Under way: {begun.kind} {begun.name}", (f"  since {local_time(begun.time)}", "not bold dim"))
     terminal.heading("Wrote" if found.kind == "node" else "Fed in")
     for written in _unpacked(found.update):
         _fields(terminal, written, full)
+
+
+def _raised(exception: Mapping[str, Any], full: bool) -> Iterator[str]:
+    relation = f"{exception['relation']}: " if "relation" in exception else ""
+    yield relation + _clipped(exception["error"], full)
+    yield from (f"  {line}" for line in exception["traceback"][0 if full else -MOST_FRAMES :])
+    for inner in exception["inside"]:
+        yield from (f"  {line}" for line in _raised(inner, full))
 
 
 def _unpacked(update: Any) -> list[Any]:
@@ -69,7 +89,10 @@ def _call(terminal: Terminal, call: Call, full: bool) -> None:
     request = call.request
     rows: list[Any] = [("tools", ", ".join(map(tool_name, request["tools"])))]
     rows += _conversation(request["messages"], full)
-    terminal.facts([*rows, answer or ("answer", (_said(call.response, full), "bold"))])
+    notes_given = call.response if isinstance(call.response, dict) else {}
+    rows += [("reasoning", _clipped(notes_given["reasoning"], full))] if "reasoning" in notes_given else []
+    rows += [answer or ("answer", (_said(call.response, full), "bold"))]
+    terminal.facts([*rows, ("finish_reason", notes_given.get("finish_reason"))])
 
 
 def _fields(terminal: Terminal, value: Any, full: bool, *, spell_out: bool = True) -> None:

@@ -32,7 +32,8 @@ async function request(url, options) {
   });
   if (response.ok) return response;
   const isJson = response.headers.get("Content-Type") === "application/json";
-  throw new Error(isJson ? (await response.json()).error : await response.text());
+  const message = isJson ? (await response.json()).error : await response.text();
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 async function post(url, data) {
@@ -47,8 +48,20 @@ async function load(url) {
   return template.content;
 }
 
+// What was scrolled stays so. Other scripts hear `swapped`, and put back what else the user had done there.
 function swap(fresh, ...ids) {
-  for (const id of ids) document.getElementById(id).replaceWith(fresh.getElementById(id));
+  const { move, step } = document.activeElement?.dataset ?? {};
+  for (const id of ids) {
+    const old = document.getElementById(id);
+    const part = fresh.getElementById(id);
+    const { scrollTop } = old;
+    const hadFocus = old.contains(document.activeElement);
+    old.replaceWith(part);
+    if (scrollTop && old.dataset.step === part.dataset.step) part.scrollTop = scrollTop;
+    const same = one(`[data-move="${move}"]:enabled, .row[data-step="${step}"]`, part);
+    if (hadFocus) (same ?? (move && one("[data-move]:enabled", part)))?.focus({ preventScroll: true });
+  }
+  dispatchEvent(new Event("swapped"));
 }
 
 // A click is lost if its element is replaced between the press and the release, so what has loaded waits for that.
@@ -93,7 +106,10 @@ function switchTheme() {
 
 // What a click does, by selector. The other scripts add theirs.
 const CLICKS = {
-  "[data-more]": async (button) => button.replaceWith(await load(button.dataset.more)),
+  "[data-more]": async (button) => {
+    button.replaceWith(await load(button.dataset.more));
+    dispatchEvent(new Event("swapped"));
+  },
   "[data-theme-switch]": switchTheme,
   "#toast": (toast) => (toast.hidden = true),
 };
@@ -126,6 +142,7 @@ addEventListener(
     const inside = element("div", { className: "shown" });
     inside.append(await load(url));
     target.append(inside);
+    dispatchEvent(new Event("swapped"));
   },
   true,
 );

@@ -6,22 +6,26 @@ const MOVES = { ArrowUp: -1, ArrowLeft: -1, k: -1, ArrowDown: 1, ArrowRight: 1, 
 // The row is marked at once. The panels follow when they have loaded.
 const openStep = () => Number(one(".row[aria-current]").dataset.step);
 
+// A run that can go on gives each row an address, since its steps' numbers may still move.
+function rememberStep() {
+  const { step, at = "" } = one(".row[aria-current]").dataset;
+  setParameters({ step, at });
+}
+
 const showStep = coalesced(async () => {
-  const given = { step: openStep(), q: one("#search").value, after: one("[name=after]:checked").value };
-  setParameters(given);
+  const step = openStep();
+  rememberStep();
+  setParameters({ q: one("#search").value, after: one("[name=after]:checked").value });
   const fresh = await load(`/step${location.search}`);
-  if (one("#step").dataset.step === String(given.step)) return swap(fresh, "state");
-  const { scrollTop } = one("#state");
-  swap(fresh, "step", "changes", "state");
-  if (scrollTop) one("#state").scrollTop = scrollTop;
+  swap(fresh, ...(one("#step").dataset.step === String(step) ? ["state"] : ["step", "changes", "state"]));
 });
 
 function goTo(index) {
-  const step = Math.min(Math.max(index, 0), one("#step").dataset.length - 1);
-  if (step === openStep()) return;
+  const step = Math.min(Math.max(index, 0), one("#steps").dataset.length - 1);
+  if (step === openStep()) return rememberStep();
   const row = one(`.row[data-step="${step}"]`);
   if (!row) {
-    setParameters({ step });
+    setParameters({ step, at: "" });
     return location.replace(withToken(location));
   }
   one(".row[aria-current]").removeAttribute("aria-current");
@@ -29,6 +33,22 @@ function goTo(index) {
   row.scrollIntoView({ block: "nearest" });
   return showStep();
 }
+
+// What is opened or closed in the state stays so from step to step.
+const isOpen = new Map();
+addEventListener("click", ({ target }) => {
+  const node = !target.closest("button") && target.closest("#state summary")?.parentElement;
+  if (node && node.dataset.pointer) isOpen.set(node.dataset.pointer, !node.open);
+});
+
+const hasChosenStep = () => new URL(location).searchParams.has("step");
+
+addEventListener("swapped", () => {
+  for (const node of document.querySelectorAll("#state [data-pointer]")) {
+    node.open = isOpen.get(node.dataset.pointer) ?? node.open;
+  }
+  if (one("#head[data-unfinished]") && !hasChosenStep()) one(".row[aria-current]")?.scrollIntoView({ block: "nearest" });
+});
 
 CLICKS[".debugger .row[data-step]"] = (row) => goTo(Number(row.dataset.step));
 CLICKS["[data-move]"] = (button) => goTo(openStep() + Number(button.dataset.move));
@@ -50,4 +70,8 @@ addEventListener("keydown", (event) => {
   goTo(openStep() + MOVES[event.key]);
 });
 
-addEventListener("DOMContentLoaded", () => one(".row[aria-current]")?.scrollIntoView({ block: "center" }));
+addEventListener("DOMContentLoaded", () => {
+  if (!one("#steps")) return;
+  one(".row[aria-current]").scrollIntoView({ block: "center" });
+  if (hasChosenStep()) rememberStep();
+});

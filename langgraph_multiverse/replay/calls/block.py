@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from langgraph_multiverse.hashing import plain
+from langgraph_multiverse.history.answers import place_of
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.replay import messages
 from langgraph_multiverse.replay.calls.live import message_of
@@ -25,7 +26,10 @@ class Block(Responder):
         then = thaw(near.entry.request[0]) if near else None
         why = call.obstacle if isinstance(call, ToolCall) else None
         message = messages.blocked_action(call.where, call.name, plain(call.details.arguments), then, why or "")
-        call.replay.block(call.name, message)
+        with call.replay.lock:  # Of calls that are blocked side by side, the error and the place must be of one.
+            if call.replay.ending is None:
+                call.replay.notes.blocked_call = place_of(call.running.step, call.frame.label)
+            call.replay.block(call.name, message)
 
 
 def refuse_unrecorded_tool(name: str) -> None:

@@ -1,5 +1,6 @@
 """A policy as a list of responders."""
 
+from langgraph_multiverse.replay.calls.answered import Answered
 from langgraph_multiverse.replay.calls.block import Block
 from langgraph_multiverse.replay.calls.live import LiveReads, LiveTools
 from langgraph_multiverse.replay.calls.memory_store import MemoryStore
@@ -16,4 +17,5 @@ def policy_responders(plan: Plan) -> list[Responder]:
     """In the order that `docs/replay.md` gives. Each reads the policy from the call, where it may be overridden."""
     recorded = Recorded()
     first: list[Responder] = [Sandboxed(plan.sandbox, recorded)] if plan.sandbox else []
+    first += [Answered(plan.answers, recorded)] if plan.answers.typed else []
     return [*first, MemoryStore(), recorded, LiveReads(), SubAgent(), Stubs(), LiveTools(), Simulator(), Block()]

@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.history.answers import place_of
 from langgraph_multiverse.interventions.dry_run import question_location
 from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
 from langgraph_multiverse.journal.merkle import Answer, answers_of
@@ -57,9 +59,11 @@ def answer(
         given = found.answer.thaw() if found else UNANSWERED
         source: Source = found.source if found and replay.plan.keeps_sources else "recorded"
         value = edit_answer(replay.new_bindings if found else replay.bindings, location, question.value.thaw(), given)
-        if value is not given:
+        if (place := place_of(question.asker, question.hash)) in replay.plan.answers.typed:
+            value, source = deepcopy(replay.plan.answers.typed[place]), "patched"
+        elif value is not given:
             source = "patched"
-        elif found is None and callable(human := replay.policy.human):
+        elif found is None and not replay.plan.strict and callable(human := replay.policy.human):
             value, source = (
                 (yield from apart(HelperScope(replay), partial(complete, human, question.value.thaw()))),
                 "stub",

@@ -67,6 +67,9 @@ class SimulatedUser(TurnSource):
             problem = f"The user had not ended the conversation {EXTRA_TURNS} turns after the record did."
             replay.undecide(problem, otherwise=Stop(problem))
             return None
+        if earlier := replay.plan.answers.inputs.get(number):
+            replay.notes.simulated_turns.append(number)
+            return TurnInput(exact_input(earlier.start), thaw(earlier.start.settings))
         try:
             said = yield from self._ask(replay, read_state)
         except Halt:
