@@ -244,7 +244,9 @@ def test_a_running_run_shows_its_call_and_a_step_s_link_outlasts_its_number(serv
         may_answer.set()
         thread.join()
     shown = text_of(page)
-    assert "Step 2 a \u203a think running" in shown and "waits for slow-model" in shown and "data-unfinished" in page.text
+    assert (
+        "Step 2 a \u203a think running" in shown and "waits for slow-model" in shown and "data-unfinished" in page.text
+    )
     assert "stopped" not in shown and "Took" not in shown
     link = re.search(r'href="(/run\?id=t&amp;step=3[^"]*)"', page.text)[1].replace("&amp;", "&")
     assert "Step 4 b" in text_of(client.get(link)) and "data-unfinished" not in client.get(link).text

@@ -5,8 +5,9 @@ import re
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 
-from langgraph_multiverse import Multiverse, MultiverseSaver, NotRecordedError, Reader, demo, plain
+from langgraph_multiverse import Multiverse, MultiverseSaver, NotRecordedError, Reader, demo
 from langgraph_multiverse.console import report, workspace
+from langgraph_multiverse.hashing import noted
 from langgraph_multiverse.listing import list_runs, results
 from tests.support.shapes import record_shape
 from tests.support.transcripts import Player, joined
@@ -116,7 +117,7 @@ def test_every_step_of_each_shape_of_graph_is_drawn(serve, name):
         shown = text_of(client.get("/step", params={"id": run.thread_id, "step": step.index}))
         assert all(digest in shown for digest in (step.hash, *(call.response_hash for call in step.calls)))
         with contextlib.suppress(NotRecordedError):
-            assert plain(mv.state(run, step, after=True)) == console.workspace.state(run, step.index, True)
+            assert noted(mv.state(run, step, after=True)) == console.workspace.state(run, step.index, True)
     assert report(mv, run).count('<details class="step"') == len(run.steps)
 
 

@@ -14,8 +14,8 @@ DATA = st.recursive(
 )
 
 
-def step(index, layer, enclosing=None, address=None):
-    return {"index": index, "layer": layer, "enclosing": enclosing, "address": address or str(index)}
+def step(index, layer, enclosing=None, task=None):
+    return {"index": index, "layer": layer, "enclosing": enclosing, "task": task or str(index)}
 
 
 def lanes(layout):
@@ -28,7 +28,7 @@ def test_parallel_steps_get_lanes_and_a_subgraph_runs_beside_them():
 
 
 def test_the_attempts_of_a_retried_step_are_not_drawn_as_parallel():
-    layout = timeline.lay_out([step(0, 0, address="a"), step(1, 0, address="a")])
+    layout = timeline.lay_out([step(0, 0, task="a"), step(1, 0, task="a")])
     assert (lanes(layout), [row.parallel for row in layout.rows]) == ([0, 0], [1, 1])
 
 
