@@ -11,8 +11,9 @@ from langgraph_multiverse.journal.search_terms import terms_of
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.advised import restored
 from langgraph_multiverse.records.base import Record
+from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.records.summary import RunSummary
+from langgraph_multiverse.records.summary import Label, RunSummary
 from langgraph_multiverse.render.digests import gist
 from langgraph_multiverse.store.threads import ThreadInfo
 from langgraph_multiverse.withholding import Withholder
@@ -73,7 +74,7 @@ def list_runs(
         found = [thread for thread, *_ in matches(reader.history, query or Query(), replays=replays)]
         threads, total = found[offset:][:limit], len(found)
     listed = (summarise(thread) if summarise else summary(reader, thread) for thread in threads)
-    runs = tuple(run.model_copy(update={"label": label_of(store, run.thread_id)}) for run in listed)
+    runs = tuple(run.model_copy(update={"label": withheld_label(reader, run.thread_id)}) for run in listed)
     return RunPage(runs=runs, total=total, offset=offset, limit=limit)
 
 
@@ -105,6 +106,11 @@ def summary(reader: Reader, thread: ThreadInfo, load: Callable[[str], Run] | Non
         return ListedRun(**known, status="unreadable", error=str(error), errors=(str(error),))
 
 
+def withheld_label(reader: Reader, thread_id: str, withholder: Withholder | None = None) -> Label | None:
+    label = label_of(reader.history.store, thread_id)
+    return label and label.model_copy(update={"note": (withholder or Withholder())(label.note)})
+
+
 def results(reader: Reader, run: RunLike, kind: str | None = None) -> list[Result]:
     """The stored results of a run and its rebases, kind by kind, the oldest of each first."""
     history = reader.history
@@ -124,3 +130,15 @@ def result(reader: Reader, id: str) -> Result:
         if data := reader.history.store.document(kind, id):
             return Result(kind=kind, id=id, data=restored(data))
     raise NotFoundError(f"There is no stored result {id!r} in {reader.history.store.location}.")
+
+
+def repair(reader: Reader, id: str) -> Repair:
+    if (found := result(reader, id)).kind != "repair":
+        raise UsageError(f"The result {id!r} is no repair, so it has no fix.")
+    return Repair.model_validate(found.data)
+
+
+def backtests(reader: Reader) -> list[Result]:
+    """All that are stored, the oldest first."""
+    stored = reader.history.store.documents("backtest")
+    return [Result(kind="backtest", id=data["id"], data=restored(data)) for data in stored]

@@ -1,7 +1,6 @@
 """The facade. The analyses are imported when one is called, because they load numpy and scipy."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from langgraph_multiverse.analysis.options import (
@@ -31,7 +30,7 @@ from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.triage import FailureGroup, Triage
 from langgraph_multiverse.records.validation import Case, Validation
-from langgraph_multiverse.repair.options import RUNS_OF_A_GROUP, RepairOptions
+from langgraph_multiverse.repair.options import RepairOptions, runs_to_repair
 from langgraph_multiverse.replay.assistant import ModelLike
 from langgraph_multiverse.replay.engine import Engine, GraphFactory
 from langgraph_multiverse.replay.recorded_graph import recorded_graph
@@ -50,6 +49,7 @@ _OPTIONS_OF = {
     "shapley": ShapleyOptions.__optional_keys__,
     "drift": DriftOptions.__optional_keys__,
     "faithfulness": FaithfulnessOptions.__optional_keys__,
+    "experiment": ExperimentOptions.__optional_keys__ | {"at", "repetitions"},
 }
 
 
@@ -175,6 +175,7 @@ class Multiverse(Reader):
         """What an analysis would lack for a verdict, and its likely calls and dollars. Nothing is called live.
 
         `task` is `attribute`, `repair`, `shapley`, `drift` or `faithfulness`, and the options are that method's.
+        For `experiment` it prices one hypothesis and its control: `repetitions` rollouts each, from the step `at`.
         """
         return run_sync(self._preflight(run, verifier, task, options))
 
@@ -263,26 +264,6 @@ class Multiverse(Reader):
         """The async form of `validate`."""
         return await run_async(self._validate(fix, verifier, cases, options))
 
-    def save_fix(self, fix: Repair, path: str | Path) -> Path:
-        """Write the fix as a YAML or JSON file, for `FixMiddleware` or another fork."""
-        from langgraph_multiverse.repair.export import save_fix
-
-        return save_fix(self.history, fix, Path(path))
-
-    def export_test(
-        self, fix: Repair, path: str | Path, *, graph: str, verifier: str | None = None, reference_outputs: Any = None
-    ) -> Path:
-        """Write a pytest file, and the record beside it. `graph` and `verifier` are given as "module:name"."""
-        from langgraph_multiverse.repair.export import export_test
-
-        return export_test(self.history, fix, Path(path), graph, verifier, reference_outputs)
-
-    def export_preferences(self, fixes: Repair | Iterable[Repair], path: str | Path) -> int:
-        """Write a chosen and a rejected response for each fix, as JSON Lines. Returns how many pairs."""
-        from langgraph_multiverse.repair.export import export_preferences
-
-        return export_preferences(self.history, [fixes] if isinstance(fixes, Repair) else fixes, Path(path))
-
     def _verifier(self, given: VerifierLike, reference_outputs: Any) -> Verifier:
         return Verifier(given, reference_outputs, assistant=self.engine.assistant)
 
@@ -355,7 +336,7 @@ class Multiverse(Reader):
 
         if isinstance(run, FailureGroup):
             options = options if "guard" in options else {**options, "guard": run.guards}
-            run = [*dict.fromkeys([run.example, *run.thread_ids])][:RUNS_OF_A_GROUP]
+            run = runs_to_repair(run)
         return repair(self.engine, run, verifier, options)
 
     def _validate(

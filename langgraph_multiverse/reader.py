@@ -29,6 +29,7 @@ from langgraph_multiverse.history.verdicts import put_label
 from langgraph_multiverse.records.branch import Branch, Snapshot
 from langgraph_multiverse.records.diff import Diff, UnstableAction
 from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.summary import Label, RunSummary
 from langgraph_multiverse.saver import MultiverseSaver
@@ -180,6 +181,26 @@ class Reader:
         from langgraph_multiverse.exports.bundle import write
 
         return write(self.history, self.run(run), Path(path), redact)
+
+    def save_fix(self, fix: Repair, path: str | Path) -> Path:
+        """Write the fix as a YAML or JSON file, for `FixMiddleware` or another fork."""
+        from langgraph_multiverse.repair.export import save_fix
+
+        return save_fix(self.history, fix, Path(path))
+
+    def export_test(
+        self, fix: Repair, path: str | Path, *, graph: str, verifier: str | None = None, reference_outputs: Any = None
+    ) -> Path:
+        """Write a pytest file, and the record beside it. `graph` and `verifier` are given as "module:name"."""
+        from langgraph_multiverse.repair.export import export_test
+
+        return export_test(self.history, fix, Path(path), graph, verifier, reference_outputs)
+
+    def export_preferences(self, fixes: Repair | Iterable[Repair], path: str | Path) -> int:
+        """Write a chosen and a rejected response for each fix, as JSON Lines. Returns how many pairs."""
+        from langgraph_multiverse.repair.export import export_preferences
+
+        return export_preferences(self.history, [fixes] if isinstance(fixes, Repair) else fixes, Path(path))
 
     def withholder(self, *runs: RunLike, redact: Redact = None) -> Callable[[Any], Any]:
         """A function that gives any value as plain data, with stand-ins for its secrets and those of these runs."""

@@ -37,6 +37,9 @@ def forecast(run: Run, task: str, options: Mapping[str, Any], *, is_judged: bool
     if not redone:
         return Forecast(0, 0, 0.0)
     rollouts, reach = _design(task, len(redone), options)
+    if task == "experiment":
+        at = whole_number("at", options.get("at") or 0, least=0)
+        reach = [float(each.index >= at) for each in redone]
     turns = [each.index for each in run.steps if each.kind == "input" and pays_user and step is None]
     # A rollout redoes the decisions from its fork on, so later ones, whose prompts are longer, are paid for more often.
     weights = [rollouts * share for share in reach]
@@ -71,6 +74,8 @@ def _design(task: str, n: int, options: Mapping[str, Any]) -> tuple[float, Seque
     if task == "faithfulness":
         # The reasoning is held or masked, so only the answer is live.
         return 2 * given("repeats", 8) * n, [*[0.0] * (n - 1), 1.0]
+    if task == "experiment":
+        return 2 * given("repetitions", 10), [1.0] * n
     if task == "guard":
         return GUARD_ROLLOUTS, [1.0] * n
     return (

@@ -17,7 +17,7 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from langgraph_multiverse.cli.earlier_code import checked_out
-from langgraph_multiverse.cli.importing import module_and_object, search_in, users_code
+from langgraph_multiverse.cli.importing import REFERENCE, import_path, module_and_object, search_in, users_code
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.records.base import nearest
@@ -82,6 +82,12 @@ def located(given: str | None) -> tuple[str, Path | None]:
             f"or MULTIVERSE_GRAPH, or run it in a folder that has a {PROJECT_FILE}."
         )
     return given, None
+
+
+def import_paths(graph: str | None, verifier: str | None) -> dict[str, str]:
+    """Where an exported test imports them from. A sentence is left out, since such a test makes no live call."""
+    paths = {"graph": import_path(*located(graph))}
+    return paths | ({"verifier": import_path(verifier)} if verifier and REFERENCE.fullmatch(verifier.strip()) else {})
 
 
 def _in_project(path: Path, name: str) -> tuple[str, Path]:

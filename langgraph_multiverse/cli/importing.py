@@ -112,7 +112,9 @@ def _from_file(path: Path) -> ModuleType:
         if Path(getattr(module, "__file__", None) or "").resolve() == path:
             return module
     # Another module has that name.
-    spec = importlib.util.spec_from_file_location(re.sub(r"\W", "_", str(path)), path)
+    if (name := re.sub(r"\W", "_", str(path))) in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -24,6 +24,7 @@ SECTIONS: dict[str, list[Any]] = {
         analyse.drift,
         fix.repair,
         fix.validate,
+        fix.export_fix,
     ],
     "Test a change": [find.backtest],
     "Share": [share.report, share.export, share.load, share.publish],
@@ -62,7 +63,9 @@ app = typer.Typer(
 )
 for section, functions in SECTIONS.items():
     for function in functions:
-        app.command(function.__name__.rstrip("_"), cls=Command, rich_help_panel=section)(as_callback(function))
+        app.command(function.__name__.rstrip("_").replace("_", "-"), cls=Command, rich_help_panel=section)(
+            as_callback(function)
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import NonNegativeInt
 
@@ -19,14 +19,6 @@ Answer = dict[str, Any]
 
 PROMPT_SECONDS = 3.0
 """How long a button waits for another service. Ctrl-C waits as long for that request."""
-
-TASKS = {
-    "attribute": "Finding the cause",
-    "repair": "Looking for a fix",
-    "shapley": "Sharing the blame",
-    "drift": "Charting the drift",
-    "faithfulness": "Testing the reasoning",
-}
 
 
 def open_editor(workspace: Workspace, place: EditLocation) -> Answer:
@@ -85,32 +77,6 @@ def _start_replay(workspace: Workspace, branch: Branch) -> Answer:
         return url("compare", a=branch.base_run_id, b=thread_id)
 
     return {"url": url("job", id=workspace.jobs.start(job, work).id)}
-
-
-def analyse(
-    workspace: Workspace,
-    id: str,
-    task: str,
-    budget: NonNegativeInt,
-    guard: str = "",
-    over: Literal["steps", "inputs"] = "steps",
-) -> Answer:
-    mv, run = workspace.multiverse, workspace.run(id)
-    if workspace.verifier is None:
-        raise UsageError("Start the console with --verifier module:attribute, to tell passing runs from failing ones.")
-    if task not in TASKS:
-        raise UsageError(f"There is no analysis {task!r}. Choose from {', '.join(TASKS)}.")
-    job = Job(TASKS[task], run.thread_id, budget=budget, key=(task, run.thread_id, over, guard))
-    limits = workspace.settings.budget.model_copy(update={"calls": budget})
-    options = {**workspace.options, "budget": limits, "progress": job.report}
-    if task == "repair":
-        guards = [workspace.run(name.strip()) for name in guard.split(",") if name.strip()]
-        options.update(proposer=workspace.proposer, guard=guards)
-    if task == "shapley":
-        options["over"] = over
-    start = partial(getattr(mv, task), run, workspace.verifier, **options)
-    job = workspace.jobs.start(job, lambda: url("result", id=start().id))
-    return {"url": url("job", id=job.id)}
 
 
 def stop(workspace: Workspace, job: str) -> Answer:

@@ -1,10 +1,11 @@
 """What is known of a run beyond its steps: its results, its branches, and what they say of it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from langgraph_multiverse.console.edit_tests import EditTest, edit_test
+from langgraph_multiverse.history.verdicts import last_score, score_of
 from langgraph_multiverse.listing import Result, results
 from langgraph_multiverse.reader import Reader
 
@@ -13,14 +14,10 @@ _SHOWN_FIRST = ("repair", "validation", "attribution", "experiment", "shapley", 
 
 
 class Findings:
-    def __init__(
-        self, reader: Reader, thread_id: str, root_hash: str | None, judged: Mapping[str, tuple[str, str]] | None = None
-    ) -> None:
-        """`judged` has the root hashes that this process's verifier saw, and its verdicts, by thread id."""
+    def __init__(self, reader: Reader, thread_id: str, root_hash: str | None) -> None:
         self.root_hash = root_hash
         self.reader = reader
         self.thread_id = thread_id
-        self.judged = judged or {}
 
     @cached_property
     def results(self) -> list[Result]:
@@ -41,6 +38,9 @@ class Findings:
     def is_current(self, found: Result) -> bool:
         """False once the thread has gone on from what the result judged. One on its rebase says so itself."""
         return found.data.get("root_hash") in (None, self.root_hash) or found.data["thread_id"] != self.thread_id
+
+    def edit_test(self, branch: dict[str, Any]) -> EditTest | None:
+        return edit_test(filter(self.is_current, self.results), branch)
 
     @cached_property
     def marks(self) -> dict[int, str]:
@@ -63,9 +63,10 @@ class Findings:
                 verdicts[self.thread_id] = verdict
             if passing := found.data.get("passing_thread_id"):
                 verdicts[passing] = "passes"
-        for thread_id, (root_hash, verdict) in self.judged.items():
-            if thread_id != self.thread_id or root_hash == self.root_hash:
-                verdicts[thread_id] = verdict
+        store = self.reader.history.store
+        scores = [last_score(store, origin.thread_id) for origin in self.reader.history.replays(self.thread_id)]
+        for score in filter(None, [*scores, score_of(store, self.thread_id, self.root_hash)]):
+            verdicts[score.thread_id] = "passes" if score.passed else "fails"
         return verdicts
 
     @cached_property

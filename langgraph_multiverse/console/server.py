@@ -5,7 +5,7 @@ import gc
 import os
 import socket
 import webbrowser
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Unpack
 
 import uvicorn
@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from langgraph_multiverse.analysis.options import Options
 from langgraph_multiverse.analysis.verifier import VerifierLike
-from langgraph_multiverse.console import actions, stepping, views
+from langgraph_multiverse.console import actions, analyses, downloads, many_runs, run_list, stepping, views
 from langgraph_multiverse.console.access import AccessCheck
 from langgraph_multiverse.console.web import route, templates, trouble
 from langgraph_multiverse.console.workspace import Workspace
@@ -32,7 +32,7 @@ _IDLE_SECONDS = 600
 _STYLED = ("langgraph_multiverse.console", "langgraph_multiverse.render")
 
 VIEWS: dict[str, Callable[..., Any]] = {
-    "/": views.runs,
+    "/": run_list.runs,
     "/run": stepping.run_page,
     "/step": stepping.step_panels,
     "/state": stepping.state_level,
@@ -43,10 +43,16 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "/compare/rows": views.compared_rows,
     "/analysis": views.analysis,
     "/result": views.result,
+    "/start": analyses.form,
+    "/fix": downloads.fix_file,
+    "/fix/test": downloads.regression_test,
+    "/triage": many_runs.triage_form,
+    "/groups": many_runs.groups,
+    "/backtests": many_runs.backtests,
     "/audit": views.audit,
     "/job": views.job,
     "/report": views.download_report,
-    "/api/runs": views.runs_as_data,
+    "/api/runs": run_list.runs_as_data,
 }
 ACTIONS: dict[str, Callable[..., Any]] = {
     "/api/editor": actions.open_editor,
@@ -54,7 +60,11 @@ ACTIONS: dict[str, Callable[..., Any]] = {
     "/api/redo": actions.redo,
     "/api/replay": actions.replay,
     "/api/answer": actions.answer,
-    "/api/analyse": actions.analyse,
+    "/api/analyse": analyses.analyse,
+    "/api/preflight": analyses.preflight,
+    "/api/rebase": analyses.rebase,
+    "/api/triage": many_runs.triage,
+    "/api/label": run_list.label,
     "/api/stop": actions.stop,
     "/api/publish": actions.publish,
     "/api/trace": actions.trace,
@@ -71,11 +81,12 @@ class Console:
         port: int = PORT,
         verifier: VerifierLike | None = None,
         proposer: Any = None,
+        import_paths: Mapping[str, str] | None = None,
         **options: Unpack[Options],
     ) -> None:
         if not isinstance(reader, Reader):
             raise UsageError(f"The console takes a Multiverse or Reader.open(db), not {type(reader).__name__}.")
-        self.workspace = Workspace(reader, verifier, proposer, options)
+        self.workspace = Workspace(reader, verifier, proposer, options, import_paths or {})
         self.token = self.workspace.token
         self._socket = _listen(port)
         for name in templates().list_templates():
@@ -123,12 +134,13 @@ def serve(
     port: int = PORT,
     verifier: VerifierLike | None = None,
     proposer: Any = None,
+    import_paths: Mapping[str, str] | None = None,
     open_browser: bool = False,
     announce: Callable[[str], object] = _print_url,
     **options: Unpack[Options],
 ) -> None:
     """Give `announce` the console's URL, and serve until Ctrl-C. A `Multiverse` can also fork, analyse and repair."""
-    console = Console(reader, port=port, verifier=verifier, proposer=proposer, **options)
+    console = Console(reader, port=port, verifier=verifier, proposer=proposer, import_paths=import_paths, **options)
     with contextlib.suppress(KeyboardInterrupt), _seldom_collecting():
         announce(console.url())
         if open_browser:

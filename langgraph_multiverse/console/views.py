@@ -8,16 +8,18 @@ from pydantic import NonNegativeInt, PositiveInt
 from starlette.responses import HTMLResponse, Response
 
 from langgraph_multiverse import listing
+from langgraph_multiverse.console.analyses import TASKS
 from langgraph_multiverse.console.answering import ending_of
 from langgraph_multiverse.console.reports import report
 from langgraph_multiverse.console.web import page as draw
 from langgraph_multiverse.console.web import piece
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
-from langgraph_multiverse.history.finding import Query
+from langgraph_multiverse.records.repair import SHIPPABLE, Repair
 from langgraph_multiverse.records.views import diff_view, head, outline
 from langgraph_multiverse.records.withheld import withheld_run
 from langgraph_multiverse.render.formats import file_stem
+from langgraph_multiverse.repair.export import snippet
 
 COMPARED_STEPS = 60
 BRANCHES = 50
@@ -25,18 +27,6 @@ READ_ENDINGS = 10
 """Of so many branches that did not complete, the latest replay is read to say why. The others link to theirs."""
 AUDIT_ENTRIES = 100
 WATCHED_STEPS = 12
-
-
-def runs(workspace: Workspace, q: str = "", page: PositiveInt = 1) -> Response:
-    found = workspace.page(q, page)
-    findings = {run.thread_id: workspace.findings(run) for run in found.runs}
-    return draw(workspace, "runs.html", found=found, findings=findings, query=q, number=page)
-
-
-def runs_as_data(
-    workspace: Workspace, q: str = "", limit: NonNegativeInt = listing.PAGE, offset: NonNegativeInt = 0
-) -> listing.RunPage:
-    return listing.list_runs(workspace.reader, Query(q.strip() or None), limit=limit, offset=offset)
 
 
 def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
@@ -85,31 +75,23 @@ def compared_rows(workspace: Workspace, a: str, b: str, start: NonNegativeInt) -
 
 
 def analysis(workspace: Workspace, id: str) -> Response:
-    run = workspace.run(id)
-    findings = workspace.findings(run)
-    shown = list(findings.latest.values())
-    return draw(
-        workspace,
-        "analysis.html",
-        run=head(workspace.shown(run.thread_id)),
-        opened=workspace.shown(run.thread_id),
-        findings=findings,
-        shown=shown,
-    )
+    return _results(workspace, id, None)
 
 
 def result(workspace: Workspace, id: str) -> Response:
-    found = listing.result(workspace.reader, id)
-    run = workspace.run(found.data["thread_id"])
+    if (found := listing.result(workspace.reader, id)).kind == "backtest":
+        return draw(workspace, "backtests.html", alone=found)
+    return _results(workspace, found.data["thread_id"], found)
+
+
+def _results(workspace: Workspace, thread_id: str, alone: listing.Result | None) -> Response:
+    run = workspace.run(thread_id)
     findings = workspace.findings(run)
-    return draw(
-        workspace,
-        "analysis.html",
-        run=head(workspace.shown(run.thread_id)),
-        opened=workspace.shown(run.thread_id),
-        findings=findings,
-        shown=[found],
-    )
+    shown = [alone] if alone else list(findings.latest.values())
+    fixes = (found for found in shown if found.kind == "repair" and found.data["verdict"] in SHIPPABLE)
+    snippets = {found.id: snippet(Repair.model_validate(found.data)) for found in fixes}
+    context = {"findings": findings, "shown": shown, "snippets": snippets, "tasks": TASKS}
+    return draw(workspace, "analysis.html", run=head(workspace.shown(run.thread_id)), **context)
 
 
 def audit(workspace: Workspace, id: str | None = None, page: PositiveInt = 1) -> Response:
@@ -122,6 +104,8 @@ def audit(workspace: Workspace, id: str | None = None, page: PositiveInt = 1) ->
 
 def job(workspace: Workspace, id: str) -> Response:
     found = copy.copy(workspace.jobs.get(id))  # It goes on while its page is drawn.
+    if not found.thread_id:  # It is about many runs.
+        return draw(workspace, "job.html", job=found, steps=[])
     run = workspace.run(found.thread_id)
     steps, ending = [], None
     # The replay's thread is written as it runs, so reading it shows how far it has got.

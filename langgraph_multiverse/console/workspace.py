@@ -8,19 +8,23 @@ from functools import lru_cache
 from typing import Any
 
 from langgraph_multiverse.analysis.options import checked, default_calls
+from langgraph_multiverse.analysis.rollouts.fingerprint import fingerprint
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.console.jobs import Jobs
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.hashing import noted
 from langgraph_multiverse.history.finding import Query
-from langgraph_multiverse.listing import PAGE, ListedRun, RunPage, list_runs, summary
+from langgraph_multiverse.history.verdicts import put_score, score_of
+from langgraph_multiverse.listing import PAGE, ListedRun, RunPage, list_runs, summary, withheld_label
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.diff import Diff
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Step
+from langgraph_multiverse.records.summary import Label
+from langgraph_multiverse.records.triage import Triage
 from langgraph_multiverse.records.withheld import read_runs, withheld_diff, withheld_run
 from langgraph_multiverse.store.threads import ThreadInfo
 from langgraph_multiverse.withholding import Withholder
@@ -42,7 +46,12 @@ def _withheld(run: Run, reading: int) -> tuple[Run, Withholder]:
 
 class Workspace:
     def __init__(
-        self, reader: Reader, verifier: VerifierLike | None, proposer: Any, options: Mapping[str, Any]
+        self,
+        reader: Reader,
+        verifier: VerifierLike | None,
+        proposer: Any,
+        options: Mapping[str, Any],
+        import_paths: Mapping[str, str],
     ) -> None:
         self.reader = reader
         self.store = reader.history.store
@@ -51,11 +60,14 @@ class Workspace:
         self.options = dict(options)
         self.settings = checked(options)  # type: ignore[arg-type]
         if verifier is not None:
-            assistant = reader.engine.assistant if isinstance(reader, Multiverse) else None
-            Verifier(verifier, self.settings.reference_outputs, self.settings.threshold, assistant=assistant)
+            self._checked(verifier)
         self.token = secrets.token_urlsafe(24)
         self.jobs = Jobs()
-        self._judged: dict[str, tuple[str, str]] = {}
+        self.import_paths = dict(import_paths)
+        """Where an exported test imports the `graph` and the `verifier` from, if that is known."""
+        self.triages: dict[str, Triage] = {}
+        self.sentences: dict[str, str] = {}
+        """The sentence that was last judged by, for each thread id and each triage's id."""
         self._summaries: dict[ThreadInfo, ListedRun] = {}
         self._run = lru_cache(OPEN_RUNS)(self._read_run)
         self._state = lru_cache(OPEN_STATES)(self._read_state)
@@ -65,6 +77,14 @@ class Workspace:
     @property
     def can_run(self) -> bool:
         return isinstance(self.reader, Multiverse)
+
+    @property
+    def has_assistant(self) -> bool:
+        return self.can_run and bool(self.multiverse.engine.assistant)
+
+    @property
+    def can_judge(self) -> bool:
+        return self.has_assistant or (self.can_run and self.verifier is not None)
 
     @property
     def multiverse(self) -> Multiverse:
@@ -116,7 +136,7 @@ class Workspace:
         except NotRecordedError as error:
             return error.with_traceback(None)
 
-    def page(self, search: str, number: int) -> RunPage:
+    def page(self, query: Query, number: int) -> RunPage:
         deadline = time.monotonic() + LIST_SECONDS
 
         def summarise(thread: ThreadInfo) -> ListedRun:
@@ -132,20 +152,50 @@ class Workspace:
             self._summaries[thread] = read = summary(self.reader, thread, self.run)
             return read
 
-        return list_runs(self.reader, Query(search.strip() or None), offset=(number - 1) * PAGE, summarise=summarise)
+        return list_runs(self.reader, query, offset=(number - 1) * PAGE, summarise=summarise)
 
     def findings(self, run: Run | ListedRun) -> Findings:
-        return Findings(self.reader, run.thread_id, run.root_hash, dict(self._judged))
+        return Findings(self.reader, run.thread_id, run.root_hash)
+
+    def label(self, thread_id: str) -> Label | None:
+        return withheld_label(self.reader, thread_id, self.withholder(self.run(thread_id)))
+
+    def triage(self, id: str) -> Triage:
+        if id not in self.triages:
+            raise NotFoundError("This triage is no longer known. Its scores were kept, so start it again.")
+        return self.triages[id]
 
     def judge(self, run: Run) -> None:
         """A verifier may be a paid model, so it runs only after the user has run something, once for each run."""
-        if self.verifier is None or self._judged.get(run.thread_id, (None,))[0] == run.root_hash:
+        if self.verifier is None:
             return
-        score = self.reader.score(
-            run, self.verifier, reference_outputs=self.settings.reference_outputs, policy=self.settings.policy
-        )
+        reference = self.settings.reference_outputs
+        judge = fingerprint(self._checked(self.verifier).function, reference)
+        if (known := score_of(self.store, run.thread_id, run.root_hash)) and known.verifier == judge:
+            return
+        score = self.reader.score(run, self.verifier, reference_outputs=reference, policy=self.settings.policy)
         if score is not None:
-            self._judged[run.thread_id] = run.root_hash, "passes" if score >= self.settings.threshold else "fails"
+            put_score(self.store, run, score, self.settings.threshold, judge)
+
+    def required_verifier(self, sentence: str) -> VerifierLike:
+        """The sentence that the user typed, or else the console's own verifier."""
+        if (verifier := sentence or self.verifier) is None:
+            raise UsageError(
+                "Say what should have happened, to tell passing runs from failing ones."
+                if self.has_assistant
+                else "Start the console with --assistant or --verifier, to tell passing runs from failing ones."
+            )
+        self._checked(verifier)
+        return verifier
+
+    def _checked(self, verifier: VerifierLike) -> Verifier:
+        assistant = self.multiverse.engine.assistant if self.can_run else None
+        return Verifier(verifier, self.settings.reference_outputs, self.settings.threshold, assistant=assistant)
+
+    def options_within(self, calls: int) -> dict[str, Any]:
+        """The console's options for a job, which reports its own progress and has this many live calls."""
+        kept = {name: value for name, value in self.options.items() if name != "progress"}
+        return {**kept, "budget": self.settings.budget.model_copy(update={"calls": calls})}
 
     def policy(self, branch: Branch | None = None) -> ReplayPolicy:
         """The policy that a replay started here runs under."""

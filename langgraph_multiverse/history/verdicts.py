@@ -32,5 +32,10 @@ def put_score(store: Store, run: Run, value: float, threshold: float, verifier: 
 
 def score_of(store: Store, thread_id: str, root_hash: str | None) -> Score | None:
     """None too if the thread has gone on since it was judged."""
-    data = store.document("score", thread_id)
-    return Score(**data) if data and data["root_hash"] == root_hash else None
+    score = last_score(store, thread_id)
+    return score if score and score.root_hash == root_hash else None
+
+
+def last_score(store: Store, thread_id: str) -> Score | None:
+    """For a replay, whose root hash only loading it would tell."""
+    return Score(**data) if (data := store.document("score", thread_id)) else None

@@ -11,6 +11,7 @@ from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports import bundle
 from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.runs import History
+from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.files import write_bytes
 from langgraph_multiverse.records.repair import Repair
@@ -23,10 +24,23 @@ _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 _HEADING = "# A regression test, exported from a repair. It makes no live call.\n"
 _UNTIL_SHIPPED = "It fails until the agent has this fix, in its own code or through FixMiddleware:"
 _WITH_THE_FIX = "It holds that the agent still does what it did once this was corrected:"
+_MIDDLEWARE = """\
+from langgraph_multiverse.adapters.middleware import FixMiddleware
+
+middleware = [FixMiddleware({file!r})]  # Last in create_agent(model, tools, middleware=middleware)"""
+_OWN_NODE = """\
+from langgraph_multiverse import FixFile, ModelRequest
+
+request = FixFile.read({file!r}).apply(ModelRequest(messages, tools))  # In the node, before it calls its model"""
+_REPLAYED = """\
+# This fix cannot be applied to live requests.{remedy}
+from langgraph_multiverse import FixFile
+
+fixed = mv.replay(mv.fork({run!r}, FixFile.read({file!r}).interventions))"""
 
 
 def save_fix(history: History, fix: Repair, path: Path) -> Path:
-    file = FixFile.of(history.base_of(_branch(fix)), fix.interventions, fix.summary)
+    file = FixFile.of(history.base_of(_branch(fix)), fix.interventions, Withholder()(str(fix.summary)))
     _check_suffix(path, ".yaml", ".yml", ".json")
     return _write(path, f"{file.model_dump_json(indent=2)}\n" if path.suffix.lower() == ".json" else file.to_yaml())
 
@@ -48,12 +62,22 @@ def export_test(history: History, fix: Repair, path: Path, graph: str, verifier:
     arguments = [repr(graph), repr(record.name), f"replay={passing!r}", *(["fixed=True"] if shippable else [])]
     arguments += ["verifier=verifier"] if verifier else []
     arguments += [] if reference is None else [f"reference_outputs={plain(reference)!r}"]
-    remarks = [_UNTIL_SHIPPED if shippable else _WITH_THE_FIX, *fix.diff.splitlines()]
+    withhold = read_runs(Withholder(), history.base_of(branch))
+    remarks = [_UNTIL_SHIPPED if shippable else _WITH_THE_FIX, *withhold(fix.diff).splitlines()]
     lines = [f"# {''.join(c if c.isprintable() else ' ' for c in remark)}" for remark in remarks]
     lines += ["", "from {} import {} as verifier".format(*verifier.split(":"))] if verifier else []
     lines += ["", "", f"def test_the_repair_{fix.id}_holds(replay_export):", "    replay_export("]
     lines += [*(f"        {argument}," for argument in arguments), "    )", ""]
     return _write(path, _HEADING + "\n".join(lines))
+
+
+def snippet(fix: Repair, file: str = "fix.yaml") -> str:
+    """The Python that puts the fix file to work: in live traffic if it can be, and else in a replay."""
+    if not all(is_request_edit(each) and each.target.role != "user" for each in fix.interventions):
+        remedies = dict.fromkeys(kind_of(each).at_the_source for each in fix.interventions if fix.scope == "agent")
+        return _REPLAYED.format(file=file, run=fix.thread_id, remedy="".join(f" {each}" for each in remedies if each))
+    is_agent_s = all(each.target.node in (None, "model") for each in fix.interventions)
+    return (_MIDDLEWARE if is_agent_s else _OWN_NODE).format(file=file)
 
 
 def export_preferences(history: History, fixes: Iterable[Repair], path: Path) -> int:

@@ -7,6 +7,7 @@ from langgraph_multiverse.analysis.options import ExperimentOptions
 from langgraph_multiverse.history.branches import Given
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.repair import Scope
+from langgraph_multiverse.records.triage import FailureGroup
 
 MIN_RATE = 0.75
 ROUNDS = 3
@@ -25,3 +26,8 @@ class RepairOptions(ExperimentOptions, total=False):
     min_rate: float | None
     rounds: int | None
     allow: str | Collection[str] | None
+
+
+def runs_to_repair(group: FailureGroup) -> list[str]:
+    """The thread ids that stand for a group, its example first."""
+    return [*dict.fromkeys([group.example, *group.thread_ids])][:RUNS_OF_A_GROUP]

@@ -25,13 +25,12 @@ from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.sync_async import Work, blocking
 from langgraph_multiverse.triage.grouping import by_symptoms, group
+from langgraph_multiverse.triage.options import default_calls
 from langgraph_multiverse.triage.reading import kind_of_mistake
 from langgraph_multiverse.triage.symptoms import Symptoms, symptoms_of
 
 T = TypeVar("T")
 
-MOST_CALLS = 2_000
-"""The default budget is two calls a run, one to judge it and one to read it, up to this."""
 _OUT_OF_BUDGET = Advice("The budget ran out. Scores are kept, so run it again or raise ", way_out("budget"), ".")
 
 
@@ -46,7 +45,7 @@ class _Triage:
     def __init__(self, engine: Engine, runs: list[RunLike], verifier: VerifierLike | None, options: Options) -> None:
         self._engine, self._runs, self._options = engine, runs, checked(options)
         budget, reference, threshold = self._options.budget, self._options.reference_outputs, self._options.threshold
-        self._meter = BudgetMeter.for_given(budget, min(2 * len(runs), MOST_CALLS))
+        self._meter = BudgetMeter.for_given(budget, default_calls(len(runs)))
         self._verifier = Verifier(verifier, reference, threshold, assistant=engine.assistant) if verifier else None
         self._verifier_id = fingerprint(self._verifier and self._verifier.function, reference)
         self._needs: Counter[str] = Counter()

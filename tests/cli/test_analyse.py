@@ -94,6 +94,18 @@ def test_repair_writes_a_fix_that_forks_and_a_test_that_passes_once_it_is_shippe
     assert tested.returncode == 0, tested.stdout
 
 
+def test_a_stored_fix_is_exported_without_running_it_again(analyse, multiverse):
+    assert "No fix for 'ticket-3' is stored" in multiverse("export-fix", "ticket-3", "--save", "late.yaml").err
+    found = analyse("repair", "ticket-3", "--candidate", json.dumps(MASK), "--save", "fix.yaml", "--json").json
+    audit = multiverse("audit", "--json").json
+    assert "FixMiddleware('late.yaml')" in multiverse("export-fix", "ticket-3", "--save", "late.yaml").out
+    assert Path("late.yaml").read_text() == Path("fix.yaml").read_text()
+    judged = "--graph", "agent:graph", "--verifier", "It should refund what was paid."
+    assert multiverse("export-fix", found["id"], "--test", "test_late.py", *judged, "--json").json["id"] == found["id"]
+    assert "'agent:graph'" in (test := Path("test_late.py").read_text()) and "verifier" not in test
+    assert Path("test_late.run.json").is_file() and multiverse("audit", "--json").json == audit
+
+
 PROPOSING = """
 from langchain.agents import create_agent
 from langgraph_multiverse import Multiverse, MultiverseSaver, PromptPatch

@@ -89,7 +89,7 @@ def test_a_bad_edit_is_refused_before_anything_is_stored(serve, shop):
 
 def test_an_analysis_keeps_to_the_budget_that_the_user_gave(serve, shop):
     console = serve(shop, verifier=demo.verifier, budget={"calls": 77, "seconds": 600})
-    assert 'value="77"' in console.client.get("/analysis?id=ticket-3").text
+    assert 'value="77"' in console.client.get("/start?id=ticket-3&task=drift").text
     job = finished(console, console.client.post("/api/analyse", json={"id": "ticket-3", "task": "drift", "budget": 9}))
     (found,) = results(shop, "ticket-3")
     assert job.destination == f"/result?id={found.id}" and 0 < found.data["cost"]["model_calls"] <= 9

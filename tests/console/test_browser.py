@@ -27,7 +27,7 @@ def test_a_failed_run_is_opened_stepped_edited_forked_compared_and_repaired(serv
     paid = list(demo.refunds)
     page.goto(serve(shop, verifier=demo.verifier).url())
     assert "token" not in page.url
-    page.get_by_label("Search by thread id").fill("ket-3")
+    page.get_by_label("Search the runs").fill("ket-3")
     expect(page.locator("tbody tr")).to_have_count(1)
     page.get_by_role("link", name="ticket-3").click()
 
@@ -55,8 +55,8 @@ def test_a_failed_run_is_opened_stepped_edited_forked_compared_and_repaired(serv
     expect(page.locator(".heads .title .pill")).to_have_text(["fails", "passes"])
 
     page.get_by_role("link", name="Analysis").click()
-    page.get_by_role("button", name="Repair").click()
-    form = page.locator("#start-repair")
+    page.get_by_role("link", name="Repair").click()
+    form = page.locator("#start")
     expect(form.get_by_label("Budget in live model calls")).to_have_value("2000")
     form.get_by_label("Passing runs").fill("ticket-1, ticket-2")
     form.get_by_role("button", name="Start").click()

@@ -36,7 +36,7 @@ def test_runs_are_paged_and_searched_newest_first(serve, many):
     first, second, found = (text_of(client.get(path)) for path in ("/", "/?page=2", "/?q=run-1"))
     assert re.findall(r"Run-(\d+)", first + second) == [f"{number:02}" for number in reversed(range(30))]
     assert re.findall(r"task (\d+)", found) == [str(number) for number in reversed(range(10, 20))]
-    assert "No thread id contains “%_”" in text_of(client.get("/", params={"q": "%_"}))
+    assert "No run matches “%_”" in text_of(client.get("/", params={"q": "%_"}))
     assert "past the last run" in text_of(client.get("/?page=9"))
 
 

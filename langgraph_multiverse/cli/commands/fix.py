@@ -5,13 +5,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from langgraph_multiverse.cli import exits
-from langgraph_multiverse.cli.options import AnalysisFlags, DryRunFlag, OneStep, ProposerFlag, Repeats, argument, option
+from langgraph_multiverse.cli.options import (
+    AnalysisFlags,
+    DryRunFlag,
+    GraphFlags,
+    OneStep,
+    ProposerFlag,
+    Repeats,
+    VerifierFlags,
+    argument,
+    option,
+)
 from langgraph_multiverse.render.formats import count
 
 if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
-    from langgraph_multiverse.multiverse import Multiverse
+    from langgraph_multiverse.reader import Reader
     from langgraph_multiverse.records.repair import Repair
+
+SaveFlag = Annotated[Path | None, option("--save", "FILE", "Write the fix as a YAML or JSON file.")]
+TestFlag = Annotated[Path | None, option("--test", "FILE", "Write a pytest regression test for it.")]
+PairsFlag = Annotated[Path | None, option("--pairs", "FILE", "Write chosen and rejected answers as JSONL.")]
 
 
 def repair(
@@ -28,9 +42,9 @@ def repair(
     rounds: Annotated[int | None, option("--rounds", "N", "How many times to ask the proposer.")] = None,
     allow: Annotated[list[str] | None, option("--allow", "WHAT", "Let a fix rewrite the task or the answer.")] = None,
     step: OneStep = None,
-    save: Annotated[Path | None, option("--save", "FILE", "Write the fix as a YAML or JSON file.")] = None,
-    test: Annotated[Path | None, option("--test", "FILE", "Write a pytest regression test for it.")] = None,
-    pairs: Annotated[Path | None, option("--pairs", "FILE", "Write chosen and rejected answers as JSONL.")] = None,
+    save: SaveFlag = None,
+    test: TestFlag = None,
+    pairs: PairsFlag = None,
     dry_run: DryRunFlag = False,
 ) -> int:
     """Find the smallest fix that provably works.
@@ -64,24 +78,60 @@ def repair(
         step=step,
     )
     if found.interventions:
-        _ship(terminal, analyst.mv, found, study, save=save, test=test, pairs=pairs)
+        _ship(terminal, analyst.mv, found, study.program, study.judge, save=save, test=test, pairs=pairs)
     return exits.of_verdict(found.verdict)
 
 
-def _ship(terminal: "Terminal", mv: "Multiverse", fix: "Repair", study: AnalysisFlags, **files: Path | None) -> None:
-    from langgraph_multiverse.cli import graphs, importing, values
+def export_fix(
+    terminal: "Terminal",
+    name: Annotated[str, argument("RUN|REPAIR", "A repaired run, for its latest fix, or a stored repair's id.")],
+    program: GraphFlags,
+    judge: VerifierFlags,
+    save: SaveFlag = None,
+    test: TestFlag = None,
+    pairs: PairsFlag = None,
+) -> None:
+    """Write out a stored fix, without running the repair again.
+
+    It prints the repair, and the code that puts its fix file to work. Only --test needs the graph.
+
+    \b
+    Example:
+      multiverse export-fix ticket-3 --db runs.db --save fix.yaml
+    """
+    from langgraph_multiverse import listing
+    from langgraph_multiverse.cli import resolve
+    from langgraph_multiverse.cli.views import finding_views
+    from langgraph_multiverse.repair.export import snippet
+
+    reader = resolve.open_multiverse(terminal, program) if test else resolve.open_reader(terminal, program.db)
+    is_id = reader.saver.store.document("repair", name) is not None
+    fix = listing.repair(reader, name) if is_id else resolve.find_fix(reader, resolve.find_run(reader, name))
+    _ship(terminal, reader, fix, program, judge, save=save, test=test, pairs=pairs)
+    terminal.document(fix)
+    finding_views.finding(terminal, fix)
+    for line in ("", *snippet(fix, str(save or "fix.yaml")).splitlines()) if fix.interventions else ():
+        terminal.line(line)
+
+
+def _ship(
+    terminal: "Terminal",
+    reader: "Reader",
+    fix: "Repair",
+    program: GraphFlags,
+    judge: VerifierFlags,
+    **files: Path | None,
+) -> None:
+    from langgraph_multiverse.cli import graphs, values
 
     if path := files["save"]:
-        terminal.note(f"Wrote {mv.save_fix(fix, path)}.")
+        terminal.note(f"Wrote {reader.save_fix(fix, path)}.")
     if path := files["test"]:
-        graph = importing.import_path(*graphs.located(study.program.graph))
-        verifier = importing.import_path(str(study.judge.verifier))
-        reference = values.reference(study.judge.reference)
-        terminal.note(
-            f"Wrote {mv.export_test(fix, path, graph=graph, verifier=verifier, reference_outputs=reference)}."
-        )
+        names = graphs.import_paths(program.graph, judge.verifier)
+        reference = values.reference(judge.reference) if "verifier" in names else None
+        terminal.note(f"Wrote {reader.export_test(fix, path, **names, reference_outputs=reference)}.")
     if path := files["pairs"]:
-        terminal.note(f"Wrote {count(mv.export_preferences(fix, path), 'pair')} to {path}.")
+        terminal.note(f"Wrote {count(reader.export_preferences(fix, path), 'pair')} to {path}.")
 
 
 def validate(

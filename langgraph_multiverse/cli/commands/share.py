@@ -38,14 +38,14 @@ def serve(
     """Explore the database in your browser.
 
     It listens on loopback only, and prints a URL with a one-off token. With --graph you can edit and fork there; with
-    --verifier too, attribute and repair.
+    --assistant or --verifier too, attribute and repair.
 
     \b
     Example:
       multiverse serve --db runs.db --graph agent:graph --verifier checks:passed
     """
     from langgraph_multiverse import console
-    from langgraph_multiverse.cli import replaying, resolve, values
+    from langgraph_multiverse.cli import graphs, replaying, resolve, values
 
     def announce(url: str) -> None:
         terminal.document({"url": url}, exact=True)
@@ -58,6 +58,7 @@ def serve(
         port=port,
         verifier=values.verifier(study.judge) if study.judge.verifier else None,
         proposer=values.model(proposer, "--proposer") if proposer else None,
+        import_paths=graphs.import_paths(study.program.graph, study.judge.verifier) if study.program.graph else None,
         open_browser=open_browser,
         announce=announce,
         **values.study(study, replaying.standing_policy(reader)),

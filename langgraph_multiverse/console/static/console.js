@@ -41,9 +41,9 @@ async function post(url, data) {
   return (await request(url, options)).json();
 }
 
-async function load(url) {
+async function load(url, options) {
   const template = document.createElement("template");
-  template.innerHTML = await (await request(url)).text();
+  template.innerHTML = await (await request(url, options)).text();
   await released;
   return template.content;
 }

@@ -1,10 +1,14 @@
-// Searching the list of runs.
+// Searching and filtering the list of runs.
 "use strict";
 
 let searching;
-addEventListener("input", ({ target }) => {
-  if (target.id !== "search" || !one("#runs")) return;
+function filter(form) {
   clearTimeout(searching);
-  setParameters({ q: target.value, page: "" });
+  if (!form.reportValidity()) return;
+  setParameters({ ...Object.fromEntries(new FormData(form)), page: "" });
   searching = setTimeout(refresh, TYPING_MS);
-});
+}
+
+// Words are searched as they are typed. Half of a tool's name or of a key=value would match nothing.
+addEventListener("input", ({ target }) => target.id === "search" && target.form?.id === "filters" && filter(target.form));
+addEventListener("change", ({ target }) => target.id !== "search" && target.form?.id === "filters" && filter(target.form));

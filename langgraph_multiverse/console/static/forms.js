@@ -66,6 +66,7 @@ async function send(form) {
   try {
     const answer = await post(form.dataset.post, data);
     dropDraft(form);
+    if (answer.reload) return location.replace(withToken(location));
     if (answer.url) return location.assign(withToken(answer.url));
     const link = { className: button.className, href: answer.link, target: "_blank", rel: "noreferrer" };
     button.replaceWith(element("a", { ...link, textContent: answer.text }));
