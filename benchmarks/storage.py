@@ -4,7 +4,7 @@ python -m benchmarks.storage [--backend sqlite|postgres] [--only WORKLOAD ...]
     [--savers NAME ...] [--repeat N]
 
 `stock` has plain reducers and `delta` has `DeltaChannel`s, on SqliteSaver or PostgresSaver. `multiverse` has
-plain reducers, and `recorded` adds the callback handler. The savers take turns, and each figure is the lowest.
+plain reducers, and `recorded` adds the callback handler. The savers take turns, and each figure is the best.
 """
 
 import argparse
@@ -15,11 +15,12 @@ import random
 import tempfile
 import threading
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, TypedDict
 
+import psutil
 import psycopg
 from langchain.agents import AgentState
 from langgraph.channels import DeltaChannel
@@ -36,7 +37,7 @@ from psycopg_pool import AsyncConnectionPool
 import langgraph_multiverse
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store.db.database import is_postgres
-from tests.support.postgres import new_database
+from tests.support.postgres import new_database, server
 from tests.support.transcripts import Player, conversations, joined
 
 SAVERS = ("stock", "delta", "multiverse", "recorded")
@@ -178,6 +179,18 @@ def measure(workload, name, location):
     return result
 
 
+def server_cpu(location):
+    """The CPU seconds that our PostgreSQL has used, in its processes past and present."""
+    if not is_postgres(location):
+        return 0.0
+    master = psutil.Process(int((server().folder / "data" / "postmaster.pid").read_text().split()[0]))
+    total = sum(master.cpu_times()[:4])
+    for child in master.children():
+        with suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:2])
+    return total
+
+
 async def measure_concurrent(name, location):
     """All threads at once on one event loop. The savers' own threads count, so this is the whole process."""
 
@@ -187,9 +200,16 @@ async def measure_concurrent(name, location):
 
     async with aopened(name, location) as saver:
         threads = WORKLOADS["concurrent"](name, saver)
-        started, cpu = time.perf_counter(), time.process_time()
+        turns = sum(len(inputs) for *_, inputs in threads)
+        served, started, cpu = server_cpu(location), time.perf_counter(), time.process_time()
         await asyncio.gather(*(play(*thread) for thread in threads))
-        return {"run s": time.perf_counter() - started, "process CPU s": time.process_time() - cpu}
+        seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
+        return {
+            "process CPU s": cpu,
+            "turns/s": turns / seconds,
+            "CPU ms/turn": 1e3 * cpu / turns,
+            "server CPU ms/turn": 1e3 * (server_cpu(location) - served) / turns,
+        }
 
 
 def once(workload, name, backend):
@@ -213,7 +233,8 @@ def main():
     for workload in options.only:
         rounds = [[once(workload, name, options.backend) for name in options.savers] for _ in range(options.repeat)]
         for name, results in zip(options.savers, zip(*rounds, strict=True), strict=True):
-            figures = "  ".join(f"{key} {min(result[key] for result in results):<8.4g}" for key in results[0])
+            best = {key: (max if key == "turns/s" else min)(result[key] for result in results) for key in results[0]}
+            figures = "  ".join(f"{key} {figure:<8.4g}" for key, figure in best.items())
             print(f"{workload:11} {name:11} {figures}", flush=True)
 
 

@@ -2,15 +2,20 @@
 
 import os
 import re
+import sys
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import psycopg
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
-from psycopg.rows import tuple_row
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGresult
+from psycopg.sql import Literal
 from psycopg_pool import ConnectionPool
 
 from langgraph_multiverse.compat.drivers import psycopg_pool_settings
@@ -21,7 +26,7 @@ from langgraph_multiverse.store.db.postgres_locks import PostgresLocks
 
 CONNECTIONS = 8
 _CONNECT_SECONDS = 10
-_SEND_BYTES = 2**20
+_SEND_BYTES = 2**21
 _LOCK = int.from_bytes(b"multivrs")  # Writers share this advisory lock, and whoever deletes takes it alone.
 _COMPACTED = ", ".join(f"multiverse_{name}" for name in ("rows", "segments", "blobs", "holds", "documents"))
 # A lost connection, a deadlock, a lock timeout, too many connections, or a server that is restarting.
@@ -45,32 +50,53 @@ class _PostgresSession(Session):
     }
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        self._cursor = psycopg.ClientCursor(connection, row_factory=tuple_row)
+        self._connection = connection
         self._statements: list[str] = []
-        self._parameters: list[Any] = []
         self._size = 0
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        self._statements.append(sql)
-        self._parameters += parameters
-        self.send()
-        return self._cursor.set_result(-1).fetchall()
+        self._statements.append(self._bound(sql, parameters))
+        result = self.send()
+        reader = Transformer(self._connection)
+        reader.set_pgresult(result)
+        return reader.load_rows(0, result.ntuples, tuple)
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         if self._size > _SEND_BYTES:
             self.send()
-        self._statements.append(sql)
-        self._parameters += parameters
-        self._size += sum(len(value) if type(value) is bytes else 8 for value in parameters)
+        self._statements.append(statement := self._bound(sql, parameters))
+        self._size += len(statement)
 
     def assume(self, sql: str, parameters: Sequence[Any]) -> bool:
         self.run(f"SELECT 1 / count(*) FROM ({sql}) AS unchanged_since_we_last_looked", parameters)
         return True
 
-    def send(self) -> None:
-        sql, parameters = ";".join(self._statements).replace("?", "%s"), self._parameters
-        self._statements, self._parameters, self._size = [], [], 0
-        self._cursor.execute(sql, parameters)
+    def send(self) -> PGresult:
+        """The result of the last statement."""
+        connection, sql = self._connection, ";".join(self._statements)
+        self._statements, self._size = [], 0
+        if threading.current_thread() is threading.main_thread() or "gevent" in sys.modules:
+            # Only psycopg's own waiting gives way to Ctrl-C, and to other greenlets.
+            return cast(PGresult, psycopg.ClientCursor(connection).execute(sql).set_result(-1).pgresult)
+        # A cursor gives up the GIL several times for each round trip, and each time has to win it back.
+        encoding = connection.info.encoding
+        result = connection.pgconn.exec_(sql.encode(encoding))
+        if result.status == ExecStatus.FATAL_ERROR:
+            error = psycopg.errors.error_from_result(result, encoding)
+            raise error if error.sqlstate else psycopg.OperationalError(result.get_error_message(encoding))
+        return result
+
+    def _bound(self, sql: str, parameters: Sequence[Any]) -> str:
+        """The statement with its values in it, since several statements in one message can have no parameters."""
+        return sql.replace("?", "%s") % tuple(map(self._literal, parameters)) if parameters else sql
+
+    def _literal(self, value: Any) -> str:
+        # Nearly all values are of these two kinds, whose text is only digits.
+        if type(value) is bytes:
+            return f"E'\\\\x{value.hex()}'::bytea"
+        if type(value) is int:
+            return f" {value}"
+        return "NULL" if value is None else Literal(value).as_string(self._connection)
 
     def columns(self, table: str) -> list[str]:
         sql = (
