@@ -149,9 +149,10 @@ def test_a_commit_whose_answer_is_lost_is_not_written_twice(monkeypatch):
 
     def send_and_lose_the_answer(session):
         committing = session._statements[-1] == "COMMIT"
-        send(session)
+        result = send(session)
         if committing and failures:
             raise failures.pop()
+        return result
 
     with MultiverseSaver(new_database()) as saver:
         monkeypatch.setattr(postgres._PostgresSession, "send", send_and_lose_the_answer)
