@@ -116,8 +116,7 @@ def job(workspace: Workspace, id: str) -> Response:
             continue
         ending = ending_of(workspace, origin.thread_id) if found.blocked and not found.is_running else None
         for step in replay.steps[-WATCHED_STEPS:]:
-            status = "running" if found.is_running and step.status == "stopped" else step.status
-            steps.append(outline(replay, step) | {"status": status, "thread_id": replay.thread_id})
+            steps.append(outline(replay, step) | {"thread_id": replay.thread_id})
     context = {"job": found, "steps": steps, "ending": ending}
     return draw(
         workspace, "job.html", run=head(workspace.shown(run.thread_id)), findings=workspace.findings(run), **context

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from langgraph.pregel import Pregel
 from langgraph_multiverse.capture import virtual_time as real_clock_patch
 from langgraph_multiverse.compat.graphs import lacks_sync_form, saver_of
 from langgraph_multiverse.compat.requirements import require_supported
-from langgraph_multiverse.errors import NotFoundError, UsageError
+from langgraph_multiverse.errors import NotFoundError, StorageError, UsageError
 from langgraph_multiverse.exports.untrusted import blaming_the_file, require_given
 from langgraph_multiverse.history.answers import BranchAnswers
 from langgraph_multiverse.history.base_run import BaseRun
@@ -183,9 +183,12 @@ class Engine:
         yield from blocking(self._open_thread, origin)
         changes = {"sink": AdoptingSink(self.store, origin.thread_id), "traced": False} if kept else {"stream": stream}
         target, turns = self.target(origin.thread_id, base, **changes), RecordedTurns(plan, start)
-        done = yield from run_replay(plan, start, target, policy_responders(plan), turns)
         revise = (lambda own: base_run.run.trust or own) if kept else None
-        run = yield from blocking(self.close_thread, origin, done.replay, revise)
+        with ExitStack() as lease:
+            with suppress(StorageError):  # It then only reads as stopped until it ends.
+                lease.callback((yield from blocking(self.store.lease, origin.thread_id)))
+            done = yield from run_replay(plan, start, target, policy_responders(plan), turns)
+            run = yield from blocking(self.close_thread, origin, done.replay, revise)
         done.replay.raise_ending(run)
         return run
 

@@ -12,6 +12,7 @@ from langgraph.store.base import BaseStore
 from langgraph.types import Command
 from langsmith import tracing_context, uuid7
 
+from langgraph_multiverse.capture import under_way
 from langgraph_multiverse.capture.frames import Frame, wall_clock
 from langgraph_multiverse.capture.handler import RecordingHandler
 from langgraph_multiverse.capture.recording_store import RecordingStore
@@ -164,6 +165,8 @@ class Invoker:
         recorder.enter(run_id, Frame(recorder, run_id, None))
         options = {"context": context, "durability": durability.of_graph(in_memory=target.in_memory)}
         try:
+            if not target.in_memory:
+                under_way.follow(recorder, target.thread_id)
             with nullcontext() if target.traced else tracing_context(enabled=False):
                 yield from self._run_graph(turn.value, config, options)
         except Halt:
@@ -177,6 +180,7 @@ class Invoker:
             if context is None and "'NoneType'" in str(error) and _needs_context(replay.base_run.tree):
                 replay.end(UsageError(messages.lacks_context(error)))
         finally:
+            under_way.forget(recorder)
             if recorder.turn not in replay.tree.turns[-1].ends:
                 recorder.end_turn(Halt())
 

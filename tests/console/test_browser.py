@@ -83,6 +83,7 @@ def test_a_state_field_is_edited_in_the_tree_and_the_branch_is_watched_as_it_run
     page.locator("#state summary", has_text="480 USD").click()
     edit(page, "the state at /messages/2/content", "75 USD")
     expect(page.locator("#job .row", has_text="refund(amount=75)")).to_be_visible()
+    expect(page.locator("#job .row").last).to_contain_text("waits for scripted")
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
     may_answer.set()
     expect(page.locator(".pair.first ins").first).to_have_text("75")
