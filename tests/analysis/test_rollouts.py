@@ -55,7 +55,7 @@ def test_progress_counts_up_to_the_final_cost():
     chain, seen = Chain(Slip(4, 1, again=0)).record(), []
     found = chain.mv.attribute(chain.run, chain.verifier(), progress=seen.append)
     assert [progress.cost.rollouts for progress in seen] == list(range(1, found.cost.rollouts + 1))
-    assert seen[-1].phase == "confirming step 2" and seen[-1].budget.calls == 1000
+    assert seen[-1].phase == "confirming; best guess so far: step 2" and seen[-1].budget.calls == 1000
 
 
 class RateLimitError(Exception):
