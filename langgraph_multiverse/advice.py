@@ -78,7 +78,6 @@ WAYS_OUT: dict[str, Wording] = {
         "with --live-tool or --live-node",
         "with `multiverse serve --live-tool` or `--live-node`",
     ),
-    "in_pure_tools": Wording("in pure_tools", "with --pure-tool", "with `multiverse serve --pure-tool`"),
     "policy_objects": Wording(
         "mv.replay(branch, policy=ReplayPolicy(...))",
         "--stub, --sandbox, --user, --simulator or --human",
