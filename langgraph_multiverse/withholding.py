@@ -4,6 +4,7 @@ A `Withholder` first reads everything, then rewrites it. So a key that one tool 
 the message that quotes it, and has the same stand-in in both.
 """
 
+import copy
 import difflib
 import json
 import re
@@ -83,7 +84,7 @@ class Withholder:
         self.kept: set[str] = set()
         self.redacts = bool(redact)
         self._rules = _rules(redact)
-        self._tag = tag or (lambda _: str(len(self._stand_ins) + 1))
+        self._tag = tag
         self._stand_ins: dict[str, str] = {}
         self._everywhere: dict[str, str] = {}
         self._pattern: re.Pattern[str] | None = None
@@ -94,6 +95,12 @@ class Withholder:
         self.read(data)
         return self.rewritten(data)
 
+    def copy(self) -> "Withholder":
+        """One that knows what this one has read, and goes on by itself."""
+        other = copy.copy(self)
+        other.kept, other._stand_ins, other._spans = set(self.kept), dict(self._stand_ins), dict(self._spans)
+        return other
+
     @property
     def found_any(self) -> bool:
         return bool(self._stand_ins)
@@ -103,17 +110,18 @@ class Withholder:
         waiting, seen = [(data, _Name.ORDINARY)], {}
         while waiting:
             value, name = waiting.pop()
-            if isinstance(value, SecretStr | SecretBytes):
-                value, name = value.get_secret_value(), _Name.SECRET
-            if isinstance(value, bytes):
-                value = value.decode("latin-1")
-            if isinstance(value, str):
-                if self._is_secret(value, name):
+            if isinstance(value, str):  # First, since a long run has a hundred thousand.
+                if name and self._is_secret(value, name):
                     self._learn(value)
-                self._spans_in(value)
-            elif isinstance(value, Mapping | BaseModel | list | tuple) and (id(value), name) not in seen:
+                if value not in self._spans:
+                    self._spans_in(value)
+            elif isinstance(value, (SecretStr, SecretBytes)):
+                waiting.append((value.get_secret_value(), _Name.SECRET))
+            elif isinstance(value, bytes):
+                waiting.append((value.decode("latin-1"), name))
+            elif isinstance(value, (dict, list, tuple, Mapping, BaseModel)) and (id(value), name) not in seen:
                 seen[id(value), name] = value
-                if isinstance(value, list | tuple):
+                if isinstance(value, (list, tuple)):
                     waiting += [(item, name) for item in reversed(value)]
                     continue
                 for key, item in reversed(list(value.items() if isinstance(value, Mapping) else value)):
@@ -150,7 +158,8 @@ class Withholder:
 
     def _learn(self, secret: str) -> str:
         if (stand_in := self._stand_ins.get(secret)) is None:
-            stand_in = STAND_IN + self._tag(secret) + ("@example.com" if _EMAIL.fullmatch(secret) else "")
+            tag = self._tag(secret) if self._tag else str(len(self._stand_ins) + 1)
+            stand_in = STAND_IN + tag + ("@example.com" if _EMAIL.fullmatch(secret) else "")
             self._stand_ins[secret] = stand_in
             if len(secret) >= (_DISTINCT_WORD if secret.isalpha() else _DISTINCT) and not self._is_personal(secret):
                 spellings = (secret, unquote(secret), quote(secret, "", errors="replace"), json.dumps(secret)[1:-1])
@@ -204,7 +213,8 @@ class Withholder:
 
 def _name_within(outer: _Name, key: object) -> _Name:
     """Whatever is inside `credentials` is suspect, but a schema's `{"api_key": {"type": "string"}}` holds no secret."""
-    return max(_name(key) if isinstance(key, str) else _Name.ORDINARY, min(outer, _Name.SUGGESTIVE))
+    own = _name(key) if isinstance(key, str) else _Name.ORDINARY
+    return max(own, min(outer, _Name.SUGGESTIVE)) if outer else own
 
 
 @lru_cache(4096)

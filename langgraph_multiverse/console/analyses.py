@@ -106,7 +106,7 @@ def analyse(workspace: Workspace, **fields: Any) -> dict[str, Any]:
     asked = AnalysisForm.model_validate(fields)
     mv, run = workspace.multiverse, workspace.run(asked.id)
     job = Job(_task(asked).doing, run.thread_id, budget=asked.budget, key=asked.model_dump_json(exclude={"budget"}))
-    sentence = workspace.withholder(run).restored(asked.sentence, as_json=False).strip()
+    sentence = workspace.restored(run, asked.sentence).strip()
     verifier, options = workspace.required_verifier(sentence), _options(workspace, asked)
     subject: Run | FailureGroup | dict[str, Any] = _group(workspace, asked) or run
     if asked.task == "experiment":

@@ -13,10 +13,10 @@ from langgraph_multiverse.history.answers import waiting_places
 def ending_of(workspace: Workspace, thread_id: str) -> dict[str, Any] | None:
     """How a replay ended, for `answering.html`. None if it completed, or has not written anything."""
     try:
+        if workspace.run(thread_id).status == "completed":
+            return None
         run = workspace.shown(thread_id)
     except (NotFoundError, NotRecordedError):
-        return None
-    if run.status == "completed":
         return None
     places = waiting_places(run) if workspace.can_run else []
     blocked = run.trust.blocked if run.trust else None

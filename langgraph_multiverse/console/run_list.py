@@ -69,5 +69,5 @@ def runs_as_data(
 
 def label(workspace: Workspace, id: str, verdict: Literal["passed", "failed"], note: str = "") -> dict[str, Any]:
     run = workspace.run(id)
-    workspace.reader.label(run, verdict == "passed", workspace.withholder(run).restored(note, as_json=False))
+    workspace.reader.label(run, verdict == "passed", workspace.restored(run, note))
     return {"reload": True}

@@ -71,7 +71,7 @@ class Workspace:
         self._summaries: dict[ThreadInfo, ListedRun] = {}
         self._run = lru_cache(OPEN_RUNS)(self._read_run)
         self._state = lru_cache(OPEN_STATES)(self._read_state)
-        self.diff: Callable[[Run, Run], Diff] = lru_cache(2)(lambda a, b: withheld_diff(reader.diff(a, b)))
+        self.diff: Callable[[Run, Run], Diff] = lru_cache(2)(self._read_diff)
         self._withheld = lru_cache(OPEN_RUNS)(_withheld)
 
     @property
@@ -111,6 +111,10 @@ class Workspace:
     def withholder(self, run: Run) -> Withholder:
         run = self.run(run.thread_id)
         return self._withheld(run, id(run))[1]
+
+    def _read_diff(self, a: Run, b: Run) -> Diff:
+        """The page's heading has had the first run read for secrets, which is most of the work."""
+        return withheld_diff(self.reader.diff(a, b), read_runs(self.withholder(a).copy(), b))
 
     def shown_state(self, run: Run, index: int, after: bool) -> Any:
         return self.withholder(run).rewritten(self.state(self.run(run.thread_id), index, after))
@@ -159,6 +163,11 @@ class Workspace:
 
     def label(self, thread_id: str) -> Label | None:
         return withheld_label(self.reader, thread_id, self.withholder(self.run(thread_id)))
+
+    def restored(self, run: Run, text: str) -> str:
+        """A note or a sentence as it was typed, with the secrets that its field showed stand-ins for."""
+        self.label(run.thread_id)  # The run may have been read anew since, without its note.
+        return self.withholder(run).restored(text, as_json=False)
 
     def triage(self, id: str) -> Triage:
         if id not in self.triages:

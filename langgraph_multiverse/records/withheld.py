@@ -65,8 +65,12 @@ def withheld_diff(diff: Diff, withholder: Withholder | None = None) -> Diff:
 def _contents(run: Run) -> Iterator[Any]:
     for turn in run.tree.turns if run.tree else ():
         yield turn.start.settings and turn.start.settings.thaw()
+    earlier: dict[str, Any] = {}
     for step in run.steps:
         yield step.lazy_update.peek(), step.patch, step.error, step.exception
         for call in step.calls:
-            yield call.lazy_news.peek() or call.request, call.lazy_response.peek(), call.error, call.exception
+            request = (news := call.lazy_news.peek()) or call.request
+            if news and call.kind == "model":  # Most of its request is the tools of the one before.
+                request, earlier = {key: each for key, each in news.items() if each != earlier.get(key)}, news
+            yield request, call.lazy_response.peek(), call.error, call.exception
     yield run.inputs, run.values, plain(run.values), run.error, [each.detail for each in run.differences]
