@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 
@@ -16,6 +17,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Dozens of tests start a Python, and under PYTHONDONTWRITEBYTECODE each would compile the whole package again.
+    if not hasattr(config, "workerinput"):
+        for folder in ("langgraph_multiverse", "adapters", "tests/support"):
+            compileall.compile_dir(config.rootpath / folder, quiet=2)
 
 
 def pytest_collection_finish():
