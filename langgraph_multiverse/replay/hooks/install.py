@@ -12,6 +12,7 @@ from langgraph_multiverse.compat.runnables import MODEL_ANSWERS
 from langgraph_multiverse.forking import module_lock
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
 from langgraph_multiverse.replay.guard import patches
+from langgraph_multiverse.replay.hooks.late_writes import hide_late_writes
 from langgraph_multiverse.replay.hooks.models import answer_model, request_model
 from langgraph_multiverse.replay.hooks.nodes import call_node, is_in_replay
 from langgraph_multiverse.replay.hooks.retrievers import call_retriever
@@ -40,6 +41,7 @@ def install() -> None:
         wrap_streams()
         wrap_text_models()
         watch_embeddings()
+        hide_late_writes()
         wrap_tick(begin_superstep)
         wrap_own_resources(own_resources)
         effects.unrecorded_effect_hooks.append(refuse_unrecorded_tool)

@@ -10,6 +10,7 @@ from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.compat.graphs import count_body_steps, with_durability
 from langgraph_multiverse.replay import durability
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
+from langgraph_multiverse.replay.hooks.late_writes import note_step_of
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, replay_of
 from langgraph_multiverse.replay.nodes import RouterScope, run_node
 from langgraph_multiverse.replay.scopes import ReplayScope, permitted, within
@@ -28,6 +29,7 @@ def call_node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, *
         return proceed(sequence, state, config, **kwargs)
     if REPLAY_KEY in config["configurable"] and "|" not in config["configurable"]["checkpoint_ns"]:
         config = with_durability(config, durability.of_subgraphs(replay.invocation))
+    note_step_of(replay)
     router = RouterScope(replay)
     hooked = object.__new__(type(sequence))
     hooked.__dict__.update(
