@@ -191,3 +191,21 @@ def test_a_changed_graph_s_backtest_is_shown_and_its_runs_can_be_rebased(serve, 
     rebased = client.post("/api/rebase", json={"id": "ticket-3"}).json()["url"]
     assert "Be brief." in client.get(f"{rebased}&step=1").text
     assert "needs no rebase" in serve(shop).client.post("/api/rebase", json={"id": "ticket-3"}).text
+
+
+@pytest.mark.parametrize(
+    ("candidate", "made"),
+    [
+        ({"kind": "prompt_clause_mask", "target": {"text": GUILTY.strip()}}, "middleware"),
+        ({"kind": "tool_result_substitution", "target": {"tool": "get_order"}, "value": "chair, paid $210"}, "fixed"),
+    ],
+)
+def test_the_snippet_runs_beside_the_downloaded_file(serve, shop, tmp_path, monkeypatch, candidate, made):
+    fix = shop.repair("ticket-3", demo.verifier, candidates=[candidate], concurrency=1)
+    stored = shop.saver.store.document("repair", fix.id) | {"verdict": "improved", "interventions": [candidate]}
+    shop.saver.store.put_document("repair", fix.id, "ticket-3", stored)  # The search prefers a fix of the agent.
+    client, names = serve(shop).client, {"mv": shop}
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fix.yaml").write_bytes(client.get(f"/fix?id={fix.id}").content)
+    exec(html.unescape(re.search(r'id="snippet">(.*?)</pre>', client.get(f"/result?id={fix.id}").text, re.S)[1]), names)
+    assert demo.verifier(names["fixed"].values) if made == "fixed" else len(names["middleware"]) == 1
