@@ -38,6 +38,8 @@ def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
         for branch in shown
         if workspace.can_run
     }
+    for branch in shown:
+        branch["answers"] = workspace.withholder(run).rewritten(branch["answers"])
     latest = (branch["replays"][-1] for branch in shown if branch["replays"])
     endings = {
         replay["branch_id"]: ending_of(workspace, replay["thread_id"])

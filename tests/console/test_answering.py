@@ -132,3 +132,17 @@ def test_a_branch_that_waits_at_a_question_is_answered(serve):
 )
 def test_what_is_typed_is_json_only_if_nothing_is_lost(text, value):
     assert typed_value(text) == value
+
+
+def test_a_secret_in_an_answer_is_neither_shown_nor_exported(serve, tmp_path):
+    trips, secret = Trips(at_once=True), "sk-" + "a1B2" * 8
+    trips.mv.graph.invoke({"messages": "Paris"}, T)
+    with pytest.raises(BlockedCallError) as blocked:
+        trips.mv.replay(trips.mv.fork("t", MessagePatch(role="user", value="Oslo")))
+    trips.mv.answer(blocked.value.run, secret)
+    client = serve(trips.mv).client
+    shown = [client.get(f"/{view}?id=t").text for view in ("branches", "report")]
+    assert "Answered by hand" in shown[0] and secret not in "".join(shown)
+    other = Trips(at_once=True).mv
+    other.load(trips.mv.export("t", tmp_path / "t.json"))
+    assert "withheld-" in other.branches("t")[0].answers[0].value
