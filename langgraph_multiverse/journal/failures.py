@@ -109,20 +109,20 @@ def _validation(error: ValidationError) -> str | None:
     return encode("errors", [error.title, safe]) or encode("errors", [error.title, without])
 
 
-def summary(described: Sequence[Any]) -> str | None:
+def summary(described: Sequence[Any], status: str = "failed") -> str | None:
     if not described:
         return None
     name, message = described[:2]
-    if name == GeneratorExit.__name__:
+    if status == "stopped" and name == GeneratorExit.__name__:
         return _READER_LEFT
     return f"{name}: {message}" if name and message else name or message
 
 
-def details(described: Sequence[Any]) -> dict[str, Any] | None:
+def details(described: Sequence[Any], status: str = "failed") -> dict[str, Any] | None:
     """As `Step.exception` has it."""
     if not described:
         return None
-    found = [_details_alone(described)]
+    found = [_details_alone(described) | {"error": summary(described, status)}]
     with suppress(Exception):  # A file may hold anything here.
         for holder, name, inner in json.loads(described[4].get(_LINKED, "[]"))[:_MAX_LINKED]:
             inside = found[holder]["inside"]

@@ -53,7 +53,7 @@ def build_run(tree: RunTree, thread_id: str, values: Callable[[], Any], **fields
     for turn in tree.turns:
         tips = builder.turn(turn, tips)
     ended = last.status in ("failed", "stopped")
-    error = failures.summary(last.end.error) if last.end else CUT_OFF
+    error = failures.summary(last.end.error, last.status) if last.end else CUT_OFF
     first = next((turn.start.input for turn in tree.turns if turn.start.kind == "input"), None)
     known = {
         "status": last.status,
@@ -128,8 +128,8 @@ def _lazy_plain(kept: Kept | None) -> Lazy:
     return NOTHING if kept is None else Lazy(lambda: plain(kept.thaw()))
 
 
-def _lazy_exception(described: Sequence[Any]) -> Lazy:
-    return Lazy(partial(failures.details, described)) if described else NOTHING
+def _lazy_exception(described: Sequence[Any], status: str = "failed") -> Lazy:
+    return Lazy(partial(failures.details, described, status)) if described else NOTHING
 
 
 def _pauses(turn: Turn) -> Iterator[int]:
@@ -230,10 +230,10 @@ class _Builder:
             calls=calls,
             time=_moment(start.time),
             duration=end.duration if end else 0.0,
-            error=failures.summary(end.error) if end else None,
+            error=failures.summary(end.error, end.status) if end else None,
             attempt=attempt,
             paused=taped.index in self.pauses,
-            lazy_exception=_lazy_exception(end.error if end else ()),
+            lazy_exception=_lazy_exception(end.error if end else (), taped.status),
             lazy_update=Lazy(partial(_update, taped)),
             lazy_patch=_lazy_plain(end.patch if end else None),
             **_trace(self.turns[start.turn], start.run_id),
