@@ -33,7 +33,7 @@ def test_each_command_has_json_examples_that_parse_and_a_place_in_the_manual(mul
     assert "--json" in told
     assert examples
     for example in examples:
-        COMMANDS[name].make_context(name, shlex.split(example))
+        COMMANDS[name].make_context(name, shlex.split(re.sub(r" > \S+$", "", example)))  # Less a redirection.
     assert f"`{name}" in (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
 
 

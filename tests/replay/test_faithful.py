@@ -17,6 +17,8 @@ from langgraph.prebuilt import InjectedState
 from langgraph_multiverse.adapters.regression import Regression, check
 
 from langgraph_multiverse import BlockedCallError, DivergenceError, Multiverse, effect
+from langgraph_multiverse.replay.rollouts import open_runner
+from langgraph_multiverse.sync_async import run_sync
 from tests.support.models import ScriptedModel, call
 from tests.support.shapes import World, assert_reproduces
 
@@ -29,7 +31,11 @@ def assert_refused_everywhere(mv, run, tmp_path, shown):
     assert not replay.trust.faithful
     assert not mv.diff(run, replay).identical
     with pytest.raises(DivergenceError, match=f"(?s)ends in another state.*{shown}"):
-        mv.attribute(run, lambda outputs: False)
+        run_sync(open_runner(mv.engine, run))
+    # So an analysis does not use the run as it is, and says why.
+    found = mv.attribute(run, lambda outputs: False)
+    assert list(found.rebased.values()) == [run.thread_id]
+    assert mv.rebase(run).differences[0].summary in found.summary
     mv.export(run, tmp_path / "run.json")
     with pytest.raises(Regression, match=f"(?s)different states.*{shown}"):
         check(mv, tmp_path / "run.json")
