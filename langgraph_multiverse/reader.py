@@ -51,6 +51,7 @@ class Reader:
 
     @property
     def saver(self) -> MultiverseSaver:
+        """The checkpointer that holds the runs."""
         return self.history.saver
 
     def run(self, thread: RunLike) -> Run:
@@ -139,9 +140,11 @@ class Reader:
         return answer(self.history, self.run(replay), value, question)
 
     def branch(self, id_or_name: str) -> Branch:
+        """A stored branch."""
         return self.history.branch(id_or_name)
 
     def branches(self, run: RunLike) -> list[Branch]:
+        """The branches of a run."""
         return self.history.branches(run)
 
     def replays(self, of: Branch | RunLike) -> list[Run]:

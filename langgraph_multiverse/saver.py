@@ -51,6 +51,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
 
     @property
     def store(self) -> Store:
+        """The database behind it, for `verify` and `expire`."""
         # LangGraph makes an allow-list clone by copying the saver and replacing its serde.
         if self._view[0] is not self.serde:
             self._view = (self.serde, Store(self._view[1].shared, self.serde))
@@ -60,6 +61,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         return f"MultiverseSaver({self.store.location!r})"
 
     def close(self) -> None:
+        """Write what is buffered, and close the saver's own connections."""
         self.store.close()
 
     def __enter__(self) -> Self:

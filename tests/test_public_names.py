@@ -27,5 +27,13 @@ def test_the_docs_show_every_public_name(name):
     assert names and set(names) - shown == set()
 
 
+def test_every_public_name_is_in_the_reference_with_a_docstring():
+    listed = re.findall(
+        r"^::: langgraph_multiverse\S*\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert sorted(listed) == sorted(langgraph_multiverse.__all__)
+    assert [name for name in listed if not getattr(langgraph_multiverse, name).__doc__] == []
+
+
 def test_every_kind_of_intervention_has_a_public_class():
     assert {kind.__name__ for kind in KINDS.values()} <= set(langgraph_multiverse.__all__)

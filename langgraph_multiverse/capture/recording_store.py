@@ -39,6 +39,8 @@ class WrappedStore(BaseStore):
 
 
 class RecordingStore(WrappedStore):
+    """A LangGraph store whose reads and writes are recorded. `Multiverse.graph` wraps the graph's store in one."""
+
     def perform(self, ops: list[Op]) -> Work[list[Result]]:
         owner = current_frame()
         if owner is None:

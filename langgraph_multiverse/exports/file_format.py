@@ -41,7 +41,7 @@ def encode(content: Any, about: dict[str, Any]) -> bytes:
     text = base64.b64encode(zstandard.ZstdCompressor(level=6).compress(data)).decode()
     file = _File(
         format="langgraph-multiverse-export",
-        version=FORMAT_VERSION if content.get("aliases") else 1,
+        version=FORMAT_VERSION,
         about=about,
         size=len(data),
         sha256=hashlib.sha256(data).hexdigest(),

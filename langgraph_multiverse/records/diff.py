@@ -83,15 +83,18 @@ class Diff(Viewable):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def identical(self) -> bool:
+        """Whether both runs have one root hash and one final state."""
         return self.a.root_hash == self.b.root_hash and not self.state_changes
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def counts(self) -> dict[StepChange, int]:
+        """How many steps there are with each kind of change."""
         return dict(Counter(step.kind for step in self.steps))
 
     @property
     def changed(self) -> list[AlignedStep]:
+        """The steps that are not the same in both runs."""
         return [step for step in self.steps if step.kind != "same"]
 
     @property

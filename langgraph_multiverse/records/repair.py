@@ -115,6 +115,7 @@ class Repair(Analysis):
 
     @property
     def control_rate(self) -> Estimate | None:
+        """The first run's pass rate without the fix."""
         return self.trials[0].control_rate if self.trials else None
 
     @property

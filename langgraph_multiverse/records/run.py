@@ -269,6 +269,7 @@ class Run(LazyRecord, Viewable):
 
     @property
     def id(self) -> str:
+        """Its thread id."""
         return self.thread_id
 
     @computed_field  # type: ignore[prop-decorator]
@@ -289,10 +290,12 @@ class Run(LazyRecord, Viewable):
 
     @property
     def calls(self) -> tuple[Call, ...]:
+        """Those of all its steps, in order."""
         return tuple(call for step in self.steps for call in step.calls)
 
     @property
     def incomplete(self) -> bool:
+        """Whether recording failed at some point. `gaps` says where."""
         return bool(self.gaps)
 
     @property

@@ -40,8 +40,10 @@ class Validation(Analysis):
 
     @property
     def broken(self) -> tuple[str, ...]:
+        """The names of the cases that pass less often with the fix."""
         return tuple(case.name for case in self.cases if case.change == "broken")
 
     @property
     def mended(self) -> tuple[str, ...]:
+        """The names of the cases that pass more often with the fix."""
         return tuple(case.name for case in self.cases if case.change == "mended")

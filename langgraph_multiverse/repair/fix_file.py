@@ -40,6 +40,8 @@ class MadeFor(Spec):
 
 
 class FixFile(Spec):
+    """A saved fix: its interventions, and hashes of the prompt and tools that it was validated on."""
+
     format: int = FORMAT
     summary: str = ""
     interventions: tuple[AnyIntervention, ...] = Field(min_length=1)
@@ -64,6 +66,7 @@ class FixFile(Spec):
         return spec.parse(cls)
 
     def to_yaml(self) -> str:
+        """The file's text."""
         return yaml.dump(self.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
     def require_live(self, node: str) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.db.group_commit import CommitQueue
+from langgraph_multiverse.store.db.schema import mark_format
 from langgraph_multiverse.store.journal import Batch
 from langgraph_multiverse.store.log import Log, LogEntry, Tools
 from langgraph_multiverse.store.shared import Shared
@@ -60,6 +61,8 @@ def _commit(shared: Shared, tools: Tools, name: str, changes: list[PendingWrite]
         if opening.log and (batch or any(written)):
             if batch:
                 batch.add_to(opening.log)
+                if not shared.has_marked_format:
+                    mark_format(session)
             opening.log.save()
         return written, opening.log
 
@@ -78,6 +81,7 @@ def _commit(shared: Shared, tools: Tools, name: str, changes: list[PendingWrite]
             batch = None
             written, log = write()
     if log:
+        shared.has_marked_format |= batch is not None
         shared.entries.put(name, log.entry(), 0)
     if buffer and batch and (log or flushing):
         with shared.lock:

@@ -83,6 +83,7 @@ class Shared:
         self.dropped: Cache[bool] = Cache(2**20)
         self.early_writes: Cache[list[Node]] = Cache(2**16)
         self._has_warned = False
+        self.has_marked_format = False
         self._workers = ThreadPoolExecutor(WORKERS, "multiverse")
         forking.watch(self)
 

@@ -21,6 +21,7 @@ from langgraph_multiverse.store.codec.nodes import (
 )
 from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.db.database import Session
+from langgraph_multiverse.store.db.schema import mark_format
 from langgraph_multiverse.store.inspection import Inspector
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
 from langgraph_multiverse.store.store import Store
@@ -164,6 +165,7 @@ def add(store: Store, threads: Sequence[Thread]) -> None:
             missing = _missing(store, log, thread, may_grow=is_marked)
             for row in missing:
                 log.add(*row)
+            mark_format(session)
             marks = [thread.mark] if missing or is_marked else []
             for document in (*thread.documents, *marks):
                 documents.put(log, document.kind, document.id, pack(document.data))

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
@@ -67,3 +69,17 @@ def test_a_released_thread_that_goes_on_is_replayed_turn_by_turn_under_each_turn
         assert [call.kind for call in run.calls[len(old.calls) :]] == ["model", "model", "effect", "model", "embedding"]
         assert run.steps[len(old.steps) - 1].hash == old.steps[-1].hash
         assert mv.replay(run).trust.faithful
+
+
+@pytest.mark.parametrize("write", ["replay", "load"])
+def test_a_database_of_format_1_becomes_2_with_its_first_new_entry_and_not_by_being_read(write, tmp_path):
+    def stored_format():
+        with closing(sqlite3.connect(path)) as connection:
+            return connection.execute("SELECT value FROM multiverse_meta WHERE name = 'format'").fetchone()[0]
+
+    path = shutil.copy(RELEASES["0.1.0"] / "runs.sqlite", tmp_path)
+    with MultiverseSaver(path) as saver:
+        mv = shop(saver)
+        assert mv.runs(text="kettle") and stored_format() == b"1"
+        mv.replay("order-1") if write == "replay" else mv.load(desk.EXPORT, trusted=True)
+        assert stored_format() == b"2" and saver.store.verify().ok

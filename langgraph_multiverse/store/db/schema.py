@@ -9,7 +9,8 @@ from langgraph_multiverse.errors import CorruptionError, FormatVersionError, Not
 from langgraph_multiverse.store.codec.sealing import Sealer, damaged
 from langgraph_multiverse.store.db.database import Database, Session
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has the same tables, and journal entries with fewer fields."""
 
 _TABLES = """
 CREATE TABLE multiverse_meta (name TEXT PRIMARY KEY, value {bytes} NOT NULL) {clustered};
@@ -66,6 +67,13 @@ def set_meta(session: Session, name: str, value: bytes) -> None:
     session.run(
         "INSERT INTO multiverse_meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
         (name, value),
+    )
+
+
+def mark_format(session: Session) -> None:
+    """All that the migration from format 1 takes. It goes with the first entry that format 1 cannot hold."""
+    session.run(
+        "UPDATE multiverse_meta SET value = ? WHERE name = 'format' AND value = ?", (b"%d" % FORMAT_VERSION, b"1")
     )
 
 

@@ -1,0 +1,56 @@
+site_name: langgraph-multiverse
+strict: true
+theme:
+  font: false  # The pages fetch nothing.
+markdown_extensions:
+  - tables
+  - toc
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_source: false
+            show_signature_annotations: true
+            merge_init_into_class: true
+            members_order: source
+            show_root_heading: true
+            show_root_full_path: false
+            heading_level: 3
+nav:
+  - index.md
+  - Tutorial: tutorial.md
+  - How to:
+      - langsmith-trace.md
+      - sandbox.md
+      - user.md
+      - judge.md
+      - triage.md
+      - backtest.md
+      - regression-tests.md
+      - production.md
+      - diverges.md
+      - inconclusive.md
+  - Reference:
+      - concepts.md
+      - checkpointer.md
+      - import.md
+      - replay.md
+      - guard.md
+      - interventions.md
+      - diff.md
+      - experiments.md
+      - attribution.md
+      - repair.md
+      - api.md
+      - cli.md
+      - console.md
+      - langsmith.md
+      - server.md
+      - benchmarks.md
+  - Contributing:
+      - architecture.md
+      - storage-format.md
