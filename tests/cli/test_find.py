@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 JUDGE = "--verifier", "langgraph_multiverse.demo:verifier"
@@ -27,3 +29,12 @@ def test_triage_names_the_groups_and_the_command_that_repairs_the_largest(multiv
     done = multiverse("triage", *JUDGE)
     assert "1 of 3 runs failed" in done.out and "repair ticket-3 --guard" in done.out + done.err
     assert multiverse("triage", "ticket-1", *JUDGE, "--json").json["passing"] == ["ticket-1"]
+
+
+def test_every_command_of_the_skill_file_runs_and_gives_json(multiverse, tickets):
+    lines = [line for line in multiverse("skill").out.splitlines() if line.startswith("multiverse ")]
+    for line in lines:
+        words = [word for word in shlex.split(line)[1:] if word not in ("--baseline", "HEAD")]
+        done = multiverse(*words, *JUDGE * (words[0] not in ("runs", "show")))
+        assert (done.code, bool(done.json)) == (0, True), line
+    assert len(lines) == 7
