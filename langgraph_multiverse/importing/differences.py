@@ -100,7 +100,8 @@ def _changed_lines(detail: str) -> list[str]:
 
 def _quoted(changed: Sequence[str]) -> str:
     """The first line that is new or, if none is, that is gone. Of a long line, the part where it changes."""
-    old, new = (next((line[1:].strip() for line in changed if line[0] == sign), "") for sign in "-+")
+    telling = [line for line in changed if line[1:].strip(" []{},")] or changed  # A bracket alone says nothing.
+    old, new = (next((line[1:].strip() for line in telling if line[0] == sign), "") for sign in "-+")
     shared = next(
         (i for i, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), min(len(old), len(new))
     )

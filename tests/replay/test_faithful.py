@@ -35,7 +35,7 @@ def assert_refused_everywhere(mv, run, tmp_path, shown):
     # So an analysis does not use the run as it is, and says why.
     found = mv.attribute(run, lambda outputs: False)
     assert list(found.rebased.values()) == [run.thread_id]
-    assert mv.rebase(run).differences[0].summary in found.summary
+    assert "The final 'messages' differs" in found.summary and '"content": ' in found.summary
     mv.export(run, tmp_path / "run.json")
     with pytest.raises(Regression, match=f"(?s)different states.*{shown}"):
         check(mv, tmp_path / "run.json")
