@@ -1,7 +1,7 @@
 """A base run as replays use it."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from langgraph_multiverse.errors import InterventionError, NotRecordedError
@@ -33,7 +33,8 @@ class BaseRun:
     @property
     def ids(self) -> KnownIds:
         if "ids" not in self.tree.notes:
-            self.tree.notes["ids"] = KnownIds(self.tree, self.run.values, self.state_before)
+            state_before = partial(self.history.state_before, self.run, guess=True)
+            self.tree.notes["ids"] = KnownIds(self.tree, self.run.values, state_before)
         known: KnownIds = self.tree.notes["ids"]
         return known
 
