@@ -185,7 +185,8 @@ def frame_under(parent_run_id: UUID | None) -> Frame | None:
 def _frame_around_traced(run_id: UUID) -> Frame | None:
     """While LangSmith traces, a `@traceable` function is a parent that no callback has seen. Middleware is one."""
     tree = get_current_run_tree()
-    if tree is None or tree.id != run_id:
+    # A step that has ended is no such function: a `@task` that starts late is that step's, and not the graph's.
+    if tree is None or tree.id != run_id or run_id in RECENT:
         return None
     ancestors = (UUID(part.partition("Z")[2]) for part in reversed(tree.dotted_order.split(".")))
     return next(filter(None, map(FRAMES.get, ancestors)), None)
