@@ -33,6 +33,8 @@ PROMPT = (
 
 
 class Order(NamedTuple):
+    """What a customer bought, and what they paid for it."""
+
     item: str
     list_price: int
     paid: int

@@ -39,6 +39,8 @@ class ListedRun(RunSummary):
 
 
 class RunPage(Record):
+    """One page of a list of runs."""
+
     runs: tuple[ListedRun, ...]
     total: int
     """How many runs match, on all pages."""

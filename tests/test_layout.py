@@ -133,3 +133,11 @@ travel.mv.replay(run)
 print(changed() > 0)
 """
     assert run_python(code).split() == ["0", "True", "True"]
+
+
+def test_each_class_has_a_name_of_its_own_and_each_public_one_a_docstring():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for _, path in modules()]
+    classes = [node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    names = [each.name for each in classes]
+    assert [name for name in names if names.count(name) > 1] == []
+    assert [each.name for each in classes if not each.name.startswith("_") and not ast.get_docstring(each)] == []

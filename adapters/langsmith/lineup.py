@@ -14,11 +14,15 @@ BASE = "base"
 
 
 class Entrant(NamedTuple):
+    """A run in a comparison, and the base run in whose row it stands."""
+
     run: Run
     base: Run
 
 
 class Column(NamedTuple):
+    """The runs that become one experiment in LangSmith."""
+
     label: str
     entrants: list[Entrant]
     facts: dict[str, Any]

@@ -45,6 +45,8 @@ class PublishedExperiment(BaseModel, frozen=True):
 
 
 class Comparison(BaseModel, frozen=True):
+    """What was published to LangSmith, with its URL."""
+
     id: UUID
     url: str
     dataset_id: UUID

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from langgraph_multiverse.backtest.versions import Version
 from langgraph_multiverse.errors import ReplayError
 from langgraph_multiverse.history.runs import History
-from langgraph_multiverse.records.backtest import Change
+from langgraph_multiverse.records.backtest import GraphChange
 from langgraph_multiverse.records.origin import Difference
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.sync_async import Work
@@ -69,7 +69,7 @@ def _on_one_run(run: Run, shared: Run, step: int, who: str, error: ReplayError) 
     return Parting(run.thread_id, difference, Fork(shared, step), Fork(shared, step))
 
 
-def grouped(partings: Iterable[Parting]) -> tuple[Change, ...]:
+def grouped(partings: Iterable[Parting]) -> tuple[GraphChange, ...]:
     groups: dict[str, list[Parting]] = {}
     for parting in partings:
         # A final state quotes each run's own text.
@@ -78,7 +78,7 @@ def grouped(partings: Iterable[Parting]) -> tuple[Change, ...]:
             parting
         )
     changes = (
-        Change(summary=summary, detail=own[0].difference.detail, thread_ids=tuple(each.thread_id for each in own))
+        GraphChange(summary=summary, detail=own[0].difference.detail, thread_ids=tuple(each.thread_id for each in own))
         for summary, own in groups.items()
     )
     return tuple(sorted(changes, key=lambda change: -len(change.thread_ids)))

@@ -12,7 +12,7 @@ from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, tally
 from langgraph_multiverse.backtest.changes import Fork, Parting
 from langgraph_multiverse.backtest.sampling import Sampler
 from langgraph_multiverse.backtest.versions import Version
-from langgraph_multiverse.records.backtest import RunResult
+from langgraph_multiverse.records.backtest import RunComparison
 from langgraph_multiverse.sync_async import Work
 
 PROMISING = 3.0
@@ -52,7 +52,7 @@ def compare_outcomes(
         verdict = verdict_of(pairs, margin, patient=True)
     verdict = verdict or verdict_of(pairs, margin, patient=False) or "inconclusive"
     results = [
-        RunResult(thread_id=id, baseline=tally(old for old, _ in own), today=tally(new for _, new in own))
+        RunComparison(thread_id=id, baseline=tally(old for old, _ in own), today=tally(new for _, new in own))
         for id, own in seen.items()
     ]
     every = [pair for own in seen.values() for pair in own]
@@ -80,10 +80,10 @@ def verdict_of(pairs: Pairs, margin: float, *, patient: bool) -> str | None:
     return "no_worse" if pairs.evidence_above(-margin) >= 1 / ALPHA and not may_be_better else None
 
 
-def _moved(results: Sequence[RunResult], direction: int) -> list[RunResult]:
+def _moved(results: Sequence[RunComparison], direction: int) -> list[RunComparison]:
     """The runs that went that way in half their pairs or more, the plainest first."""
 
-    def net(result: RunResult) -> int:
+    def net(result: RunComparison) -> int:
         more, fewer = (result.today, result.baseline)[::direction]
         return more.passes - fewer.passes - fewer.undecided
 

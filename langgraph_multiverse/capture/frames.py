@@ -73,6 +73,8 @@ class Recent(dict[str, list["StepFrame"]]):
 
 
 class StepFrame(Frame):
+    """A step that is under way."""
+
     __slots__ = ("claimed", "entry", "identical", "is_cut_off", "ns", "open_calls", "patch", "path", "recent", "replay")
 
     def __init__(self, recorder: "Recorder", run_id: UUID, entry: StepStart, ns: str, path: tuple[str, ...]) -> None:
@@ -92,6 +94,8 @@ class StepFrame(Frame):
 
 
 class CallFrame(Frame):
+    """A call that is under way."""
+
     __slots__ = (
         "chunks",
         "extra",

@@ -35,6 +35,8 @@ _COLLECTIONS = (list, tuple, set, frozenset)
 
 
 class WithheldPart(NamedTuple):
+    """One argument or variable of an effect that is kept out of the record."""
+
     name: str
     value: Any
     """As it was given."""
@@ -65,6 +67,8 @@ class Marks(NamedTuple):
 
 
 class Withheld:
+    """All that is kept out of the record of one effect's call."""
+
     def __init__(self, given: dict[str, Any], store: Store) -> None:
         self.given = given
         self._digest = store.tools.sealer.digest

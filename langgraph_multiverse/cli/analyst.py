@@ -17,6 +17,8 @@ F = TypeVar("F", bound=finding_views.Finding)
 
 
 class Analyst:
+    """The graph, verifier and options that a command's flags name, and the running of an analysis with them."""
+
     def __init__(self, terminal: Terminal, study: AnalysisFlags, policy: ReplayPolicy | None = None) -> None:
         """`policy` stands between the graph's and the flags'."""
         self.terminal = terminal

@@ -59,7 +59,7 @@ class EarlierCode:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
         spec = importlib.machinery.PathFinder.find_spec(name, path) if name.startswith(f"{self._prefix}.") else None
         if spec and type(spec.loader) is importlib.machinery.SourceFileLoader:
-            spec.loader = _Loader(name, spec.loader.path, self._builtins)
+            spec.loader = _EarlierLoader(name, spec.loader.path, self._builtins)
         return spec
 
     def _has(self, name: str) -> bool:
@@ -77,7 +77,7 @@ class EarlierCode:
         return found if fromlist else getattr(found, name.partition(".")[0])
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
+class _EarlierLoader(importlib.machinery.SourceFileLoader):
     def __init__(self, name: str, path: str, own_builtins: dict[str, Any]) -> None:
         super().__init__(name, path)
         self._builtins = own_builtins

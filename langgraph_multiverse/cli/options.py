@@ -44,6 +44,8 @@ ProposerFlag = Annotated[
 
 @dataclass(frozen=True)
 class FilterFlags:
+    """The flags that choose runs."""
+
     search: Annotated[
         str | None, option("--search --text", "WORDS", "All of them, in a message, tool call or thread id.", _FILTERS)
     ] = None
@@ -63,6 +65,8 @@ class FilterFlags:
 
 @dataclass(frozen=True)
 class PolicyFlags:
+    """The flags that make a `ReplayPolicy`."""
+
     models: Annotated[
         str | None,
         option("--models", "MODE", "recorded (none live), reuse (live if new) or resample (all live).", _POLICY),
@@ -113,6 +117,8 @@ class PolicyFlags:
 
 @dataclass(frozen=True)
 class GraphFlags:
+    """The flags that name the database, the graph and what it is given."""
+
     db: Db = None
     graph: Annotated[
         str | None,
@@ -144,6 +150,8 @@ class GraphFlags:
 
 @dataclass(frozen=True)
 class VerifierFlags:
+    """The flags that say how a run is judged."""
+
     verifier: VerifierName = None
     reference: Reference = None
     threshold: Annotated[
@@ -158,6 +166,8 @@ DryRunFlag = Annotated[
 
 @dataclass(frozen=True)
 class SpendingFlags:
+    """The flags that limit and pace an analysis."""
+
     budget: Annotated[int | None, option("--budget", "CALLS", "The most live model calls in all.", _SPENDING)] = None
     budget_tokens: Annotated[int | None, option("--budget-tokens", "N", "The most tokens in all.", _SPENDING)] = None
     budget_dollars: Annotated[

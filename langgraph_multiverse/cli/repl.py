@@ -61,6 +61,8 @@ class _Prompt(code.InteractiveConsole):
 
 
 class Shell:
+    """A Python prompt that stands at one step of a run."""
+
     def __init__(self, terminal: Terminal, reader: Reader, run: Run, flags: PolicyFlags) -> None:
         self.branches: list[Branch] = []
         # Under --json the conversation goes to standard error, which is where sys.stdout then leads.

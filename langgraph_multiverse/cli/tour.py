@@ -24,6 +24,8 @@ GRAPH, VERIFIER = f"{demo.__name__}:graph", f"{demo.__name__}:verifier"
 
 
 class Tour:
+    """The demo, told part by part in a terminal."""
+
     def __init__(self, terminal: Terminal, db: str, model: str | None, budget: int) -> None:
         chat_model = values.chat_model(model) if model else demo.ScriptedModel(dice=random.Random(demo.SEED))
         if Path(db).name == db and not os.access(".", os.W_OK):

@@ -45,6 +45,8 @@ _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
 class AccessCheck:
+    """Lets through only the requests that come from the console's own user."""
+
     def __init__(self, app: ASGIApp, token: str) -> None:
         self.app = app
         self.token = token

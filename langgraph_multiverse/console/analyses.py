@@ -39,7 +39,7 @@ TASKS = {
 }
 
 
-class Subject(BaseModel):
+class AnalysisRequest(BaseModel):
     """What to do, and to what. The form's URL holds this much."""
 
     model_config = ConfigDict(extra="forbid")
@@ -55,7 +55,7 @@ class Subject(BaseModel):
     """The edit that an experiment tests."""
 
 
-class AnalysisForm(Subject):
+class AnalysisForm(AnalysisRequest):
     """The subject, with what the user has typed."""
 
     budget: NonNegativeInt
@@ -66,7 +66,7 @@ class AnalysisForm(Subject):
 
 
 def form(workspace: Workspace, **fields: str) -> Response:
-    subject = Subject.model_validate(fields)
+    subject = AnalysisRequest.model_validate(fields)
     task, run, group = _task(subject), workspace.run(subject.id), _group(workspace, subject)
     return page(
         workspace,
@@ -126,7 +126,7 @@ def rebase(workspace: Workspace, id: str) -> dict[str, Any]:
     return {"url": url("run", id=rebased.thread_id)}
 
 
-def _task(subject: Subject) -> Task:
+def _task(subject: AnalysisRequest) -> Task:
     if subject.task not in TASKS:
         raise UsageError(f"There is no analysis {subject.task!r}. Choose from {', '.join(TASKS)}.")
     if subject.task != "repair" and (subject.step is not None or subject.triage):
@@ -134,7 +134,7 @@ def _task(subject: Subject) -> Task:
     return TASKS[subject.task]
 
 
-def _group(workspace: Workspace, subject: Subject) -> FailureGroup | None:
+def _group(workspace: Workspace, subject: AnalysisRequest) -> FailureGroup | None:
     if subject.triage is None:
         return None
     groups = workspace.triage(subject.triage).groups
@@ -143,7 +143,7 @@ def _group(workspace: Workspace, subject: Subject) -> FailureGroup | None:
     return groups[subject.group]
 
 
-def _branch(workspace: Workspace, subject: Subject) -> Branch:
+def _branch(workspace: Workspace, subject: AnalysisRequest) -> Branch:
     branch = workspace.reader.branch(subject.branch) if subject.branch else None
     if branch is None or not branch.interventions or branch.resumes:
         raise UsageError("Choose a branch that edits this run, on its Branches tab.")

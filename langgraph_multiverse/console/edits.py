@@ -34,6 +34,8 @@ class EditLocation(Record):
 
 
 class Editable(NamedTuple):
+    """Something in a step that the console offers to edit."""
+
     label: str
     kind: str
     target: dict[str, Any]

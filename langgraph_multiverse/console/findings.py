@@ -14,6 +14,8 @@ _SHOWN_FIRST = ("repair", "validation", "attribution", "experiment", "shapley", 
 
 
 class Findings:
+    """What is stored about one run: its results, branches, replays and verdicts."""
+
     def __init__(self, reader: Reader, thread_id: str, root_hash: str | None) -> None:
         self.root_hash = root_hash
         self.reader = reader

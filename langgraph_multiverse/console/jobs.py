@@ -24,6 +24,8 @@ class JobStopped(BaseException):
 
 @dataclass
 class Job:
+    """A replay, analysis or upload that runs in the background."""
+
     title: str
     thread_id: str
     id: str = field(default_factory=lambda: secrets.token_hex(6))
@@ -64,6 +66,8 @@ class Job:
 
 
 class Jobs:
+    """The jobs of one console."""
+
     def __init__(self) -> None:
         self._jobs: dict[str, Job] = {}
         self._threads: dict[str, threading.Thread] = {}

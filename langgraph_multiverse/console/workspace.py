@@ -45,6 +45,8 @@ def _withheld(run: Run, reading: int) -> tuple[Run, Withholder]:
 
 
 class Workspace:
+    """What one console has open."""
+
     def __init__(
         self,
         reader: Reader,

@@ -16,7 +16,7 @@ from langgraph_multiverse.journal.merkle import answers_of, exact_input, thaw
 from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.records.origin import Difference, DifferenceKind
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.invocation import StateEdit, TurnInput
+from langgraph_multiverse.replay.invocation import EditTurn, TurnInput
 from langgraph_multiverse.replay.scopes import HelperScope, apart
 from langgraph_multiverse.replay.state import ReplayState
 from langgraph_multiverse.replay.turns import questions
@@ -88,7 +88,7 @@ class SourceTurns(TurnSource):
         if isinstance(fed, dict) and "$plain" in fed:
             raise UsageError(f"The input of turn {turn.number} could not be stored, so it cannot be fed again.")
         if start.kind == "edit":
-            return StateEdit({**fed, "ns": fed["ns"] and _namespace_today(replay, fed["ns"])})
+            return EditTurn({**fed, "ns": fed["ns"] and _namespace_today(replay, fed["ns"])})
         if start.kind == "continue":
             is_over = own and own.status == "completed" and not (own.start.kind == "edit" and len(own.starts) == 1)
             return ... if is_over else None

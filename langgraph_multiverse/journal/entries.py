@@ -46,6 +46,8 @@ class TurnStart(NamedTuple):
 
 
 class TurnEnd(NamedTuple):
+    """How a turn ended, and which checkpoints it wrote."""
+
     turn: bytes
     status: Ending
     time: float
@@ -56,6 +58,8 @@ class TurnEnd(NamedTuple):
 
 
 class StepStart(NamedTuple):
+    """A node began to run."""
+
     turn: bytes
     id: int
     """Steps and calls are numbered together within a turn, in the order in which they began."""
@@ -73,6 +77,8 @@ class StepStart(NamedTuple):
 
 
 class StepEnd(NamedTuple):
+    """A node ended, with its update, its error or its questions."""
+
     turn: bytes
     id: int
     duration: float
@@ -93,6 +99,8 @@ class StepEnd(NamedTuple):
 
 
 class CallEntry(NamedTuple):
+    """A call that has ended, with its request and its response."""
+
     turn: bytes
     id: int
     step: int

@@ -17,6 +17,8 @@ _IMMUTABLE = frozenset({str, TextAccessor, int, float, bool, bytes, type(None)})
 
 
 class Sink(Protocol):
+    """Takes a recorder's entries, and keeps snapshots of their values."""
+
     def freeze(self, value: Any) -> Kept: ...
 
     def extend(self, kept: Any, items: Sequence[Any]) -> Kept: ...
@@ -25,6 +27,8 @@ class Sink(Protocol):
 
 
 class JournalSink:
+    """Writes to a thread's journal in the store."""
+
     def __init__(self, store: Store, thread_id: str) -> None:
         self.store = store
         self.thread_id = thread_id
@@ -67,6 +71,8 @@ class Held:
 
 
 class MemorySink:
+    """Keeps values as copies in memory, and stores nothing."""
+
     def freeze(self, value: Any) -> Kept:
         return Held(clone(value))
 

@@ -27,6 +27,8 @@ Checkpoints = dict[Any, tuple[str, str, str]]
 
 
 class TreeCall:
+    """A call's entry, with the step that made it and what ran inside it."""
+
     __slots__ = ("entry", "label", "step")
 
     def __init__(self, entry: CallEntry, step: "TreeStep") -> None:
@@ -68,6 +70,8 @@ class TreeCall:
 
 
 class TreeStep:
+    """A step's entries, with its calls, its subgraphs and its address in the run."""
+
     __slots__ = (
         "address",
         "calls",
@@ -205,6 +209,8 @@ class Turn:
 
 
 class RunTree:
+    """A run's journal entries as a tree: turns hold steps, which hold calls and subgraphs."""
+
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries: list[Entry] = []
         self.turns: list[Turn] = []

@@ -230,6 +230,8 @@ class Faithfulness(Analysis):
 
 
 class DriftPoint(Point):
+    """A point of the success curve, with how open the outcome and how healthy the state is there."""
+
     entropy: float
     """Of the success rate, in bits: 1 where the outcome is wide open, 0 where it is settled."""
     health: float | None = None

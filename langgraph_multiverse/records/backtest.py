@@ -9,7 +9,7 @@ from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.render.markdown import backtest_markdown
 
 
-class Change(Record):
+class GraphChange(Record):
     """One difference between the two versions, and the runs that reach it before any other."""
 
     summary: str
@@ -18,7 +18,7 @@ class Change(Record):
     thread_ids: tuple[str, ...]
 
 
-class RunResult(Record):
+class RunComparison(Record):
     """One run's rollouts under each version. They are few, so it is a lead."""
 
     thread_id: str
@@ -43,14 +43,14 @@ class Backtest(Analysis):
     verdict: Literal["unchanged", "changed", "better", "worse", "no_worse", "inconclusive"]
     runs: int
     margin: float = Field(repr=False)
-    changes: tuple[Change, ...] = ()
+    changes: tuple[GraphChange, ...] = ()
     """Found without a live call. The one with the most runs comes first."""
     effect: Estimate | None = None
     """Today's pass rate less the baseline's, on the runs that reach a change."""
     baseline: Tally = Tally()
     today: Tally = Tally()
-    mended: tuple[RunResult, ...] = ()
-    broken: tuple[RunResult, ...] = ()
+    mended: tuple[RunComparison, ...] = ()
+    broken: tuple[RunComparison, ...] = ()
     decisions: tuple[ChangedDecision, ...] = ()
     skipped: tuple[str, ...] = ()
     """The runs that neither version can go through. `needs` says why."""

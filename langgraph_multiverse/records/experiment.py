@@ -142,6 +142,8 @@ class Side(Record):
 
 
 class StoredSide(Side):
+    """One side of a comparison, with the branch and the replay that show it."""
+
     branch_id: str
     replay_thread_id: str | None = None
     """One of the rollouts, with the commonest outcome, kept as a replay of the branch."""

@@ -19,6 +19,8 @@ class Case(Record):
 
 
 class CaseResult(Record):
+    """How one case did with the fix and without it."""
+
     name: str
     patched: Tally
     control: Tally

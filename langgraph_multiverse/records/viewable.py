@@ -9,6 +9,8 @@ from langgraph_multiverse.withholding import Withholder
 
 
 class Viewable(Record):
+    """A record that can be drawn as an HTML page or in a notebook."""
+
     def to_html(self, path: str | Path | None = None) -> str:
         """One self-contained page, with no script. It is also written to `path`, if that is given."""
         from langgraph_multiverse.render.pages import document

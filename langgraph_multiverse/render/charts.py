@@ -8,6 +8,8 @@ MOST_LABELS = 12
 
 
 class Scale(NamedTuple):
+    """An axis, from values to positions."""
+
     low: float
     high: float
     start: float

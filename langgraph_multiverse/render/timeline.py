@@ -21,6 +21,8 @@ Data = Mapping[str, Any]
 
 
 class TimelineRow(NamedTuple):
+    """Where one step is drawn."""
+
     x: int
     y: int
     step: Data | None = None
@@ -30,6 +32,8 @@ class TimelineRow(NamedTuple):
 
 
 class TimelineLayout(NamedTuple):
+    """Where all the steps of a run, and the lines between them, are drawn."""
+
     rows: list[TimelineRow]
     rails: str
     inner_rails: str

@@ -18,6 +18,8 @@ _CONTEXT = 50
 
 
 class StateItem(NamedTuple):
+    """One row of a state's tree."""
+
     key: str
     pointer: str
     value: Any
@@ -44,12 +46,16 @@ class StateItem(NamedTuple):
 
 
 class Level(NamedTuple):
+    """The rows that are shown of one container, and how many are left out."""
+
     nodes: list[StateItem]
     left: int
     """How many are on later pages. A list is paged from its end, where its news is."""
 
 
 class SearchHit(NamedTuple):
+    """A row that holds the searched text, and the text around it."""
+
     node: StateItem
     before: str
     text: str

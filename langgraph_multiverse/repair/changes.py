@@ -31,6 +31,8 @@ Fix = tuple[Intervention, ...]
 
 
 class TextChange(NamedTuple):
+    """An intervention as the text that it removes and adds."""
+
     intervention: Intervention
     step: int
     old: Any

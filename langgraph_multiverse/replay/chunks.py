@@ -14,6 +14,8 @@ from langgraph_multiverse.sync_async import Work
 
 
 class Streamed(NamedTuple):
+    """The chunks that a stream's reader gets, and the work that ends the stream."""
+
     chunks: list[AIMessageChunk]
     ending: Work[None]
     """To be run after the last chunk. It raises what broke the stream, if anything did."""

@@ -9,7 +9,7 @@ from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.records.run import Source
 
 
-class StateEdit(NamedTuple):
+class EditTurn(NamedTuple):
     """An `update_state`, in the form that `journal.edits` reads and makes."""
 
     edit: dict[str, Any]
@@ -20,7 +20,7 @@ class TurnInput:
     """What a turn source says next."""
 
     value: Any
-    """The graph's input, a `Command`, a `StateEdit`, or None to go on."""
+    """The graph's input, a `Command`, a `EditTurn`, or None to go on."""
     settings: Mapping[str, Any] | None = None
     """The config to give it, as `TurnStart.settings` holds it."""
     recorded: Turn | None = None

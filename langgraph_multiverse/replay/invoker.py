@@ -31,7 +31,7 @@ from langgraph_multiverse.replay import durability, messages
 from langgraph_multiverse.replay.calls.memory_store import OverlayStore
 from langgraph_multiverse.replay.calls.responder import Responder
 from langgraph_multiverse.replay.context import context_for
-from langgraph_multiverse.replay.invocation import Invocation, StateEdit, TurnInput
+from langgraph_multiverse.replay.invocation import EditTurn, Invocation, TurnInput
 from langgraph_multiverse.replay.node_cache import ReplayedCache
 from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.recorder import ReplayRecorder
@@ -105,7 +105,7 @@ class Invoker:
         self.replay.begin(Invocation(turn, self._target.in_memory))
         self._recorder, self.error = self._new_recorder(), None
         with in_edition(_edition_of(turn, self.replay.base_run.tree)):
-            yield from self._edit(turn.value.edit) if isinstance(turn.value, StateEdit) else self._invoke(turn)
+            yield from self._edit(turn.value.edit) if isinstance(turn.value, EditTurn) else self._invoke(turn)
 
     def values(self) -> Callable[[], Any]:
         """Reads the state from the graph's own channels where it can, which spares a round trip to the saver."""

@@ -30,7 +30,7 @@ def recorded_graph(engine: Engine) -> Any:
     recorded = copy_graph(graph, config=config, store=store)
     base: Any = type(graph)
 
-    class Recorded(base):  # type: ignore[misc]
+    class RecordedGraph(base):  # type: ignore[misc]
         """In a replay's thread, a turn runs under that replay's branch. `invoke` goes through these two."""
 
         def stream(self, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
@@ -44,8 +44,8 @@ def recorded_graph(engine: Engine) -> Any:
                 async for chunk in chunks:
                     yield chunk
 
-    Recorded.__name__ = Recorded.__qualname__ = base.__name__
-    recorded.__class__ = Recorded
+    RecordedGraph.__name__ = RecordedGraph.__qualname__ = base.__name__
+    recorded.__class__ = RecordedGraph
     return recorded
 
 

@@ -14,6 +14,8 @@ _HELD = "SELECT blob FROM multiverse_holds WHERE address = column1"
 
 
 class Blobs:
+    """The large blobs, each stored once for all threads."""
+
     def __init__(self, sealer: Sealer, cache: Cache[Any]) -> None:
         self.sealer = sealer
         self.cache = cache

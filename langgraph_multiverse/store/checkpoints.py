@@ -40,6 +40,8 @@ _PAGE_ROWS = 256
 
 
 class CheckpointHeader(NamedTuple):
+    """A checkpoint without its values."""
+
     ns: str
     id: str
     parent_id: str | None
@@ -62,6 +64,8 @@ class Fields(NamedTuple):
 
 
 class Write(NamedTuple):
+    """What one task wrote to one channel."""
+
     task_id: str
     channel: str
     value: bytes

@@ -35,6 +35,8 @@ class Opening:
 
 
 class PendingWrite(NamedTuple):
+    """A change that waits for its thread's next transaction."""
+
     apply: Callable[[Opening], bool]  # Adds rows, and says whether it did.
     is_flush: bool = False
 

@@ -53,6 +53,8 @@ class Addition(NamedTuple):
 
 
 class Indexed(NamedTuple):
+    """A thread and its index entry."""
+
     thread: ThreadInfo
     mask: bytes
     checksum: int

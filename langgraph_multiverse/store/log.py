@@ -52,12 +52,16 @@ _UNCHANGED = f"SELECT 1 FROM multiverse_threads WHERE ({', '.join(LogEntry._fiel
 
 
 class Tools(NamedTuple):
+    """What reading and writing a thread's rows needs."""
+
     sealer: Sealer
     blobs: Blobs
     freezer: Freezer
 
 
 class Row(NamedTuple):
+    """One stored row of a thread, checked."""
+
     space: bytes
     item: bytes
     seq: int

@@ -47,12 +47,16 @@ _NO_HANDLER = (
 
 
 class Watcher(Protocol):
+    """Is told when a thread's checkpoint is loaded or saved. A recorder is one."""
+
     def loaded(self, config: RunnableConfig, checkpoint_id: str | None, /) -> None: ...
 
     def saved(self, checkpoint_id: str, /) -> None: ...
 
 
 class Shared:
+    """The database, caches and buffers that a saver and its clones have in common."""
+
     def __init__(
         self,
         location: DatabaseLocation,

@@ -23,6 +23,8 @@ _PLACE = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 
 @dataclass(frozen=True)
 class Unbuilt:
+    """A stock saver's object, kept as its bytes so that its class need not be at hand."""
+
     code: int
     payload: bytes
 
@@ -70,6 +72,8 @@ class VerbatimSerializer:
 
 
 class StockWrite(NamedTuple):
+    """A pending write in a stock saver's tables."""
+
     task_path: str
     task_id: str
     position: int
@@ -78,6 +82,8 @@ class StockWrite(NamedTuple):
 
 
 class StockCheckpoint(NamedTuple):
+    """A checkpoint in a stock saver's tables."""
+
     ns: str
     parent_id: str | None
     checkpoint: Any
@@ -92,6 +98,8 @@ def thread_ids(session: Session) -> list[str]:
 
 
 class StockDatabase:
+    """Reads the tables of LangGraph's own SQLite or PostgreSQL saver."""
+
     def __init__(self, database: Database, serde: SerializerProtocol) -> None:
         self._database = database
         self._serde = serde

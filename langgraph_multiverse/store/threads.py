@@ -8,6 +8,8 @@ from langgraph_multiverse.store.db.database import Session
 
 
 class ThreadInfo(NamedTuple):
+    """A thread's id, owner and times."""
+
     thread_id: str
     owner: str | None
     created: datetime
@@ -15,6 +17,8 @@ class ThreadInfo(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """Which threads to list or count."""
+
     owner: str | None = None
     roots_only: bool = False
     search: str | None = None

@@ -32,6 +32,8 @@ PackedRow = tuple[int, bytes, bytes, bytes]
 
 
 class PortableRow(NamedTuple):
+    """A row in a form that another database can take."""
+
     kind: int
     space: bytes
     item: bytes
@@ -39,12 +41,16 @@ class PortableRow(NamedTuple):
 
 
 class Document(NamedTuple):
+    """A document on its way into a database."""
+
     kind: str
     id: str
     data: Any
 
 
 class Thread(NamedTuple):
+    """A thread on its way into a database."""
+
     name: str
     owner: str | None
     rows: list[PortableRow]

@@ -14,6 +14,8 @@ _PARTICULARS = re.compile(r"""[\w.-]*\d[\w.-]*""")
 
 
 class Symptom(NamedTuple):
+    """One thing that can be seen of a run, worded so that runs which share it have the same text."""
+
     kind: GroupKind
     text: str
 

@@ -60,6 +60,8 @@ def _write_sections(formatter: Any, rows: Iterable[tuple[str, tuple[str, str]]])
 
 
 class Command(TyperCommand):
+    """A command whose help lists its options in sections."""
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*(str(each.metavar) for each in self.params if isinstance(each, TyperArgument)), "[OPTIONS]"]
 
@@ -75,6 +77,8 @@ class Command(TyperCommand):
 
 
 class Group(TyperGroup):
+    """The top command, whose help lists the others in sections."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         rows = (

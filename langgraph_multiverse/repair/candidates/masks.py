@@ -25,6 +25,8 @@ Masks = dict[Intervention, float]
 
 
 class MaskSearch:
+    """Tries groups of masks on a run, to find one that makes it pass."""
+
     def __init__(self, evaluator: FixEvaluator, masks: Masks) -> None:
         self.masks = [mask for mask in masks if evaluator.fitting((mask,)) and not evaluator.objection((mask,))]
         self.tried: list[Fix] = []

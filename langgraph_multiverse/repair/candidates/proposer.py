@@ -53,6 +53,8 @@ class Proposals(BaseModel):
 
 
 class Proposer:
+    """The model or function that suggests fixes, paid from the repair's budget."""
+
     def __init__(self, given: Any, meter: BudgetMeter) -> None:
         given = uncached(chat_model(given) if isinstance(given, str) else given)
         self._meter = meter

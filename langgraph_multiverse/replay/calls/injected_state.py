@@ -14,6 +14,8 @@ _STATELESS = frozenset({"tool_call_id", "store", "context", "stream_writer", "co
 
 
 class VisibleState(NamedTuple):
+    """What a tool can see of the graph's state."""
+
     fields: frozenset[str] | None = frozenset()
     """The state fields that it is given. None is all of them."""
     indirect: bool = False

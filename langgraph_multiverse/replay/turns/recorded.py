@@ -19,7 +19,7 @@ from langgraph_multiverse.journal.merkle import Answer, answers_of, exact_input,
 from langgraph_multiverse.journal.message_ids import mentions_old_messages, retarget
 from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.invocation import StateEdit, TurnInput
+from langgraph_multiverse.replay.invocation import EditTurn, TurnInput
 from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.scopes import HelperScope, apart
 from langgraph_multiverse.replay.starts import Start
@@ -206,7 +206,7 @@ def _fitted(replay: ReplayState, turn: Turn, fed: Any, read_state: ReadState) ->
     return retarget(fed, then, (yield from read_state()))
 
 
-def _edit(replay: ReplayState, turn: Turn, edit: dict[str, Any], read_state: ReadState) -> Work[StateEdit]:
+def _edit(replay: ReplayState, turn: Turn, edit: dict[str, Any], read_state: ReadState) -> Work[EditTurn]:
     values = edited_values(edit) if edit["ns"] else (yield from _fitted(replay, turn, edited_values(edit), read_state))
     values = edit_written(replay.new_bindings, _location(replay, turn), values)
     edit["values"] = {name: [how, values[name]] for name, (how, _) in edit["values"].items()}
@@ -216,4 +216,4 @@ def _edit(replay: ReplayState, turn: Turn, edit: dict[str, Any], read_state: Rea
         edit["ns"] = next((step.start.ns for step in steps if step.address in addresses), None)
     if edit_hash(edit) != turn.start.input_hash:
         replay.leave_record()
-    return StateEdit(edit)
+    return EditTurn(edit)

@@ -56,6 +56,8 @@ def speaks_msgpack(serde: SerializerProtocol) -> bool:
 
 
 class Freezer:
+    """Cuts values into content-addressed blobs."""
+
     def __init__(self, serde: SerializerProtocol, sealer: Sealer, seen: Seen) -> None:
         self._serde = serde
         self._digest = sealer.digest

@@ -112,6 +112,8 @@ class _PostgresSession(Session):
 
 
 class Postgres(Database):
+    """A PostgreSQL database, reached through a pool of connections."""
+
     driver_errors = (psycopg.Error,)
 
     def __init__(self, url: str, borrowed: ConnectionPool[Any] | None = None) -> None:

@@ -76,6 +76,8 @@ class _SqliteSession(Session):
 
 
 class Sqlite(Database):
+    """A SQLite file, or a database in memory."""
+
     # The driver cannot decode an error message that quotes a damaged schema.
     driver_errors = (sqlite3.Error, UnicodeDecodeError)
 
