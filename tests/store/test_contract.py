@@ -186,9 +186,12 @@ def test_mistakes_get_errors_that_say_what_to_do(tmp_path):
         MultiverseSaver(tmp_path / "notes.txt")
     with pytest.raises(StorageError, match="Check the path"):
         MultiverseSaver(tmp_path)
-    for unknown in ("", "mysql://user:hunter2@db/runs", "dbname=runs password=hunter2"):
+    for unknown in ("", "mysql://user:hunter2@db/runs"):
         with pytest.raises(UsageError, match="postgresql://"):
             MultiverseSaver(unknown)
+    with pytest.raises(StorageError, match="Check the URL") as refused:
+        MultiverseSaver(f"host={tmp_path} dbname=runs password=hunter2")
+    assert "hunter2" not in str(refused.value)
     with pytest.raises(UsageError, match="or a psycopg pool"):
         MultiverseSaver(object())
     with MultiverseSaver(":memory:") as saver:
