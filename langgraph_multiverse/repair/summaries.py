@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from langgraph_multiverse.advice import joined, way_out
-from langgraph_multiverse.analysis.rollouts.outcomes import only_one_decision
+from langgraph_multiverse.analysis.rollouts.outcomes import decisions, only_one_decision
 from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.interventions import ToolMask
 from langgraph_multiverse.records.repair import SHIPPABLE, Edit, Trial
@@ -85,9 +85,11 @@ def without_fix(
     found = searches[0].attribution if searches else None
     steps = open_questions or _next_steps(searches[0], settings)
     opening = "No fix could be confirmed." if open_questions else "No fix was found."
+    # An attribution's few redos may all have failed by chance, which the repair's own then show.
+    is_refuted = found and found.verdict == "systematic" and _has_passed_when_redone(searches[0])
     sentences = [
         opening,
-        found.summary if found and found.verdict != "inconclusive" else "",
+        found.summary if found and found.verdict != "inconclusive" and not is_refuted else "",
         _tried(searches),
         steps[0],
     ]
@@ -109,9 +111,15 @@ def _tried(searches: Sequence[RunSearch]) -> str:
     return f"Tried: {', '.join(parts)}." if parts else ""
 
 
+def _has_passed_when_redone(search: RunSearch) -> bool:
+    return search.evaluator.rollouts.tally(search.evaluator.arm(())).passes > 0
+
+
 def _next_steps(search: RunSearch, settings: RepairSettings) -> tuple[str, ...]:
     steps, results = [], {attempt.result: attempt for attempt in search.pipeline.attempts}
     culprit, answer = search.attribution and search.attribution.culprit, final_answer(search.evaluator.run)
+    if len(made := decisions(search.evaluator.run)) == 1 and _has_passed_when_redone(search):
+        culprit = made[0]
     if "breaks_guard" in results:
         steps.append(results["breaks_guard"].note + " Look for a narrower change that spares it.")
     if "no_better" in results or search.evaluator.background() >= search.evaluator.min_rate:
