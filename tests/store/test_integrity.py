@@ -10,6 +10,7 @@ from langchain_core.messages import HumanMessage
 
 from langgraph_multiverse.errors import CorruptionError, FormatVersionError, MultiverseError, StorageError
 from langgraph_multiverse.saver import MultiverseSaver
+from langgraph_multiverse.store.db.schema import FORMAT_VERSION
 from tests.support.savers import chat, encrypted, everything_in, noise, put, say, sql, stored_bytes, thread
 
 RELEASED = Path(__file__).parents[1] / "released" / "storage-1.db"  # Written by `fill`.
@@ -102,7 +103,7 @@ def test_fuzzing_the_file_never_gives_wrong_data_unnoticed_or_a_strange_error(tm
 
 
 def test_a_newer_format_is_refused(saver, location):
-    sql(location, "UPDATE multiverse_meta SET value = ? WHERE name = 'format'", (b"2",))
+    sql(location, "UPDATE multiverse_meta SET value = ? WHERE name = 'format'", (b"%d" % (FORMAT_VERSION + 1),))
     with pytest.raises(FormatVersionError, match="Upgrade"):
         MultiverseSaver(location)
 
