@@ -55,6 +55,8 @@ class Server:
 
     def control(self, action, mode="fast"):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
+        # A restart or a DROP DATABASE would sync every earlier test's database. Only a power cut needs that.
+        options += " -c fsync=off" if "PYTEST_VERSION" in os.environ else ""  # Benchmarks keep the real cost.
         self._run(_program("pg_ctl"), action, "-D", "data", "-l", "log", "-w", "-m", mode, "-o", options)
 
     def remove(self):
