@@ -22,7 +22,7 @@ from langgraph_multiverse.journal.search_terms import SearchTerms
 from tests.support.postgres import new_database
 from tests.support.transcripts import Player, conversations
 
-SEARCHES = {"a common word": {"text": "reservation"}, "one id": {"text": "ZFA04Y"}, "no match": {"text": "zzzzzz"}}
+SEARCHES = {"a common word": {"text": "reservation"}, "no match": {"text": "zzzzzz"}}
 
 
 def fill(location, runs):
