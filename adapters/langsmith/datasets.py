@@ -22,7 +22,7 @@ from langgraph_multiverse import (
     plain,
 )
 from langgraph_multiverse.advice import way_out
-from langgraph_multiverse.compat.langsmith import masked
+from langgraph_multiverse.compat.langsmith import REFERENCE_FIELD, masked
 
 from .lineup import lineage, passing_run
 from .service import connected, read_or_create
@@ -51,7 +51,7 @@ def add_example(
         withheld = mv.withholder(original, run)
         reference = run.values if reference_outputs is None else reference_outputs
         inputs, expected = masked(client, as_fields(withheld(original.inputs), "input"), as_fields(withheld(reference)))
-        example = {"id": id, "inputs": inputs, "reference_outputs": expected, "metadata": metadata}
+        example = {"id": id, "inputs": inputs, REFERENCE_FIELD: expected, "metadata": metadata}
         for there in put_examples(client, found, [example]):
             if there.outputs != expected:
                 client.update_example(id, outputs=expected, metadata=metadata, dataset_id=found.id)

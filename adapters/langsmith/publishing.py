@@ -16,7 +16,7 @@ from langsmith.utils import LangSmithConflictError
 from pydantic import BaseModel
 
 from langgraph_multiverse import Judge, Reader, Run, plain
-from langgraph_multiverse.compat.langsmith import masked, masked_error
+from langgraph_multiverse.compat.langsmith import REFERENCE_FIELD, masked, masked_error
 
 from .datasets import dataset_named, put_examples
 from .lineup import Column, line_up
@@ -136,7 +136,7 @@ def _example(mv: Reader, client: Client, run: Run, id: UUID, reference: Any) -> 
     expected = None if reference is None else as_fields(withheld(reference))
     inputs, expected = masked(client, as_fields(withheld(run.inputs), "input"), expected)
     metadata = {"multiverse_thread_id": run.thread_id}
-    return {"id": id, "inputs": inputs, "reference_outputs": expected, "metadata": metadata}
+    return {"id": id, "inputs": inputs, REFERENCE_FIELD: expected, "metadata": metadata}
 
 
 def _experiment(client: Client, dataset: schemas.Dataset, column: Column) -> schemas.TracerSession:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from langgraph_multiverse.compat.upstream import find
 
 __all__ = [
+    "EXT_TRANSCRIPT_REF",
     "DeltaSnapshot",
     "Transcript",
     "TranscriptConflictError",
@@ -15,6 +16,9 @@ __all__ = [
     "listed_classes",
     "schema_classes",
 ]
+
+EXT_TRANSCRIPT_REF = 8
+"""Its MessagePack extension code, which is in stored data and so cannot change."""
 
 
 def _tuple_class(name: str, fields: str, optional: int = 0) -> Any:

@@ -3,6 +3,10 @@
 from typing import Any
 
 from langsmith import Client
+from langsmith.schemas import ExampleCreate
+
+REFERENCE_FIELD = "reference_outputs" if "reference_outputs" in ExampleCreate.model_fields else "outputs"
+"""What a new example's reference is called. An earlier client drops the later name in silence."""
 
 
 def has_credentials(client: Client) -> bool:

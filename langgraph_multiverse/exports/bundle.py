@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import FailFast, Field, ValidationError
+from pydantic import BeforeValidator, FailFast, Field, TypeAdapter, ValidationError
 
 from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.errors import CorruptionError, LimitError, MultiverseError, NotFoundError, UsageError
@@ -36,6 +36,13 @@ _List = Annotated[list[T], FailFast()]  # An error for each of a million items w
 _Hash = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
+def _checked_as_a_list(aliases: Any) -> Any:
+    """Pydantic 2.13 cannot stop at a mapping's first error."""
+    if isinstance(aliases, dict):
+        TypeAdapter(_List[_Hash]).validate_python([*aliases, *aliases.values()])
+    return aliases
+
+
 class _Thread(Record):
     name: str
     replay_of: ReplayOf | None
@@ -53,7 +60,7 @@ class _Content(Record):
     blobs: _List[bytes]
     threads: _List[_Thread]
     """Each after the one that it is a replay of."""
-    aliases: dict[_Hash, _Hash] = Field(default_factory=dict, fail_fast=True)
+    aliases: Annotated[dict[_Hash, _Hash], BeforeValidator(_checked_as_a_list)] = Field(default_factory=dict)
 
     def run_in(self, history: History) -> Run:
         return history.run(address(self.thread_id, self.checkpoint_id), self.turn)

@@ -130,7 +130,7 @@ def _restore(old: Any, new: Any) -> Any:
 
 
 def _restore_items(old: Sequence[Any], new: list[Any]) -> list[Any]:
-    by_id = {item.id: item for item in old if isinstance(item, BaseMessage)}
+    by_id = {item.id: item for item in old if isinstance(item, BaseMessage) and item.id}
 
     def model(position: int, item: Any) -> Any:
         if by_id and isinstance(item, dict) and item.get("id") in by_id:

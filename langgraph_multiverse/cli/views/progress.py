@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
@@ -21,7 +21,8 @@ def bar(terminal: Terminal, task: str) -> Iterator[Callable[[str, int, int | Non
     columns = SpinnerColumn(), BarColumn(12), TimeElapsedColumn(), text
     live = terminal.messages.is_interactive
     logged = time.monotonic()
-    with Progress(*columns, console=terminal.messages, transient=True, expand=True, disable=not live) as shown:
+    shown = Progress(*columns, console=terminal.messages, transient=True, expand=True, disable=not live)
+    with shown if live else nullcontext():
         handle = shown.add_task(task, total=None)
 
         def advance(text: str, done: int, total: int | None) -> None:

@@ -16,7 +16,7 @@ from langgraph.checkpoint.serde import jsonplus
 from langgraph.store.base import Item, SearchItem
 from langgraph.types import Command, Interrupt, Overwrite, Send
 
-from langgraph_multiverse.compat.checkpoints import DeltaSnapshot, TranscriptRef
+from langgraph_multiverse.compat.checkpoints import EXT_TRANSCRIPT_REF, DeltaSnapshot, TranscriptRef
 from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES, unpack
 
 _CLASSES: list[Any] = [
@@ -60,7 +60,7 @@ def _build(code: int, payload: bytes) -> Any:
     fields = unpack(payload, _build)
     if code == jsonplus.EXT_DELTA_SNAPSHOT:
         return DeltaSnapshot(fields)
-    if code == jsonplus.EXT_TRANSCRIPT_REF:
+    if code == EXT_TRANSCRIPT_REF:
         return TranscriptRef(*fields)
     if code == jsonplus.EXT_NUMPY_ARRAY:
         import numpy
