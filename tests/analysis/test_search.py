@@ -46,3 +46,8 @@ def test_a_noisy_verifier_on_a_doomed_run_gets_no_culprit():
 def test_a_run_of_300_decisions_is_searched_too():
     search, _ = simulate(Slip(300, 211, again=0.2), random.Random(0), repeats=False)
     assert (search.verdict, search.suspect) == ("culprit", 211)
+
+
+def test_a_run_is_not_called_systematic_on_a_few_unlucky_rollouts():
+    search, _ = simulate(Slip(3, 1, again=1), random.Random(0), repeats=True)
+    assert (search.verdict, search.tally(0).fails >= 12) == ("systematic", True)

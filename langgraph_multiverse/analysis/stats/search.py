@@ -24,6 +24,8 @@ OPENING = 40
 """Otherwise so many rollouts are searched with two at a time: each still changes much about where to look next."""
 PATIENCE = 50, 160
 """Between these numbers of rollouts, the support that a suspect needs for the search to go on rises from 0 to 1."""
+FEWEST_FROM_THE_START = 12
+"""Before `systematic`. A run that passes 30% of the time fails so many rollouts 1.4% of the time."""
 PRICE_FLOOR = 0.3
 """Priced by its calls alone, a search sticks to the cheap late forks. So each costs this much of the dearest more."""
 
@@ -85,6 +87,9 @@ class Search:
         likely = all(belief.leader == leader and belief.support[leader] >= bar for belief in guided)
         self._bets.name(self.guess if likely else None)
         doubtful = [each for each, belief in zip(guided, beliefs, strict=True) if not self._is_settled(belief, leader)]
+        missing = 0 if self._is_deterministic else FEWEST_FROM_THE_START - self.tally(0).total
+        if not doubtful and leader > self.n and missing > 0:
+            return [0] * min(width, missing)
         if not doubtful and (leader > self.n or (leader < self.n and self._is_confirmed(leader))):
             self.verdict = "culprit" if leader < self.n else "systematic"
             return []
@@ -121,6 +126,11 @@ class Search:
         """Of one decision, or of a stretch."""
         return contrast(self.tally(first), self.tally((first if last is None else last) + 1))
 
+    @property
+    def _is_deterministic(self) -> bool:
+        """Providers vary even at temperature 0, so it is believed only while every rollout repeats the run."""
+        return self._greedy and all(sample.departed == self.n for sample in self.samples)
+
     def _beliefs(self) -> list[Belief]:
         """With the undecided rollouts as passes and, if there are any, as failures."""
         undecided = any(sample.passed is None for sample in self.samples)
@@ -132,9 +142,7 @@ class Search:
             left = left_at(sample, self._misleads)
             counts[sample.fork : left, 0] += 1
             counts[left, 1 if (undecided_pass if sample.passed is None else sample.passed) else 2] += 1
-        # Providers vary even at temperature 0, so it is believed only while every rollout repeats the run.
-        deterministic = self._greedy and all(sample.departed == self.n for sample in self.samples)
-        prior = PRIOR_SYSTEMATIC_IF_GREEDY if deterministic else PRIOR_SYSTEMATIC
+        prior = PRIOR_SYSTEMATIC_IF_GREEDY if self._is_deterministic else PRIOR_SYSTEMATIC
         return Belief.of(sample_curves(counts, CURVES, self._rng, prior))
 
     def _is_settled(self, belief: Belief, label: int) -> bool:
