@@ -19,6 +19,7 @@ from langgraph_multiverse.history.finding import chosen_runs
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.records.advised import with_advice
 from langgraph_multiverse.records.backtest import Backtest
+from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.render.formats import count
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.sandbox import SetUpError
@@ -59,9 +60,10 @@ def backtest(
         settings, BudgetMeter.for_given(settings.budget, DEFAULT_CALLS), judge.role if judge else "verifier"
     )
     with MultiverseSaver(":memory:", serde=engine.saver.serde) as scratch:
-        today = Version(engine.graph, own, scratch)
+        originals: dict[str, Run] = {}
+        today = Version(engine.graph, own, scratch, originals)
         graph, factory = (baseline.graph, baseline.factory) if isinstance(baseline, Engine) else (baseline, None)
-        old = None if graph is None else Version(graph, own | {"factory": factory}, scratch)
+        old = None if graph is None else Version(graph, own | {"factory": factory}, scratch, originals)
         partings, skipped = yield from _free_part(engine, given, sampler, old, today)
         found = yield from _paid_part(sampler, partings, old, today, Scorer(judge) if judge else None, margin)
     reach = f"{len(partings):,} of {count(len(given), 'run')} reach a change."

@@ -26,7 +26,14 @@ from langgraph_multiverse.sync_async import Work
 class Version:
     """A graph on a scratch database, with today's policy, context and assistant."""
 
-    def __init__(self, graph: Any, settings: dict[str, Any], scratch: MultiverseSaver) -> None:
+    def __init__(
+        self, graph: Any, settings: dict[str, Any], scratch: MultiverseSaver, originals: dict[str, Run]
+    ) -> None:
+        """`originals` has the recorded run behind each scratch thread. The user's sandbox is shown that one."""
+        self._originals = originals
+        if sandbox := settings["policy"].sandbox:
+            shown = ReplayPolicy(sandbox=lambda run: sandbox(originals.get(run.thread_id, run)))
+            settings = settings | {"policy": settings["policy"].overridden_by(shown)}
         graph = graph.compile() if isinstance(graph, StateGraph) else graph
         if not isinstance(graph, Pregel):
             raise UsageError(f"The baseline is the graph as it was, compiled, and not {type(graph).__name__}.")
@@ -34,10 +41,12 @@ class Version:
 
     def go_through(self, run: Run, history: History) -> Work[Run]:
         """The run as this version makes it from the recorded answers. `history` holds the run."""
+        thread_id = secrets.token_hex(8)
+        self._originals[thread_id] = self._originals.get(run.thread_id, run)
 
         def record(sandbox: OpenSandbox | None) -> Work[Run]:
             source = RecordedRun(run).read(history)
-            return record_anew(self.engine, source, secrets.token_hex(8), sandbox and sandbox.given.context)
+            return record_anew(self.engine, source, thread_id, sandbox and sandbox.given.context)
 
         return in_sandbox(self.engine.policy.sandbox, run, record)
 

@@ -7,6 +7,7 @@ from langchain_core.tools import tool
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, ReplayPolicy, UsageError
 from langgraph_multiverse.analysis.stats.paired import Pairs
+from tests.support.bookings import Agent, Desk, build_graph, cancelled, customer, status
 from tests.support.models import ScriptedModel, call
 
 PROMPT = "Pay what is owed."
@@ -129,6 +130,21 @@ def test_a_version_that_makes_a_new_call_is_rolled_out_from_there():
     found = mv.backtest(shop.runs, ends_well, shop.baseline)
     assert (found.verdict, "not on record" in found.changes[0].summary) == ("worse", True)
     assert Multiverse(shop.baseline, policy=STUBS).backtest(shop.runs, ends_well, mv).verdict == "better"
+
+
+def test_a_conversation_is_backtested_in_the_sandbox_of_its_own_run_with_a_user(tmp_path):
+    desk, shown = Desk(tmp_path), set()
+
+    def sandbox(run):
+        shown.add(run.thread_id)
+        return desk.sandbox(run)
+
+    desk.agent.slip = 1
+    careful = build_graph(ScriptedModel(Agent(slip=0), model="careful"), desk.mv.saver)
+    mv = Multiverse(careful, policy=ReplayPolicy(sandbox=sandbox, user=customer))
+    found = mv.backtest(["t"], cancelled, desk.mv)
+    assert (found.verdict, [run.thread_id for run in found.mended], shown) == ("better", ["t"], {"t"})
+    assert status(desk.production) == "refunded" and not desk.sandbox.open
 
 
 def test_recorded_text_is_no_markup_in_the_report():
