@@ -4,14 +4,15 @@ An entry holds the checksum of its thread's rows, so one that has fallen behind 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-from langgraph_multiverse.store.codec.ids import moment, pack_name, unpack_name
+from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import pack, unpack
 from langgraph_multiverse.store.codec.sealing import Sealer
 from langgraph_multiverse.store.db.database import Database, Session, batches, marks
 from langgraph_multiverse.store.documents import put_in
-from langgraph_multiverse.store.threads import ThreadInfo
+from langgraph_multiverse.store.threads import Selection, ThreadInfo
 
 KIND = "index"
 BATCH = 16
@@ -87,15 +88,12 @@ def _extended(covered: int | None, entry: IndexEntry, addition: Addition) -> tup
 
 def scan(database: Database, sealer: Sealer, *, replays: bool) -> Iterator[Indexed]:
     """Every thread, the most recently written first."""
-    where = "" if replays else "WHERE owner IS NULL"
-    sql = f"SELECT name, owner, created, updated FROM multiverse_threads {where} ORDER BY updated DESC, id DESC"
-    for rows in batches(database.read(lambda session: session.query(sql, ()))):
-        names = [unpack_name(row[0]) for row in rows]
-        found = {each[1]: each[2:] for each in database.read(lambda s, n=names: _stored(s, sealer, n))}  # type: ignore[misc]
-        for name, (_, owner, *times) in zip(names, rows, strict=True):
-            if name in found:
-                mask, checksum, (covered, entry) = found[name]
-                thread = ThreadInfo(name, None if owner is None else unpack_name(owner), *map(moment, times))
+    for threads in batches(database.read(lambda session: Selection(roots_only=not replays).page(session, None, 0))):
+        stored = database.read(partial(_stored, sealer=sealer, names=[thread.thread_id for thread in threads]))
+        found = {each[1]: each[2:] for each in stored}
+        for thread in threads:
+            if thread.thread_id in found:
+                mask, checksum, (covered, entry) = found[thread.thread_id]
                 yield Indexed(thread, mask, checksum, entry if covered == checksum else None)
 
 
