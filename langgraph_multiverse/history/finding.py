@@ -108,6 +108,11 @@ def chosen_runs(history: History, given: RunLike | Iterable[RunLike] | None) -> 
     """One run or several, as a list. None stands for every thread but replays."""
     if given is None:
         return [thread.thread_id for thread in history.store.threads(roots_only=True, limit=None)]
+    return as_run_list(given)
+
+
+def as_run_list(given: RunLike | Iterable[RunLike]) -> list[RunLike]:
+    """Several ways of naming one run are iterable themselves."""
     is_one = isinstance(given, Run | RunSummary | str | Mapping | StateSnapshot) or not isinstance(given, Iterable)
     return [given] if is_one else list(given)  # type: ignore[list-item, arg-type]
 

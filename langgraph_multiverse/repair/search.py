@@ -1,6 +1,6 @@
 """The repair of one or more runs, from the caller's options to the stored result."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +14,7 @@ from langgraph_multiverse.history.branches import (
     fork,
     parse_all,
 )
+from langgraph_multiverse.history.finding import as_run_list
 from langgraph_multiverse.records.repair import SHIPPABLE, Repair, Trial
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.repair import summaries
@@ -187,8 +188,7 @@ def _fixed(winner: Winner, failed: Sequence[FixEvaluator], needs: Sequence[str])
 
 
 def _runs(engine: Engine, given: Any) -> list[Run]:
-    several = isinstance(given, Iterable) and not isinstance(given, Run | str | Mapping)
-    return list(dict.fromkeys(map(engine.history.run, given if several else [given])))
+    return list(dict.fromkeys(map(engine.history.run, as_run_list(given))))
 
 
 def _rollouts(engine: Engine, verifier: VerifierLike, options: RepairOptions, runs: list[Run]) -> Rollouts:

@@ -95,3 +95,9 @@ def test_a_group_goes_straight_into_repair_with_its_guards():
     assert (group.example, set(group.guards)) == (failed.thread_id, {run.thread_id for run in passing})
     fix = mv.repair(group, demo.verifier)
     assert "higher amount" in fix.diff and "guard" in fix.summary
+
+
+def test_a_run_that_a_search_found_is_one_run_to_repair():
+    mv = demo.graph(seed=demo.SEED)
+    *_, failed = demo.handle_tickets(mv)
+    assert mv.repair(mv.runs(limit=1)[0], demo.verifier).thread_id == failed.thread_id
