@@ -230,6 +230,11 @@ class RunTree:
     def step_of(self, turn: bytes, id: int) -> TreeStep:
         return self._steps[turn, id]
 
+    def retime(self, start: StepStart, time: float) -> StepStart:
+        """Give another time to the step that was added last."""
+        self.entries[-1] = self._steps[start.turn, start.id].start = start = start._replace(time=time)
+        return start
+
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
         if type(entry) is TurnStart:

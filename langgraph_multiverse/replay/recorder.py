@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.interventions.responses import CallDetails, edit_arguments
-from langgraph_multiverse.journal.entries import CallEntry, Draw, Ending, Entry, StepEnd, TurnStart
+from langgraph_multiverse.journal.entries import CallEntry, Draw, Ending, Entry, StepEnd, StepStart, TurnEnd, TurnStart
 from langgraph_multiverse.journal.merkle import CUT_OFF
 from langgraph_multiverse.journal.requests import Conversation
 from langgraph_multiverse.journal.sinks import JournalSink, Sink
@@ -44,25 +44,44 @@ class ReplayRecorder(Recorder):
         self.responders = responders
         self.lock = replay.lock
         self._began = 0.0
+        """When the turn began, by the real clock."""
+        self._passed = 0.0
+        """In an import, the latest time of the source's that it has reached."""
         self.awaited = replay.base_run.was_awaited
 
     def emit(self, entry: Entry) -> None:
-        entry = self._backdated(entry) if self.replay.plan.keeps_times else entry
         with self.lock:
-            self.replay.tree.add(entry)
+            if self.replay.plan.keeps_times:
+                entry = self._add_backdated(entry)
+            else:
+                self.replay.tree.add(entry)
             self.sink.append(entry)
         if type(entry) is CallEntry or type(entry) is StepEnd:
             self.replay.order.note(self.replay.tree, entry)
 
-    def _backdated(self, entry: Entry) -> Entry:
-        given = self.replay.invocation.input
-        if given.recorded is None or isinstance(entry, StepEnd | Draw):
+    def _add_backdated(self, entry: Entry) -> Entry:
+        """Add an import's entry to the tree, at the time that it had in the source.
+
+        What has no counterpart there gets the latest time that is known to have passed. How long the import itself
+        takes must not count: other threads are read as they stood when a step began.
+        """
+        tree, matcher, given = self.replay.tree, self.replay.matcher, self.replay.invocation.input
+        if given.recorded is None or isinstance(entry, Draw):
+            tree.add(entry)
             return entry
         if isinstance(entry, TurnStart):
-            self._began = entry.time
-        if entry.time < self._began:
-            return entry  # It was copied from the record.
-        return entry._replace(time=given.recorded.starts[given.position].time + (entry.time - self._began))
+            self._began, self._passed = entry.time, given.recorded.starts[given.position].time
+        elif isinstance(entry, TurnEnd) and given.recorded.end:
+            self._passed = max(self._passed, given.recorded.end.time)
+        if not isinstance(entry, StepEnd) and entry.time >= self._began:  # An earlier one was copied from the record.
+            entry = entry._replace(time=self._passed)
+        tree.add(entry)
+        if isinstance(entry, StepStart | StepEnd) and (then := matcher.counterpart(tree.step_of(entry.turn, entry.id))):
+            if isinstance(entry, StepStart):
+                entry = tree.retime(entry, then.start.time)
+            elapsed = then.end.duration if then.end and isinstance(entry, StepEnd) else 0.0
+            self._passed = max(self._passed, then.start.time + elapsed)
+        return entry
 
     def flush(self) -> Work[None]:
         if isinstance(self.sink, JournalSink):

@@ -25,9 +25,6 @@ from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.state_patches import StatePatches
 from langgraph_multiverse.replay.trust import TrustNotes
 
-"""The `configurable` key under which a graph's nodes and subgraphs find the replay that they run in."""
-
-
 SuperstepHook = Callable[["ReplayState", Loop], None]
 """Called before each superstep of the top-level graph."""
 

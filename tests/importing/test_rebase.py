@@ -122,3 +122,9 @@ def test_a_regression_test_can_hold_the_tool_calls_and_not_the_wording(travel, t
     assert check(reworded, path, rebase=True).trust.faithful
     with pytest.raises(Regression, match=r"(?s)does not keep the tool calls.*ParisParis"):
         check(changed(travel, middleware=[doubling]), path, rebase=True)
+
+
+def test_a_rebase_keeps_the_time_of_each_step():
+    _, mv, run = record_shape("sub_agent_with_a_thread_of_its_own")
+    rebased = run_sync(rebase_outdated(mv.engine, run))
+    assert [step.time for step in rebased.steps] == [step.time for step in run.steps]
