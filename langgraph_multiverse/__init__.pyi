@@ -21,7 +21,6 @@ from .errors import StaleFixError as StaleFixError
 from .errors import StorageError as StorageError
 from .errors import UnsupportedError as UnsupportedError
 from .errors import UsageError as UsageError
-from .hashing import plain as plain
 from .interventions.binding import apply_to_request as apply_to_request
 from .interventions.requests import ModelRequest as ModelRequest
 from .multiverse import Multiverse as Multiverse
@@ -81,8 +80,9 @@ from .records.triage import Triage as Triage
 from .records.validation import Case as Case
 from .records.validation import Validation as Validation
 from .repair.fix_file import FixFile as FixFile
-from .replay.scopes import current_replay as current_replay
+from .replay.state.scopes import current_replay as current_replay
 from .saver import MultiverseSaver as MultiverseSaver
+from .values.hashing import plain as plain
 from .worlds import folder_copy as folder_copy
 from .worlds import postgres_copy as postgres_copy
 from .worlds import sqlite_copy as sqlite_copy

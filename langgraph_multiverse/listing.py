@@ -16,7 +16,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.summary import Label, RunSummary
 from langgraph_multiverse.render.digests import gist
 from langgraph_multiverse.store.threads import ThreadInfo
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.withholding import Withholder
 
 RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "validation", "experiment", "backtest")
 PAGE = 25

@@ -12,7 +12,6 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.answers import answer
 from langgraph_multiverse.history.branches import (
     At,
@@ -35,7 +34,8 @@ from langgraph_multiverse.records.summary import Label, RunSummary
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
 from langgraph_multiverse.sync_async import Work, run_sync
-from langgraph_multiverse.withholding import Redact, Withholder
+from langgraph_multiverse.values.hashing import plain
+from langgraph_multiverse.values.withholding import Redact, Withholder
 
 
 class Reader:

@@ -12,7 +12,7 @@ from contextvars import Context, Token, copy_context
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from langgraph_multiverse.forking import module_lock
+from langgraph_multiverse.os_fork import module_lock
 
 T = TypeVar("T")
 

@@ -8,13 +8,10 @@ import langgraph_multiverse
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    ["secret_names"],
-    ["contents", "reply_notes"],
-    ["advice", "forking"],
+    ["advice", "os_fork"],
     ["errors", "sync_async"],
     ["compat"],
-    ["hashing", "worlds"],
-    ["withholding"],
+    ["values", "worlds"],
     ["render", "providers"],
     ["records"],
     ["store"],

@@ -5,7 +5,6 @@ from itertools import chain
 from typing import NamedTuple
 
 from langgraph_multiverse.analysis.user_words import UserWords
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.records.interventions import (
     ContextMask,
     Intervention,
@@ -18,6 +17,7 @@ from langgraph_multiverse.records.interventions import (
 )
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.targets import Targetable
+from langgraph_multiverse.values.hashing import digest
 
 NO_RESULT = "(no result)"
 

@@ -10,13 +10,13 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.providers.caching import uncached
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.targets import text_of
 from langgraph_multiverse.replay.plan import LiveRequest, Meter
 from langgraph_multiverse.replay.turns.replies import said_in
 from langgraph_multiverse.sync_async import Work, twin
+from langgraph_multiverse.values.hashing import plain
 
 MAX_EVENT = 4_000
 """Characters of one message, argument list or result. The middle of a longer one is left out."""

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from langgraph_multiverse.hashing import as_message, role_of
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.values.hashing import as_message, role_of
 
 QUOTE = 16
 """Shorter texts turn up elsewhere by chance."""

@@ -12,7 +12,6 @@ from langgraph_multiverse.analysis.stats.comparison import compare
 from langgraph_multiverse.analysis.stats.statistics import contrast, rate, tally
 from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.errors import InterventionError, UsageError
-from langgraph_multiverse.hashing import digest, link
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.interventions import InputPatch, Intervention, Target
@@ -22,6 +21,7 @@ from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.validation import Case, CaseResult, Validation
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work, blocking
+from langgraph_multiverse.values.hashing import digest, link
 
 REPEATS = 5
 MAX_CASES = 10_000

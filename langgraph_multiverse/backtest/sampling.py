@@ -18,8 +18,8 @@ from langgraph_multiverse.errors import SandboxError
 from langgraph_multiverse.records.analysis import Progress
 from langgraph_multiverse.records.run import Cost
 from langgraph_multiverse.render.formats import money
-from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.sandbox import SetUpError
+from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work
 
 K = TypeVar("K")

@@ -15,8 +15,8 @@ from langchain_core.embeddings import Embeddings
 from langgraph_multiverse.capture.exchanges import exchange, start_exchange
 from langgraph_multiverse.capture.frames import StepFrame, current_frame
 from langgraph_multiverse.compat.stack import in_model_or_handler
-from langgraph_multiverse.hashing import is_first_edition
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
+from langgraph_multiverse.values.hashing import is_first_edition
 
 MAX_TEXTS = 1000
 """A call with more is not recorded. At 3,072 dimensions, the vectors of this many take 28 MB."""

@@ -29,9 +29,9 @@ from langgraph_multiverse.compat.stack import (
     starting_tool_input,
 )
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.hashing import is_first_edition, plain
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, run_async, run_sync
+from langgraph_multiverse.values.hashing import is_first_edition, plain
 
 PATCHED_SETTINGS = "multiverse_model_patch"
 """Metadata by which a replay says that it changed a model, which may not show in the model's parameters."""

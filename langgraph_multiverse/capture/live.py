@@ -15,12 +15,12 @@ from langgraph_multiverse.capture.recorder import Recorder, logger
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import DURABILITY, RUNTIME, is_default_recursion_limit
 from langgraph_multiverse.errors import StorageError
-from langgraph_multiverse.forking import at_fork, module_lock
 from langgraph_multiverse.journal.entries import Ending, Entry
 from langgraph_multiverse.journal.requests import Conversation, without_secrets
 from langgraph_multiverse.journal.search_terms import SearchTerms
 from langgraph_multiverse.journal.sinks import JournalSink
 from langgraph_multiverse.journal.tracing import trace_of
+from langgraph_multiverse.os_fork import at_fork, module_lock
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.store.db.leases import Release
 from langgraph_multiverse.store.index import Addition

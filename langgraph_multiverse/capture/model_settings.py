@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from langgraph_multiverse.hashing import is_first_edition
+from langgraph_multiverse.values.hashing import is_first_edition
 
 # Clients report these among their parameters, though they only say how a request is delivered.
 _DELIVERY = frozenset({"timeout", "request_timeout", "default_request_timeout", "max_retries", "keep_alive"})

@@ -20,7 +20,6 @@ from langgraph.types import Command
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, Recent, StepFrame, new_token, wall_clock
 from langgraph_multiverse.capture.streams import message_so_far
 from langgraph_multiverse.compat.graphs import RESUME, START, is_interrupt_id, task_indices
-from langgraph_multiverse.hashing import EDITION, counting_every_object, digest, link, plain, request_digest
 from langgraph_multiverse.journal import failures
 from langgraph_multiverse.journal.entries import (
     CallEntry,
@@ -42,6 +41,7 @@ from langgraph_multiverse.journal.tuples import find_tuples
 from langgraph_multiverse.records.run import CallKind, Source
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.sync_async import Work, blocking
+from langgraph_multiverse.values.hashing import EDITION, counting_every_object, digest, link, plain, request_digest
 
 T = TypeVar("T")
 logger = logging.getLogger("langgraph_multiverse")

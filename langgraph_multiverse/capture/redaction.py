@@ -18,8 +18,8 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel, SecretBytes, SecretStr
 
-from langgraph_multiverse.secret_names import URL_PASSWORD, names_a_secret
 from langgraph_multiverse.store import Store
+from langgraph_multiverse.values.secret_names import URL_PASSWORD, names_a_secret
 
 MAX_PARTS = 64
 """An object with more fields is one part."""

@@ -12,8 +12,8 @@ from typing import Any
 
 from langgraph_multiverse.capture.frames import FRAMES, StepFrame
 from langgraph_multiverse.capture.recorder import Recorder
-from langgraph_multiverse.forking import at_fork, module_lock
 from langgraph_multiverse.journal.under_way import UNDER_WAY, OpenCall
+from langgraph_multiverse.os_fork import at_fork, module_lock
 
 logger = logging.getLogger("langgraph_multiverse")
 

@@ -18,7 +18,7 @@ from typing import Any
 from langgraph_multiverse.capture.clock import draw_seed, draw_time, draw_uuid
 from langgraph_multiverse.capture.frames import current_frame
 from langgraph_multiverse.compat.stack import in_model_or_handler, is_user_code, is_user_module, module_of
-from langgraph_multiverse.forking import module_lock
+from langgraph_multiverse.os_fork import module_lock
 
 EXACT_DRAWS = 1000
 """A step's first random numbers are the process's own, recorded one by one. The rest share one seed."""

@@ -14,7 +14,6 @@ from langgraph_multiverse.cli.options import PolicyFlags, VerifierFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views import run_views, step_views
 from langgraph_multiverse.errors import MultiverseError, NotRecordedError, UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
@@ -23,6 +22,7 @@ from langgraph_multiverse.records.interventions import KINDS, Intervention, Stat
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.render.formats import visible
+from langgraph_multiverse.values.hashing import plain
 
 GUIDE = [
     ("state, after", "Copies of the state before and after this step."),

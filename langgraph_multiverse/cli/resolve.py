@@ -13,7 +13,6 @@ from langgraph_multiverse.cli.options import GraphFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views.wording import command_line
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions.binding import step_index
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.reader import Reader
@@ -23,6 +22,7 @@ from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.targets import Targetable
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer
+from langgraph_multiverse.values.hashing import plain
 
 if TYPE_CHECKING:
     from langgraph_multiverse.multiverse import Multiverse

@@ -7,12 +7,12 @@ from jsonpointer import JsonPointerException, resolve_pointer
 
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, UsageError
-from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, parse_intervention
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.render.digests import messages_in, proposals
 from langgraph_multiverse.render.formats import as_data, laid_out
+from langgraph_multiverse.values.hashing import digest, plain
 
 _REPLACES_RESPONSE = {
     "tool": "tool_result_substitution",

@@ -1,13 +1,13 @@
 """A run's whole report, as one page."""
 
 from langgraph_multiverse.console.findings import Findings
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.runs import RunLike
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.views import Data, diff_view, run_view
 from langgraph_multiverse.records.withheld import read_runs, withheld_diff, withheld_run
 from langgraph_multiverse.render.pages import document
-from langgraph_multiverse.withholding import Redact, Withholder
+from langgraph_multiverse.values.hashing import plain
+from langgraph_multiverse.values.withholding import Redact, Withholder
 
 MOST_COMPARISONS = 3
 COMPARED_STEPS = 200

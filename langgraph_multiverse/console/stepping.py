@@ -11,11 +11,11 @@ from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.console.web import page, piece
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
-from langgraph_multiverse.hashing import digest, noted
 from langgraph_multiverse.records.changes import changes
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.views import abridged, changes_view, detail, head, outline, written
 from langgraph_multiverse.render.tree import StateItem
+from langgraph_multiverse.values.hashing import digest, noted
 
 TIMELINE_STEPS = 300
 """The timeline holds this many steps around the open one, and moves along with it."""

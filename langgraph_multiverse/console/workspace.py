@@ -13,7 +13,6 @@ from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.console.findings import Findings
 from langgraph_multiverse.console.jobs import Jobs
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
-from langgraph_multiverse.hashing import noted
 from langgraph_multiverse.history.finding import Query
 from langgraph_multiverse.history.verdicts import put_score, score_of
 from langgraph_multiverse.listing import PAGE, ListedRun, RunPage, list_runs, summary, withheld_label
@@ -27,7 +26,8 @@ from langgraph_multiverse.records.summary import Label
 from langgraph_multiverse.records.triage import Triage
 from langgraph_multiverse.records.withheld import read_runs, withheld_diff, withheld_run
 from langgraph_multiverse.store.threads import ThreadInfo
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.hashing import noted
+from langgraph_multiverse.values.withholding import Withholder
 
 OPEN_RUNS = 6
 OPEN_STATES = 6

@@ -16,7 +16,6 @@ from langgraph_multiverse.exports.checks import check_checkpoints, check_entries
 from langgraph_multiverse.exports.expansion import Allowance
 from langgraph_multiverse.exports.stand_ins import withhold, withholder_for
 from langgraph_multiverse.exports.untrusted import LOADED, destinations, disarmed
-from langgraph_multiverse.hashing import add_aliases
 from langgraph_multiverse.history.runs import ALIASES, ORIGIN, History, ReplayOf, last_turn
 from langgraph_multiverse.journal.entries import Entry, TurnStart, decode
 from langgraph_multiverse.journal.state import address, snapshot_of
@@ -29,7 +28,8 @@ from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
 from langgraph_multiverse.store.log import JOURNAL
 from langgraph_multiverse.store.transfer import Document, PackedRow, PortableRow, Thread
-from langgraph_multiverse.withholding import Redact
+from langgraph_multiverse.values.hashing import add_aliases
+from langgraph_multiverse.values.withholding import Redact
 
 T = TypeVar("T")
 _List = Annotated[list[T], FailFast()]  # An error for each of a million items would take gigabytes.

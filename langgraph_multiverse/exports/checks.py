@@ -14,7 +14,6 @@ from langgraph.types import Command
 from pydantic import ConfigDict, Field, StrictBool, StrictBytes, StrictInt, StrictStr, TypeAdapter
 from typing_extensions import TypedDict
 
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.journal.edits import edit_hash
 from langgraph_multiverse.journal.entries import CallEntry, Draw, Ending, Entry, StepEnd, TurnStart
 from langgraph_multiverse.journal.merkle import exact_input, exact_response, exact_update, thaw
@@ -25,6 +24,7 @@ from langgraph_multiverse.store.codec.nodes import fields_of
 from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.log import TRANSCRIPT
 from langgraph_multiverse.store.transfer import PortableRow
+from langgraph_multiverse.values.hashing import plain
 
 _Time = Annotated[float, Field(strict=True, ge=0, lt=1e11)]
 _Count = Annotated[int, Field(strict=True, ge=0, lt=2**31)]

@@ -16,15 +16,6 @@ from langgraph.types import Send
 from ormsgpack import Ext
 
 from langgraph_multiverse.exports.untrusted import LOADED
-from langgraph_multiverse.hashing import (
-    LATEST_EDITION,
-    STAND_IN,
-    digest,
-    in_edition,
-    plain,
-    request_digest,
-    without_aliases,
-)
 from langgraph_multiverse.journal.edits import edit_hash
 from langgraph_multiverse.journal.entries import CallEntry, Entry, StepEnd, StepStart, TurnStart, decode
 from langgraph_multiverse.journal.failures import failure_hash
@@ -38,7 +29,16 @@ from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.codec.untrusted import GUARDED
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES
 from langgraph_multiverse.store.transfer import PortableRow
-from langgraph_multiverse.withholding import Redact, Withholder
+from langgraph_multiverse.values.hashing import (
+    LATEST_EDITION,
+    STAND_IN,
+    digest,
+    in_edition,
+    plain,
+    request_digest,
+    without_aliases,
+)
+from langgraph_multiverse.values.withholding import Redact, Withholder
 
 _TAG_BYTES = 6  # Two of 100,000 secrets share a stand-in once in 50,000 exports.
 _SERIALIZED = 1000  # Added to the extension types of LangGraph's serializer, to tell them from the store's.

@@ -9,7 +9,6 @@ from typing import Any
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.compat.stack import is_user_code
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.records.branch import Branch
@@ -17,6 +16,7 @@ from langgraph_multiverse.records.in_process import InProcess, to_stored
 from langgraph_multiverse.records.interventions import Intervention, ModelConfigPatch, PolicyOverride
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.values.hashing import plain
 
 LOADED = "loaded"
 """The kind of the document that marks a loaded thread. It lists the destinations in its config."""

@@ -5,12 +5,12 @@ from itertools import takewhile
 from typing import Any
 
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep, Turn
 from langgraph_multiverse.records.base import check_storable
 from langgraph_multiverse.records.branch import Branch, TypedAnswer
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.values.hashing import plain
 
 # Not what the record, an intervention or a sandbox gave: each of those gives it again by itself.
 _NOT_REPEATABLE = ("live", "stub", "simulated")

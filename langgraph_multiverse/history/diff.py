@@ -4,11 +4,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-from langgraph_multiverse.hashing import canonical, counting_every_object
 from langgraph_multiverse.records.base import Lazy
 from langgraph_multiverse.records.changes import align, changes
 from langgraph_multiverse.records.diff import AlignedStep, Diff, Sighting, StepChange, UnstableAction
 from langgraph_multiverse.records.run import Call, Run, Step
+from langgraph_multiverse.values.hashing import canonical, counting_every_object
 
 Pair = tuple[Step | None, Step | None]
 Tree = dict[int | None, list[Step]]

@@ -9,7 +9,6 @@ from typing import Any, get_args
 from langgraph.types import StateSnapshot
 
 from langgraph_multiverse.errors import MultiverseError, NotRecordedError, UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.runs import History, RunLike
 from langgraph_multiverse.history.verdicts import labels
 from langgraph_multiverse.journal.search_terms import terms_of, words_of
@@ -18,6 +17,7 @@ from langgraph_multiverse.records.run import Run, Status
 from langgraph_multiverse.records.summary import Label, RunSummary
 from langgraph_multiverse.store.index import Addition, Indexed, IndexEntry
 from langgraph_multiverse.store.threads import ThreadInfo
+from langgraph_multiverse.values.hashing import plain
 
 STATUSES = (*get_args(Status), "unrecorded", "unreadable")
 LABELS = {"passed": True, "failed": False}

@@ -9,7 +9,6 @@ from langgraph.types import Send, StateSnapshot
 
 from langgraph_multiverse.compat.graphs import SENDS
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
-from langgraph_multiverse.hashing import add_aliases
 from langgraph_multiverse.interventions.binding import step_index
 from langgraph_multiverse.journal import tracing
 from langgraph_multiverse.journal.entries import CallEntry, Entry, TurnStart
@@ -24,6 +23,7 @@ from langgraph_multiverse.records.origin import Origin
 from langgraph_multiverse.records.run import Run, Status, Step, Trust
 from langgraph_multiverse.records.summary import RunSummary
 from langgraph_multiverse.saver import MultiverseSaver
+from langgraph_multiverse.values.hashing import add_aliases
 
 REPLAY_MARK = "~"
 ALIASES = "aliases"

@@ -7,7 +7,6 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langgraph_multiverse.hashing import canonical, digest, plain
 from langgraph_multiverse.history.diff import final_state
 from langgraph_multiverse.importing.in_order import Pairing
 from langgraph_multiverse.importing.matching import OrderMatcher
@@ -18,7 +17,8 @@ from langgraph_multiverse.journal.requests import plain_request, request_message
 from langgraph_multiverse.journal.tree import TreeStep
 from langgraph_multiverse.records.origin import Difference
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.replay.messages import request_diff, signature
+from langgraph_multiverse.replay.error_messages import request_diff, signature
+from langgraph_multiverse.values.hashing import canonical, digest, plain
 
 _UNFINISHED = ("stopped", "interrupted")
 _QUOTED = 100

@@ -23,7 +23,7 @@ from langgraph_multiverse.replay.calls.memory_store import MemoryStore
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.runner import run_replay
 from langgraph_multiverse.replay.starts import Start, start_before
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.sync_async import Work, blocking
 
 _WAYS_OUT = {

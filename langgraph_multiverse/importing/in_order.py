@@ -5,23 +5,23 @@ from typing import Any, NamedTuple, NoReturn
 from langchain_core.messages import AIMessage
 from langgraph.store.base import GetOp, PutOp
 
-from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.importing.matching import OrderMatcher
 from langgraph_multiverse.importing.source import SourceRecord
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.message_ids import map_messages, map_updates
 from langgraph_multiverse.journal.tree import TreeCall, TreeStep
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls import effect_matching
 from langgraph_multiverse.replay.calls.memory_store import OverlayStore
 from langgraph_multiverse.replay.calls.pending import ModelCall, PendingCall, StoreCall, ToolCall
 from langgraph_multiverse.replay.calls.recorded import Recorded
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.replay.calls.sub_agents import enter
-from langgraph_multiverse.replay.limits import Stop
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.limits import Stop
+from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import digest, plain
 
 
 class Pairing(NamedTuple):
@@ -120,7 +120,7 @@ def _asked(call: PendingCall) -> str:
         last = call.messages[-1].text if call.messages else ""
         return f"a model call (its last message: {last[:80]!r})"
     kind = "store read" if isinstance(call, StoreCall) else f"{call.frame.kind} call"
-    return f"the {kind} {messages.signature(call.name, plain(thaw(call.frame.request[0])))}"
+    return f"the {kind} {error_messages.signature(call.name, plain(thaw(call.frame.request[0])))}"
 
 
 def _needs_no_record(call: StoreCall) -> bool:

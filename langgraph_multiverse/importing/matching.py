@@ -8,7 +8,7 @@ from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.tree import TreeCall, TreeStep, Turn
-from langgraph_multiverse.replay.matcher import CallMatcher
+from langgraph_multiverse.replay.state.matcher import CallMatcher
 
 
 class OrderMatcher(CallMatcher):

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 from langchain_core.messages import BaseMessage, SystemMessage
 
 from langgraph_multiverse.capture.frames import new_token
-from langgraph_multiverse.hashing import LATEST_EDITION, digest, link, request_digest
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.journal.edits import edit_hash
@@ -22,6 +21,7 @@ from langgraph_multiverse.journal.sinks import Held
 from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep, Turn
 from langgraph_multiverse.records.origin import Difference, SourceKind
 from langgraph_multiverse.records.run import CallKind
+from langgraph_multiverse.values.hashing import LATEST_EDITION, digest, link, request_digest
 
 UNKNOWN_NODE = "?"
 """The node of a step whose source does not say which ran."""

@@ -10,7 +10,6 @@ from langgraph.types import Command
 from langgraph_multiverse.capture.live import settings_of
 from langgraph_multiverse.compat.graphs import is_interrupt_id, task_indices
 from langgraph_multiverse.errors import MultiverseError, NotRecordedError, UsageError
-from langgraph_multiverse.hashing import as_message, digest
 from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.importing.source import RecordWriter, Source, SourceRecord, described_error
 from langgraph_multiverse.importing.spans import EDIT, Span, revived
@@ -18,6 +17,7 @@ from langgraph_multiverse.journal.message_ids import messages_in
 from langgraph_multiverse.journal.sinks import Held
 from langgraph_multiverse.journal.tree import TreeCall, TreeStep
 from langgraph_multiverse.records.origin import Difference
+from langgraph_multiverse.values.hashing import as_message, digest
 
 _UNKNOWN_UPDATE = {"$plain": None}
 """What the journal has for an update that could not be kept, and that a replay therefore never serves."""

@@ -9,20 +9,20 @@ from langgraph.types import Command
 
 from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.errors import DivergenceError, UsageError
-from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.importing.in_order import matcher_of, where
 from langgraph_multiverse.importing.source import SourceRecord
 from langgraph_multiverse.journal.merkle import answers_of, exact_input, thaw
 from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.records.origin import Difference, DifferenceKind
-from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.invocation import EditTurn, TurnInput
-from langgraph_multiverse.replay.scopes import HelperScope, apart
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay import error_messages
+from langgraph_multiverse.replay.state.invocation import EditTurn, TurnInput
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart
 from langgraph_multiverse.replay.turns import questions
 from langgraph_multiverse.replay.turns.questions import Question
 from langgraph_multiverse.replay.turns.source import ReadState, TurnSource
 from langgraph_multiverse.sync_async import Work, complete
+from langgraph_multiverse.values.hashing import digest, plain
 
 
 class SourceTurns(TurnSource):
@@ -121,7 +121,7 @@ class SourceTurns(TurnSource):
                 then, now = plain(same[0].question.thaw()), plain(question.value.thaw())
                 if then is not None and digest(then) != digest(now):  # A source may lack the question.
                     summary = f"Node {question.asker.start.node!r} asks another question, and got the old answer."
-                    self._note("question", summary, messages.request_diff(then, now))
+                    self._note("question", summary, error_messages.request_diff(then, now))
         return {id: answer.answer.thaw() for id, answer in paired.items()}
 
     def _note(self, kind: DifferenceKind, summary: str, detail: str = "") -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import InterventionError
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Match
 from langgraph_multiverse.interventions.dry_run import Base, DryRun
 from langgraph_multiverse.interventions.fork_point import ForkPoint
@@ -17,6 +16,7 @@ from langgraph_multiverse.journal.tree import RunTree, TreeCall
 from langgraph_multiverse.records.base import index_in, nearest
 from langgraph_multiverse.records.interventions import Intervention, parse_intervention
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.values.hashing import digest
 
 
 def bind(

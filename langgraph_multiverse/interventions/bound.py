@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.patch import PatchError
+from langgraph_multiverse.values.hashing import digest
 
 T = TypeVar("T")
 

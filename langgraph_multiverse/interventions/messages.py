@@ -7,13 +7,13 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from langgraph_multiverse.hashing import digest, role_of
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.interventions.objects import patch_message, with_tool_calls
 from langgraph_multiverse.journal.message_ids import map_messages, map_updates
 from langgraph_multiverse.providers.cache_marks import content_with_mark
 from langgraph_multiverse.records.patch import PatchError, map_text
 from langgraph_multiverse.records.targets import clauses, text_of
+from langgraph_multiverse.values.hashing import digest, role_of
 
 
 def subject_of(binding: BoundIntervention, message: BaseMessage) -> Subject:

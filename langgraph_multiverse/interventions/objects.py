@@ -11,11 +11,11 @@ from uuid import uuid4
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
-from langgraph_multiverse.hashing import as_message, plain
 from langgraph_multiverse.providers.cache_marks import content_with_mark
 from langgraph_multiverse.providers.messages import as_edited, without_call_copies, without_reasoning
 from langgraph_multiverse.records.base import explain, index_in, nearest
 from langgraph_multiverse.records.patch import PatchError, apply_payload, check_pointer, map_text
+from langgraph_multiverse.values.hashing import as_message, plain
 
 Payload = Mapping[str, Any]
 

@@ -8,13 +8,13 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.interventions import messages as edits
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Subject, covering
 from langgraph_multiverse.providers.cache_marks import messages_with_marks, tools_with_mark
 from langgraph_multiverse.providers.tools import built_in_kind, definition_of, one_by_one, tool_description, tool_name
 from langgraph_multiverse.records.in_process import InProcess
 from langgraph_multiverse.records.patch import PatchError, apply_payload
+from langgraph_multiverse.values.hashing import plain
 
 
 @dataclass(frozen=True)

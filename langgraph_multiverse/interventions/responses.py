@@ -12,7 +12,6 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.store.base import Item
 from langgraph.types import Command
 
-from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.interventions.bound import BoundIntervention, Location, Part, Subject, covering
 from langgraph_multiverse.interventions.objects import (
     Payload,
@@ -29,7 +28,8 @@ from langgraph_multiverse.records.interventions import PolicyOverride
 from langgraph_multiverse.records.patch import PatchError, apply_payload
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.targets import text_of
-from langgraph_multiverse.reply_notes import without_notes
+from langgraph_multiverse.values.hashing import digest, plain
+from langgraph_multiverse.values.reply_notes import without_notes
 
 UNANSWERED: Any = object()
 """Stands for a response that is not known yet. Only an intervention that need not see it can replace it."""

@@ -12,8 +12,8 @@ from langgraph.checkpoint.base.id import uuid6
 from langgraph.graph.message import add_messages
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
-from langgraph_multiverse.hashing import digest, in_edition
 from langgraph_multiverse.journal.state import bare, is_field, self_contained_values
+from langgraph_multiverse.values.hashing import digest, in_edition
 
 Saver = BaseCheckpointSaver[Any]
 

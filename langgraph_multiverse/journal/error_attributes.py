@@ -14,7 +14,7 @@ from typing import Any
 import httpx
 from pydantic import BaseModel
 
-from langgraph_multiverse.secret_names import URL_PASSWORD, names_a_secret
+from langgraph_multiverse.values.secret_names import URL_PASSWORD, names_a_secret
 
 MAX_ATTRIBUTE = 20_000
 """Characters of JSON. A larger attribute of an exception is not kept."""

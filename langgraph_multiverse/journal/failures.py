@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from langgraph_multiverse.hashing import link
 from langgraph_multiverse.journal.error_attributes import CREDENTIAL, attributes_of, encode, restore
-from langgraph_multiverse.secret_names import URL_PASSWORD, names_a_secret
+from langgraph_multiverse.values.hashing import link
+from langgraph_multiverse.values.secret_names import URL_PASSWORD, names_a_secret
 
 _RANDOM = re.compile(r"0x[0-9a-f]{6,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 

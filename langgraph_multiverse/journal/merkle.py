@@ -11,7 +11,6 @@ from langchain_core.messages import ToolMessage
 from langgraph.func import entrypoint
 
 from langgraph_multiverse.compat.graphs import START
-from langgraph_multiverse.hashing import link, noted, plain
 from langgraph_multiverse.journal import failures
 from langgraph_multiverse.journal.edits import edited_values
 from langgraph_multiverse.journal.entries import CallEntry, Kept, StepEnd, TurnStart
@@ -21,6 +20,7 @@ from langgraph_multiverse.journal.tuples import restore_tuples
 from langgraph_multiverse.providers.prices import Usage, usage_of
 from langgraph_multiverse.records.base import NOTHING, Lazy
 from langgraph_multiverse.records.run import Call, Cost, Run, Source, Step
+from langgraph_multiverse.values.hashing import link, noted, plain
 
 CUT_OFF = "The run was cut off, or is still running."
 TURN_NODES = {"input": START, "continue": START, "resume": "__resume__", "edit": "__edit__"}

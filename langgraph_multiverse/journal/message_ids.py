@@ -14,12 +14,12 @@ from langchain_core.messages import BaseMessage, RemoveMessage, ToolMessage
 from langgraph.types import Command, Overwrite
 
 from langgraph_multiverse.compat.runnables import is_automatic_id
-from langgraph_multiverse.hashing import as_message, digest
 from langgraph_multiverse.journal.entries import CallEntry, Entry, StepEnd, TurnStart
 from langgraph_multiverse.journal.merkle import exact_input, exact_update
 from langgraph_multiverse.journal.requests import request_messages
 from langgraph_multiverse.journal.state import bare
 from langgraph_multiverse.journal.tree import RunTree, TreeStep, Turn
+from langgraph_multiverse.values.hashing import as_message, digest
 
 
 def map_updates(update: Any, change: Callable[[str, Any], Any]) -> Any:

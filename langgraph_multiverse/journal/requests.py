@@ -7,11 +7,11 @@ import ormsgpack
 from langchain_core.messages import BaseMessage, SystemMessage
 
 from langgraph_multiverse.compat.runnables import is_automatic_id
-from langgraph_multiverse.hashing import digest, link, plain
 from langgraph_multiverse.journal.entries import CallEntry, Kept
 from langgraph_multiverse.journal.sinks import Sink
-from langgraph_multiverse.secret_names import URL_PASSWORD, names_a_secret
 from langgraph_multiverse.store.cache import Cache
+from langgraph_multiverse.values.hashing import digest, link, plain
+from langgraph_multiverse.values.secret_names import URL_PASSWORD, names_a_secret
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.journal import failures
 from langgraph_multiverse.journal.entries import CallEntry, Entry, Kept, StepEnd, TurnEnd, TurnStart
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.tree import RunTree
 from langgraph_multiverse.render.digests import gist
 from langgraph_multiverse.store.index import MAX_WORDS, IndexEntry
+from langgraph_multiverse.values.hashing import plain
 
 SEARCHED_CALLS = ("model", "tool", "effect", "retriever")
 MAX_WORD = 300

@@ -12,7 +12,7 @@ from langgraph.types import Overwrite
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot, TranscriptRef
 from langgraph_multiverse.compat.graphs import END, restore_channels, storable_values
 from langgraph_multiverse.errors import MultiverseError, UsageError
-from langgraph_multiverse.hashing import as_message
+from langgraph_multiverse.values.hashing import as_message
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from langsmith.run_helpers import get_tracing_context
 from langsmith.utils import get_tracer_project, tracing_is_enabled
 
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.forking import module_lock
 from langgraph_multiverse.journal.entries import TurnEnd, TurnStart, decode
+from langgraph_multiverse.os_fork import module_lock
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.store import Store
 

@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 
-from langgraph_multiverse.hashing import role_of
+from langgraph_multiverse.values.hashing import role_of
 
 MARK = "cache_control"
 

@@ -8,7 +8,7 @@ from langchain_core.globals import get_llm_cache
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 
-from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.values.hashing import digest
 
 M = TypeVar("M")
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langgraph_multiverse.hashing import digest, link, role_of
 from langgraph_multiverse.providers.messages import (
     is_signed,
     is_stored,
@@ -21,6 +20,7 @@ from langgraph_multiverse.providers.messages import (
     without_signed_thinking,
     without_stored_copy,
 )
+from langgraph_multiverse.values.hashing import digest, link, role_of
 
 NO_MESSAGE = "(no message)"
 """Stands where a provider needs the user to have said something, and an edit has left nothing."""

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_snake
 
 from langgraph_multiverse.errors import LimitError
-from langgraph_multiverse.forking import at_fork
+from langgraph_multiverse.os_fork import at_fork
 
 MAX_NESTING = 100
 """Of what people write: specs, interventions and policies."""

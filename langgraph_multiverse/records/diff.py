@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field, PlainSerializer, computed_field, field_serializer
 
-from langgraph_multiverse.hashing import canonical
 from langgraph_multiverse.records.base import Lazy, Record, collector_paused
 from langgraph_multiverse.records.changes import Change, align, brief, changes, printable
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.viewable import Viewable
+from langgraph_multiverse.values.hashing import canonical
 
 StepChange = Literal["same", "decision", "observation", "added", "removed"]
 

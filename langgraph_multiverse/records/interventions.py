@@ -9,13 +9,13 @@ from pydantic import Field, ValidationError, field_validator, model_serializer, 
 from pydantic.alias_generators import to_snake
 
 from langgraph_multiverse.errors import InterventionError
-from langgraph_multiverse.hashing import ROLES, plain
 from langgraph_multiverse.records import intervention_keys as keys
 from langgraph_multiverse.records.base import Spec, check_storable, explain, nearest, snake_keys
 from langgraph_multiverse.records.in_process import from_stored, is_in_process, to_stored
 from langgraph_multiverse.records.patch import check_ops, check_pointer
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, CallKind, Step
+from langgraph_multiverse.values.hashing import ROLES, plain
 
 
 class Target(Spec):

@@ -9,9 +9,9 @@ from langchain_core.runnables import Runnable
 from pydantic import Field, ValidationError, field_serializer, field_validator
 
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.base import Spec, check_storable, explain
 from langgraph_multiverse.records.in_process import InProcess, from_stored, is_in_process, to_stored
+from langgraph_multiverse.values.hashing import plain
 
 USER_PARAMETERS = ("messages", "outputs", "recorded", "run")
 

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WrapValidator, computed_field, model_serializer, model_validator
 
 from langgraph_multiverse.compat.graphs import ERROR_HANDLER
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.providers.prices import Usage
 from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.base import NOTHING, Lazy, LazyRecord, Record, collector_paused
 from langgraph_multiverse.records.origin import Difference, Origin
 from langgraph_multiverse.records.targets import Targetable, TargetKind, list_targets
 from langgraph_multiverse.records.viewable import Viewable
-from langgraph_multiverse.reply_notes import without_notes
+from langgraph_multiverse.values.hashing import plain
+from langgraph_multiverse.values.reply_notes import without_notes
 
 CallKind = Literal["model", "tool", "retriever", "embedding", "store", "effect", "human"]
 Source = Literal["live", "recorded", "patched", "stub", "simulated", "sandbox"]

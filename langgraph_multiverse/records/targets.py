@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from jsonpointer import escape
 
-from langgraph_multiverse.hashing import ROLES, as_message, digest, is_plain_message, plain
 from langgraph_multiverse.providers.tools import one_by_one, tool_description, tool_name
 from langgraph_multiverse.records.base import Record
+from langgraph_multiverse.values.hashing import ROLES, as_message, digest, is_plain_message, plain
 
 TargetKind = Literal["message", "prompt", "clause", "tool", "tool_result", "chunk", "memory", "state", "human"]
 

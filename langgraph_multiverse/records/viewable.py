@@ -5,7 +5,7 @@ from typing import Any
 
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.files import write_bytes
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.withholding import Withholder
 
 
 class Viewable(Record):

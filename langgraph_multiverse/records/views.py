@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
-from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.records.changes import Change, changed_words
 from langgraph_multiverse.records.diff import AlignedStep, Diff
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.render.digests import compact, gist, messages_in, said, shorten, signature, words_of
+from langgraph_multiverse.values.hashing import digest, plain
 
 Data = dict[str, Any]
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from langgraph_multiverse.hashing import canonical, plain
 from langgraph_multiverse.records.base import Lazy, collector_paused
 from langgraph_multiverse.records.changes import changes
 from langgraph_multiverse.records.diff import AlignedStep, Diff
 from langgraph_multiverse.records.run import Call, Run, Step
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.hashing import canonical, plain
+from langgraph_multiverse.values.withholding import Withholder
 
 Part = TypeVar("Part", Run, Step, Call)
 

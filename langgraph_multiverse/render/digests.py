@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from langgraph_multiverse.hashing import as_message, plain
-from langgraph_multiverse.reply_notes import NOTED_BLOCKS
+from langgraph_multiverse.values.hashing import as_message, plain
+from langgraph_multiverse.values.reply_notes import NOTED_BLOCKS
 
 GIST = 160
 _FINISHED = ("stop", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")

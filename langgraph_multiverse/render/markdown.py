@@ -6,7 +6,7 @@ from typing import Any
 
 from langgraph_multiverse.render.digests import shorten
 from langgraph_multiverse.render.formats import count, visible
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.withholding import Withholder
 
 MOST_ROWS = 20
 """Of each table. A comment on GitHub may have 65,536 characters."""

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from langgraph_multiverse.advice import Audience, worded
 from langgraph_multiverse.render import charts, digests, formats, timeline, tree
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.withholding import Withholder
 
 REPORT_FORMAT = 1
 

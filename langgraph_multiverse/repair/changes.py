@@ -9,7 +9,6 @@ from langchain_core.messages import BaseMessage
 from langgraph.store.base import Item
 
 from langgraph_multiverse.analysis.inputs import NO_RESULT
-from langgraph_multiverse.hashing import plain, role_of
 from langgraph_multiverse.history.branches import bind_all
 from langgraph_multiverse.interventions.binding import apply_to_request, fork_point_before, unbound
 from langgraph_multiverse.interventions.bound import Location, Match
@@ -26,6 +25,7 @@ from langgraph_multiverse.records.repair import Edit
 from langgraph_multiverse.records.targets import text_of
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.replay.rollouts import RolloutRunner
+from langgraph_multiverse.values.hashing import plain, role_of
 
 Fix = tuple[Intervention, ...]
 

@@ -9,7 +9,6 @@ from typing import Any
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports import bundle
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.branch import Branch
@@ -18,7 +17,8 @@ from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.withheld import read_runs
 from langgraph_multiverse.repair.fix_file import FixFile, is_request_edit
 from langgraph_multiverse.repair.preferences import pairs
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.hashing import plain
+from langgraph_multiverse.values.withholding import Withholder
 
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 _HEADING = "# A regression test, exported from a repair. It makes no live call.\n"

@@ -11,7 +11,6 @@ from pydantic import Field
 
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.errors import FormatVersionError, InterventionError, StaleFixError
-from langgraph_multiverse.hashing import digest, role_of
 from langgraph_multiverse.interventions.binding import apply_to_request
 from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.interventions.requests import ModelRequest
@@ -24,6 +23,7 @@ from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.spec_file import read_spec
 from langgraph_multiverse.repair.rules import scope_of
+from langgraph_multiverse.values.hashing import digest, role_of
 
 FORMAT = 1
 _GIVEN_UNDER = "multiverse_fixes"

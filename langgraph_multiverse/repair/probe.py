@@ -6,12 +6,12 @@ from collections import defaultdict
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome, counterpart
 from langgraph_multiverse.analysis.rollouts.sampler import Rollouts
 from langgraph_multiverse.analysis.stats.statistics import Passed, tally
-from langgraph_multiverse.hashing import link
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.repair.candidates.decisions import choice_of, pasted
 from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import link
 
 
 class DecisionProbe:

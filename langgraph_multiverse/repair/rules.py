@@ -7,12 +7,12 @@ from langchain_core.messages import BaseMessage
 
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.user_words import UserWords, leaves, task_of
-from langgraph_multiverse.hashing import plain, role_of
 from langgraph_multiverse.interventions.kinds import kind_of
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.repair import Scope
 from langgraph_multiverse.records.run import Call, Run
 from langgraph_multiverse.repair.changes import TextChange, shown
+from langgraph_multiverse.values.hashing import plain, role_of
 
 _OF_ONE_RUN = frozenset({"step", "call", "turn", "snapshot", "occurrence", "message", "tool_call_id"})
 

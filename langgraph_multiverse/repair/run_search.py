@@ -19,7 +19,7 @@ from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.repair.evaluator import FixEvaluator
 from langgraph_multiverse.repair.pipeline import CandidatePipeline, RepairSettings
 from langgraph_multiverse.repair.probe import DecisionProbe
-from langgraph_multiverse.replay.limits import Stop
+from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work
 
 PART = 0.3

@@ -17,7 +17,7 @@ from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.runner import run_replay
 from langgraph_multiverse.replay.starts import start_after
-from langgraph_multiverse.replay.trust import continued
+from langgraph_multiverse.replay.state.trust import continued
 from langgraph_multiverse.replay.turns.source import OneTurn, new_turn
 from langgraph_multiverse.sync_async import Work, blocking
 

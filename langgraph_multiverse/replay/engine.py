@@ -36,12 +36,12 @@ from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay.assistant import Assistant, ModelLike
 from langgraph_multiverse.replay.calls.chain import policy_responders
-from langgraph_multiverse.replay.invoker import GraphTarget
+from langgraph_multiverse.replay.graph.invoker import GraphTarget
 from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.runner import run_replay
 from langgraph_multiverse.replay.sandbox import OpenSandbox, in_sandbox
 from langgraph_multiverse.replay.starts import first_turn, start_before
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.replay.turns.recorded import RecordedTurns
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking

@@ -11,8 +11,8 @@ from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.assistant import Assistant
-from langgraph_multiverse.replay.matcher import CallMatcher
 from langgraph_multiverse.replay.sandbox import OpenSandbox
+from langgraph_multiverse.replay.state.matcher import CallMatcher
 from langgraph_multiverse.sync_async import Work
 
 T = TypeVar("T")

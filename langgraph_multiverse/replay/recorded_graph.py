@@ -12,9 +12,9 @@ from langgraph_multiverse.capture.recording_cache import RecordingCache
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import copy_graph
 from langgraph_multiverse.history.runs import REPLAY_MARK
-from langgraph_multiverse.replay.context import is_context_function
 from langgraph_multiverse.replay.conversation import converse
 from langgraph_multiverse.replay.engine import Engine
+from langgraph_multiverse.replay.graph.context import is_context_function
 from langgraph_multiverse.sync_async import Work, blocking, iterate_async, iterate_sync, run_async, run_sync
 
 

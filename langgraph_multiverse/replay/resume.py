@@ -18,10 +18,10 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.calls.leftovers import LeftoverMatcher, Leftovers
 from langgraph_multiverse.replay.calls.live import Live
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.invocation import TurnInput
 from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.runner import run_replay
 from langgraph_multiverse.replay.starts import start_after
+from langgraph_multiverse.replay.state.invocation import TurnInput
 from langgraph_multiverse.replay.turns.source import OneTurn
 from langgraph_multiverse.sync_async import Work, blocking
 

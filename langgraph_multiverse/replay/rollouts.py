@@ -28,16 +28,16 @@ from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls.chain import policy_responders
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.one_decision import Decided
+from langgraph_multiverse.replay.graph.savers import Scratch
 from langgraph_multiverse.replay.plan import Meter, Plan
 from langgraph_multiverse.replay.runner import run_replay
 from langgraph_multiverse.replay.sandbox import OpenSandbox, SetUpError, in_sandbox
-from langgraph_multiverse.replay.savers import Scratch
 from langgraph_multiverse.replay.starts import Start, first_turn, start_before, start_within
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.one_decision import Decided
+from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.replay.turns.recorded import RecordedTurns
 from langgraph_multiverse.sync_async import Work, blocking
 
@@ -90,7 +90,7 @@ class RolloutRunner:
             if replay.notes.undecided:
                 raise SetUpError(replay.notes.undecided)
             if not (replayed.trust and replayed.trust.faithful):
-                raise DivergenceError(messages.unfaithful(self.run, replayed), replayed)
+                raise DivergenceError(error_messages.unfaithful(self.run, replayed), replayed)
             self._indices, self.served_nodes = sorted(self.starts), tuple(replay.notes.served_nodes)
             return inspect(self.run, _world(replay))
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from langgraph_multiverse.capture import virtual_time
 from langgraph_multiverse.replay.calls.responder import Responder
+from langgraph_multiverse.replay.graph.invoker import GraphTarget, Invoker
 from langgraph_multiverse.replay.hooks.install import install
-from langgraph_multiverse.replay.invoker import GraphTarget, Invoker
-from langgraph_multiverse.replay.one_decision import has_decided
 from langgraph_multiverse.replay.plan import Plan
 from langgraph_multiverse.replay.starts import Start
+from langgraph_multiverse.replay.state.one_decision import has_decided
 from langgraph_multiverse.replay.turns.source import TurnSource
 from langgraph_multiverse.sync_async import Work, on_a_loop
 

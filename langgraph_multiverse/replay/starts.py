@@ -15,7 +15,7 @@ from langgraph_multiverse.journal.sinks import Held, clone
 from langgraph_multiverse.journal.state import address, self_contained_values
 from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from pydantic import ConfigDict, TypeAdapter
 
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.errors import LimitError, UsageError
-from langgraph_multiverse.hashing import canonical, plain
 from langgraph_multiverse.store.codec import nodes
 from langgraph_multiverse.store.codec.freezing import Freezer
 from langgraph_multiverse.store.codec.inert import InertSerializer
@@ -22,6 +21,7 @@ from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node, links_of, pac
 from langgraph_multiverse.store.codec.thawing import thaw
 from langgraph_multiverse.store.codec.untrusted import GUARDED, Schemas, UntrustedReader
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES
+from langgraph_multiverse.values.hashing import canonical, plain
 
 MAX_EXPANDED_BYTES = 512 * 2**20
 """Of one value with its shared parts spelled out. A few blobs that each point twice at the last can be any size."""

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.base import CipherProtocol
 
-from langgraph_multiverse import forking
+from langgraph_multiverse import os_fork
 from langgraph_multiverse.compat.graphs import RUNTIME
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.store.blobs import Blobs
@@ -89,7 +89,7 @@ class Shared:
         self._has_warned = False
         self.has_marked_format = False
         self._workers = ThreadPoolExecutor(WORKERS, "multiverse")
-        forking.watch(self)
+        os_fork.watch(self)
 
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run on threads of our own: the loop's may all be busy with nodes that wait for us."""
@@ -136,12 +136,13 @@ class Shared:
 
 
 def _is_unrecorded_turn(config: RunnableConfig) -> bool:
-    """`get_state` has no runtime, and a replay records itself."""
-    return RUNTIME in config["configurable"] and REPLAY_KEY not in config["configurable"]
+    """`get_state` has no runtime, a replay records itself, and a graph that a node runs is part of that node's turn."""
+    is_nested = "langgraph_node" in config.get("metadata", {})
+    return RUNTIME in config["configurable"] and REPLAY_KEY not in config["configurable"] and not is_nested
 
 
 def connect(location: DatabaseLocation, mode: Mode) -> Database:
-    forking.watch(database := _database(location, mode))
+    os_fork.watch(database := _database(location, mode))
     return database
 
 

@@ -22,7 +22,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.triage import FailureGroup, Triage
 from langgraph_multiverse.render.formats import count
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.limits import Stop
+from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work, blocking
 from langgraph_multiverse.triage.grouping import by_symptoms, group
 from langgraph_multiverse.triage.options import default_calls

@@ -18,7 +18,7 @@ from langgraph.types import Command, RetryPolicy, Send, interrupt
 from langgraph_multiverse import Multiverse, MultiverseSaver, Reader, UsageError, demo, plain
 from langgraph_multiverse.cli.main import main
 from langgraph_multiverse.console import actions, report
-from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.values.hashing import digest
 from tests.console.test_actions import finished
 from tests.console.test_views import loaded_later, text_of
 from tests.support.models import ScriptedModel, call

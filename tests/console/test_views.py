@@ -7,8 +7,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, NotRecordedError, Reader, demo
 from langgraph_multiverse.console import report, workspace
-from langgraph_multiverse.hashing import noted
 from langgraph_multiverse.listing import list_runs, results
+from langgraph_multiverse.values.hashing import noted
 from tests.support.shapes import record_shape
 from tests.support.transcripts import Player, joined
 

@@ -7,7 +7,7 @@ from langchain.agents import create_agent
 from langchain_core.tools import tool
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, PromptPatch, Reader, ToolResultSubstitution
-from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.values.hashing import canonical
 from tests.support.fares import STUBS, Fares, answer
 from tests.support.models import ScriptedModel, call
 from tests.support.shapes import SHAPES, World, chain, record_shape

@@ -74,7 +74,7 @@ def test_results_that_are_taken_as_they_come_replay_in_that_order(node):
 
 
 def test_calls_that_lost_a_race_do_not_use_up_the_threads_of_later_replays(monkeypatch):
-    monkeypatch.setattr("langgraph_multiverse.replay.step._PATIENCE", 30)
+    monkeypatch.setattr("langgraph_multiverse.replay.state.step._PATIENCE", 30)
     world = World()
     mv, run = world.record(world.chain(losers_cancelled), mode="ainvoke")
 

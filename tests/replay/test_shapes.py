@@ -29,7 +29,7 @@ from langgraph_multiverse import (
     effect,
     uuid4,
 )
-from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.values.hashing import canonical
 from tests.support.models import call
 from tests.support.providers import Provider
 from tests.support.shapes import (

@@ -10,9 +10,9 @@ from langgraph_multiverse import (
     StatePatch,
     ToolResultSubstitution,
 )
-from langgraph_multiverse.hashing import canonical
 from langgraph_multiverse.replay.rollouts import open_runner
 from langgraph_multiverse.sync_async import run_sync
+from langgraph_multiverse.values.hashing import canonical
 from tests.support.shapes import SHAPES, assert_reproduces, record_shape
 
 

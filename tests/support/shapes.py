@@ -49,7 +49,7 @@ from langgraph.types import CachePolicy, Command, Overwrite, RetryPolicy, Send, 
 from pydantic import BaseModel
 
 from langgraph_multiverse import Multiverse, MultiverseSaver, effect
-from langgraph_multiverse.hashing import canonical
+from langgraph_multiverse.values.hashing import canonical
 from tests.support.models import ScriptedModel, call
 from tests.support.versions import TranscriptChannel
 

@@ -24,16 +24,16 @@ from langgraph_multiverse.analysis.rollouts.outcomes import (
 from langgraph_multiverse.analysis.rollouts.scoring import Scorer
 from langgraph_multiverse.analysis.verifier import Verifier
 from langgraph_multiverse.errors import InterventionError, MultiverseError, UsageError
-from langgraph_multiverse.hashing import link
 from langgraph_multiverse.records.analysis import ModelRole
 from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, parse_intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Run, Trust
-from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.rollouts import RolloutRunner, just_the_run
 from langgraph_multiverse.replay.sandbox import SetUpError
+from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import link
 
 JUDGE_CHECKS = 5
 """How often a judge must say the same of a recorded run. One that tosses a coin fails a run so often 3% of the time."""

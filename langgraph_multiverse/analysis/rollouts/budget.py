@@ -23,8 +23,8 @@ from langgraph_multiverse.providers.prices import Usage, asked_of, usage_of
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.run import Cost, Run
 from langgraph_multiverse.render.formats import money
-from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.plan import LiveRequest
+from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work, twin
 
 T = TypeVar("T")

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Outcome
-from langgraph_multiverse.hashing import link
 from langgraph_multiverse.providers.caching import Receipt
 from langgraph_multiverse.records.analysis import Analysis, ModelRole
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.values.hashing import link
 
 A = TypeVar("A", bound=Analysis)
 

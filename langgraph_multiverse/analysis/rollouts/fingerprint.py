@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from langgraph_multiverse.compat.runnables import identifying_settings
 from langgraph_multiverse.compat.stack import is_user_module
-from langgraph_multiverse.hashing import digest
+from langgraph_multiverse.values.hashing import digest
 
 MAX_OBJECTS = 50_000
 _SCALARS = (str, bytes, int, float, complex, type(None))

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from langgraph_multiverse.analysis.rollouts.outcomes import own_model_calls
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.targets import text_of
 from langgraph_multiverse.replay.turns.replies import said_in
+from langgraph_multiverse.values.hashing import digest
 
 ALIKE = 0.5
 """The least share of their words that two texts have in common, if they say the same."""

@@ -8,13 +8,13 @@ from pydantic import Field
 
 from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.records.advised import AdviceText
 from langgraph_multiverse.records.analysis import ModelRole
 from langgraph_multiverse.records.base import Record
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run, Step
+from langgraph_multiverse.values.hashing import digest
 
 PROSE_WORDS = 4
 """A text of more words is no name or id, and a model will seldom write it the same way twice."""

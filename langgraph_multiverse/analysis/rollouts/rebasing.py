@@ -12,7 +12,7 @@ from langgraph_multiverse.records.origin import in_short
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.withholding import Withholder
 
 A = TypeVar("A", bound=Analysis)
 

@@ -33,9 +33,9 @@ from langgraph_multiverse.records.interventions import Intervention
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Call, Cost, Run, Step
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.rollouts import RolloutRunner, new_runner
 from langgraph_multiverse.replay.sandbox import SetUpError
+from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work, blocking
 
 A = TypeVar("A", bound=Analysis)

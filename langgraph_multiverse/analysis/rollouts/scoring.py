@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 from langgraph_multiverse.analysis.rollouts.credibility import undecided, without_stale
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Outcome
 from langgraph_multiverse.analysis.verifier import Verifier
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.providers.caching import Receipt, receipt
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.plan import LiveRequest, Meter
 from langgraph_multiverse.replay.rollouts import RolloutRunner
+from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import digest
 
 T = TypeVar("T")
 

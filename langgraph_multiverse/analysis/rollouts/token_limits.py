@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.replay.plan import LiveRequest
+from langgraph_multiverse.values.hashing import plain
 
 FRAMING, TOOL_FRAMING = 100, 1_000
 """Tokens that a provider may put around the messages, and around the tools."""

@@ -23,7 +23,7 @@ from langgraph_multiverse.analysis.rollouts.outcomes import Arm
 from langgraph_multiverse.analysis.rollouts.scoring import Rolled, Scorer, roll
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports.bundle import dumps, loads
-from langgraph_multiverse.forking import module_lock
+from langgraph_multiverse.os_fork import module_lock
 from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run

@@ -43,7 +43,7 @@ def import_(
     from langgraph_multiverse.importing.sources import all_sources
     from langgraph_multiverse.records.origin import in_short
     from langgraph_multiverse.sync_async import run_sync
-    from langgraph_multiverse.withholding import Withholder
+    from langgraph_multiverse.values.withholding import Withholder
 
     if not sources and not project:
         raise UsageError("Name what to import: a file, a folder, a database, a trace, or --project NAME.")

@@ -30,9 +30,9 @@ def show(
     from langgraph_multiverse import listing
     from langgraph_multiverse.cli import resolve
     from langgraph_multiverse.cli.views import documents, run_views, step_views
-    from langgraph_multiverse.hashing import plain
     from langgraph_multiverse.records.withheld import read_runs, withheld_run
-    from langgraph_multiverse.withholding import Withholder
+    from langgraph_multiverse.values.hashing import plain
+    from langgraph_multiverse.values.withholding import Withholder
 
     reader = resolve.open_reader(terminal, db)
     found = resolve.find_run(reader, run)
@@ -135,7 +135,7 @@ def targets(
     from langgraph_multiverse.cli.views import list_views
     from langgraph_multiverse.records.targets import TargetKind
     from langgraph_multiverse.records.withheld import read_runs
-    from langgraph_multiverse.withholding import Withholder
+    from langgraph_multiverse.values.withholding import Withholder
 
     wanted = kind and values.one_of(kind, get_args(TargetKind), "--kind")
     base = resolve.find_run(resolve.open_reader(terminal, db), run)

@@ -7,7 +7,7 @@ from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views.wording import spent, toned
 from langgraph_multiverse.records.analysis import Tally
 from langgraph_multiverse.records.backtest import Backtest
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.withholding import Withholder
 
 MOST_ROWS = 20
 

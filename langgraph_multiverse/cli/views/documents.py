@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records.diff import Diff
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.records.withheld import withheld_diff, withheld_run
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.hashing import plain
+from langgraph_multiverse.values.withholding import Withholder
 
 
 def dumps(value: Any, *, exact: bool = False) -> str:

@@ -16,7 +16,7 @@ from langgraph_multiverse.records.targets import Targetable, TargetKind
 from langgraph_multiverse.records.triage import Triage
 from langgraph_multiverse.render.digests import compact, shorten
 from langgraph_multiverse.render.formats import count
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values.withholding import Withholder
 
 
 def runs(terminal: Terminal, page: RunPage) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from langgraph_multiverse.analysis.rollouts.outcomes import asked_for, counterpart, decisions, own_model_calls
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.records.interventions import Intervention, ModelResponseSubstitution, Target, ToolArgsPatch
 from langgraph_multiverse.records.run import Call, Run, Step
 from langgraph_multiverse.repair.changes import Fix, shown
 from langgraph_multiverse.repair.rules import final_answer
+from langgraph_multiverse.values.hashing import digest
 
 
 def borrowed(run: Run, donor: Run, *, same_task: bool, with_answer: bool) -> Iterator[Fix]:

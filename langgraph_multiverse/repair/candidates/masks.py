@@ -9,13 +9,13 @@ from langgraph_multiverse.analysis.causes import NEEDED
 from langgraph_multiverse.analysis.inputs import Input, maskable
 from langgraph_multiverse.analysis.stats.groups import Guesses
 from langgraph_multiverse.analysis.user_words import QUOTE, leaves
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.repair import wording
 from langgraph_multiverse.repair.changes import Fix, reworded, texts
 from langgraph_multiverse.repair.evaluator import FixEvaluator
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import plain
 
 SENTENCE_NEEDED = 0.3
 MAX_SENTENCES = 200

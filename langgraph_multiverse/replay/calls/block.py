@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.answers import place_of
 from langgraph_multiverse.journal.merkle import thaw
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls.live import message_of
+from langgraph_multiverse.replay.calls.live_models import call_model
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
 from langgraph_multiverse.replay.calls.provider_actions import check_provider_actions
 from langgraph_multiverse.replay.calls.responder import Responder, Response
-from langgraph_multiverse.replay.live_models import call_model
 from langgraph_multiverse.replay.plan import LiveRequest
-from langgraph_multiverse.replay.scopes import GuardedScope, guarded_scope
+from langgraph_multiverse.replay.state.scopes import GuardedScope, guarded_scope
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import plain
 
 
 class Block(Responder):
@@ -25,7 +25,7 @@ class Block(Responder):
         near = call.recorded or call.hint or next(iter(call.replay.matcher.of_name(call.name)), None)
         then = thaw(near.entry.request[0]) if near else None
         why = call.obstacle if isinstance(call, ToolCall) else None
-        message = messages.blocked_action(call.where, call.name, plain(call.details.arguments), then, why or "")
+        message = error_messages.blocked_action(call.where, call.name, plain(call.details.arguments), then, why or "")
         with call.replay.lock:  # Of calls that are blocked side by side, the error and the place must be of one.
             if call.replay.ending is None:
                 call.replay.notes.blocked_call = place_of(call.running.step, call.frame.label)
@@ -37,7 +37,7 @@ def refuse_unrecorded_tool(name: str) -> None:
     if scope := guarded_scope():
         scope.replay.notes.escaped.append(name)
         if name not in scope.replay.policy.live_tools:
-            scope.replay.block(name, messages.escaped(_where(scope), name))
+            scope.replay.block(name, error_messages.escaped(_where(scope), name))
 
 
 def unrecorded_model_call(
@@ -47,7 +47,7 @@ def unrecorded_model_call(
     replay = scope.replay
     replay.notes.escaped.append("a model call")
     if replay.policy.models == "recorded" or scope.running is None or scope.running.is_kept:
-        replay.diverge(messages.escaped(_where(scope), "a model"))
+        replay.diverge(error_messages.escaped(_where(scope), "a model"))
     yield from check_provider_actions(replay, _where(scope), replay.policy, request)
     return (yield from call_model(replay, live, request, reply))
 
@@ -55,7 +55,7 @@ def unrecorded_model_call(
 def refuse_unrecorded_retriever(scope: GuardedScope) -> None:
     scope.replay.notes.escaped.append("a retriever")
     if scope.replay.policy.models == "recorded":
-        scope.replay.diverge(messages.escaped("A node", "a retriever"))
+        scope.replay.diverge(error_messages.escaped("A node", "a retriever"))
 
 
 def _where(scope: GuardedScope) -> str:

@@ -15,11 +15,11 @@ from pydantic import SecretBytes, SecretStr
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.capture.redaction import Marks, Withheld, WithheldPart
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.journal.entries import CallEntry, Entry, Kept, StepEnd, TurnStart
 from langgraph_multiverse.journal.tree import RunTree, TreeCall
-from langgraph_multiverse.replay.step import StepReplay
+from langgraph_multiverse.replay.state.step import StepReplay
+from langgraph_multiverse.values.hashing import plain
 
 _KEY_NAME = re.compile(r"key|secret|credential|authorization|cookie|bearer|jwt|dsn", re.IGNORECASE)
 _KEY_LENGTH = 20

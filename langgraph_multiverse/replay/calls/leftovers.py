@@ -5,20 +5,20 @@ from typing import Any
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.compat.graphs import subgraph_number
-from langgraph_multiverse.hashing import canonical, plain
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.failures import failure_hash, failure_hashes
 from langgraph_multiverse.journal.requests import plain_request
 from langgraph_multiverse.journal.tree import TreeCall, TreeStep
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls import effect_matching
 from langgraph_multiverse.replay.calls.effect_matching import Gap
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
 from langgraph_multiverse.replay.calls.recorded import Recorded
 from langgraph_multiverse.replay.calls.responder import Responder, Response
-from langgraph_multiverse.replay.matcher import CallMatcher
+from langgraph_multiverse.replay.state.matcher import CallMatcher
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import canonical, plain
 
 _CHANCE = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\d\d:\d\d:\d\d\.\d{3,}|\b1\d{9}\.\d{3,}")
 """A uuid, or a time so exact that only a clock gives it."""
@@ -82,7 +82,7 @@ def _with_other_request(call: PendingCall) -> TreeCall | None:
         matcher.use(hint)
         return hint
     if isinstance(call, ToolCall):
-        call.replay.block(call.name, messages.resumed_otherwise(call.where, call.name, now, then))
+        call.replay.block(call.name, error_messages.resumed_otherwise(call.where, call.name, now, then))
     return None
 
 
@@ -91,7 +91,7 @@ def _with_same_data(call: PendingCall, found: TreeCall) -> TreeCall:
     found, gap, name = effect_matching.closest(call.running, call.frame, found, in_its_step=True, among=_is_finished)
     if gap is Gap.DATA:
         arguments, why = plain(call.details.arguments), f"whose `{name}` is not the recorded call's"
-        call.replay.block(call.name, messages.resumed_otherwise(call.where, call.name, arguments, arguments, why))
+        call.replay.block(call.name, error_messages.resumed_otherwise(call.where, call.name, arguments, arguments, why))
     effect_matching.take_marks(call.frame, found)
     return found
 

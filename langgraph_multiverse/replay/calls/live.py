@@ -5,12 +5,12 @@ from functools import partial
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatResult
 
+from langgraph_multiverse.replay.calls.live_models import ask_provider, call_model
 from langgraph_multiverse.replay.calls.model_history import send
 from langgraph_multiverse.replay.calls.pending import EmbeddingCall, ModelCall, PendingCall, RetrieverCall, ToolCall
 from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, check_provider_actions
 from langgraph_multiverse.replay.calls.responder import Responder, Response
-from langgraph_multiverse.replay.live_models import ask_provider, call_model
-from langgraph_multiverse.replay.scopes import HelperScope, apart, permitted
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart, permitted
 from langgraph_multiverse.sync_async import Work, blocking
 
 

@@ -11,7 +11,6 @@ from langgraph_multiverse.capture.exchanges import exchange, start_exchange
 from langgraph_multiverse.capture.frames import Frame, current_frame
 from langgraph_multiverse.capture.recording_store import WrappedStore, describe, reads_first
 from langgraph_multiverse.errors import BlockedCallError
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.sinks import clone
@@ -19,9 +18,10 @@ from langgraph_multiverse.journal.tree import TreeCall
 from langgraph_multiverse.replay.calls.pending import PendingCall, StoreCall
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.replay.guard.scope import SCOPE
-from langgraph_multiverse.replay.scopes import ReplayScope, within
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.scopes import ReplayScope, within
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import digest
 
 Key = tuple[tuple[str, ...], str]
 Values = dict[Key, Any]

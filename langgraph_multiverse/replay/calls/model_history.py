@@ -9,7 +9,6 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatResult
 
 from langgraph_multiverse.errors import NotFoundError
-from langgraph_multiverse.hashing import digest, link
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.requests import request_messages
 from langgraph_multiverse.journal.tree import RunTree
@@ -24,6 +23,7 @@ from langgraph_multiverse.providers.history import (
 from langgraph_multiverse.providers.messages import is_signed
 from langgraph_multiverse.replay.calls.pending import ModelCall
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import digest, link
 
 
 def send(call: ModelCall) -> Work[ChatResult]:

@@ -21,8 +21,8 @@ from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Source
 from langgraph_multiverse.replay.calls.injected_state import VisibleState
 from langgraph_multiverse.replay.plan import LiveRequest
-from langgraph_multiverse.replay.state import ReplayState
-from langgraph_multiverse.replay.step import StepReplay
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.step import StepReplay
 from langgraph_multiverse.sync_async import Work
 
 Bindings = Sequence[BoundIntervention]

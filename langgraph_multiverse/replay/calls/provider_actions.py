@@ -9,8 +9,8 @@ from langgraph_multiverse.providers.actions import acting_tools, follows_edited_
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.replay.calls.pending import ModelCall
 from langgraph_multiverse.replay.plan import LiveRequest
-from langgraph_multiverse.replay.scopes import HelperScope, apart
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart
 from langgraph_multiverse.sync_async import Work, blocking
 
 LIVE_MODEL_CALL: ContextVar[ModelCall | None] = ContextVar("multiverse_live_model_call", default=None)

@@ -8,18 +8,18 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import interrupt
 
 from langgraph_multiverse.compat.graphs import current_task_writes
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.message_ids import map_own_result
 from langgraph_multiverse.journal.requests import plain_request
 from langgraph_multiverse.journal.tree import TreeCall
 from langgraph_multiverse.records.interventions import RetrievalSubstitution
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls import effect_matching
 from langgraph_multiverse.replay.calls.effect_matching import Gap
 from langgraph_multiverse.replay.calls.pending import ModelCall, PendingCall, RetrieverCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import digest
 
 _NOT_ON_RECORD = "which is not in the record"
 
@@ -82,7 +82,7 @@ class Recorded(Responder):
         if (recorded := call.recorded) is None:
             call.obstacle = call.obstacle or _NOT_ON_RECORD
             call.running.note_other_call()
-            replay.note_miss(call.running.step, messages.signature(call.name, call.details.arguments), policy)
+            replay.note_miss(call.running.step, error_messages.signature(call.name, call.details.arguments), policy)
             return None
         call.obstacle = self._obstacle(call, recorded)
         if call.obstacle is None:
@@ -167,7 +167,7 @@ def _note_miss(call: PendingCall) -> None:
     if policy.models == "recorded":
         asked = CallEntry(b"", 0, 0, frame.kind, frame.name, 0.0, 0.0, frame.request_hash, "", frame.request)
         then, now = plain_request(hint.entry) if hint else None, plain_request(asked)
-        call.replay.diverge(messages.diverged(call.where, "the model" if is_model else call.name, then, now))
+        call.replay.diverge(error_messages.diverged(call.where, "the model" if is_model else call.name, then, now))
     if not (is_model and policy.models == "resample" and hint and hint.entry.request_hash == frame.request_hash):
         what = "the model with a new request" if is_model else f"{call.name} with a new query"
         call.replay.note_miss(call.running.step, what, policy)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from langgraph_multiverse.interventions.responses import UNANSWERED, faults
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.replay.calls.pending import PendingCall
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.sync_async import Work, sleep
 
 

@@ -11,21 +11,21 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from langgraph_multiverse.compat.runnables import format_tool_output
 from langgraph_multiverse.errors import SandboxError
-from langgraph_multiverse.hashing import canonical, plain
 from langgraph_multiverse.interventions.responses import UNANSWERED, edit_result, is_masked
 from langgraph_multiverse.journal import failures
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.merkle import result_of, thaw
 from langgraph_multiverse.journal.tree import TreeCall
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls import stubs, sub_agents
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
 from langgraph_multiverse.replay.calls.recorded import Recorded
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.replay.sandbox import OpenSandbox
-from langgraph_multiverse.replay.scopes import SandboxScope, StandInScope, apart, within
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.scopes import SandboxScope, StandInScope, apart, within
 from langgraph_multiverse.sync_async import Work, sleep
+from langgraph_multiverse.values.hashing import canonical, plain
 
 _ORDER_WAIT = 2.0
 """Seconds that a call waits for a parallel one which ended before it in the base run, and may have no worker now."""
@@ -61,7 +61,9 @@ class Sandboxed(Responder):
         call.frame.source = "sandbox"
         call.running.note_other_call()
         if recorded is None:
-            replay.note_miss(call.running.step, messages.signature(call.name, call.details.arguments), call.policy)
+            replay.note_miss(
+                call.running.step, error_messages.signature(call.name, call.details.arguments), call.policy
+            )
             call.leave_record("sandbox")
         work = self._run(call)
         result = yield from stubs.blamed(call, "stand-in", work) if call.name in self._sandbox.given.stand_ins else work
@@ -70,7 +72,7 @@ class Sandboxed(Responder):
     def observe(self, replay: ReplayState, served: CallEntry) -> None:
         is_its_own = served.kind in ("tool", "effect") and served.name in self._sandbox.given.tools
         if is_its_own and not _has_followed.get():
-            replay.halt(SandboxError(messages.sandbox_missed(served.name)))
+            replay.halt(SandboxError(error_messages.sandbox_missed(served.name)))
 
     def _holds_its_calls(self, recorded: TreeCall) -> bool:
         tools = self._sandbox.given.tools
@@ -138,9 +140,9 @@ class Sandboxed(Responder):
         # A result that was patched, stubbed or simulated never came from any world.
         is_real = entry.source in ("live", "recorded", "sandbox")
         if not is_same and is_real and self._sandbox.given.check and not call.replay.plan.keeps_sources:
-            what = messages.signature(call.name, call.details.arguments)
+            what = error_messages.signature(call.name, call.details.arguments)
             shown = failures.summary(entry.error) or plain(result_of(then))
-            call.replay.halt(SandboxError(messages.other_world(call.where, what, shown, plain(now))))
+            call.replay.halt(SandboxError(error_messages.other_world(call.where, what, shown, plain(now))))
 
 
 def _took_effect(call: ToolCall, recorded: TreeCall) -> bool:

@@ -4,15 +4,15 @@ import json
 from typing import Any
 
 from langgraph_multiverse.capture.recorder import tokens_of
-from langgraph_multiverse.hashing import plain
 from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.failures import summary
 from langgraph_multiverse.journal.merkle import result_of, thaw
 from langgraph_multiverse.providers.prices import usage_of
+from langgraph_multiverse.replay.calls.live_models import ask_model
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, Response
-from langgraph_multiverse.replay.live_models import ask_model
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import plain
 
 INSTRUCTIONS = (
     "You stand in for a tool in a test of an agent. You are given the tool's description, real calls of it from "

@@ -12,7 +12,7 @@ from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.replay.calls import effect_matching
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, Response
-from langgraph_multiverse.replay.scopes import HelperScope, apart
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart
 from langgraph_multiverse.sync_async import Work, complete
 
 

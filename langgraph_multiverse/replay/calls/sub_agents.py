@@ -1,12 +1,12 @@
 """Running a tool that hands its work to a sub-agent, so that the sub-agent's calls can be answered one by one."""
 
-from langgraph_multiverse.hashing import plain
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls.pending import PendingCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, Response
 from langgraph_multiverse.replay.guard.scope import Action
-from langgraph_multiverse.replay.scopes import GuardedScope, within
+from langgraph_multiverse.replay.state.scopes import GuardedScope, within
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import plain
 
 
 class SubAgent(Responder):
@@ -42,4 +42,4 @@ class _SubAgentScope(GuardedScope):
         if call.name not in call.policy.live_nodes:
             why = f"which has to run for its sub-agent, but was about to make {action}"
             arguments = plain(call.details.arguments)
-            self.replay.block(call.name, messages.blocked_action(call.where, call.name, arguments, None, why))
+            self.replay.block(call.name, error_messages.blocked_action(call.where, call.name, arguments, None, why))

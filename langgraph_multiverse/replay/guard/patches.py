@@ -12,7 +12,7 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 from langgraph_multiverse.compat.patching import wrap_attribute
-from langgraph_multiverse.forking import module_lock
+from langgraph_multiverse.os_fork import module_lock
 from langgraph_multiverse.replay.guard import (
     duckdb,
     files,

@@ -9,7 +9,7 @@ from langgraph_multiverse.capture.embeddings import watch_embeddings
 from langgraph_multiverse.compat.graphs import node_class, wrap_own_resources
 from langgraph_multiverse.compat.loops import wrap_tick
 from langgraph_multiverse.compat.runnables import MODEL_ANSWERS
-from langgraph_multiverse.forking import module_lock
+from langgraph_multiverse.os_fork import module_lock
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
 from langgraph_multiverse.replay.guard import patches
 from langgraph_multiverse.replay.hooks.late_writes import hide_late_writes

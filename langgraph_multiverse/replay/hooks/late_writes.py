@@ -8,7 +8,7 @@ import logging
 import threading
 import weakref
 
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
 
 # The saving happens in the step's thread, but outside its context.
 _thread = threading.local()

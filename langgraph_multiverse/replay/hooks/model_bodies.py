@@ -12,8 +12,8 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel, BaseLLM
 
 from langgraph_multiverse.compat.runnables import MODEL_BODIES
-from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.scopes import guarded_scope
+from langgraph_multiverse.replay import error_messages
+from langgraph_multiverse.replay.state.scopes import guarded_scope
 
 _CHECKED = "__multiverse_checked__"
 
@@ -34,7 +34,7 @@ def _checked(body: Callable[..., Any]) -> Callable[..., Any]:
     def checked(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if scope := guarded_scope():
             scope.replay.notes.escaped.append("a model call")
-            scope.replay.diverge(messages.unanswered_model(type(model).__name__))
+            scope.replay.diverge(error_messages.unanswered_model(type(model).__name__))
         return body(model, *args, **kwargs)
 
     setattr(checked, _CHECKED, True)

@@ -15,7 +15,6 @@ from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, frame_
 from langgraph_multiverse.capture.handler import PATCHED_SETTINGS, RecordingHandler
 from langgraph_multiverse.compat.runnables import invocation_params
 from langgraph_multiverse.compat.stack import in_model_or_handler
-from langgraph_multiverse.hashing import digest, plain
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.requests import ModelRequest, edit_request
 from langgraph_multiverse.journal.entries import CallEntry
@@ -28,13 +27,14 @@ from langgraph_multiverse.replay.assistant import chat_model
 from langgraph_multiverse.replay.calls.block import unrecorded_model_call
 from langgraph_multiverse.replay.calls.pending import ModelCall
 from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, check_provider_actions
+from langgraph_multiverse.replay.graph.recorder import answer_call
+from langgraph_multiverse.replay.graph.tracing import mark_in_trace
 from langgraph_multiverse.replay.hooks.wrapping import Proceed
 from langgraph_multiverse.replay.plan import LiveRequest
-from langgraph_multiverse.replay.recorder import answer_call
-from langgraph_multiverse.replay.scopes import current_scope, guarded_scope
-from langgraph_multiverse.replay.step import StepReplay, running_step
-from langgraph_multiverse.replay.tracing import mark_in_trace
+from langgraph_multiverse.replay.state.scopes import current_scope, guarded_scope
+from langgraph_multiverse.replay.state.step import StepReplay, running_step
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import digest, plain
 
 ASKED: ContextVar[tuple[Location, TreeCall | None] | None] = ContextVar("multiverse_model_call", default=None)
 """Where the model call that is under way stands. It is known before its callbacks fire, and needed after."""

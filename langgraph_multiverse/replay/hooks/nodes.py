@@ -8,13 +8,13 @@ from langgraph.errors import ParentCommand
 
 from langgraph_multiverse.capture.frames import FRAMES
 from langgraph_multiverse.compat.graphs import count_body_steps, with_durability
-from langgraph_multiverse.replay import durability
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
+from langgraph_multiverse.replay.graph import durability
+from langgraph_multiverse.replay.graph.nodes import RouterScope, run_node
 from langgraph_multiverse.replay.hooks.late_writes import note_step_of
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, replay_of
-from langgraph_multiverse.replay.nodes import RouterScope, run_node
-from langgraph_multiverse.replay.scopes import ReplayScope, permitted, within
-from langgraph_multiverse.replay.step import StepReplay, running_step
+from langgraph_multiverse.replay.state.scopes import ReplayScope, permitted, within
+from langgraph_multiverse.replay.state.step import StepReplay, running_step
 from langgraph_multiverse.store.shared import REPLAY_KEY
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 

@@ -10,11 +10,11 @@ from langgraph_multiverse.capture.frames import FRAMES, CallFrame
 from langgraph_multiverse.compat.runnables import RETRIEVER_BODIES, bodies_of
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_retriever
 from langgraph_multiverse.replay.calls.pending import RetrieverCall
+from langgraph_multiverse.replay.graph.recorder import answer_call
+from langgraph_multiverse.replay.graph.tracing import mark_in_trace
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, stand_in
-from langgraph_multiverse.replay.recorder import answer_call
-from langgraph_multiverse.replay.scopes import guarded_scope, permitted
-from langgraph_multiverse.replay.step import running_step
-from langgraph_multiverse.replay.tracing import mark_in_trace
+from langgraph_multiverse.replay.state.scopes import guarded_scope, permitted
+from langgraph_multiverse.replay.state.step import running_step
 from langgraph_multiverse.sync_async import Work, twin
 
 

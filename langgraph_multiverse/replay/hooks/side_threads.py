@@ -16,8 +16,8 @@ from langgraph.store.base import BaseStore
 from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.journal.state import address, self_contained_values
 from langgraph_multiverse.replay.calls.memory_store import OverlayStore
-from langgraph_multiverse.replay.scopes import guarded_scope
-from langgraph_multiverse.replay.step import StepReplay
+from langgraph_multiverse.replay.state.scopes import guarded_scope
+from langgraph_multiverse.replay.state.step import StepReplay
 from langgraph_multiverse.store.shared import REPLAY_KEY
 
 

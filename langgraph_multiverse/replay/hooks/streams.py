@@ -12,7 +12,7 @@ from langchain_core.runnables import ensure_config
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.capture.handler import RELAYED
 from langgraph_multiverse.compat.runnables import MODEL_EVENT_STREAMS
-from langgraph_multiverse.replay.chunks import Streamed, as_stream
+from langgraph_multiverse.replay.calls.chunks import Streamed, as_stream
 from langgraph_multiverse.replay.hooks import models
 from langgraph_multiverse.replay.hooks.wrapping import is_active
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin

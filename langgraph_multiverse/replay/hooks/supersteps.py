@@ -11,11 +11,11 @@ from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.schemas import state_types
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.journal.tree import TreeStep, attempt_address
-from langgraph_multiverse.replay import durability
+from langgraph_multiverse.replay.graph import durability
 from langgraph_multiverse.replay.hooks.wrapping import replay_of
-from langgraph_multiverse.replay.one_decision import Decided, has_decided
-from langgraph_multiverse.replay.state import ReplayState
-from langgraph_multiverse.replay.step import running_step
+from langgraph_multiverse.replay.state.one_decision import Decided, has_decided
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.step import running_step
 from langgraph_multiverse.store.shared import REPLAY_KEY
 
 

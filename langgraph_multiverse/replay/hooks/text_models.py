@@ -14,19 +14,19 @@ from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, frame_
 from langgraph_multiverse.capture.handler import replies_of
 from langgraph_multiverse.compat.runnables import TEXT_MODEL_ANSWERS, TEXT_MODEL_STREAMS, prompt_text, text_completion
 from langgraph_multiverse.compat.stack import in_model_or_handler
-from langgraph_multiverse.hashing import is_first_edition
 from langgraph_multiverse.replay.calls.block import unrecorded_model_call
+from langgraph_multiverse.replay.calls.chunks import as_stream
 from langgraph_multiverse.replay.calls.pending import ModelCall
-from langgraph_multiverse.replay.chunks import as_stream
+from langgraph_multiverse.replay.graph.recorder import answer_call
+from langgraph_multiverse.replay.graph.tracing import mark_in_trace
 from langgraph_multiverse.replay.guard.scope import Action
 from langgraph_multiverse.replay.hooks.models import prepare_request
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, stand_in, wrap_pair
 from langgraph_multiverse.replay.plan import LiveRequest
-from langgraph_multiverse.replay.recorder import answer_call
-from langgraph_multiverse.replay.scopes import HelperScope, apart, guarded_scope
-from langgraph_multiverse.replay.step import StepReplay, running_step
-from langgraph_multiverse.replay.tracing import mark_in_trace
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart, guarded_scope
+from langgraph_multiverse.replay.state.step import StepReplay, running_step
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
+from langgraph_multiverse.values.hashing import is_first_edition
 
 _FOR_CALLBACKS = ("callbacks", "tags", "metadata", "run_name", "run_id")
 

@@ -21,11 +21,11 @@ from langgraph_multiverse.interventions.responses import CallDetails, edit_argum
 from langgraph_multiverse.replay.calls.block import refuse_unrecorded_tool
 from langgraph_multiverse.replay.calls.injected_state import visible_state_of
 from langgraph_multiverse.replay.calls.pending import ToolCall
+from langgraph_multiverse.replay.graph.recorder import answer_call
+from langgraph_multiverse.replay.graph.tracing import mark_in_trace
 from langgraph_multiverse.replay.hooks.wrapping import Proceed, stand_in
-from langgraph_multiverse.replay.recorder import answer_call
-from langgraph_multiverse.replay.scopes import guarded_scope, permitted
-from langgraph_multiverse.replay.step import running_step
-from langgraph_multiverse.replay.tracing import mark_in_trace
+from langgraph_multiverse.replay.state.scopes import guarded_scope, permitted
+from langgraph_multiverse.replay.state.step import running_step
 from langgraph_multiverse.sync_async import Work, complete, run_sync, twin
 
 # Their tools only hand over to another agent, or call the retriever or the store, which are recorded themselves.

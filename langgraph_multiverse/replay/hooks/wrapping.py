@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
 
-from langgraph_multiverse.replay.scopes import current_scope
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.scopes import current_scope
 from langgraph_multiverse.store.shared import REPLAY_KEY
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 

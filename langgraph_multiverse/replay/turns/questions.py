@@ -7,16 +7,16 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.history.answers import place_of
 from langgraph_multiverse.interventions.dry_run import question_location
 from langgraph_multiverse.interventions.responses import UNANSWERED, edit_answer
 from langgraph_multiverse.journal.merkle import Answer, answers_of
 from langgraph_multiverse.journal.tree import TreeStep, Turn
 from langgraph_multiverse.records.run import Source
-from langgraph_multiverse.replay.scopes import HelperScope, apart
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart
 from langgraph_multiverse.sync_async import Work, complete
+from langgraph_multiverse.values.hashing import digest
 
 
 class Question(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any
 from langgraph.types import Command
 
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.dry_run import turn_location
 from langgraph_multiverse.interventions.messages import edit_written
@@ -18,18 +17,19 @@ from langgraph_multiverse.journal.edits import edit_hash, edited_values
 from langgraph_multiverse.journal.merkle import Answer, answers_of, exact_input, thaw
 from langgraph_multiverse.journal.message_ids import mentions_old_messages, retarget
 from langgraph_multiverse.journal.tree import Turn
-from langgraph_multiverse.replay import messages
-from langgraph_multiverse.replay.invocation import EditTurn, TurnInput
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.plan import Plan
-from langgraph_multiverse.replay.scopes import HelperScope, apart
 from langgraph_multiverse.replay.starts import Start
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.invocation import EditTurn, TurnInput
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart
 from langgraph_multiverse.replay.turns import questions
 from langgraph_multiverse.replay.turns.questions import GivenAnswer
 from langgraph_multiverse.replay.turns.replies import has_same_reply
 from langgraph_multiverse.replay.turns.source import ReadState, TurnSource
 from langgraph_multiverse.replay.turns.user import user_for
 from langgraph_multiverse.sync_async import Work, blocking, complete
+from langgraph_multiverse.values.hashing import digest
 
 
 class RecordedTurns(TurnSource):
@@ -84,7 +84,7 @@ class RecordedTurns(TurnSource):
             self._waiting.clear()
             return (yield from self._user.next_turn(replay, read_state))
         if self._waiting and replay.plan.is_rollout:
-            replay.undecide(messages.lacks_user())
+            replay.undecide(error_messages.lacks_user())
         elif self._waiting:
             return (yield from self._repeat(replay, self._waiting.popleft(), read_state))
         return None

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.messages import edit_written
-from langgraph_multiverse.replay.invocation import TurnInput
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.invocation import TurnInput
+from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.sync_async import Work
 
 ReadState = Callable[[], Work[Any]]

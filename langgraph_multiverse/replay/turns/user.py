@@ -13,18 +13,18 @@ from langchain_core.runnables import Runnable
 from langgraph.types import Command
 
 from langgraph_multiverse.errors import MultiverseError, ReplayError, UsageError
-from langgraph_multiverse.hashing import as_message
 from langgraph_multiverse.journal.merkle import exact_input, thaw
 from langgraph_multiverse.records.policy import USER_PARAMETERS
-from langgraph_multiverse.replay.invocation import TurnInput
-from langgraph_multiverse.replay.limits import Stop
-from langgraph_multiverse.replay.live_models import ask_model
+from langgraph_multiverse.replay.calls.live_models import ask_model
 from langgraph_multiverse.replay.plan import Plan
-from langgraph_multiverse.replay.scopes import HelperScope, apart
-from langgraph_multiverse.replay.state import Halt, ReplayState
+from langgraph_multiverse.replay.state.invocation import TurnInput
+from langgraph_multiverse.replay.state.limits import Stop
+from langgraph_multiverse.replay.state.replay import Halt, ReplayState
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart
 from langgraph_multiverse.replay.turns.replies import dialogue, inputs_of, said_in
 from langgraph_multiverse.replay.turns.source import ReadState, TurnSource, new_turn
 from langgraph_multiverse.sync_async import Work, complete
+from langgraph_multiverse.values.hashing import as_message
 
 END = "[END]"
 INSTRUCTIONS = f"""\

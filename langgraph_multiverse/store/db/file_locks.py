@@ -16,7 +16,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from langgraph_multiverse.errors import StorageError
-from langgraph_multiverse.forking import module_lock
+from langgraph_multiverse.os_fork import module_lock
 from langgraph_multiverse.store.db.leases import Leases, NoLocks
 
 if sys.platform != "win32":

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from langgraph_multiverse.errors import CorruptionError, NotFoundError, StorageError, UsageError
-from langgraph_multiverse.forking import module_lock
+from langgraph_multiverse.os_fork import module_lock
 from langgraph_multiverse.store.db.database import PATIENCE_SECONDS, Database, Job, Session, T
 from langgraph_multiverse.store.db.file_locks import leases_of
 from langgraph_multiverse.store.db.group_commit import CommitQueue

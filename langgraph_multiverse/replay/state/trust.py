@@ -8,12 +8,12 @@ from langchain_core.messages import BaseMessage
 from langgraph_multiverse.advice import Advice
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.errors import LimitError
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.diff import final_state, live_calls
 from langgraph_multiverse.interventions.bound import BoundIntervention
 from langgraph_multiverse.providers.prices import usage_of
 from langgraph_multiverse.records.run import Cost, Run, Trust
+from langgraph_multiverse.values.hashing import digest
 
 
 @dataclass

@@ -6,7 +6,7 @@ the base run, while the top-level graph saves as suits the replay.
 """
 
 from langgraph_multiverse.compat.loops import Loop
-from langgraph_multiverse.replay.invocation import Invocation
+from langgraph_multiverse.replay.state.invocation import Invocation
 
 
 class _Exit(str):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from langgraph.types import Command
 
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.journal.entries import CallEntry, StepEnd, call_label
 from langgraph_multiverse.journal.merkle import exact_update
 from langgraph_multiverse.journal.tree import RunTree, TreeStep
 from langgraph_multiverse.sync_async import Work, sleep
+from langgraph_multiverse.values.hashing import digest
 
 _PATIENCE = 2.0
 """Seconds to wait for work that may never come, if the code has changed. A loaded machine starts a thread in less."""

@@ -8,11 +8,11 @@ from langchain_core.runnables.config import var_child_runnable_config
 
 from langgraph_multiverse.errors import BlockedCallError
 from langgraph_multiverse.records.run import ReplayInfo
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.guard.allowlist import Allowlist
 from langgraph_multiverse.replay.guard.scope import SCOPE, Action, GuardScope
-from langgraph_multiverse.replay.state import ReplayState
-from langgraph_multiverse.replay.step import StepReplay
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.step import StepReplay
 from langgraph_multiverse.sync_async import Work
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class SandboxScope(GuardedScope):
 
     def decide(self, action: Action) -> None:
         if not self._allowlist.permits(action):
-            self.replay.block(self._name, messages.left_sandbox(self._where(), self._name, str(action)))
+            self.replay.block(self._name, error_messages.left_sandbox(self._where(), self._name, str(action)))
 
 
 class HelperScope:

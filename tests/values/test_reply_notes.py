@@ -2,8 +2,8 @@ import pytest
 from langchain_core.messages import AIMessage
 
 from langgraph_multiverse import plain
-from langgraph_multiverse.hashing import noted
-from langgraph_multiverse.reply_notes import notes_of, without_notes
+from langgraph_multiverse.values.hashing import noted
+from langgraph_multiverse.values.reply_notes import notes_of, without_notes
 
 SUMMARY = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
 

@@ -9,7 +9,7 @@ from langgraph.cache.base import BaseCache, FullKey, Namespace
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.capture.recording_cache import lookups_in, name_of, note_lookups
 from langgraph_multiverse.journal.entries import Kept
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
 
 
 class ReplayedCache(BaseCache[Any]):

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from typing import Any
 
 from langgraph_multiverse.advice import Advice, way_out
-from langgraph_multiverse.hashing import canonical
 from langgraph_multiverse.history.diff import final_state, live_calls
 from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.values.hashing import canonical
 
 _CLOCK_OR_CHANCE = re.compile(
     r"\d{4}-\d\d-\d\d|\d\d:\d\d(:\d\d)?|\b1\d{9}(\.\d+|\d{3})?\b|[0-9a-f]{8}-?[0-9a-f]{4}-?[0-9a-f]{4}|\b0\.\d{10,}"

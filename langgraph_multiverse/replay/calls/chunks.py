@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.capture.streams import message_so_far, text_field, text_length
 from langgraph_multiverse.journal.merkle import thaw
-from langgraph_multiverse.replay.step import stall
+from langgraph_multiverse.replay.state.step import stall
 from langgraph_multiverse.sync_async import Work
 
 

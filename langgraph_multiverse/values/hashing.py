@@ -23,8 +23,8 @@ from langgraph.store.base import Item
 from langgraph.types import Command, Interrupt, Send
 from pydantic import BaseModel, SecretBytes, SecretStr
 
-from langgraph_multiverse.contents import contents_hash
-from langgraph_multiverse.reply_notes import notes_of
+from langgraph_multiverse.values.contents import contents_hash
+from langgraph_multiverse.values.reply_notes import notes_of
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph_multiverse.compat.graphs import ERROR_HANDLER
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.tree import Scope, TreeStep
-from langgraph_multiverse.replay.step import StepReplay
+from langgraph_multiverse.replay.state.step import StepReplay
 from langgraph_multiverse.sync_async import Work, sleep
 
 _SIBLING_WAIT = 2.0

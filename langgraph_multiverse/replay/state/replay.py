@@ -16,14 +16,14 @@ from langgraph_multiverse.journal.message_ids import IdAssigner
 from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
-from langgraph_multiverse.replay.clock import ReplayClock
-from langgraph_multiverse.replay.finishing_order import FinishingOrder
 from langgraph_multiverse.replay.guard.scope import Stopped
-from langgraph_multiverse.replay.invocation import Invocation, TurnInput
-from langgraph_multiverse.replay.limits import Limits, Stop
 from langgraph_multiverse.replay.plan import Plan
-from langgraph_multiverse.replay.state_patches import StatePatches
-from langgraph_multiverse.replay.trust import TrustNotes
+from langgraph_multiverse.replay.state.clock import ReplayClock
+from langgraph_multiverse.replay.state.finishing_order import FinishingOrder
+from langgraph_multiverse.replay.state.invocation import Invocation, TurnInput
+from langgraph_multiverse.replay.state.limits import Limits, Stop
+from langgraph_multiverse.replay.state.state_patches import StatePatches
+from langgraph_multiverse.replay.state.trust import TrustNotes
 
 SuperstepHook = Callable[["ReplayState", Loop], None]
 """Called before each superstep of the top-level graph."""

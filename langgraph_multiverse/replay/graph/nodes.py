@@ -8,19 +8,19 @@ from langgraph.errors import ParentCommand
 
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import SandboxError
-from langgraph_multiverse.hashing import canonical, digest
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.states import edit_state
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_update
 from langgraph_multiverse.journal.tree import TreeStep
-from langgraph_multiverse.replay import messages
+from langgraph_multiverse.replay import error_messages
+from langgraph_multiverse.replay.graph.unfinished_steps import end_as_recorded, let_siblings_finish, went_on_by_chance
 from langgraph_multiverse.replay.guard.scope import Action
 from langgraph_multiverse.replay.sandbox import OpenSandbox
-from langgraph_multiverse.replay.scopes import GuardedScope, SandboxScope, within
-from langgraph_multiverse.replay.step import NodeStopped, StepReplay
-from langgraph_multiverse.replay.unfinished_steps import end_as_recorded, let_siblings_finish, went_on_by_chance
+from langgraph_multiverse.replay.state.scopes import GuardedScope, SandboxScope, within
+from langgraph_multiverse.replay.state.step import NodeStopped, StepReplay
 from langgraph_multiverse.sync_async import Work
+from langgraph_multiverse.values.hashing import canonical, digest
 
 
 class RouterScope(GuardedScope):
@@ -121,7 +121,9 @@ def _run_in_sandbox(
         and not sandbox.ids.match(canonical(then), canonical(update))
     ):
         replay.halt(
-            SandboxError(messages.other_world(replay.where(running.step), node, canonical(then), canonical(update)))
+            SandboxError(
+                error_messages.other_world(replay.where(running.step), node, canonical(then), canonical(update))
+            )
         )
     return then
 
@@ -199,7 +201,7 @@ def _exact(recorded_update: Any, otherwise: Any) -> Any:
 
 def _block(running: StepReplay, action: str, why: str) -> None:
     node = running.step.start.node
-    running.replay.block(node, messages.blocked_node(running.replay.where(running.step), node, action, why))
+    running.replay.block(node, error_messages.blocked_node(running.replay.where(running.step), node, action, why))
 
 
 def _patched_input(running: StepReplay, state: Any) -> Any:

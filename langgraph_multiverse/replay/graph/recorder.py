@@ -16,10 +16,10 @@ from langgraph_multiverse.journal.sinks import JournalSink, Sink
 from langgraph_multiverse.replay.calls.pending import EmbeddingCall, PendingCall, StoreCall, ToolCall
 from langgraph_multiverse.replay.calls.responder import Responder, answer
 from langgraph_multiverse.replay.hooks.model_bodies import check_bodies
-from langgraph_multiverse.replay.one_decision import end_before_tool
-from langgraph_multiverse.replay.scopes import SandboxScope, guarded_scope
-from langgraph_multiverse.replay.state import Halt, ReplayState
-from langgraph_multiverse.replay.step import StepReplay, running_step
+from langgraph_multiverse.replay.state.one_decision import end_before_tool
+from langgraph_multiverse.replay.state.replay import Halt, ReplayState
+from langgraph_multiverse.replay.state.scopes import SandboxScope, guarded_scope
+from langgraph_multiverse.replay.state.step import StepReplay, running_step
 from langgraph_multiverse.sync_async import Work, twin
 
 T = TypeVar("T")

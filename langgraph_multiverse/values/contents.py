@@ -18,7 +18,7 @@ from uuid import UUID
 
 from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
 
-from langgraph_multiverse.secret_names import URL_PASSWORD, names_a_secret
+from langgraph_multiverse.values.secret_names import URL_PASSWORD, names_a_secret
 
 _SAID_IN_FULL = (int, float, complex, date, time, timedelta, tzinfo, Decimal, Fraction, UUID, PurePath, AnyUrl, range)
 _PICKLE_PROTOCOL = 4  # From 5 on, objects may hand out their buffers instead of bytes.

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 
-from langgraph_multiverse.hashing import digest, plain, request_digest
+from langgraph_multiverse.values.hashing import digest, plain, request_digest
 from tests.support.travel import Travel
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
@@ -73,7 +73,7 @@ def test_a_tool_argument_is_part_of_the_hash_whatever_its_name():
 
 def test_hashes_are_the_same_in_another_process():
     value = "[{'b', 'a', 'c'}, datetime(2020, 1, 1, tzinfo=UTC), Decimal('1.5'), object()]"
-    imports = "from datetime import *; from decimal import *; from langgraph_multiverse.hashing import *"
+    imports = "from datetime import *; from decimal import *; from langgraph_multiverse.values.hashing import *"
     code = f"{imports}; print(digest({value}))"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.strip() == digest([{"a", "b", "c"}, datetime(2020, 1, 1, tzinfo=UTC), Decimal("1.5"), object()])

@@ -1,8 +1,8 @@
 """Ending a rollout once one step has decided, before anything acts on that decision."""
 
 from langgraph_multiverse.journal.tree import TreeStep
-from langgraph_multiverse.replay.limits import Stop
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.limits import Stop
+from langgraph_multiverse.replay.state.replay import ReplayState
 
 
 class Decided(Stop):

@@ -13,7 +13,6 @@ from langgraph.types import Interrupt, interrupt
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
 from langgraph_multiverse.capture.recorder import repeatable
 from langgraph_multiverse.compat.graphs import skip_subgraphs, subgraph_number
-from langgraph_multiverse.hashing import request_digest
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.dry_run import reaches
 from langgraph_multiverse.journal.entries import CallEntry
@@ -21,8 +20,9 @@ from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_response
 from langgraph_multiverse.journal.tree import Scope, TreeCall, TreeStep
 from langgraph_multiverse.replay.guard.scope import Stopped
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.sync_async import Work, sleep
+from langgraph_multiverse.values.hashing import request_digest
 
 T = TypeVar("T")
 

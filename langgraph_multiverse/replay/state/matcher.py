@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from langgraph_multiverse.capture.frames import CallFrame
-from langgraph_multiverse.hashing import digest
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.edits import edited_values
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.message_ids import map_updates
 from langgraph_multiverse.journal.tree import TreeCall, TreeStep, Turn
+from langgraph_multiverse.values.hashing import digest
 
 
 class CallMatcher:

@@ -9,10 +9,10 @@ from langchain_core.messages import BaseMessage
 
 from langgraph_multiverse.capture.recorder import tokens_of
 from langgraph_multiverse.providers.caching import reseeded, uncached
-from langgraph_multiverse.replay.limits import Stop
 from langgraph_multiverse.replay.plan import LiveRequest
-from langgraph_multiverse.replay.scopes import HelperScope, apart, permitted
-from langgraph_multiverse.replay.state import ReplayState
+from langgraph_multiverse.replay.state.limits import Stop
+from langgraph_multiverse.replay.state.replay import ReplayState
+from langgraph_multiverse.replay.state.scopes import HelperScope, apart, permitted
 from langgraph_multiverse.sync_async import Work, twin
 
 T = TypeVar("T")

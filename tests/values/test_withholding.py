@@ -24,17 +24,10 @@ from langsmith.anonymizer import create_anonymizer
 from pydantic import SecretStr
 from typing_extensions import TypedDict
 
-from langgraph_multiverse import (
-    Multiverse,
-    MultiverseSaver,
-    Reader,
-    ToolResultSubstitution,
-    UsageError,
-    console,
-    hashing,
-)
+from langgraph_multiverse import Multiverse, MultiverseSaver, Reader, ToolResultSubstitution, UsageError, console
 from langgraph_multiverse.cli.main import main
-from langgraph_multiverse.withholding import Withholder
+from langgraph_multiverse.values import hashing
+from langgraph_multiverse.values.withholding import Withholder
 from tests.released.shop import shop
 from tests.support.console import running
 from tests.support.langsmith_server import LangSmith

@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote
 from pydantic import BaseModel, SecretBytes, SecretStr
 
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.hashing import STAND_IN
+from langgraph_multiverse.values.hashing import STAND_IN
 
 Rule: TypeAlias = str | re.Pattern[str] | Callable[[str], str | Iterable[str] | None]
 Redact: TypeAlias = bool | Rule | Iterable[Rule] | None

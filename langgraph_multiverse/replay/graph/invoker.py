@@ -19,7 +19,6 @@ from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import copy_graph, graph_values
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.exports.stand_ins import with_real_secrets
-from langgraph_multiverse.hashing import LATEST_EDITION, in_edition
 from langgraph_multiverse.journal.edits import edit_hash, make_edit
 from langgraph_multiverse.journal.entries import TurnEnd, TurnStart
 from langgraph_multiverse.journal.requests import Conversation
@@ -27,21 +26,23 @@ from langgraph_multiverse.journal.sinks import Sink
 from langgraph_multiverse.journal.state import address, snapshot_of
 from langgraph_multiverse.journal.tracing import trace_of
 from langgraph_multiverse.journal.tree import RunTree
-from langgraph_multiverse.replay import durability, messages
+from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls.memory_store import OverlayStore
 from langgraph_multiverse.replay.calls.responder import Responder
-from langgraph_multiverse.replay.context import context_for
-from langgraph_multiverse.replay.invocation import EditTurn, Invocation, TurnInput
-from langgraph_multiverse.replay.node_cache import ReplayedCache
+from langgraph_multiverse.replay.graph import durability
+from langgraph_multiverse.replay.graph.context import context_for
+from langgraph_multiverse.replay.graph.node_cache import ReplayedCache
+from langgraph_multiverse.replay.graph.recorder import ReplayRecorder
+from langgraph_multiverse.replay.graph.savers import Redirected, Scratch
+from langgraph_multiverse.replay.graph.tracing import trace_metadata
 from langgraph_multiverse.replay.plan import Plan
-from langgraph_multiverse.replay.recorder import ReplayRecorder
-from langgraph_multiverse.replay.savers import Redirected, Scratch
-from langgraph_multiverse.replay.scopes import ReplayScope, within
 from langgraph_multiverse.replay.starts import Start
-from langgraph_multiverse.replay.state import Halt, ReplayState, SuperstepHook
-from langgraph_multiverse.replay.tracing import trace_metadata
+from langgraph_multiverse.replay.state.invocation import EditTurn, Invocation, TurnInput
+from langgraph_multiverse.replay.state.replay import Halt, ReplayState, SuperstepHook
+from langgraph_multiverse.replay.state.scopes import ReplayScope, within
 from langgraph_multiverse.store.shared import REPLAY_KEY
 from langgraph_multiverse.sync_async import Abandoned, Emit, Twin, Work, blocking, twin
+from langgraph_multiverse.values.hashing import LATEST_EDITION, in_edition
 
 T = TypeVar("T")
 
@@ -178,7 +179,7 @@ class Invoker:
             if replay.ending is None and recorder.turn not in replay.tree.turns[-1].ends:
                 raise  # The graph refused to start, which is no outcome of the run.
             if context is None and "'NoneType'" in str(error) and _needs_context(replay.base_run.tree):
-                replay.end(UsageError(messages.lacks_context(error)))
+                replay.end(UsageError(error_messages.lacks_context(error)))
         finally:
             under_way.forget(recorder)
             if recorder.turn not in replay.tree.turns[-1].ends:

@@ -1,0 +1,1 @@
+"""What is known of a replay while it runs. The hooks, the responders and the turn source all report here."""

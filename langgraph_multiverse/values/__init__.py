@@ -1,0 +1,1 @@
+"""Values as plain data: their hashes, and what in them is secret."""
