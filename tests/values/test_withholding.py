@@ -174,7 +174,7 @@ def test_a_withheld_setting_can_be_given_again(tmp_path):
 
 
 def test_a_released_run_keeps_its_root_hash_in_a_redacted_export(tmp_path):
-    shutil.copy(Path(__file__).parent / "released" / "0.1.0" / "runs.sqlite", tmp_path / "runs.db")
+    shutil.copy(Path(__file__).parents[1] / "released" / "0.1.0" / "runs.sqlite", tmp_path / "runs.db")
     with MultiverseSaver(tmp_path / "runs.db") as saver:
         run = (mv := shop(saver)).run("order-1")
         path = mv.export(run, tmp_path / "run.json", redact=re.escape(run.values["messages"][0].text))
