@@ -1,7 +1,13 @@
-"""The private names that the saver needs. Each may be missing, and then only its own feature is."""
+"""The private names that the saver needs. Each may be missing, and then only its own feature is.
 
+The saver depends on `langgraph-checkpoint` alone, so nothing here imports `langgraph` itself before a graph has.
+"""
+
+import sys
 from collections import namedtuple
 from typing import TYPE_CHECKING, Any
+
+from langchain_core.runnables import RunnableConfig
 
 from langgraph_multiverse.compat.upstream import find
 
@@ -13,6 +19,7 @@ __all__ = [
     "TranscriptEntry",
     "TranscriptRef",
     "TranscriptWrite",
+    "is_graph_run",
     "listed_classes",
     "schema_classes",
 ]
@@ -43,6 +50,12 @@ else:
         "_TranscriptWrite", "transcript_id base head entries parent_transcript_id fork_seq", 3
     )
     TranscriptConflictError = find("langgraph.checkpoint.base:TranscriptConflictError", ValueError)
+
+
+def is_graph_run(config: RunnableConfig) -> bool:
+    """Whether a graph that is running gave the saver this config. That of `get_state` has no runtime in it."""
+    key = getattr(sys.modules.get("langgraph._internal._constants"), "CONFIG_KEY_RUNTIME", "__pregel_runtime")
+    return key in config["configurable"]
 
 
 def schema_classes(graph: Any) -> frozenset[tuple[str, ...]]:

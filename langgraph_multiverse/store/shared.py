@@ -13,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.base import CipherProtocol
 
 from langgraph_multiverse import os_fork
-from langgraph_multiverse.compat.graphs import RUNTIME
+from langgraph_multiverse.compat.checkpoints import is_graph_run
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.cache import Cache
@@ -136,9 +136,12 @@ class Shared:
 
 
 def _is_unrecorded_turn(config: RunnableConfig) -> bool:
-    """`get_state` has no runtime, a replay records itself, and a graph that a node runs is part of that node's turn."""
+    """Whether a read that no recorder watches starts a turn of its own.
+
+    A replay records itself, and a graph that a node runs is part of that node's turn.
+    """
     is_nested = "langgraph_node" in config.get("metadata", {})
-    return RUNTIME in config["configurable"] and REPLAY_KEY not in config["configurable"] and not is_nested
+    return is_graph_run(config) and REPLAY_KEY not in config["configurable"] and not is_nested
 
 
 def connect(location: DatabaseLocation, mode: Mode) -> Database:

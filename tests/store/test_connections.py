@@ -8,6 +8,7 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from langgraph_multiverse import Multiverse, MultiverseSaver, UsageError
 from tests.support.bookings import build_graph
 from tests.support.postgres import new_database
+from tests.support.shapes import record_shape
 
 HELLO, THREAD = {"messages": "Hello"}, {"configurable": {"thread_id": "t"}}
 
@@ -48,3 +49,10 @@ def test_a_graph_without_the_handler_is_told_so_once(caplog):
         graph.invoke(HELLO, {"configurable": {"thread_id": name}})
     [said] = caplog.messages
     assert "'bare'" in said and "MultiverseCallbackHandler" in said
+
+
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+def test_a_sub_agent_that_a_recorded_node_runs_on_a_thread_of_its_own_is_not_told_so(caplog, mode):
+    record_shape("sub_agent_with_a_thread_of_its_own", mode, saver := MultiverseSaver(":memory:"))
+    assert saver.get_tuple({"configurable": {"thread_id": "specialist"}}) is not None
+    assert caplog.messages == []

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 from langchain_core.documents import Document
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.types import Command, Overwrite, Send
 from ormsgpack import Ext, Fragment, MsgpackEncodeError
 from xxhash import xxh3_64_intdigest
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.errors import LimitError
 from langgraph_multiverse.store.cache import Cache
-from langgraph_multiverse.store.codec import nodes
+from langgraph_multiverse.store.codec import graph_types, nodes
 from langgraph_multiverse.store.codec.ids import pack_id
 from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node, links_of, pack, tagged
 from langgraph_multiverse.store.codec.sealing import Sealer
@@ -104,13 +103,8 @@ class Freezer:
         if depth < MAX_DEPTH:
             if kind is list or kind is tuple or kind is dict:
                 return self._container(value, depth + 1)
-            if kind is Send and value.timeout is None:
-                return self._object(nodes.SEND, (value.node, value.arg), depth)
-            if kind is Command:
-                fields = (value.graph, value.update, value.resume, value.goto)
-                return self._object(nodes.COMMAND, fields, depth)
-            if kind is Overwrite:
-                return self._object(nodes.OVERWRITE, (value.value,), depth)
+            if parts := graph_types.take_apart(value):
+                return self._object(*parts, depth)
             if kind is DeltaSnapshot:
                 return self._object(nodes.SNAPSHOT, (value.value,), depth)
         if kind not in _MARKS:

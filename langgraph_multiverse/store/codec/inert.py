@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 from uuid import UUID
@@ -14,12 +15,17 @@ from langchain_core import messages
 from langchain_core.documents import Document
 from langgraph.checkpoint.serde import jsonplus
 from langgraph.store.base import Item, SearchItem
-from langgraph.types import Command, Interrupt, Overwrite, Send
 
 from langgraph_multiverse.compat.checkpoints import EXT_TRANSCRIPT_REF, DeltaSnapshot, TranscriptRef
+from langgraph_multiverse.store.codec.graph_types import MODULE, graph_type
 from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES, unpack
 
-_CLASSES: list[Any] = [
+
+def _graph_value(name: str, /, *args: object, **kwargs: object) -> object:
+    return graph_type(name)(*args, **kwargs)
+
+
+_CLASSES: list[type] = [
     *MESSAGE_CLASSES,
     *(
         messages.FunctionMessage,
@@ -27,20 +33,21 @@ _CLASSES: list[Any] = [
         messages.HumanMessageChunk,
         messages.ToolMessageChunk,
     ),
-    *(Document, Command, Interrupt, Overwrite, Item, SearchItem),
+    *(Document, Item, SearchItem),
     *(date, time, timedelta, timezone, ZoneInfo, UUID, Decimal, set, frozenset, deque),
 ]
 _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     **{(kind.__module__, kind.__name__): kind for kind in _CLASSES},
     ("datetime", "datetime"): datetime.fromisoformat,
-    ("langgraph.types", "Send"): lambda node, arg, timeout=None: Send(node, arg),
+    **{(MODULE, name): partial(_graph_value, name) for name in ("Command", "Interrupt", "Overwrite")},
+    (MODULE, "Send"): lambda node, arg, timeout=None: _graph_value("Send", node, arg),
     ("pathlib", "PosixPath"): PurePosixPath,
     ("pathlib._local", "PosixPath"): PurePosixPath,
 }
 
 
 class InertSerializer(jsonplus.JsonPlusSerializer):
-    """Builds a fixed list of safe types, and gives any other object as its fields. It imports nothing."""
+    """Builds a fixed list of safe types, and gives any other object as its fields, without importing its class."""
 
     speaks_msgpack = True
 

@@ -4,19 +4,12 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.types import Command, Overwrite, Send
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
-from langgraph_multiverse.store.codec import nodes
+from langgraph_multiverse.store.codec import graph_types, nodes
 from langgraph_multiverse.store.codec.ids import unpack_id
 from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES, POINTER, Links, Node, pack, unpack
 
-_BUILDERS: dict[int, Any] = {
-    nodes.SEND: Send,
-    nodes.COMMAND: lambda graph, update, resume, goto: Command(graph=graph, update=update, resume=resume, goto=goto),
-    nodes.OVERWRITE: Overwrite,
-    nodes.SNAPSHOT: DeltaSnapshot,
-}
 _EXTENSION_BYTES = frozenset(b"\xc7\xc8\xc9\xd4\xd5\xd6\xd7\xd8")  # How a MessagePack extension begins.
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -84,7 +77,9 @@ def thaw(data: bytes, links: Links, serde: SerializerProtocol) -> Any:
                 kind, serialized = unpack(payload)
                 return serde.loads_typed((kind, serialized))
             fields = thaw(payload, links, serde)
-            return _message(*fields) if tag == nodes.MESSAGE else _BUILDERS[tag](*fields)
+            if tag == nodes.MESSAGE:
+                return _message(*fields)
+            return DeltaSnapshot(*fields) if tag == nodes.SNAPSHOT else graph_types.put_together(tag, fields)
         except Exception as error:
             raised.append(error)
             raise
