@@ -18,9 +18,9 @@ from langgraph_multiverse.analysis.stored_runs import score_stored
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.history.branches import PolicyLike
 from langgraph_multiverse.history.runs import RunLike
+from langgraph_multiverse.importing.detection import Given
 from langgraph_multiverse.importing.importer import import_source
 from langgraph_multiverse.importing.rebase import rebase
-from langgraph_multiverse.importing.sources import Given
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.analysis import Attribution, Drift, Faithfulness, Preflight, Shapley
 from langgraph_multiverse.records.backtest import Backtest

@@ -15,7 +15,7 @@ from langgraph_multiverse.exports import file_format
 from langgraph_multiverse.exports.checks import check_checkpoints, check_entries, check_transcripts
 from langgraph_multiverse.exports.expansion import Allowance
 from langgraph_multiverse.exports.stand_ins import withhold, withholder_for
-from langgraph_multiverse.exports.untrusted import LOADED, destinations, disarmed
+from langgraph_multiverse.exports.untrusted import LOADED, destinations, safe_document
 from langgraph_multiverse.history.runs import ALIASES, ORIGIN, History, ReplayOf, last_turn
 from langgraph_multiverse.journal.entries import Entry, TurnStart, decode
 from langgraph_multiverse.journal.state import address, snapshot_of
@@ -271,8 +271,8 @@ def _new_documents(store: Store, thread: _Thread, trusted: bool) -> Iterator[Doc
         if not store.document("snapshot", key := f"{thread.name}\n{snapshot.name}"):
             yield Document("snapshot", key, snapshot.model_dump(mode="json"))
     for branch in thread.branches:
-        present, data = store.document("branch", branch.id), disarmed(branch, trusted=trusted)
-        if present is None or present == disarmed(branch, trusted=False) != data:
+        present, data = store.document("branch", branch.id), safe_document(branch, trusted=trusted)
+        if present is None or present == safe_document(branch, trusted=False) != data:
             yield Document("branch", branch.id, data)
 
 

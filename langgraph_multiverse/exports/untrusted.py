@@ -36,7 +36,7 @@ _DESTINATION = re.compile(
 )
 
 
-def disarmed(branch: Branch, *, trusted: bool) -> dict[str, Any]:
+def safe_document(branch: Branch, *, trusted: bool) -> dict[str, Any]:
     """A branch's document without its live tools and nodes, and with only the names of its models."""
     return {
         **branch.model_dump(mode="json"),

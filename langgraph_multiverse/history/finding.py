@@ -47,7 +47,8 @@ class Query:
 
     @cached_property
     def earliest(self) -> datetime:
-        if isinstance(since := self.since or datetime.fromtimestamp(0, UTC), timedelta):
+        since = datetime.fromtimestamp(0, UTC) if self.since is None else self.since
+        if isinstance(since, timedelta):
             return datetime.now(UTC) - since
         return (since if isinstance(since, datetime) else datetime.combine(since, time())).astimezone(UTC)
 

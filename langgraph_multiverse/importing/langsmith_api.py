@@ -80,12 +80,9 @@ def is_url(text: str) -> bool:
 
 def project_threads(project: str) -> list[str]:
     """The id of each thread, and of each trace that is in none, oldest first."""
-    roots = sorted(map(Span, _with_project(project, lambda found: found.query(_OUTLINE, is_root=True))), key=_began)
+    rows = _with_project(project, lambda found: found.query(_OUTLINE, is_root=True))
+    roots = sorted(map(Span, rows), key=lambda span: span.time)
     return list(dict.fromkeys(root.thread_id or root.id for root in roots))
-
-
-def _began(span: Span) -> float:
-    return span.time
 
 
 class _Project:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from langgraph_multiverse.errors import BlockedCallError, DivergenceError, NotFoundError, UsageError
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.branches import PolicyLike, as_policy
-from langgraph_multiverse.history.runs import REBASE, History, RunLike
+from langgraph_multiverse.history.runs import REBASE, REPLAY_MARK, History, RunLike
 from langgraph_multiverse.importing.importer import record_anew
 from langgraph_multiverse.importing.source import Source, SourceRecord
 from langgraph_multiverse.records.run import Run
@@ -57,7 +57,7 @@ def rebase_outdated(engine: Engine, run: Run, policy: PolicyLike = None) -> Work
                 if earlier.root_hash == link["root_hash"]:
                     yield from open_runner(engine, earlier, policy)
                     return earlier
-    thread_id = f"{run.thread_id.replace('~', '-')}@{secrets.token_hex(3)}"
+    thread_id = f"{run.thread_id.replace(REPLAY_MARK, '-')}@{secrets.token_hex(3)}"
 
     def record(sandbox: OpenSandbox | None) -> Work[Run]:
         return record_anew(engine, RecordedRun(run).read(history), thread_id, sandbox and sandbox.given.context)

@@ -8,10 +8,10 @@ from typing import Any
 from langgraph.types import Command
 
 from langgraph_multiverse.advice import Advice, way_out
-from langgraph_multiverse.errors import DivergenceError, UsageError
+from langgraph_multiverse.errors import DivergenceError
 from langgraph_multiverse.importing.in_order import matcher_of, where
 from langgraph_multiverse.importing.source import SourceRecord
-from langgraph_multiverse.journal.merkle import answers_of, exact_input, thaw
+from langgraph_multiverse.journal.merkle import answers_of, thaw
 from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.records.origin import Difference, DifferenceKind
 from langgraph_multiverse.replay import error_messages
@@ -20,7 +20,7 @@ from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.replay.state.scopes import HelperScope, apart
 from langgraph_multiverse.replay.turns import questions
 from langgraph_multiverse.replay.turns.questions import Question
-from langgraph_multiverse.replay.turns.source import ReadState, TurnSource
+from langgraph_multiverse.replay.turns.source import ReadState, TurnSource, recorded_input
 from langgraph_multiverse.sync_async import Work, complete
 from langgraph_multiverse.values.hashing import digest, plain
 
@@ -37,7 +37,7 @@ class SourceTurns(TurnSource):
         if self._record.kind != "run":
             replay.leave_record()  # Nothing of its timing or its cut-off steps can be repeated.
         while replay.ending is None:
-            own = replay.tree.turns[-1] if replay.tree.turns else None
+            own = replay.latest_turn
             if own and own.status == "interrupted" and self._went_further(replay):
                 return (yield from self._past_new_pause(replay))
             if not self._waiting:
@@ -83,10 +83,7 @@ class SourceTurns(TurnSource):
 
     def _repeated(self, replay: ReplayState, own: Turn | None, turn: Turn, position: int) -> Any:
         """What to feed, or `...` if today's graph has no use for it."""
-        start = turn.starts[position]
-        fed = exact_input(start)
-        if isinstance(fed, dict) and "$plain" in fed:
-            raise UsageError(f"The input of turn {turn.number} could not be stored, so it cannot be fed again.")
+        start, fed = turn.starts[position], recorded_input(turn, position)
         if start.kind == "edit":
             return EditTurn({**fed, "ns": fed["ns"] and _namespace_today(replay, fed["ns"])})
         if start.kind == "continue":

@@ -23,8 +23,7 @@ def bind(
     base: Base, intervention: Intervention, position: int, fork_point: ForkPoint | None, *, whole: bool
 ) -> BoundIntervention:
     """Resolve a target against the base run, or refuse it. Without `whole`, stop at the first match."""
-    binding = BoundIntervention(intervention, kind_of(intervention), position)
-    binding.fork_point = fork_point
+    binding = BoundIntervention(intervention, kind_of(intervention), position, fork_point)
     _resolve_location(base, binding)
     occurrence = intervention.target.occurrence
     edits = binding.kind.edits
@@ -50,12 +49,8 @@ def bind(
     fitting = [match for match in later if not match.misfit]
     if not fitting:
         raise InterventionError(f"{intervention.brief} does not fit what it matches: {later[0].misfit}")
-    binding.first = fitting[0]
-    if "arguments" in edits:
-        binding.proposals = {match.key for match in matches if match.location.call_kind == "model"}
-    if "written" in edits:
-        binding.in_requests = any(match.location.moment == "call" for match in fitting)
-    _check_hash(base, binding, binding.first)
+    binding.settle(matches, fitting)
+    _check_hash(base, binding, fitting[0])
     return binding
 
 
@@ -123,12 +118,11 @@ def _resolve_location(base: Base, binding: BoundIntervention) -> None:
         call = find_call(run, target.call)
         index, _, position = target.call.partition(".")
         indices.append(int(index))
-        binding.label = call.label if call else f"human-{position}"
-        binding.address = call.step.address if call else None
+        binding.locate(call.step.address if call else None, call.label if call else f"human-{position}")
     if len(set(indices)) > 1:
         raise InterventionError(f"{binding.intervention.brief} matches nothing: its keys name different steps.")
     if indices and binding.address is None:
-        binding.address = run.steps[indices[0]].address
+        binding.locate(run.steps[indices[0]].address, binding.label)
 
 
 def _pick(binding: BoundIntervention, matches: list[Match]) -> list[Match]:
@@ -140,9 +134,8 @@ def _pick(binding: BoundIntervention, matches: list[Match]) -> list[Match]:
         raise InterventionError(
             f"{binding.intervention.brief} has only {len(ordered)} matches; occurrence counts from 0."
         )
-    binding.ordinal = occurrence % len(ordered)
-    binding.pinned, binding.earlier = ordered[binding.ordinal], ordered[: binding.ordinal]
-    return [match for match in matches if match.key == binding.pinned.key]
+    binding.pin(ordered, occurrence % len(ordered))
+    return [match for match in matches if match.key == ordered[occurrence].key]
 
 
 def _check_hash(base: Base, binding: BoundIntervention, match: Match) -> None:

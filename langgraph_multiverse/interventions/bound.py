@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from langgraph_multiverse.interventions.fork_point import ForkPoint
@@ -97,13 +97,15 @@ class BoundIntervention:
     collects `matches`. Each replay works on a copy of its own, from `for_replay`.
     """
 
-    def __init__(self, intervention: Intervention, kind: Kind, position: int = 0) -> None:
+    def __init__(
+        self, intervention: Intervention, kind: Kind, position: int = 0, fork_point: ForkPoint | None = None
+    ) -> None:
         self.intervention = intervention
         self.kind = kind
         self.target = intervention.target
         self.payload = intervention.payload
         self.position = position
-        self.fork_point: ForkPoint | None = None
+        self.fork_point = fork_point
         self.inherited = False
         """It shaped the record that is being replayed, so what is served from there is patched already."""
         self.address: str | None = None
@@ -127,6 +129,35 @@ class BoundIntervention:
         self._counts: dict[tuple[str, str | None], int] = {}
         self._chosen: Hashable | None = None
         self._lock = threading.RLock()
+
+    def locate(self, address: str | None, label: str | None) -> None:
+        """Hold it to the step, and the call in that step, which its target names."""
+        self.address, self.label = address, label
+
+    def pin(self, occurrences: Sequence[Match], ordinal: int) -> None:
+        """Hold it to one of its distinct matches in the base run."""
+        self.ordinal, self.pinned, self.earlier = ordinal, occurrences[ordinal], list(occurrences[:ordinal])
+
+    def settle(self, matches: Sequence[Match], fitting: Sequence[Match]) -> None:
+        """Keep what a replay needs of a dry run. `fitting` are the matches that it can edit, of which there is one."""
+        self.first = fitting[0]
+        if "arguments" in self.kind.edits:
+            self.take_proposals(match.key for match in matches if match.location.call_kind == "model")
+        if "written" in self.kind.edits:
+            self.in_requests = any(match.location.moment == "call" for match in fitting)
+
+    def take_proposals(self, keys: Iterable[Hashable]) -> None:
+        """Have it edit these tool calls where a model proposes them, though its target names their execution."""
+        self.proposals = set(keys)
+
+    def note_done(self, *keys: Hashable) -> None:
+        self.done.update(keys)
+
+    def for_later_turns(self) -> "BoundIntervention":
+        """A copy for turns after the recorded ones, none of which it has shaped yet."""
+        binding = self.for_replay()
+        binding.inherited = False
+        return binding
 
     def for_replay(self, skipped: ForkPoint | None = None, *, inherited: bool = False) -> "BoundIntervention":
         """A copy with no history of its own. What `skipped` keeps counts towards `occurrence` unseen."""

@@ -173,7 +173,7 @@ class DryRun:
         elif entry.kind == "retriever" and "documents" in self.edits:
             responses.edit_documents(bindings, location, thaw(entry.response) or [])
         elif entry.kind == "store" and "memories" in self.edits:
-            responses.hide_memories(bindings, location, stored_items(entry.name, thaw(entry.response)))
+            responses.hide_memories(bindings, location, _stored_items(entry.name, thaw(entry.response)))
 
     def _model_call(self, call: TreeCall, location: Location) -> None:
         if "request" in self.edits:
@@ -193,7 +193,7 @@ class DryRun:
             for proposer, position in self._proposals(call):
                 proposed = location_of(proposer.step, "call", "model", proposer.label)
                 if not self.binding.is_before_fork(proposed):
-                    self.binding.proposals = {(proposed.address, proposed.call, position)}
+                    self.binding.take_proposals([(proposed.address, proposed.call, position)])
                     responses.edit_proposals(self.bindings, proposed, thaw(proposer.entry.response))
                 break
         responses.edit_arguments(self.bindings, location, details)
@@ -208,5 +208,5 @@ class DryRun:
                         yield other, position
 
 
-def stored_items(operation: str, response: Any) -> Any:
+def _stored_items(operation: str, response: Any) -> Any:
     return response if isinstance(response, Item) or operation == "search" else None

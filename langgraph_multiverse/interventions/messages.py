@@ -63,9 +63,9 @@ def _patch_once(binding: BoundIntervention, location: Location, message: BaseMes
         return message
     patched = binding.apply(location, subject, partial(patch_message, binding.payload, message), message)
     if patched is not message and binding.matches is None:
-        binding.done.add(digest(patched))
+        binding.note_done(digest(patched))
     elif patched is not message and not binding.is_before_fork(location):
-        binding.done.add(("written", digest(message)))
+        binding.note_done(("written", digest(message)))
     return patched
 
 

@@ -93,7 +93,7 @@ def _subject(tool: Any) -> Subject:
 def _masks(binding: BoundIntervention, location: Location, tool: Any) -> bool:
     subject = _subject(tool)
     if hit := binding.hits(location, subject):
-        binding.done.update(subject.tools)
+        binding.note_done(*subject.tools)
     return hit
 
 

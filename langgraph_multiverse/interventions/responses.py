@@ -100,7 +100,7 @@ def edit_proposals(bindings: Sequence[BoundIntervention], location: Location, re
         for position, call in enumerate(calls):
             key = location.address, location.call, position
             if key in binding.proposals or (binding.covers(location) and not binding.is_before_fork(location)):
-                binding.done.add(call["id"])
+                binding.note_done(call["id"])
                 arguments = _patch_arguments(
                     binding, location, CallDetails(call["name"], call["id"], call["args"]), key
                 )

@@ -78,7 +78,7 @@ def without_masked_servers(settings: Mapping[str, Any], tools: list[Any]) -> dic
 
 def _acting(kind: str, tool: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
     if kind == "mcp_servers":
-        yield from map(_server_name, tool.get("mcp_servers") or tool["mcpServers"])
+        yield from map(_server_name, tool.get("mcp_servers") or tool.get("mcpServers") or ())
     elif kind in _SANDBOXES:
         if _outlives_the_call(tool, settings):
             yield kind

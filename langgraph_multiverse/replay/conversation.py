@@ -50,8 +50,6 @@ def _plan(engine: Engine, run: Run) -> Plan:
             "This replay's sandbox was closed when it ended, so its thread cannot go on. "
             "To say more in it, give " + way_out("user") + " and replay its branch again."
         )
-    bindings = [binding for binding in inherited_bindings(engine.history, run) if binding.is_standing]
-    for binding in bindings:
-        binding.inherited = False
+    bindings = [each.for_later_turns() for each in inherited_bindings(engine.history, run) if each.is_standing]
     end = ForkPoint(base_run.tree, base_run.tree.length)
     return engine.plan(base_run, policy, end, bindings, branch_id=run.branch_id, goes_on=True)

@@ -75,6 +75,7 @@ FILTERS = [
     ({"metadata": {"tenant": "globex"}}, []),
     ({"since": timedelta(hours=1), "limit": 2}, ["c", "b"]),
     ({"since": datetime(2999, 1, 1, tzinfo=UTC)}, []),
+    ({"since": timedelta(0)}, []),
 ]
 
 

@@ -98,6 +98,7 @@ def test_no_replay_adds_to_a_conversation_that_the_provider_keeps(provider):
         ({"type": "teleport_20270101", "name": "teleport"}, {}, ["teleport"]),
         ({"teleport": {}}, {}, ["teleport"]),
         ({"mcp_servers": [{"name": "shop"}]}, {}, ["shop"]),
+        ({"mcp_servers": []}, {}, []),
         ({"type": "code_interpreter", "container": "cntr_1"}, {}, ["code_interpreter"]),
         ({"type": "shell", "environment": {"network_policy": {"type": "allowlist"}}}, {}, ["shell"]),
         ({"type": "shell", "environment": {"type": "container_reference", "container_id": "c"}}, {}, ["shell"]),

@@ -411,3 +411,11 @@ def test_tasks_that_start_at_the_same_moment_are_told_apart(monkeypatch):
     asked = [(step.node, call.request["messages"][0]["content"]) for step in run.steps for call in step.calls]
     assert asked == [("left", "a"), ("right", "A")]
     assert_reproduces(mv.replay(run), run)
+
+
+def test_a_retriever_that_is_given_none_as_its_run_id_is_served():
+    world = World()
+    retriever = world.retriever()
+    graph = world.chain(("find", lambda state: {"log": [retriever.invoke("fares", run_id=None)[0].page_content]}))
+    mv, run = world.record(graph, Turn({"log": []}))
+    assert_reproduces(mv.replay(run), run)

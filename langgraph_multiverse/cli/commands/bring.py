@@ -39,8 +39,8 @@ def import_(
     from langgraph_multiverse.cli import resolve
     from langgraph_multiverse.cli.views import progress
     from langgraph_multiverse.errors import MultiverseError, UsageError
+    from langgraph_multiverse.importing.detection import all_sources
     from langgraph_multiverse.importing.importer import import_once
-    from langgraph_multiverse.importing.sources import all_sources
     from langgraph_multiverse.records.origin import in_short
     from langgraph_multiverse.sync_async import run_sync
     from langgraph_multiverse.values.withholding import Withholder

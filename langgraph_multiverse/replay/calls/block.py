@@ -26,16 +26,13 @@ class Block(Responder):
         then = thaw(near.entry.request[0]) if near else None
         why = call.obstacle if isinstance(call, ToolCall) else None
         message = error_messages.blocked_action(call.where, call.name, plain(call.details.arguments), then, why or "")
-        with call.replay.lock:  # Of calls that are blocked side by side, the error and the place must be of one.
-            if call.replay.ending is None:
-                call.replay.notes.blocked_call = place_of(call.running.step, call.frame.label)
-            call.replay.block(call.name, message)
+        call.replay.block(call.name, message, place=place_of(call.running.step, call.frame.label))
 
 
 def refuse_unrecorded_tool(name: str) -> None:
     """A tool, an effect or a graph that no callback of ours saw runs only if the policy names it."""
     if scope := guarded_scope():
-        scope.replay.notes.escaped.append(name)
+        scope.replay.notes.note_escape(name)
         if name not in scope.replay.policy.live_tools:
             scope.replay.block(name, error_messages.escaped(_where(scope), name))
 
@@ -45,7 +42,7 @@ def unrecorded_model_call(
 ) -> Work[Any]:
     """It is not in the record, and this replay's record will lack it too."""
     replay = scope.replay
-    replay.notes.escaped.append("a model call")
+    replay.notes.note_escape("a model call")
     if replay.policy.models == "recorded" or scope.running is None or scope.running.is_kept:
         replay.diverge(error_messages.escaped(_where(scope), "a model"))
     yield from check_provider_actions(replay, _where(scope), replay.policy, request)
@@ -53,7 +50,7 @@ def unrecorded_model_call(
 
 
 def refuse_unrecorded_retriever(scope: GuardedScope) -> None:
-    scope.replay.notes.escaped.append("a retriever")
+    scope.replay.notes.note_escape("a retriever")
     if scope.replay.policy.models == "recorded":
         scope.replay.diverge(error_messages.escaped("A node", "a retriever"))
 

@@ -8,10 +8,10 @@ from langchain_core.outputs import ChatResult
 from langgraph_multiverse.replay.calls.live_models import ask_provider, call_model
 from langgraph_multiverse.replay.calls.model_history import send
 from langgraph_multiverse.replay.calls.pending import EmbeddingCall, ModelCall, PendingCall, RetrieverCall, ToolCall
-from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, check_provider_actions
+from langgraph_multiverse.replay.calls.provider_actions import LIVE_MODEL_CALL, audit_live_tool, check_provider_actions
 from langgraph_multiverse.replay.calls.responder import Responder, Response
-from langgraph_multiverse.replay.state.scopes import HelperScope, apart, permitted
-from langgraph_multiverse.sync_async import Work, blocking
+from langgraph_multiverse.replay.state.scopes import permitted
+from langgraph_multiverse.sync_async import Work
 
 
 class LiveReads(Responder):
@@ -37,11 +37,7 @@ class LiveTools(Responder):
         if not isinstance(call, ToolCall) or call.name not in call.policy.live_tools:
             return None
         call.leave_record("live")
-        base_run, details = call.replay.base_run, {"tool": call.name, "branch_id": call.replay.plan.branch_id}
-        yield from apart(
-            HelperScope(call.replay),
-            partial(blocking, base_run.history.store.audit, "live_tool", base_run.run.thread_id, details),
-        )
+        yield from audit_live_tool(call.replay, call.name)
         return Response((yield from permitted(call.replay, call.live)))
 
 

@@ -68,9 +68,8 @@ class OverlayStore(WrappedStore):
 
     @classmethod
     def standing_in_for(cls, real: BaseStore, replay: ReplayState, *, is_recorded: bool = False) -> "OverlayStore":
-        with replay.lock:
-            if not isinstance(overlay := replay.stand_ins.get(id(real)), cls):
-                overlay = replay.stand_ins[id(real)] = cls(real, replay, is_recorded=is_recorded)
+        overlay = replay.stand_in_for(real, lambda: cls(real, replay, is_recorded=is_recorded))
+        assert isinstance(overlay, OverlayStore)
         return overlay
 
     def repeat(self, entry: CallEntry) -> None:

@@ -41,7 +41,12 @@ def check_provider_actions(replay: ReplayState, where: str, policy: ReplayPolicy
     if problem:
         # Not `replay.block`, which names a call that a stub could answer.
         replay.halt(BlockedCallError(problem))
-    store, thread_id = replay.base_run.history.store, replay.base_run.run.thread_id
     for allowed in names:
-        details = {"tool": allowed, "branch_id": replay.plan.branch_id}
-        yield from apart(HelperScope(replay), partial(blocking, store.audit, "live_tool", thread_id, details))
+        yield from audit_live_tool(replay, allowed)
+
+
+def audit_live_tool(replay: ReplayState, name: str) -> Work[None]:
+    """Write to the base run's audit trail that a tool is about to run for real, here or at the provider."""
+    base_run, details = replay.base_run, {"tool": name, "branch_id": replay.plan.branch_id}
+    audit = partial(blocking, base_run.history.store.audit, "live_tool", base_run.run.thread_id, details)
+    return apart(HelperScope(replay), audit)

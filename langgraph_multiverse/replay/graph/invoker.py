@@ -30,7 +30,7 @@ from langgraph_multiverse.replay import error_messages
 from langgraph_multiverse.replay.calls.memory_store import OverlayStore
 from langgraph_multiverse.replay.calls.responder import Responder
 from langgraph_multiverse.replay.graph import durability
-from langgraph_multiverse.replay.graph.context import context_for
+from langgraph_multiverse.replay.graph.context import context_for, failed_for_lack_of_context
 from langgraph_multiverse.replay.graph.node_cache import ReplayedCache
 from langgraph_multiverse.replay.graph.recorder import ReplayRecorder
 from langgraph_multiverse.replay.graph.savers import Redirected, Scratch
@@ -152,7 +152,7 @@ class Invoker:
         """What the graph raises is an outcome, which the tree then holds."""
         replay, target, recorder, run_id = self.replay, self._target, self._recorder, uuid7()
         context, config = (yield from self._context(turn)), self._config(turn, run_id)
-        recorder.handler, recorder.had_context = _HANDLER, context is not None
+        recorder.attach(_HANDLER, has_context=context is not None)
         callbacks = turn.config.get("callbacks") or self._graph.config.get("callbacks")
         recorder.start_turn(
             # As the user spelled it, so that its hash, and a verifier's `inputs`, are the same in every run.
@@ -178,7 +178,7 @@ class Invoker:
             self.error = error if isinstance(error, Exception) else None
             if replay.ending is None and recorder.turn not in replay.tree.turns[-1].ends:
                 raise  # The graph refused to start, which is no outcome of the run.
-            if context is None and "'NoneType'" in str(error) and _needs_context(replay.base_run.tree):
+            if context is None and failed_for_lack_of_context(error, replay.base_run.tree):
                 replay.end(UsageError(error_messages.lacks_context(error)))
         finally:
             under_way.forget(recorder)
@@ -247,11 +247,6 @@ def _edition_of(turn: TurnInput, base: RunTree) -> int:
         return turn.recorded.starts[turn.position].edition
     starts = (start for each in reversed(base.turns) for start in reversed(each.starts) if start.kind != "edit")
     return next((start.edition for start in starts), LATEST_EDITION)
-
-
-def _needs_context(tree: RunTree) -> bool:
-    had_one = any(turn.start.had_context for turn in tree.turns)
-    return had_one and not any(turn.end and "'NoneType'" in str(turn.end.error) for turn in tree.turns)
 
 
 def _with_handler(callbacks: Any) -> Any:

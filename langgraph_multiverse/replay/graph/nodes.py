@@ -47,7 +47,14 @@ class NodeScope(GuardedScope):
     """
 
     running: StepReplay
-    has_returned = False
+    _has_returned = False
+
+    def run(self, work: Callable[[], Work[Any]]) -> Work[Any]:
+        """Do the node's work in this scope. What it leaves running stays in the scope afterwards."""
+        try:
+            return (yield from within(self, work))
+        finally:
+            self._has_returned = True
 
     def decide(self, action: Action) -> None:
         running = self.running
@@ -55,12 +62,12 @@ class NodeScope(GuardedScope):
         if why and not running.stopped_before and running.may_go_live:
             running.leave_record()
             return
-        if not self.has_returned:
-            running.stopped_before = running.stopped_before or str(action)
+        if not self._has_returned:
+            running.note_stop(action)
         elif why:
             _block(running, str(action), why)
         else:
-            self.replay.notes.served_nodes.append("/".join(running.step.path))
+            self.replay.notes.note_served_node(running.step)
         raise NodeStopped
 
 
@@ -96,11 +103,7 @@ def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) 
 def _run(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
     if not running.replay.plan.isolated:
         return (yield from body(state))
-    scope = NodeScope(running.replay, running)
-    try:
-        return (yield from within(scope, partial(_run_body, running, state, body)))
-    finally:
-        scope.has_returned = True
+    return (yield from NodeScope(running.replay, running).run(partial(_run_body, running, state, body)))
 
 
 def _run_in_sandbox(
@@ -149,7 +152,7 @@ def _run_body(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]])
 def _serve_whole(running: StepReplay) -> Any:
     assert running.recorded is not None and running.recorded.end is not None
     end = running.recorded.end
-    running.replay.notes.served_nodes.append("/".join(running.step.path))
+    running.replay.notes.note_served_node(running.step)
     running.repeat(running.recorded, "", "")
     if end.error:
         raise rebuild(end.error)
@@ -207,15 +210,13 @@ def _block(running: StepReplay, action: str, why: str) -> None:
 def _patched_input(running: StepReplay, state: Any) -> Any:
     """A `Send` hands its node a payload instead of the state, so a patch has to reach that too."""
     replay, start = running.replay, running.step.start
-    changes = dict(replay.state_patches.made.get((start.ns, start.superstep), {}))
+    changes = replay.state_patches.made.get((start.ns, start.superstep), {})
+    in_payload: dict[str, Any] = {}
     if start.payload_hash and isinstance(state, Mapping):
         in_payload = {name: value for name, value in changes.items() if name in state}
         others = {
             name: value for name, value in state.items() if name not in replay.state_patches.fields.get(start.ns, ())
         }
         in_payload |= edit_state(replay.bindings, replay.location(running.step, "start"), others, {})
-        if in_payload:
-            state, changes, running.payload_patched = {**state, **in_payload}, changes | in_payload, True
-            running.leave_record()
-    running.frame.patch = running.step.patch = changes or None
-    return state
+    running.note_patch(changes | in_payload, in_payload=bool(in_payload))
+    return {**state, **in_payload} if in_payload else state

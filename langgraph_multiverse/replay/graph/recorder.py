@@ -7,6 +7,7 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage
 
 from langgraph_multiverse.capture.frames import CallFrame, Frame, StepFrame
+from langgraph_multiverse.capture.handler import RecordingHandler
 from langgraph_multiverse.capture.recorder import Recorder
 from langgraph_multiverse.interventions.responses import CallDetails, edit_arguments
 from langgraph_multiverse.journal.entries import CallEntry, Draw, Ending, Entry, StepEnd, StepStart, TurnEnd, TurnStart
@@ -48,6 +49,10 @@ class ReplayRecorder(Recorder):
         self._passed = 0.0
         """In an import, the latest time of the source's that it has reached."""
         self.awaited = replay.base_run.was_awaited
+
+    def attach(self, handler: RecordingHandler, *, has_context: bool) -> None:
+        """Name the handler whose events this turn takes, and say whether its graph is given a runtime context."""
+        self.handler, self.had_context = handler, has_context
 
     def emit(self, entry: Entry) -> None:
         with self.lock:
@@ -169,7 +174,7 @@ class ReplayRecorder(Recorder):
             if frame.run_id in running.intercepted:
                 frame.source = "recorded"  # Its arguments were refused, so no responder was asked and nothing ran.
             elif error is None or isinstance(error, Exception):
-                self.replay.notes.escaped.append(frame.name)
+                self.replay.notes.note_escape(frame.name)
         super().end_call(frame, response, error)
 
     def _observe(self, served: CallEntry) -> None:

@@ -31,16 +31,16 @@ def end_as_recorded(running: StepReplay) -> Work[None]:
     if failed := next((step for step in beside if step.status == "failed" and _was_fatal(step)), None):
         yield from _wait(running, lambda: failed.address in replay.invocation.failing)
         if failed.address in replay.invocation.failing:
-            _cut_off(running)
+            running.cut_off()
             # Unlike an error, this frees the worker without cancelling the steps that wait for one.
             raise GraphInterrupt
     elif recorded and _timed_out(recorded):
-        _cut_off(running)
+        running.cut_off()
         yield from _wait_for(running, beside, "completed", "failed")
         end = recorded.turn.ends[recorded.start.turn]
         raise rebuild(end.error if end.error and end.error[0] == _TIMEOUT[0] else _TIMEOUT)
     elif recorded and (replay.plan.strict or running.is_kept or recorded.turn is not replay.base_run.tree.turns[-1]):
-        _cut_off(running)
+        running.cut_off()
         yield from _wait_for(running, beside, "completed", "failed")
         replay.invocation.cut_off()
         raise GraphInterrupt
@@ -49,7 +49,7 @@ def end_as_recorded(running: StepReplay) -> Work[None]:
 def let_siblings_finish(running: StepReplay) -> Work[None]:
     """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
     if running.recorded and running.recorded.status == "failed":
-        running.replay.invocation.failing.add(running.step.address)
+        running.replay.invocation.note_failing(running.step.address)
         if not _was_retried(running.recorded):
             yield from _wait_for(running, _alongside(running.recorded), "completed")
 
@@ -68,12 +68,6 @@ def went_on_by_chance(recorded: TreeStep) -> bool:
     earlier = [*attempts[: attempts.index(recorded)], *recorded.leftovers]
     failed = [step for step in earlier if step.start.turn != recorded.start.turn and step.status != "interrupted"]
     return any(_siblings(inner) for step in failed for inner in list(step.walk())[1:])
-
-
-def _cut_off(running: StepReplay) -> None:
-    running.frame.is_cut_off = True
-    if running.recorded:
-        running.repeat(running.recorded, "", "")
 
 
 def _wait_for(running: StepReplay, recorded: list[TreeStep], *statuses: str) -> Work[None]:

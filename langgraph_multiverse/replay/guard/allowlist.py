@@ -15,7 +15,7 @@ from typing import Any
 from langgraph_multiverse.compat import drivers
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.replay.guard import duckdb, grpc, network, postgres, sqlite
-from langgraph_multiverse.replay.guard.gates import within
+from langgraph_multiverse.replay.guard.gates import call_in
 from langgraph_multiverse.replay.guard.resources import (
     Endpoint,
     Lookup,
@@ -43,7 +43,7 @@ class Allowlist:
     def __init__(self, allowed: Iterable[object]) -> None:
         # Kept, since a database in memory is known by its connection's id.
         self._allowed = [allowed] if isinstance(allowed, str | os.PathLike) else list(allowed)
-        self._resources: set[Resource] = within(None, lambda: {r for each in self._allowed for r in _named(each)})
+        self._resources: set[Resource] = call_in(None, lambda: {r for each in self._allowed for r in _named(each)})
         self._endpoints = [each for each in self._resources if isinstance(each, Endpoint)]
 
     def permits(self, action: Action) -> bool:
@@ -70,7 +70,7 @@ class Allowlist:
         for each in self._endpoints:
             if each.host != "localhost" and not each.host.startswith(("/", "\0")):
                 with suppress(OSError, UnicodeError):
-                    answers = within(None, socket.getaddrinfo, each.host, None)
+                    answers = call_in(None, socket.getaddrinfo, each.host, None)
                     found += [Endpoint(host_name(answer[4][0]), each.port, each.database) for answer in answers]
         return found
 

@@ -41,13 +41,13 @@ def ask(describe: Describe, /, *args: Any, **kwargs: Any) -> bool:
     scope = SCOPE.get()
     if scope is None or passes():
         return True
-    action = within(None, describe, *args, **kwargs)
+    action = call_in(None, describe, *args, **kwargs)
     if action is not None:
-        within(None, scope.outbound, action._replace(by_handler=in_handler(sys._getframe(1))))
+        call_in(None, scope.outbound, action._replace(by_handler=in_handler(sys._getframe(1))))
     return action is not None
 
 
-def within(scope: GuardScope | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def call_in(scope: GuardScope | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     token = SCOPE.set(scope)
     try:
         return function(*args, **kwargs)
@@ -65,7 +65,7 @@ def gate(describe: Describe | None) -> Wrapper:
         def gated(*args: Any, **kwargs: Any) -> Any:
             if current() is None or (describe and not ask(describe, *args, **kwargs)):
                 return original(*args, **kwargs)
-            return within(None, original, *args, **kwargs)
+            return call_in(None, original, *args, **kwargs)
 
         @wraps(original)
         async def agated(*args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from langgraph_multiverse.compat.stack import called_by_library, library_locals, runs_within
-from langgraph_multiverse.replay.guard.gates import within
+from langgraph_multiverse.replay.guard.gates import call_in
 from langgraph_multiverse.replay.guard.resources import file_at
 from langgraph_multiverse.replay.guard.scope import is_isolated
 
@@ -38,7 +38,7 @@ def note_temporary(name: str | bytes) -> None:
     if not is_isolated():
         return
     path = file_at(name)
-    if path.parent == file_at(within(None, tempfile.gettempdir)) or _deletes_itself():
+    if path.parent == file_at(call_in(None, tempfile.gettempdir)) or _deletes_itself():
         if len(_temporary) >= _next_sweep:
             _temporary.difference_update([old for old in _swept if not os.path.lexists(old)])
             _swept[:] = _temporary

@@ -7,14 +7,14 @@ from functools import partial, wraps
 from typing import Any
 
 from langgraph_multiverse.compat.stack import is_user_code
-from langgraph_multiverse.replay.guard.gates import Function, Patches, gate, methods, passes, within
+from langgraph_multiverse.replay.guard.gates import Function, Patches, call_in, gate, methods, passes
 from langgraph_multiverse.replay.guard.processes import any_subprocess
 from langgraph_multiverse.replay.guard.scope import SCOPE, Stopped
 
 
 def _carrying(function: Function) -> Function:
     scope = SCOPE.get()
-    return function if scope is None or passes() else partial(within, scope, function)
+    return function if scope is None or passes() else partial(call_in, scope, function)
 
 
 def _run_quietly(run: Function) -> None:
@@ -35,7 +35,7 @@ def _carry_submitted(submit: Function) -> Function:
     @wraps(submit)
     def carried(executor: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         # The pool may start a worker here, which outlives this piece of work.
-        return within(None, submit, executor, _carrying(function), *args, **kwargs)
+        return call_in(None, submit, executor, _carrying(function), *args, **kwargs)
 
     return carried
 
@@ -46,7 +46,7 @@ def _carry_started(start: Function) -> Function:
         # A library's daemon thread serves the whole process, whichever run happened to start it.
         if SCOPE.get() is not None and (not thread.daemon or is_user_code(sys._getframe(1))):
             thread.run = _carrying(partial(_run_quietly, thread.run))  # type: ignore[method-assign]
-        within(None, start, thread)
+        call_in(None, start, thread)
 
     return carried
 
@@ -70,7 +70,7 @@ def _carry_queued(execute: Function) -> Function:
 
     @wraps(execute)
     def carried(connection: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return execute(connection, partial(within, None, _carrying(function)), *args, **kwargs)
+        return execute(connection, partial(call_in, None, _carrying(function)), *args, **kwargs)
 
     return carried
 

@@ -33,7 +33,7 @@ def _checked(body: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(body)
     def checked(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if scope := guarded_scope():
-            scope.replay.notes.escaped.append("a model call")
+            scope.replay.notes.note_escape("a model call")
             scope.replay.diverge(error_messages.unanswered_model(type(model).__name__))
         return body(model, *args, **kwargs)
 

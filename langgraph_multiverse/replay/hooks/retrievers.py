@@ -19,7 +19,8 @@ from langgraph_multiverse.sync_async import Work, twin
 
 
 def call_retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = None, **options: Any) -> Work[Any]:
-    run_id, has_options = options.setdefault("run_id", uuid4()), len(options) > 1
+    run_id = options["run_id"] = options.get("run_id") or uuid4()
+    has_options = len(options) > 1
 
     def answer(run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         kwargs |= {"run_manager": run_manager} if run_manager else {}

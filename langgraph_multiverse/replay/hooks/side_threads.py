@@ -4,7 +4,7 @@ A replay must not write to either, and must find that thread as the base run fou
 """
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -28,8 +28,12 @@ class SideSaver(InMemorySaver):
         super().__init__(serde=real.serde)
         self.real = real
         self.moment = 0.0
-        self.specs: Any = None
+        self.specs: Mapping[str, Any] = {}
         self.seeded: set[str] = set()
+
+    def read_as_of(self, moment: float, specs: Mapping[str, Any]) -> None:
+        """Set the time, and the graph's channels, with which the next thread is copied from the real saver."""
+        self.moment, self.specs = moment, specs
 
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> "SideSaver":
         return self
@@ -67,11 +71,9 @@ def _side_saver(running: StepReplay, graph: Any, real: BaseCheckpointSaver[Any])
     replay = running.replay
     original = replay.base_run.with_bases()[-1].tree
     step = original.by_address.get(running.step.address)
-    with replay.lock:
-        saver = replay.stand_ins.setdefault(id(graph.checkpointer), SideSaver(real))
+    saver = replay.stand_in_for(graph.checkpointer, lambda: SideSaver(real))
     assert isinstance(saver, SideSaver)
-    saver.moment = (step or replay.invocation.recorded or original.turns[-1]).start.time
-    saver.specs = graph.channels
+    saver.read_as_of((step or replay.invocation.recorded or original.turns[-1]).start.time, graph.channels)
     return saver
 
 

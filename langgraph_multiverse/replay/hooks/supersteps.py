@@ -60,11 +60,9 @@ def _pauses_here(replay: ReplayState, layer: int) -> bool:
 
 
 def _patch_state(replay: ReplayState, loop: Loop, outer: TreeStep | None, scope_name: str) -> None:
-    patches, key = replay.state_patches, (loop.namespace, loop.superstep)
-    types = patches.fields[loop.namespace] = state_types(
-        loop.channels, None if outer else replay.base_run.history.schema
-    )
-    changes = patches.made.get(key)
+    patches, types = replay.state_patches, state_types(loop.channels, None if outer else replay.base_run.history.schema)
+    patches.note_fields(loop.namespace, types)
+    changes = patches.made.get((loop.namespace, loop.superstep))
     if changes is None:
         changes, state = {}, graph_values(loop.channels, list(types))
         for indices, node in sorted(loop.tasks):
@@ -75,7 +73,7 @@ def _patch_state(replay: ReplayState, loop: Loop, outer: TreeStep | None, scope_
             location = Location("start", address, path, turn, diverged=replay.diverged)
             changes |= edit_state(replay.bindings, location, state | changes, types)
     if changes:
-        patches.made[key] = changes
+        patches.note_changes(loop.namespace, loop.superstep, changes)
         if replay.new_bindings:
             replay.leave_record()
         loop.set_channels(changes)

@@ -52,7 +52,7 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
     visible = visible_arguments(tool, given)
     location, hint = running.position("tool", tool.name, owner.label, visible)
     options["run_id"] = options.get("run_id") or uuid7()
-    running.intercepted.add(options["run_id"])
+    running.intercept(options["run_id"])
     arguments = edit_arguments(running.replay.bindings, location, CallDetails(tool.name, call_id, visible))
     if arguments is not visible:
         tool_input = (

@@ -60,6 +60,9 @@ class Invocation:
         """It ends here, because the recorded turn did."""
         self.is_cut_off = self.recorded is not None and self.recorded.status == "stopped"
 
+    def note_failing(self, address: str) -> None:
+        self.failing.add(address)
+
     def enter(self, loop: Loop, *, is_top: bool) -> None:
         self.loops[loop.namespace] = loop
         if is_top:

@@ -13,7 +13,7 @@ from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.entries import Entry
 from langgraph_multiverse.journal.message_ids import IdAssigner
-from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep
+from langgraph_multiverse.journal.tree import RunTree, TreeCall, TreeStep, Turn
 from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Run, Trust
 from langgraph_multiverse.replay.guard.scope import Stopped
@@ -83,6 +83,18 @@ class ReplayState:
         """The top-level graph, as its latest invocation left it."""
         return self.invocation.top
 
+    @property
+    def latest_turn(self) -> Turn | None:
+        """The last turn of its own record, once it has one."""
+        return self.tree.turns[-1] if self.tree.turns else None
+
+    def stand_in_for(self, real: object, make: Callable[[], object]) -> object:
+        """What takes the place of a real memory store or checkpointer. The first to ask has it made."""
+        with self.lock:
+            if id(real) not in self.stand_ins:
+                self.stand_ins[id(real)] = make()
+            return self.stand_ins[id(real)]
+
     def begin(self, invocation: Invocation) -> None:
         self.invocation = invocation
 
@@ -131,11 +143,11 @@ class ReplayState:
         self.end(ending)
         raise Halt
 
-    def block(self, name: str, message: str) -> NoReturn:
-        self.notes.block(name)
-        if advice_of(message).code == "outside_sandbox":
-            self.notes.note_undecided(message)
-        self.halt(BlockedCallError(message))
+    def block(self, name: str, message: str, *, place: str | None = None) -> NoReturn:
+        """Halt with a `BlockedCallError` for a tool or node. `place` is where a typed answer could take its part."""
+        with self.lock:  # Of calls that are blocked side by side, the error and the place must be of one.
+            self.notes.note_block(name, place if self.ending is None else None)
+            self.halt(BlockedCallError(message))
 
     def diverge(self, message: str) -> NoReturn:
         self.halt(DivergenceError(message))

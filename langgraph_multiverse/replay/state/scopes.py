@@ -58,7 +58,9 @@ class SandboxScope(GuardedScope):
 
     def decide(self, action: Action) -> None:
         if not self._allowlist.permits(action):
-            self.replay.block(self._name, error_messages.left_sandbox(self._where(), self._name, str(action)))
+            message = error_messages.left_sandbox(self._where(), self._name, str(action))
+            self.replay.notes.note_undecided(message)
+            self.replay.block(self._name, message)
 
 
 class HelperScope:

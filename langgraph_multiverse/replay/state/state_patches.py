@@ -15,3 +15,9 @@ class StatePatches:
         """By namespace and superstep, the new value of each field."""
         self.fields: dict[str, Mapping[str, Any]] = {}
         """By namespace, the types of that graph's state."""
+
+    def note_fields(self, namespace: str, types: Mapping[str, Any]) -> None:
+        self.fields[namespace] = types
+
+    def note_changes(self, namespace: str, superstep: int, changes: dict[str, Any]) -> None:
+        self.made[namespace, superstep] = changes

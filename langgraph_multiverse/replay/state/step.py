@@ -19,7 +19,7 @@ from langgraph_multiverse.journal.entries import CallEntry
 from langgraph_multiverse.journal.failures import rebuild
 from langgraph_multiverse.journal.merkle import exact_response
 from langgraph_multiverse.journal.tree import Scope, TreeCall, TreeStep
-from langgraph_multiverse.replay.guard.scope import Stopped
+from langgraph_multiverse.replay.guard.scope import Action, Stopped
 from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.sync_async import Work, sleep
 from langgraph_multiverse.values.hashing import request_digest
@@ -74,6 +74,27 @@ class StepReplay:
         """Whether the policy lets the node's own code reach outside."""
         path = self.step.path
         return any(name in self.replay.policy.live_nodes for name in (*path, "/".join(path)))
+
+    def note_stop(self, action: Action) -> None:
+        """Note that the guard has stopped the node's own code. The first action that it stopped stands."""
+        self.stopped_before = self.stopped_before or str(action)
+
+    def intercept(self, run_id: UUID) -> None:
+        """Note that a hook has taken over the tool call with this run id."""
+        self.intercepted.add(run_id)
+
+    def note_patch(self, changes: dict[str, Any], *, in_payload: bool) -> None:
+        """Put on record the fields that interventions changed before this step, in the state or in its `Send`."""
+        self.frame.patch = self.step.patch = changes or None
+        if in_payload:
+            self.payload_patched = True
+            self.leave_record()
+
+    def cut_off(self) -> None:
+        """End the step where the base run's was ended from outside, with the calls that that one had made."""
+        self.frame.is_cut_off = True
+        if self.recorded:
+            self.repeat(self.recorded, "", "")
 
     def wait_to_end(self) -> Work[None]:
         """Until what ended before this step in the record has ended."""

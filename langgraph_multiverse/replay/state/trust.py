@@ -11,6 +11,7 @@ from langgraph_multiverse.errors import LimitError
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.history.diff import final_state, live_calls
 from langgraph_multiverse.interventions.bound import BoundIntervention
+from langgraph_multiverse.journal.tree import TreeStep
 from langgraph_multiverse.providers.prices import usage_of
 from langgraph_multiverse.records.run import Cost, Run, Trust
 from langgraph_multiverse.values.hashing import digest
@@ -32,8 +33,27 @@ class TrustNotes:
     changed_answers: set[str] = field(default_factory=set)
     """The hashes of the questions that got another answer than in the record."""
 
-    def block(self, name: str) -> None:
+    def note_block(self, name: str, place: str | None = None) -> None:
+        """Note a tool or node that was refused, and the `place` at which a person could answer for it."""
         self.blocked = self.blocked or name
+        self.blocked_call = self.blocked_call or place
+
+    def note_escape(self, what: str) -> None:
+        """Note a call that went round the responders."""
+        self.escaped.append(what)
+
+    def note_served_node(self, step: TreeStep) -> None:
+        """Note a node whose recorded output stood in for its code."""
+        self.served_nodes.append("/".join(step.path))
+
+    def note_changed_answer(self, question_hash: str) -> None:
+        self.changed_answers.add(question_hash)
+
+    def note_turn_after_divergence(self, number: int) -> None:
+        self.turns_after_divergence.append(number)
+
+    def note_simulated_turn(self, number: int) -> None:
+        self.simulated_turns.append(number)
 
     def note_live_call(self, error: Exception | None) -> None:
         self.live_error = None if error is None else f"{type(error).__name__}: {error}"

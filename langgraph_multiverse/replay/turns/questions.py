@@ -36,7 +36,7 @@ class GivenAnswer(NamedTuple):
 
 
 def waiting_in(replay: ReplayState) -> list[Question]:
-    own = replay.tree.turns[-1] if replay.tree.turns else None
+    own = replay.latest_turn
     asked: Any = own.open_questions() if own and own.status == "interrupted" else {}
     found = [Question(id, asker, question[1], question[2]) for id, (asker, question) in asked.items()]
     return sorted(found, key=lambda question: question.asker.address)
@@ -71,7 +71,7 @@ def answer(
         if value is not UNANSWERED:
             answers[question.id] = GivenAnswer(value, source)
             if found is None or digest(value) != found.answer_hash:
-                replay.notes.changed_answers.add(question.hash)
+                replay.notes.note_changed_answer(question.hash)
                 replay.leave_record()
     return answers
 

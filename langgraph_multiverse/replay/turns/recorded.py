@@ -8,13 +8,12 @@ from typing import Any
 
 from langgraph.types import Command
 
-from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.dry_run import turn_location
 from langgraph_multiverse.interventions.messages import edit_written
 from langgraph_multiverse.interventions.states import edit_input
 from langgraph_multiverse.journal.edits import edit_hash, edited_values
-from langgraph_multiverse.journal.merkle import Answer, answers_of, exact_input, thaw
+from langgraph_multiverse.journal.merkle import Answer, answers_of, thaw
 from langgraph_multiverse.journal.message_ids import mentions_old_messages, retarget
 from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.replay import error_messages
@@ -26,7 +25,7 @@ from langgraph_multiverse.replay.state.scopes import HelperScope, apart
 from langgraph_multiverse.replay.turns import questions
 from langgraph_multiverse.replay.turns.questions import GivenAnswer
 from langgraph_multiverse.replay.turns.replies import has_same_reply
-from langgraph_multiverse.replay.turns.source import ReadState, TurnSource
+from langgraph_multiverse.replay.turns.source import ReadState, TurnSource, recorded_input
 from langgraph_multiverse.replay.turns.user import user_for
 from langgraph_multiverse.sync_async import Work, blocking, complete
 from langgraph_multiverse.values.hashing import digest
@@ -55,7 +54,7 @@ class RecordedTurns(TurnSource):
             return dataclasses.replace(going_on, last_superstep=last_superstep)
         if found := (yield from self._go_on(replay)):
             return found
-        own, asked = _latest(replay), questions.waiting_in(replay)
+        own, asked = replay.latest_turn, questions.waiting_in(replay)
         while found is None:
             upcoming = self._waiting[0] if self._waiting else None
             if asked and not questions.went_unanswered(asked, upcoming):
@@ -96,7 +95,7 @@ class RecordedTurns(TurnSource):
 
     def _go_on(self, replay: ReplayState) -> Work[TurnInput | None]:
         """Go on with `None` wherever the base run did: past a breakpoint, after a failure or an edit."""
-        own, turn, position = _latest(replay), replay.invocation.recorded, replay.invocation.input.position
+        own, turn, position = replay.latest_turn, replay.invocation.recorded, replay.invocation.input.position
         if own is None or turn is None:
             return None
         just_edited = own.start.kind == "edit" and len(own.starts) == 1
@@ -132,16 +131,14 @@ class RecordedTurns(TurnSource):
         self, replay: ReplayState, turn: Turn, read_state: ReadState, answers: Mapping[str, GivenAnswer] | None = None
     ) -> Work[TurnInput | None]:
         """A recorded turn, with the interventions applied. None for the answer to a question that was not asked."""
-        start, fed = turn.start, exact_input(turn.start)
+        start, fed = turn.start, recorded_input(turn)
         if start.answers and not answers and not (fed.update or fed.goto):
             # The replay may stand at a breakpoint, which a resume also passes.
-            if (own := _latest(replay)) is None or own.status != "interrupted":
+            if (own := replay.latest_turn) is None or own.status != "interrupted":
                 return None
             fed = None
-        if isinstance(fed, dict) and "$plain" in fed:
-            raise UsageError(f"The input of turn {turn.number} could not be stored, so it cannot be fed again.")
         if replay.diverged:
-            replay.notes.turns_after_divergence.append(turn.number)
+            replay.notes.note_turn_after_divergence(turn.number)
         if start.kind == "edit":
             return self._input((yield from _edit(replay, turn, fed, read_state)), turn)
         fed = replay.id_assigner.assign((yield from _fitted(replay, turn, fed, read_state)))
@@ -153,10 +150,6 @@ class RecordedTurns(TurnSource):
             if fed is not None and digest(replay.id_assigner.as_written(fed)) != start.input_hash:
                 replay.leave_record()
         return _resuming(self._input(fed, turn), answers) if answers else self._input(fed, turn)
-
-
-def _latest(replay: ReplayState) -> Turn | None:
-    return replay.tree.turns[-1] if replay.tree.turns else None
 
 
 def _location(replay: ReplayState, turn: Turn) -> Location:

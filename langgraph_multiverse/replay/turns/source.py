@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from langgraph_multiverse.compat.graphs import START
+from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.messages import edit_written
+from langgraph_multiverse.journal.merkle import exact_input
+from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.replay.state.invocation import TurnInput
 from langgraph_multiverse.replay.state.replay import ReplayState
 from langgraph_multiverse.sync_async import Work
@@ -30,6 +33,14 @@ class OneTurn(TurnSource):
     def next_turn(self, replay: ReplayState, read_state: ReadState) -> Work[TurnInput | None]:
         yield from ()
         return self._left.pop()(replay) if self._left else None
+
+
+def recorded_input(turn: Turn, position: int = 0) -> Any:
+    """What one of a recorded turn's invocations was fed. It raises if only its plain form could be stored."""
+    fed = exact_input(turn.starts[position])
+    if isinstance(fed, dict) and "$plain" in fed:
+        raise UsageError(f"The input of turn {turn.number} could not be stored, so it cannot be fed again.")
+    return fed
 
 
 def new_turn(replay: ReplayState, value: Any, **fields: Any) -> TurnInput:

@@ -68,7 +68,7 @@ class SimulatedUser(TurnSource):
             replay.undecide(problem, otherwise=Stop(problem))
             return None
         if earlier := replay.plan.answers.inputs.get(number):
-            replay.notes.simulated_turns.append(number)
+            replay.notes.note_simulated_turn(number)
             return TurnInput(exact_input(earlier.start), thaw(earlier.start.settings))
         try:
             said = yield from self._ask(replay, read_state)
@@ -84,7 +84,7 @@ class SimulatedUser(TurnSource):
             return None
         like = recorded[min(number, len(recorded) - 1)]
         fed = _as_input(said, exact_input(like.start), is_first=like.number == 0)
-        replay.notes.simulated_turns.append(number)
+        replay.notes.note_simulated_turn(number)
         return new_turn(replay, fed, settings=thaw(like.start.settings))
 
 
