@@ -42,7 +42,7 @@ def compare_outcomes(
         chosen = list(islice(turns, max(1, sampler.options.concurrency // 2)))
         jobs = [job for each in chosen for job in ((baseline, each.baseline), (today, each.today))]
         is_hopeless = pairs.total >= FEWEST_PAIRS and undecided > MOST_UNDECIDED * 2 * pairs.total
-        if is_hopeless or not sampler.can_pay(sum(_price(fork) for _, fork in jobs)):
+        if is_hopeless or not sampler.can_pay(sum(_price(fork, scorer) for _, fork in jobs)):
             break
         outcomes = yield from sampler.each(jobs, judge, f"comparing outcomes, {pairs.total} pairs so far")
         undecided += sum(outcome.passed is None for outcome in outcomes)
@@ -90,5 +90,6 @@ def _moved(results: Sequence[RunComparison], direction: int) -> list[RunComparis
     return sorted((each for each in results if 2 * net(each) >= each.today.total), key=net, reverse=True)
 
 
-def _price(fork: Fork) -> int:
-    return sum(call.kind == "model" and call.step >= fork.step for call in fork.run.calls)
+def _price(fork: Fork, scorer: Scorer) -> int:
+    """The live calls that a rollout will probably make: those on record from its step on, and a judge's."""
+    return sum(call.kind == "model" and call.step >= fork.step for call in fork.run.calls) + scorer.verifier.is_judge

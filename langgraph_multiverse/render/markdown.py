@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from langgraph_multiverse.render.digests import shorten
-from langgraph_multiverse.render.formats import count, visible
+from langgraph_multiverse.render.formats import count, money, visible
 from langgraph_multiverse.values.withholding import Withholder
 
 MOST_ROWS = 20
@@ -27,7 +27,8 @@ def backtest_markdown(data: Mapping[str, Any]) -> str:
     ]
     lines += _table("Decisions that change", ("Run", "Step", "Baseline", "Today"), decisions)
     lines += _table("Needs", ("What is in the way",), [(_code(need),) for need in found["needs"]])
-    return "\n".join([*lines, "", f"It took {count(found['cost']['model_calls'], 'live model call')}.", ""])
+    calls, dollars = count(found["cost"]["model_calls"], "live model call"), found["cost"]["dollars"]
+    return "\n".join([*lines, "", f"It took {calls}{f' and {money(dollars)}' if dollars else ''}.", ""])
 
 
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -5,8 +5,9 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import after_model, before_model
 from langchain_core.tools import tool
 
-from langgraph_multiverse import Multiverse, MultiverseSaver, ReplayPolicy, UsageError
+from langgraph_multiverse import Judge, Multiverse, MultiverseSaver, ReplayPolicy, UsageError
 from langgraph_multiverse.analysis.stats.paired import Pairs
+from tests.analysis.test_money import billed
 from tests.support.bookings import Agent, Desk, build_graph, cancelled, customer, status
 from tests.support.models import ScriptedModel, call
 
@@ -93,6 +94,20 @@ def test_without_a_baseline_it_only_finds_the_changed_requests():
     judged, bare = mv.backtest(shop.runs, paid_right), mv.backtest(shop.runs)
     assert (judged.verdict, bare.verdict, shop.model.live_calls) == ("inconclusive", "changed", 0)
     assert "baseline=" in judged.needs[0] and "Round up." in bare.changes[0].summary
+
+
+def test_a_pair_is_begun_only_if_the_budget_also_pays_for_its_judge():
+    shop, judge = Shop(), Judge("It pays 10.", ScriptedModel(lambda request: "VERDICT: PASS"))
+    # A pair takes two rollouts of three calls, and two verdicts.
+    found = shop.today("Be brief.").backtest(shop.runs, judge, shop.baseline, budget=8 + 7, concurrency=1)
+    assert (found.cost.model_calls, found.undecided, "budget" in found.needs[0]) == (8, 0, True)
+
+
+def test_the_report_for_a_pull_request_shows_dollars():
+    shop = Shop(runs=1)
+    shop.model.script = lambda request: billed()
+    found = shop.today("Be brief.").backtest(shop.runs, paid_right, shop.baseline, budget=6, concurrency=1)
+    assert "It took 2 live model calls and $0.042." in found.to_markdown()
 
 
 def test_without_stubs_it_says_so_early():
