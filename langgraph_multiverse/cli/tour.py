@@ -17,7 +17,7 @@ from langgraph_multiverse.cli.views.wording import command_line, toned
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Cost, Run
-from langgraph_multiverse.render.formats import count
+from langgraph_multiverse.render.formats import count, money
 from langgraph_multiverse.saver import MultiverseSaver
 
 GRAPH, VERIFIER = f"{demo.__name__}:graph", f"{demo.__name__}:verifier"
@@ -129,6 +129,7 @@ class Tour:
         terminal.facts(
             [
                 ("live model calls", f"{self.cost.model_calls:,}"),
+                ("at list prices", money(self.cost.dollars) if self.cost.dollars else None),
                 (
                     "real refunds",
                     f"{refunds['recording']} while recording, {refunds['afterwards']} in the replay and {rollouts}",

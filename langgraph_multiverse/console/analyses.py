@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 from starlette.responses import Response
 
 from langgraph_multiverse.console.jobs import Job
-from langgraph_multiverse.console.web import page, piece, url
+from langgraph_multiverse.console.web import Dollars, page, piece, url
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.branch import Branch
@@ -59,6 +59,7 @@ class AnalysisForm(AnalysisRequest):
     """The subject, with what the user has typed."""
 
     budget: NonNegativeInt
+    dollars: Dollars = None
     sentence: str = ""
     guard: str = ""
     over: Literal["steps", "inputs"] = "steps"
@@ -105,7 +106,9 @@ def preflight(workspace: Workspace, **fields: Any) -> Response:
 def analyse(workspace: Workspace, **fields: Any) -> dict[str, Any]:
     asked = AnalysisForm.model_validate(fields)
     mv, run = workspace.multiverse, workspace.run(asked.id)
-    job = Job(_task(asked).doing, run.thread_id, budget=asked.budget, key=asked.model_dump_json(exclude={"budget"}))
+    job = Job(
+        _task(asked).doing, run.thread_id, budget=asked.budget, key=asked.model_dump_json(exclude={"budget", "dollars"})
+    )
     sentence = workspace.restored(run, asked.sentence).strip()
     verifier, options = workspace.required_verifier(sentence), _options(workspace, asked)
     subject: Run | FailureGroup | dict[str, Any] = _group(workspace, asked) or run
@@ -151,7 +154,7 @@ def _branch(workspace: Workspace, subject: AnalysisRequest) -> Branch:
 
 
 def _options(workspace: Workspace, asked: AnalysisForm) -> dict[str, Any]:
-    options = workspace.options_within(asked.budget)
+    options = workspace.options_within(asked.budget, asked.dollars)
     if asked.task == "repair":
         guards = [workspace.run(name.strip()) for name in asked.guard.split(",") if name.strip()]
         options.update(proposer=workspace.proposer, guard=guards, step=asked.step)

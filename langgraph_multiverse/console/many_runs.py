@@ -8,8 +8,8 @@ from starlette.responses import Response
 from langgraph_multiverse import listing
 from langgraph_multiverse.console.jobs import Job
 from langgraph_multiverse.console.run_list import Filters
+from langgraph_multiverse.console.web import Dollars, url
 from langgraph_multiverse.console.web import page as draw
-from langgraph_multiverse.console.web import url
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.history.finding import find
@@ -25,15 +25,18 @@ def triage_form(workspace: Workspace, **fields: str) -> Response:
     return draw(workspace, "triage.html", filters=filters, total=total, budget=budget)
 
 
-def triage(workspace: Workspace, filters: Filters, budget: NonNegativeInt, sentence: str = "") -> dict[str, Any]:
+def triage(
+    workspace: Workspace, filters: Filters, budget: NonNegativeInt, dollars: Dollars = None, sentence: str = ""
+) -> dict[str, Any]:
     mv, sentence = workspace.multiverse, sentence.strip()
     job = Job("Triage", "", budget=budget, key=("triage", filters.model_dump_json(), sentence))
     verifier, query = workspace.required_verifier(sentence) if sentence else workspace.verifier, filters.query
+    options = workspace.options_within(budget, dollars)
 
     def work() -> str:
         if not (runs := [run.thread_id for run in find(mv.history, query)]):
             raise UsageError("No run matches these filters.")
-        found = mv.triage(runs, verifier, **workspace.options_within(budget), progress=job.report)
+        found = mv.triage(runs, verifier, **options, progress=job.report)
         workspace.triages[found.id], workspace.sentences[found.id] = found, sentence
         return url("groups", id=found.id)
 

@@ -4,11 +4,11 @@ import json
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlencode
 
 from jinja2 import Environment
-from pydantic import BaseModel, ValidationError, validate_call
+from pydantic import BaseModel, BeforeValidator, NonNegativeFloat, ValidationError, validate_call
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
@@ -21,6 +21,9 @@ from langgraph_multiverse.records.base import explain
 from langgraph_multiverse.render.pages import environment
 
 logger = logging.getLogger("langgraph_multiverse")
+
+Dollars = Annotated[NonNegativeFloat | None, BeforeValidator(lambda typed: None if typed == "" else typed)]
+"""A form's limit on dollars, which may be left empty."""
 
 LARGEST_BODY = 8 << 20
 _TROUBLES: tuple[tuple[type[Exception], int, str], ...] = (

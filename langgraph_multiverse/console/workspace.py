@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from langgraph_multiverse.analysis.options import checked, default_calls
+from langgraph_multiverse.analysis.rollouts.budget import DEFAULT_DOLLARS, CappedBudget
 from langgraph_multiverse.analysis.rollouts.fingerprint import fingerprint
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.console.findings import Findings
@@ -18,6 +19,7 @@ from langgraph_multiverse.history.verdicts import put_score, score_of
 from langgraph_multiverse.listing import PAGE, ListedRun, RunPage, list_runs, summary, withheld_label
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.reader import Reader
+from langgraph_multiverse.records.analysis import Budget
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.diff import Diff
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -119,28 +121,26 @@ class Workspace:
         return withheld_diff(self.reader.diff(a, b), read_runs(self.withholder(a).copy(), b))
 
     def shown_state(self, run: Run, index: int, after: bool) -> Any:
-        return self.withholder(run).rewritten(self.state(self.run(run.thread_id), index, after))
-
-    def step(self, run: Run, index: int) -> Step:
-        if not 0 <= index < len(run.steps):
-            raise NotFoundError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {index}.")
-        return run.steps[index]
-
-    def state(self, run: Run, index: int, after: bool) -> Any:
-        """As plain data with the notes of replies; or, where no checkpoint holds it, the error that says so."""
+        """The state around a step, as plain data with stand-ins; or, where no checkpoint holds it, the error."""
+        run, withholder = self.run(run.thread_id), self.withholder(run)
         step = self.step(run, index)
         # Mostly the state after a step is that before the next, and stepping need read only one.
         for following in run.steps[index + 1 : index + 2] if after and step.status == "completed" else ():
             is_top_level = step.enclosing is None and following.enclosing is None
             if is_top_level and following.kind == "node" and following.layer != step.layer:
-                return self._state(run, index + 1, False)
-        return self._state(run, index, after)
+                return self._state(run, withholder, index + 1, False)
+        return self._state(run, withholder, index, after)
 
-    def _read_state(self, run: Run, index: int, after: bool) -> Any:
+    def _read_state(self, run: Run, withholder: Withholder, index: int, after: bool) -> Any:
         try:
-            return noted(self.reader.state(run, index, after=after))
+            return withholder.rewritten(noted(self.reader.state(run, index, after=after)))
         except NotRecordedError as error:
             return error.with_traceback(None)
+
+    def step(self, run: Run, index: int) -> Step:
+        if not 0 <= index < len(run.steps):
+            raise NotFoundError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {index}.")
+        return run.steps[index]
 
     def page(self, query: Query, number: int) -> RunPage:
         deadline = time.monotonic() + LIST_SECONDS
@@ -203,10 +203,18 @@ class Workspace:
         assistant = self.multiverse.engine.assistant if self.can_run else None
         return Verifier(verifier, self.settings.reference_outputs, self.settings.threshold, assistant=assistant)
 
-    def options_within(self, calls: int) -> dict[str, Any]:
-        """The console's options for a job, which reports its own progress and has this many live calls."""
-        kept = {name: value for name, value in self.options.items() if name != "progress"}
-        return {**kept, "budget": self.settings.budget.model_copy(update={"calls": calls})}
+    @property
+    def default_dollars(self) -> float | None:
+        """The most that a job spends if its form names no dollars. A console that was given a budget has only that."""
+        given = self.settings.budget
+        return DEFAULT_DOLLARS if (given.calls, given.tokens, given.dollars) == (None,) * 3 else given.dollars
+
+    def options_within(self, calls: int, dollars: float | None) -> dict[str, Any]:
+        """The console's options for a job, which reports its own progress and has the budget of its form."""
+        given, kept = self.settings.budget, {name: value for name, value in self.options.items() if name != "progress"}
+        dollars = given.dollars if dollars is None else dollars
+        kind = CappedBudget if dollars is None and self.default_dollars else Budget
+        return {**kept, "budget": kind(calls=calls, tokens=given.tokens, seconds=given.seconds, dollars=dollars)}
 
     def policy(self, branch: Branch | None = None) -> ReplayPolicy:
         """The policy that a replay started here runs under."""

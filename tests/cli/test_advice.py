@@ -17,6 +17,14 @@ FLAGS = {flag for command in typer.main.get_command(app).commands.values() for p
 CHEAPER = json.dumps({"kind": "tool_result_substitution", "tool": "get_order", "value": "paid $7"})
 
 
+def test_a_command_that_the_console_names_has_the_flag():
+    commands = typer.main.get_command(app).commands
+    named = [pair for row in WAYS_OUT.values() for pair in re.findall(r"multiverse (\w+) (--[\w-]+)", row.console)]
+    assert (
+        named and [(name, flag) for name, flag in named if all(flag not in p.opts for p in commands[name].params)] == []
+    )
+
+
 def texts(node):
     """The strings in some code, but for docstrings. `x` stands for what an f-string fills in."""
     if isinstance(node, ast.JoinedStr):

@@ -117,7 +117,7 @@ def test_every_step_of_each_shape_of_graph_is_drawn(serve, name):
         shown = text_of(client.get("/step", params={"id": run.thread_id, "step": step.index}))
         assert all(digest in shown for digest in (step.hash, *(call.response_hash for call in step.calls)))
         with contextlib.suppress(NotRecordedError):
-            assert noted(mv.state(run, step, after=True)) == console.workspace.state(run, step.index, True)
+            assert noted(mv.state(run, step, after=True)) == console.workspace.shown_state(run, step.index, True)
     assert report(mv, run).count('<details class="step"') == len(run.steps)
 
 

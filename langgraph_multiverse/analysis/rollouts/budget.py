@@ -41,6 +41,10 @@ LONG_ANSWER = 4_096
 """In tokens. The default cap sets this aside, since a whole output limit can cost more than the cap itself."""
 
 
+class CappedBudget(Budget):
+    """A limit on calls under which the default cap on dollars still holds, for a form that always states its calls."""
+
+
 @dataclass
 class Account:
     """Tokens or dollars: an amount that is known only after a call, so that the call first sets its most aside."""
@@ -89,7 +93,7 @@ class BudgetMeter:
     @classmethod
     def for_given(cls, budget: Budget, default_calls: int | None = None) -> "BudgetMeter":
         """For the caller's budget, which is capped in dollars unless it says how much may be spent."""
-        is_capped = (budget.calls, budget.tokens, budget.dollars) == (None, None, None)
+        is_capped = isinstance(budget, CappedBudget) or (budget.calls, budget.tokens, budget.dollars) == (None,) * 3
         calls = default_calls if budget.calls is None else budget.calls
         return cls(budget.model_copy(update={"calls": calls}), is_capped=is_capped)
 
