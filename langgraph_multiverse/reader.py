@@ -5,12 +5,11 @@ from contextlib import suppress
 from datetime import date, datetime, timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
 from langgraph_multiverse.history.answers import answer
 from langgraph_multiverse.history.branches import (
@@ -36,6 +35,9 @@ from langgraph_multiverse.store import InertSerializer
 from langgraph_multiverse.sync_async import Work, run_sync
 from langgraph_multiverse.values.hashing import plain
 from langgraph_multiverse.values.withholding import Redact, Withholder
+
+if TYPE_CHECKING:
+    from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 
 
 class Reader:
@@ -88,7 +90,7 @@ class Reader:
         return self.history.traced(str(id_or_url)) or (self.run(id_or_url), None)
 
     def score(
-        self, run: RunLike, verifier: VerifierLike, *, reference_outputs: Any = None, policy: PolicyLike = None
+        self, run: RunLike, verifier: "VerifierLike", *, reference_outputs: Any = None, policy: PolicyLike = None
     ) -> float | None:
         """A verifier's score for a stored run: 0 if the run failed, None if it has no outcome.
 
@@ -103,10 +105,12 @@ class Reader:
             return None
         return run_sync(self._score(run, self._verifier(verifier, reference_outputs), as_policy(policy)))
 
-    def _verifier(self, given: VerifierLike, reference_outputs: Any) -> Verifier:
+    def _verifier(self, given: "VerifierLike", reference_outputs: Any) -> "Verifier":
+        from langgraph_multiverse.analysis.verifier import Verifier
+
         return Verifier(given, reference_outputs)
 
-    def _score(self, run: Run, verifier: Verifier, given: ReplayPolicy) -> Work[float]:
+    def _score(self, run: Run, verifier: "Verifier", given: ReplayPolicy) -> Work[float]:
         verifier.require_sandbox(ReplayPolicy())
         return verifier.score(run)
 

@@ -105,6 +105,11 @@ def test_importing_the_facade_loads_no_statistics_command_line_or_web_library():
     assert {"numpy", "scipy", "typer", "starlette", "uvicorn", "psycopg", "dask"}.isdisjoint(loaded)
 
 
+def test_listing_runs_loads_no_graph_runtime():
+    loaded = run_python("import sys, langgraph_multiverse.cli.resolve; print(*sys.modules)").split()
+    assert {"langgraph.pregel", "langgraph_multiverse.replay", "langgraph_multiverse.analysis"}.isdisjoint(loaded)
+
+
 def test_recording_patches_nothing_but_embeddings():
     code = """
 import datetime, random, threading, time, uuid

@@ -10,6 +10,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_multiverse import listing
 from langgraph_multiverse.cli.options import GraphFlags
+from langgraph_multiverse.cli.running import load_quickly
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views.wording import command_line
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError, UsageError
@@ -65,6 +66,7 @@ def open_multiverse(
 
     With `commit`, it is the graph as it was at that git reference.
     """
+    load_quickly("langgraph_multiverse.multiverse")
     from langgraph_multiverse.cli.graphs import NamedGraph
     from langgraph_multiverse.cli.values import stored_model, value_or_object
     from langgraph_multiverse.compat.graphs import copy_graph

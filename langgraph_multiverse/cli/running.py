@@ -19,14 +19,13 @@ from langgraph_multiverse.errors import CorruptionError, MultiverseError, Replay
 from langgraph_multiverse.render.formats import visible
 
 DEBUG_SETTING = "MULTIVERSE_DEBUG"
-_LIBRARY = "langgraph_multiverse.reader"
 
 
 def carry_out(command: Callable[[Terminal], int | None], *, as_json: bool) -> int:
     with _answer_stream(as_json) as stream, _visible_logs():
         terminal = Terminal(stream, as_json=as_json)
         try:
-            _load_library()
+            load_quickly("langgraph_multiverse.reader")
             with terminal.cleanup:
                 code = command(terminal)
             stream.flush()
@@ -42,12 +41,12 @@ def carry_out(command: Callable[[Terminal], int | None], *, as_json: bool) -> in
     return code or exits.DONE
 
 
-def _load_library() -> None:
-    """LangGraph's import makes many objects and no garbage, so they are kept from the collector, also at exit."""
-    if _LIBRARY not in sys.modules:
+def load_quickly(module: str) -> None:
+    """Import a large module. That makes many objects and no garbage, so the collector skips them, also at exit."""
+    if module not in sys.modules:
         gc.disable()
         try:
-            importlib.import_module(_LIBRARY)
+            importlib.import_module(module)
             gc.freeze()
         finally:
             gc.enable()

@@ -9,7 +9,6 @@ from langchain_core.messages import BaseMessage, RemoveMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, copy_checkpoint, empty_checkpoint
 from langgraph.checkpoint.base.id import uuid6
-from langgraph.graph.message import add_messages
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.journal.state import bare, is_field, self_contained_values
@@ -102,6 +101,8 @@ def _delta_writes(saver: Saver, saved: CheckpointTuple, name: str) -> list[Any]:
 
 
 def _change(old: Any, new: Any) -> list[Any]:
+    from langgraph.graph.message import add_messages  # Late: it loads the whole runtime.
+
     if isinstance(old, list) and isinstance(new, list):
         if old and all(isinstance(message, BaseMessage) and message.id for message in (*old, *new)):
             known, kept = {message.id: message for message in old}, {message.id for message in new}
@@ -118,6 +119,8 @@ def _change(old: Any, new: Any) -> list[Any]:
 
 def _changed(value: Any, how: str, what: Any) -> Any:
     if how == "messages":
+        from langgraph.graph.message import add_messages
+
         present = {message.id for message in value or ()}
         return add_messages(value or [], [m for m in what if m.id in present or not isinstance(m, RemoveMessage)])
     if how == "append":

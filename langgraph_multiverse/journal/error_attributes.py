@@ -11,7 +11,6 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-import httpx
 from pydantic import BaseModel
 
 from langgraph_multiverse.values.secret_names import URL_PASSWORD, names_a_secret
@@ -73,6 +72,8 @@ def encode(name: str, value: Any, message: str = "") -> str | None:
 
 
 def restore(error: BaseException, attributes: Mapping[str, str]) -> None:
+    import httpx  # Late: it takes a tenth of a second, and few runs hold an error.
+
     for name, text in _public(attributes).items():
         value = json.loads(text, object_hook=_decode)
         if name == "response" and isinstance(value, dict) and value.keys() == {"status_code", "text"}:
@@ -90,6 +91,8 @@ def _public(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _decode(fields: dict[str, Any]) -> Any:
+    import httpx
+
     match fields:
         case {"$object": dict(inner)}:
             return RecordedObject(**_public(inner))

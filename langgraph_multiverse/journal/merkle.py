@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.messages import ToolMessage
-from langgraph.func import entrypoint
 
 from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.journal import failures
@@ -82,7 +81,11 @@ def exact_input(start: TurnStart) -> Any:
 
 def exact_update(end: StepEnd) -> Any:
     update = restore_tuples(thaw(end.update), end.tuples)
-    return entrypoint.final(**update) if end.is_final else update
+    if not end.is_final:
+        return update
+    from langgraph.func import entrypoint  # It loads the whole runtime, which reading a run does not need.
+
+    return entrypoint.final(**update)
 
 
 def exact_response(call: CallEntry) -> Any:

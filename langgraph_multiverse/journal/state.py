@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
-from langgraph.graph.message import add_messages
 from langgraph.types import Overwrite
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot, TranscriptRef
@@ -106,4 +105,8 @@ def _sum(value: Any, writes: Iterable[Any]) -> Any:
             value = {key: item for key, item in {**(value or {}), **write}.items() if item is not None}
         else:
             value = [*(value or ()), *items]
-    return add_messages(value or [], pending) if pending else value
+    if not pending:
+        return value
+    from langgraph.graph.message import add_messages  # Late: it loads the whole runtime.
+
+    return add_messages(value or [], pending)

@@ -1,13 +1,15 @@
 """Groups of failures, by the symptoms that set them apart from the runs that pass."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from langgraph_multiverse.analysis.stats.statistics import ALPHA
 from langgraph_multiverse.records.triage import FailureGroup, GroupKind
 from langgraph_multiverse.triage.symptoms import Symptom, Symptoms
 
 GUARDS = 3
+BY_CHANCE = 0.05
+"""How often a triage may group runs by a tool that differs only by chance: the error rate of the analyses."""
 
 
 def by_symptoms(failed: Sequence[Symptoms], passed: Sequence[Symptoms]) -> Iterator[FailureGroup]:
@@ -22,11 +24,11 @@ def by_symptoms(failed: Sequence[Symptoms], passed: Sequence[Symptoms]) -> Itera
     in_passing = Counter(symptom for run in passed for symptom in shown(run))
 
     def by_chance(symptom: Symptom, count: int) -> float:
-        return _fisher(count, len(left), in_passing[symptom], len(passed))
+        return fisher_exact(count, len(left), in_passing[symptom], len(passed))
 
     def sets_apart(symptom: Symptom, count: int) -> bool:
         if symptom.kind == "calls":  # Among many tools, some differ by chance.
-            return by_chance(symptom, count) <= ALPHA / len(tools)
+            return by_chance(symptom, count) <= BY_CHANCE / len(tools)
         return symptom.kind == "exception" or count * max(len(passed), 1) > 2 * in_passing[symptom] * len(left)
 
     for kind in ("exception", "loop", "tool_error", "calls"):
@@ -54,7 +56,15 @@ def group(kind: GroupKind, summary: str, members: Sequence[Symptoms], passed: Se
     )
 
 
-def _fisher(failing: int, failed: int, passing: int, passed: int) -> float:
-    from scipy.stats import hypergeom
+def fisher_exact(failing: int, failed: int, passing: int, passed: int) -> float:
+    """The chance that a symptom which has nothing to do with failing is in `failing` or more of the `failed` runs.
 
-    return float(hypergeom.sf(failing - 1, failed + passed, failing + passing, failed)) if passed else 1.0
+    It is in `passing` of the `passed` ones. SciPy has this test, but takes longer to load than a whole triage.
+    """
+    shown, every = failing + passing, _log_choose(failed + passed, failing + passing)
+    splits = range(failing, min(failed, shown) + 1)
+    return sum(math.exp(_log_choose(failed, k) + _log_choose(passed, shown - k) - every) for k in splits)
+
+
+def _log_choose(n: int, k: int) -> float:
+    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)

@@ -194,7 +194,7 @@ class Withholder:
             yield from (found.span() for found in pattern.finditer(text))
 
     def _text(self, text: str, *, same_length: bool = False) -> str:
-        if text in self.kept:
+        if text in self.kept or not (self._spans_in(text) or self._everywhere):
             return text
         pieces: list[str] = []
         done = 0

@@ -32,7 +32,8 @@ def _last_step(replay: ReplayState) -> TreeStep | None:
         return None
     address = replay.base_run.run.steps[index].address
     with replay.lock:
-        steps = (step for turn in reversed(replay.tree.turns) for step in turn.root.walk())
+        turns = (turn for turn in reversed(replay.tree.turns) if address.startswith(turn.root.address))
+        steps = (step for turn in turns for step in turn.root.walk())
         return next((step for step in steps if step.address == address), None)
 
 
