@@ -79,7 +79,7 @@ def open_multiverse(
     db = program.db or os.environ.get("MULTIVERSE_DB")
     if create and db and named.takes_config:
         open_reader(terminal, db, create=True)
-    found = named.build({"configurable": _latest_configurable(db) if db and named.takes_config else {}})
+    found: Any = named.build({"configurable": _latest_configurable(db) if db and named.takes_config else {}})
     settings: dict[str, Any] = {}
     if isinstance(found, Multiverse):
         found, settings = found.engine.graph, found.engine.settings()

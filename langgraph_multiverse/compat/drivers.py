@@ -16,29 +16,30 @@ def psycopg_pool_settings(pool: Any) -> tuple[str, dict[str, Any]] | None:
 
 
 def asyncpg_pool_settings(pool: Any) -> tuple[str, dict[str, Any]]:
+    """An asyncpg pool's connection string and keywords."""
     return next(iter(pool._connect_args), None) or "", pool._connect_kwargs
 
 
 def asyncpg_server(address: str | tuple[str, int], parameters: Any) -> dict[str, Any]:
-    """As libpq's keywords. A Unix socket's address is "folder/.s.PGSQL.port"."""
+    """An asyncpg connection's server, as libpq's keywords. A Unix socket's address is "folder/.s.PGSQL.port"."""
     host, port = address.rsplit("/.s.PGSQL.", 1) if isinstance(address, str) else address[:2]
     return {"host": host, "port": port, "dbname": parameters.database}
 
 
 def asyncpg_settings(owner: Any) -> dict[str, Any]:
-    """Those of a connection, or of the connection that a statement, cursor or transaction belongs to."""
+    """The server of an asyncpg connection, or of the one that a statement, cursor or transaction belongs to."""
     connection = getattr(owner, "_connection", owner)
     return asyncpg_server(connection._addr, connection._params)
 
 
-def grpc_core_channel(owner: Any) -> object:
+def grpc_core_channel(owner: object) -> object:
     """The native channel under a channel, an intercepted channel or one of their methods."""
     while hasattr(owner, "_channel"):
         owner = owner._channel
     return owner
 
 
-def grpc_target(owner: Any) -> str | None:
+def grpc_target(owner: object) -> str | None:
     """The target of a channel or of one of its methods. The asyncio ones do not keep it."""
     while owner is not None and not hasattr(owner, "_target"):
         owner = getattr(owner, "_channel", None)
@@ -47,6 +48,7 @@ def grpc_target(owner: Any) -> str | None:
 
 
 def aiohttp_url(session: Any, url: Any) -> Any:
+    """A request's whole URL, with its session's base URL applied."""
     return session._build_url(url)
 
 
@@ -65,14 +67,15 @@ def in_aiosqlite_thread(connection: Any, function: Callable[[Any], T]) -> T:
 
 
 def psycopg2_pool_settings(pool: Any) -> tuple[str, dict[str, Any]]:
+    """A psycopg 2 pool's connection string and keywords."""
     return next(iter(pool._args), None) or pool._kwargs.get("dsn", ""), pool._kwargs
 
 
-def csv_file(writer: Any) -> Any:
+def csv_file(writer: object) -> Any:
     """The file of a `csv.writer`, which keeps only that file's bound `write`."""
     return next((held.__self__ for held in gc.get_referents(writer) if hasattr(held, "__self__")), None)
 
 
-def duckdb_connection(relation: Any) -> Any:
+def duckdb_connection(relation: object) -> Any:
     """A relation's connection. Before DuckDB 2 there is no way to it."""
     return vars(relation).get("_con") if hasattr(relation, "__dict__") else getattr(relation, "_con", None)

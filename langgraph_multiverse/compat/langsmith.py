@@ -10,6 +10,7 @@ REFERENCE_FIELD = "reference_outputs" if "reference_outputs" in ExampleCreate.mo
 
 
 def has_credentials(client: Client) -> bool:
+    """Whether the client would send any key or token with its requests."""
     return bool({name.lower() for name in client._headers} & {"x-api-key", "authorization", "x-service-key"})
 
 
@@ -19,12 +20,18 @@ async def close_resources(client: Client) -> None:
 
 
 def masked(client: Client, inputs: dict[str, Any], outputs: dict[str, Any] | None) -> tuple[Any, Any]:
-    """As `hide_inputs`, `hide_outputs` and an anonymizer leave them. The client applies those only to runs."""
+    """Inputs and outputs as `hide_inputs`, `hide_outputs` and an anonymizer leave them.
+
+    The client itself applies those only to runs.
+    """
     return client._hide_run_inputs(inputs), outputs and client._hide_run_outputs(outputs)
 
 
 def masked_error(client: Client, error: str) -> str:
-    """An error quotes inputs and outputs, but the client does not hide it with them. Then only its class goes up."""
+    """An error's text as it may be uploaded: anonymized, or only its class where inputs or outputs are hidden.
+
+    An error quotes inputs and outputs, but the client does not hide it with them.
+    """
     if client._hide_inputs or client._hide_outputs:
         kind = error.partition(":")[0]
         return kind if kind.isidentifier() else "Error"

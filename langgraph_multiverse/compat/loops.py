@@ -21,7 +21,11 @@ from langgraph_multiverse.compat.graphs import (
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Loop:
-    """One invocation of a graph or subgraph, between two of its supersteps."""
+    """One invocation of a graph or subgraph, between two of its supersteps.
+
+    It is the only view that the package has of LangGraph's loop, all of whose attributes are private. Each one that it
+    touches is listed in `requirements.LOOP_ATTRIBUTES`, or has a fallback.
+    """
 
     _loop: Any
 
@@ -41,6 +45,7 @@ class Loop:
 
     @property
     def namespace(self) -> str:
+        """Its checkpoint namespace, which is empty for the top-level graph."""
         return "|".join(self._loop.checkpoint_ns)
 
     @property
@@ -49,7 +54,7 @@ class Loop:
 
     @property
     def last_superstep(self) -> int:
-        """The one at which its recursion limit runs out."""
+        """The superstep at which its recursion limit runs out."""
         return int(self._loop.stop)
 
     @property
@@ -68,11 +73,12 @@ class Loop:
         return self._loop.status == "done" and not self._has_untracked_value()
 
     def fields_read_by(self, node: str) -> list[str] | None:
-        """None if the node is given the whole state."""
+        """The fields of the state that a node is given. None if it is given the whole state."""
         reads = getattr(self._loop.nodes.get(node), "channels", None)
         return reads if isinstance(reads, list) else None
 
     def stop_at(self, superstep: int) -> None:
+        """Have its recursion limit run out at this superstep."""
         self._loop.stop = superstep
 
     def pause(self) -> None:
@@ -80,6 +86,7 @@ class Loop:
         self._loop.status = "interrupt_before"
 
     def skip_exit_checkpoint(self) -> None:
+        """Have it end without the checkpoint that `durability="exit"` would save."""
         self._loop.durability = "async"
 
     def save_end(self, durability: str) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 from functools import cache
-from typing import Any
 
 from langgraph_multiverse.compat import runnables
 from langgraph_multiverse.compat.upstream import find, unsupported
@@ -43,17 +42,19 @@ REQUIRED = {
         "langgraph.prebuilt.tool_node:_get_all_injected_args",
     ],
 }
+"""By what they are needed for, the private names, each as "module:name"."""
 
 LOOP_ATTRIBUTES = (
     *("channels", "checkpoint", "checkpoint_metadata", "checkpoint_ns", "checkpoint_pending_writes", "config"),
     *("checkpointer_get_next_version", "durability", "is_nested", "managed", "manager", "nodes", "status", "step"),
     *("stop", "tasks", "updated_channels"),
 )
-"""Those that `compat.loops` reads or sets on a running loop. Its class declares them."""
+"""The attributes that `compat.loops` reads or sets on a running loop. Its class declares them."""
 
 
 @cache
 def require_supported() -> None:
+    """Raise `UnsupportedError`, naming all that is missing, unless the installed libraries have everything."""
     missing = {part: [path for path in paths if find(path) is None] for part, paths in REQUIRED.items()}
     declared = _declared(find(_LOOP, object))
     missing["Following a running graph"] += _members(_LOOP, *(name for name in LOOP_ATTRIBUTES if name not in declared))
@@ -61,5 +62,5 @@ def require_supported() -> None:
         raise unsupported([path for paths in missing.values() for path in paths], f"Replay ({'; '.join(parts)})")
 
 
-def _declared(kind: Any) -> set[str]:
+def _declared(kind: type) -> set[str]:
     return {*dir(kind), *(name for base in kind.__mro__ for name in inspect.get_annotations(base))}

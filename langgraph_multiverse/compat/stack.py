@@ -21,9 +21,11 @@ _MODEL_METHODS = frozenset({"_generate", "_agenerate", "_stream", "_astream", "_
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _TASK_STARTS = frozenset({"run_with_retry", "arun_with_retry", "stream", "astream", "_run", "run"})
 _TASK_RUNNERS = ("langgraph.pregel", "asyncio.events", "asyncio.runners")
+"""The modules in which a node's or a coroutine's own stack begins. What lies beyond did not call it."""
 
 
 def module_of(frame: FrameType) -> str:
+    """The name of the module whose code a frame runs."""
     return frame.f_globals.get("__name__") or ""
 
 
@@ -118,10 +120,12 @@ def _awaiting_start(params: Mapping[str, Any]) -> list[FrameType | None]:
 
 
 def in_handler(frame: FrameType) -> bool:
+    """Whether this frame is, or was called by, a method of a callback handler."""
     return isinstance(_implementer(frame), BaseCallbackHandler)
 
 
 def _implementer(start: FrameType | None) -> object:
+    """The nearest model or callback handler on the stack whose own method is running, if any."""
     # This runs for every model call, so it looks at a frame's module only where a task can begin.
     frame = start
     while frame is not None:
@@ -141,12 +145,13 @@ def _owner(frame: FrameType) -> object:
 
 
 def is_user_code(frame: FrameType) -> bool:
+    """Whether a frame runs code of the user's own project."""
     return is_user_module(module_of(frame), frame.f_globals.get("__file__"))
 
 
 @lru_cache(maxsize=4096)
 def is_user_module(name: str, file: str | None) -> bool:
-    """Anything but the standard library, installed packages and this package. A notebook has no file."""
+    """Whether a module is anything but Python's, an installed package's or ours. A notebook has no file."""
     if name.partition(".")[0] == "langgraph_multiverse":
         return False
     if file is None:

@@ -18,12 +18,14 @@ def find(path: str, default: Any = None) -> Any:
 
 
 def need(path: str, purpose: str = "Replay") -> Any:
+    """What "module:name" stands for. In a version that lacks it, the error says that `purpose` is unsupported."""
     if (found := find(path, _ABSENT)) is _ABSENT:
         raise unsupported([path], purpose)
     return found
 
 
 def unsupported(paths: list[str], purpose: str) -> UnsupportedError:
+    """The error for missing private names. It gives the installed versions, and clears the user's graph."""
     installed = ", ".join(f"{name} {version(name)}" for name in ("langgraph", "langchain-core"))
     return UnsupportedError(
         f"{purpose} does not support {installed}, where it misses {', '.join(paths)}. Your graph is not at fault, and "

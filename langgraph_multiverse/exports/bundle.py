@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+from langgraph.pregel import Pregel
 from pydantic import BeforeValidator, FailFast, Field, TypeAdapter, ValidationError
 
 from langgraph_multiverse.advice import Advice, advice_of, way_out
@@ -36,8 +37,8 @@ _List = Annotated[list[T], FailFast()]  # An error for each of a million items w
 _Hash = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
-def _checked_as_a_list(aliases: Any) -> Any:
-    """Pydantic 2.13 cannot stop at a mapping's first error."""
+def _checked_as_a_list(aliases: object) -> Any:
+    """Check the aliases' hashes as one list, since pydantic 2.13 cannot stop at a mapping's first error."""
     if isinstance(aliases, dict):
         TypeAdapter(_List[_Hash]).validate_python([*aliases, *aliases.values()])
     return aliases
@@ -53,6 +54,8 @@ class _Thread(Record):
 
 
 class _Content(Record):
+    """What a file holds, and which of its threads, up to which checkpoint and turn, is the exported run."""
+
     thread_id: str
     checkpoint_id: str | None
     turn: str
@@ -67,10 +70,12 @@ class _Content(Record):
 
 
 def write(history: History, run: Run, path: Path, redact: Redact = None) -> Path:
+    """Export a run to a file."""
     return write_bytes(path, dumps(history, run, redact=redact))
 
 
 def read(history: History, path: Path, *, trusted: bool = False) -> Run:
+    """Load an export's file into the store, and give its run."""
     try:
         with path.open("rb") as file, _naming(f"Cannot load {path}"):
             file_format.check_file_size(size := path.stat().st_size)
@@ -82,7 +87,10 @@ def read(history: History, path: Path, *, trusted: bool = False) -> Run:
 
 
 def dumps(history: History, run: Run, *, for_worker: bool = False, redact: Redact = None) -> bytes:
-    """A worker's copy leaves out the replays that the run does not stand on. Its live calls need the secrets."""
+    """A run with all that belongs to it, as the bytes of an export.
+
+    A worker's copy leaves out the replays that the run does not stand on. Its live calls need the secrets.
+    """
     if history.store.thread(run.thread_id) is None or run.checkpoint_id is None:
         raise NotFoundError(f"Run {run.thread_id!r} has no checkpoint in {history.store.location} to export.")
     threads = _related(history, run.thread_id, not for_worker)
@@ -105,7 +113,7 @@ def dumps(history: History, run: Run, *, for_worker: bool = False, redact: Redac
 
 
 def _withheld(store: Store, content: dict[str, Any], rows: list[list[PortableRow]], redact: Redact) -> dict[str, Any]:
-    """No file is written that its stand-ins keep from loading."""
+    """The content with stand-ins for its secrets, once it is shown that it still loads."""
     withholder = withholder_for(store, redact)
     with collector_paused(), MultiverseSaver(":memory:", serde=InertSerializer()) as scratch:
         try:
@@ -149,7 +157,10 @@ def _related(history: History, thread_id: str, replays: bool) -> list[dict[str, 
 
 
 def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "the export") -> Run:
-    """The file is checked whole in a store of its own. Only then is it written, in one transaction."""
+    """Load an export's bytes into the store, and give its run.
+
+    The file is checked whole in a store of its own. Only then is it written, in one transaction.
+    """
     with (
         _naming(f"Cannot load {name}"),
         MultiverseSaver(":memory:", serde=InertSerializer()) as scratch,
@@ -172,6 +183,7 @@ def loads(history: History, data: bytes, *, trusted: bool = False, name: str = "
 
 
 def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, list[Thread]]:
+    """Load a file into a scratch store and read it back. Whatever goes wrong there is the file's fault."""
     store = scratch.store
     try:
         content = _Content.model_validate(file_format.decode(data, trusted=trusted))
@@ -202,7 +214,7 @@ def _checked(scratch: History, data: bytes, trusted: bool) -> tuple[_Content, li
 
 
 def _check_references(content: _Content) -> None:
-    """A file speaks only of what it holds, so it cannot attach itself to a thread of the store, or go in circles."""
+    """Refuse a file that speaks of what it does not hold. It could attach itself to a thread, or go in circles."""
     names: set[str] = set()
     parents = {branch.id: [branch.parent_branch_id] for thread in content.threads for branch in thread.branches}
     TopologicalSorter[Any](parents).prepare()
@@ -219,8 +231,8 @@ def _check_references(content: _Content) -> None:
         names.add(thread.name)
 
 
-def _check_states(graph: Any, target: MultiverseSaver, scratch: MultiverseSaver, content: _Content) -> None:
-    """A graph builds a state with its own channels and reducers, which may refuse what a store takes."""
+def _check_states(graph: Pregel[Any], target: MultiverseSaver, scratch: MultiverseSaver, content: _Content) -> None:
+    """Refuse a file whose states this graph cannot build. Its reducers may refuse what a store takes."""
     saver = copy.copy(scratch)
     saver.serde = getattr(target.serde, "serde", target.serde)  # Less any encryption.
     saver.store.shared.schemas.add(graph)
@@ -236,6 +248,7 @@ def _check_states(graph: Any, target: MultiverseSaver, scratch: MultiverseSaver,
 
 
 def _thread(store: Store, given: _Thread, rows: list[PortableRow], trusted: bool) -> Thread:
+    """One thread of a file, checked and ready to be stored."""
     entries = [decode(entry) for row in rows if row.kind == JOURNAL for entry in transfer.entries_of(store, row)]
     check_entries(entries, trusted=trusted)
     check_transcripts(rows)
@@ -244,25 +257,26 @@ def _thread(store: Store, given: _Thread, rows: list[PortableRow], trusted: bool
 
 
 def _mark(name: str, entries: list[Entry]) -> Document:
+    """The document that marks a thread as loaded, with the destinations that its turns' configs name."""
     configs = {e.settings.node.data: e.settings for e in entries if type(e) is TurnStart and e.settings}  # type: ignore[attr-defined]
     found = (pair for kept in configs.values() for pair in destinations(kept.thaw().get("configurable", {})))
     return Document(LOADED, name, [list(pair) for pair in found])
 
 
 def _merged(store: Store, mark: Document, trusted: bool) -> Document:
-    """Only the user's trust takes a destination off the list; another file cannot."""
+    """A thread's mark with its earlier one. Only the user's trust takes a destination off the list."""
     earlier = store.document(mark.kind, mark.id) or []
     return mark._replace(data=[] if trusted else [*earlier, *(pair for pair in mark.data if pair not in earlier)])
 
 
 def _new_aliases(store: Store, thread: _Thread, aliases: dict[str, str]) -> Iterator[Document]:
-    """A replay finds them at the thread that it stands on."""
+    """The document of a file's aliases. Only a real thread gets one, and its replays find it there."""
     if aliases and not thread.replay_of:
         yield Document(ALIASES, thread.name, {**aliases, **(store.document(ALIASES, thread.name) or {})})
 
 
 def _new_documents(store: Store, thread: _Thread, trusted: bool) -> Iterator[Document]:
-    """Those that the store lacks. Trusting a file that was loaded before gives its branches their models back."""
+    """A thread's documents that the store lacks. Trusting a file anew gives its branches their models back."""
     if (origin := thread.replay_of) and not store.document("replay", thread.name):
         yield Document("replay", thread.name, origin.model_dump(mode="json"))
     if thread.origin and not store.document(ORIGIN, thread.name):
@@ -278,6 +292,7 @@ def _new_documents(store: Store, thread: _Thread, trusted: bool) -> Iterator[Doc
 
 @contextmanager
 def _naming(action: str) -> Iterator[None]:
+    """Begin the message of any error of ours with what was being done."""
     try:
         yield
     except MultiverseError as error:

@@ -72,6 +72,7 @@ _FIELDS: dict[str, Any] = {
     "request": tuple[Frozen] | tuple[Frozen, Frozen | None, Frozen, _Count],
     "extra": _Extra | None,
 }
+"""By name, the shape of each field of any kind of entry."""
 _KINDS: dict[type, Any] = {TurnStart: Literal["input", "resume", "continue", "edit"], CallEntry: CallKind, Draw: str}
 
 
@@ -133,11 +134,13 @@ def _adapter(shape: Any) -> TypeAdapter[Any]:
     return TypeAdapter(tuple[shape], config=ConfigDict(arbitrary_types_allowed=True))
 
 
-def _require(shape: Any, value: Any) -> None:
+def _require(shape: Any, value: object) -> None:
+    """Raise unless a value has this shape."""
     _adapter(shape).validate_python((value,))
 
 
 def _shape_of(kind: Any) -> Any:
+    """The shape of one kind of entry."""
     fields = _FIELDS | {"kind": _KINDS.get(kind)}
     return TypedDict(kind.__name__, {name: fields[name] for name in kind._fields if name in fields})  # type: ignore[operator]
 
@@ -146,6 +149,7 @@ _ENTRIES = {kind: _shape_of(kind) for kind in get_args(Entry)}
 
 
 def check_entries(entries: Iterable[Entry], *, trusted: bool) -> None:
+    """Check each entry's fields and, unless the file is trusted, the values that it holds."""
     read: set[bytes] = set()
     for entry in entries:
         _require(_ENTRIES[type(entry)], entry._asdict())
@@ -173,6 +177,7 @@ def _check_turn(start: TurnStart) -> None:
 
 
 def _check_call(call: CallEntry, read: set[bytes]) -> None:
+    """Check a call's values. `read` holds the model settings that are checked already, which many calls share."""
     extra = call.extra or {}
     response = thaw(call.response)
     if "tuples" in extra or ("artifact" in extra and not _is_message(response)):
@@ -200,19 +205,20 @@ def _check_call(call: CallEntry, read: set[bytes]) -> None:
         raise ValueError("a model call holds something other than messages")
 
 
-def _is_message(value: Any) -> bool:
-    """One of a class that is not built here is its fields."""
+def _is_message(value: object) -> bool:
+    """Whether a value is a message, or the fields of one whose class is not built here."""
     return isinstance(value, BaseMessage) or (isinstance(value, dict) and {"type", "content"} <= value.keys())
 
 
 def check_checkpoints(hollow: Iterable[CheckpointTuple]) -> None:
+    """Check the form of checkpoints, which were read without their channels' values."""
     for saved in hollow:
         _require(_Checkpoint, saved.checkpoint)
         _require(_Metadata, saved.metadata)
 
 
 def check_transcripts(rows: Iterable[PortableRow]) -> None:
-    """Reading one follows its parents, so they must come to an end."""
+    """Refuse transcripts whose parents go in a circle, since reading one follows them."""
     lineage = TopologicalSorter[tuple[bytes, bytes]]()
     for row in rows:
         if row.kind == TRANSCRIPT and (parent := unpack_id(fields_of(row.record.data)[0])):

@@ -39,13 +39,14 @@ class Allowance:
         self._left = OBJECTS + file_size**2 // 100
 
     def spend(self, objects: int) -> None:
+        """Count objects that are about to be built, and raise past the allowance."""
         self._left -= objects
         if self._left < 0:
             raise _too_dense()
 
 
 def check_items(content: bytes, file_size: int) -> None:
-    """Count them without building any, in the content and in whatever is encoded inside it."""
+    """Refuse content with more MessagePack items than its file's size allows. They are counted, and not built."""
     left = ITEMS + ITEMS_A_BYTE * file_size
     waiting = [(0, len(content))] if len(content) > left else []  # An item takes a byte at least.
     while waiting:

@@ -4,6 +4,7 @@ import base64
 import codecs
 import hashlib
 import io
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import zstandard
@@ -15,7 +16,7 @@ from langgraph_multiverse.records.base import Record, explain
 from langgraph_multiverse.store.codec.nodes import pack, unpack
 
 FORMAT_VERSION = 2
-"""A file without aliases is written as version 1, which every release reads."""
+"""The version that is written. Version 1 had no aliases and shorter journal entries, and still loads."""
 MAX_FILE_BYTES = 256 * 2**20
 MAX_CONTENT_BYTES = 512 * 2**20
 
@@ -35,7 +36,8 @@ class _File(_Stamp):
     content: list[str] = Field(fail_fast=True)
 
 
-def encode(content: Any, about: dict[str, Any]) -> bytes:
+def encode(content: Mapping[str, object], about: dict[str, Any]) -> bytes:
+    """The bytes of a file with this content, and with `about` in its header for people to read."""
     data = pack(content)
     _check_size("its content", len(data), MAX_CONTENT_BYTES)
     text = base64.b64encode(zstandard.ZstdCompressor(level=6).compress(data)).decode()
@@ -53,7 +55,7 @@ def encode(content: Any, about: dict[str, Any]) -> bytes:
 
 
 def decode(encoded: bytes, *, trusted: bool = False) -> Any:
-    """Errors speak of "it": the caller names the file."""
+    """A file's content, once its size and hash are checked. Errors speak of "it": the caller names the file."""
     check_file_size(len(encoded))
     file = _parse(encoded.removeprefix(codecs.BOM_UTF8))
     _check_size("its content", file.size, MAX_CONTENT_BYTES)
@@ -85,6 +87,7 @@ def _parse(encoded: bytes) -> _File:
 
 
 def check_file_size(size: int) -> None:
+    """Refuse a file of more than `MAX_FILE_BYTES`."""
     _check_size("the file", size, MAX_FILE_BYTES)
 
 

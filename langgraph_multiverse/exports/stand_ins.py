@@ -46,7 +46,7 @@ _SECRET_CLASSES = ("SecretStr", "SecretBytes")
 
 
 def withholder_for(store: Store, redact: Redact) -> Withholder:
-    """Its stand-ins are keyed with the database's secret, so that none says anything of what it stands for."""
+    """A `Withholder` whose stand-ins are keyed with the database's secret, so that none gives its own away."""
     sign = store.tools.sealer.digest
     return Withholder(redact, tag=lambda text: sign(ascii(("stand-in", text)).encode(), _TAG_BYTES).hex())
 
@@ -114,7 +114,7 @@ def _opened(data: bytes, part: Callable[[int, Any], Any], offset: int = 0) -> An
     return unpack(data, open_extension)
 
 
-def _is_secret_object(tag: int, content: Any) -> bool:
+def _is_secret_object(tag: int, content: object) -> bool:
     return tag >= _SERIALIZED and type(content) is list and len(content) > 2 and content[1] in _SECRET_CLASSES
 
 
@@ -160,7 +160,7 @@ class _Rewriter:
         return tag, content
 
 
-def _closed(data: Any) -> Any:
+def _closed(data: object) -> Any:
     """Undoes `_opened`, whose extensions are the only tuples among the values."""
     if type(data) is dict:
         return {key: _closed(item) for key, item in data.items()}
@@ -182,7 +182,7 @@ def _entries(store: Store, threads: list[list[PortableRow]]) -> list[Entry]:
 
 
 def _edits(rows: list[PortableRow]) -> list[Entry]:
-    """They are worked out from checkpoints, so the rows need a store."""
+    """The entries of a thread's `update_state`s. They are worked out from checkpoints, so the rows need a store."""
     with MultiverseSaver(":memory:", serde=InertSerializer()) as scratch:
         thread = transfer.Thread("edited", None, rows, (), transfer.Document(LOADED, "edited", []))
         transfer.add(scratch.store, transfer.readdressed(scratch.store, [thread]))
@@ -190,7 +190,7 @@ def _edits(rows: list[PortableRow]) -> list[Entry]:
 
 
 def _sends(store: Store, threads: list[list[PortableRow]]) -> Iterator[Frozen]:
-    """Edges send too, and what they send is among the writes alone."""
+    """Every `Send` among the writes. Those of edges are nowhere else."""
     for row in (row for rows in threads for row in rows if row.kind == WRITES):
         yield from (value for value in transfer.entries_of(store, row)[0] if value.tag() == nodes.SEND)
 
@@ -199,7 +199,7 @@ def _sent(old: Frozen, new: Frozen) -> Iterator[tuple[str, str]]:
     return _parts(old.thaw(), new.thaw()) if _differ(old, new) else iter(())
 
 
-def _differ(old: Any, new: Any) -> bool:
+def _differ(old: Frozen | None, new: Any) -> bool:
     return old is not None and bool(old.node.data != new.node.data)
 
 
@@ -241,7 +241,7 @@ def _hashes(old: Any, new: Any) -> Iterator[tuple[str, str]]:
 
 
 def _parts(old: Any, new: Any) -> Iterator[tuple[str, str]]:
-    """The same for the parts of a value that are hashed alone: messages, documents and what is sent to a node."""
+    """The new and old hashes of the parts that are hashed alone: messages, documents and what is sent to a node."""
     if isinstance(old, Send):
         old, new = old.arg, new.arg
         yield digest(new), digest(old)

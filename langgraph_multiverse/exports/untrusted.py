@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from langgraph.pregel import Pregel
+
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.compat.stack import is_user_code
 from langgraph_multiverse.errors import CorruptionError, MultiverseError, UsageError
@@ -46,6 +48,7 @@ def safe_document(branch: Branch, *, trusted: bool) -> dict[str, Any]:
 
 
 def _policy(fields: dict[str, Any], trusted: bool) -> dict[str, Any]:
+    """A policy's fields without its live tools and nodes and, unless it is trusted, without its models."""
     kept = {name: value for name, value in fields.items() if not (name in _LIVE and value)}
     for role in () if trusted else ("simulator", "user"):
         if isinstance(model := kept.get(role), str) and model != "recorded":
@@ -80,6 +83,7 @@ def _risky(patch: ModelConfigPatch) -> str:
 
 
 def _withheld(name: str) -> dict[str, str]:
+    """What takes a model's place, so that a replay asks the user to give it again."""
     return to_stored(InProcess(f"{name} from an export that was not loaded with trusted=True"))
 
 
@@ -94,7 +98,10 @@ def destinations(settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 @contextmanager
 def blaming_the_file(history: History, run: Run) -> Iterator[None]:
-    """Loading checks the form of what a file holds, but only a replay finds whether it all fits together."""
+    """Raise an unexpected error in the replay of a loaded run as a `CorruptionError`.
+
+    Loading checks the form of what a file holds, but only a replay finds whether it all fits together.
+    """
     try:
         yield
     except MultiverseError:
@@ -111,9 +118,12 @@ def blaming_the_file(history: History, run: Run) -> Iterator[None]:
 
 
 def require_given(
-    history: History, run: Run, policy: ReplayPolicy, bindings: Sequence[BoundIntervention], graph: Any
+    history: History, run: Run, policy: ReplayPolicy, bindings: Sequence[BoundIntervention], graph: Pregel[Any]
 ) -> None:
-    """A replay that makes no live call needs a loaded run's config as it is. Any other needs the user's word."""
+    """Refuse live calls for a loaded run whose config names a destination that the user has not confirmed.
+
+    A replay that makes no live call takes the config as it is.
+    """
     overrides = (
         binding.intervention.policy for binding in bindings if isinstance(binding.intervention, PolicyOverride)
     )

@@ -17,7 +17,7 @@ _NOT_REPEATABLE = ("live", "stub", "simulated")
 
 
 def place_of(step: TreeStep, name: str) -> str:
-    """Names one call by its label, or one question by its hash, in every replay that takes the same route."""
+    """A name for one call, by its label, or one question, by its hash, in every replay that takes the same route."""
     return f"{step.address} {name}"
 
 
@@ -31,7 +31,7 @@ def waiting_places(run: Run) -> list[tuple[str, Any]]:
     return [(place_of(asker, question[2]), plain(question[1].thaw())) for asker, question in asked]
 
 
-def answer(history: History, run: Run, value: Any, question: int) -> Branch:
+def answer(history: History, run: Run, value: object, question: int) -> Branch:
     """Store the answer with the replay's branch. Those given to it or after it before are dropped."""
     if not (places := waiting_places(run)) or run.branch_id is None:
         raise UsageError(
@@ -77,5 +77,6 @@ class BranchAnswers:
 
     @classmethod
     def of(cls, history: History, branch: Branch) -> "BranchAnswers":
+        """The answers of a stored branch, with those of its waiting replays that still exist."""
         kept = [each.replay for each in branch.answers if history.store.thread(each.replay)]
         return cls(branch.answers, [history.run(thread_id).tree for thread_id in kept])

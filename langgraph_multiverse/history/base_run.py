@@ -21,6 +21,7 @@ class BaseRun:
         self.tree: RunTree = run.tree
 
     def require_whole(self) -> None:
+        """Raise unless all of the run was recorded, as a replay needs."""
         gaps = list(self.run.gaps)
         if self.tree.turns[0].start.answers:
             gaps.append("it begins by answering a question of a turn that was not recorded")
@@ -32,6 +33,7 @@ class BaseRun:
 
     @property
     def ids(self) -> KnownIds:
+        """The ids that its messages had, which a replay gives them again."""
         if "ids" not in self.tree.notes:
             state_before = partial(self.history.state_before, self.run, guess=True)
             self.tree.notes["ids"] = KnownIds(self.tree, self.run.values, state_before)
@@ -40,6 +42,7 @@ class BaseRun:
 
     @cached_property
     def by_request(self) -> dict[tuple[str, str], list[TreeCall]]:
+        """Its calls, in order, by name and request hash."""
         index: dict[tuple[str, str], list[TreeCall]] = {}
         for step in self.tree.steps:
             for call in step.calls:
@@ -48,24 +51,28 @@ class BaseRun:
 
     @cached_property
     def actions(self) -> list[TreeCall]:
+        """Its calls of tools and effects, in order."""
         return [call for step in self.tree.steps for call in step.calls if call.entry.kind in ("tool", "effect")]
 
     @cached_property
     def store_writes(self) -> list[TreeCall]:
+        """Its puts and deletes in the memory store that succeeded."""
         calls = (call for step in self.tree.steps for call in step.calls if call.entry.kind == "store")
         return [call for call in calls if call.entry.name in ("put", "delete") and not call.entry.error]
 
     @cached_property
     def was_awaited(self) -> bool:
+        """Whether any of its turns ran on an event loop."""
         return any(turn.start.awaited for turn in self.tree.turns)
 
     @cached_property
     def has_recorded_store(self) -> bool:
+        """Whether its operations on the memory store are on record, as they are through `mv.graph`."""
         return any(turn.start.store_recorded for turn in self.tree.turns)
 
     @cached_property
     def has_stateful_subgraph(self) -> bool:
-        """A `checkpointer=True` subgraph carries state that no checkpoint of its parent holds."""
+        """Whether a `checkpointer=True` subgraph ran. It carries state that no checkpoint of its parent holds."""
         spaces = {step.start.ns for step in self.tree.steps if step.outer and step.start.ns != step.outer.start.ns}
         return any(ns and ":" not in ns for ns in spaces)
 
@@ -77,7 +84,7 @@ class BaseRun:
 
     @cached_property
     def root_thread_id(self) -> str:
-        """Its own thread's or, for a replay, that of the real run behind it."""
+        """The id of its own thread or, for a replay, of the real run behind it."""
         return self.history.ancestry(self.run.thread_id)[-1]
 
     def with_bases(self) -> list["BaseRun"]:
@@ -90,15 +97,17 @@ class BaseRun:
         )
 
     def state_before(self, step: Turn | TreeStep) -> Any:
-        """To find targets and ids in. What a replay changes is the state that the graph itself has made."""
+        """The state before a step, to find targets and ids in. A replay edits the state that its graph has made."""
         return self.history.state_before(self.run, step, guess=True)
 
     def types_at(self, step: Turn | TreeStep) -> Mapping[str, Any]:
+        """By field, the type of the state before a step, or of a turn's input."""
         path = () if isinstance(step, Turn) else step.path[:-1]
         types = input_types if isinstance(step, Turn) else state_types
         return types(self.history.specs_at(path) or {}, None if path else self.history.schema)
 
     def snapshot_step(self, name: str) -> int:
+        """The index of the step that one of its named snapshots comes before."""
         snapshot = self.history.find_snapshot(name, self.run.thread_id)
         if snapshot.thread_id != self.run.thread_id:
             raise InterventionError(f"Snapshot {name!r} is of another run. Use checkpoint_resume to go on from it.")

@@ -1,4 +1,4 @@
-"""Making branches, and turning one into the aims and the fork point of a replay."""
+"""Making branches and snapshots, and turning a branch into the bound interventions and the fork point of a replay."""
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,10 +29,12 @@ from langgraph_multiverse.records.run import Call, Run, Step
 
 Given = Intervention | Mapping[str, Any]
 At = Step | Call | Snapshot | StateSnapshot | int | str | None
+"""The ways in which a caller may name a fork point."""
 PolicyLike = ReplayPolicy | Mapping[str, Any] | None
 
 
 def as_policy(given: PolicyLike) -> ReplayPolicy:
+    """A caller's `policy=` as a `ReplayPolicy`."""
     if given is None or isinstance(given, Mapping):
         return ReplayPolicy(**(given or {}))
     if not isinstance(given, ReplayPolicy):
@@ -41,11 +43,13 @@ def as_policy(given: PolicyLike) -> ReplayPolicy:
 
 
 def parse_all(given: Iterable[Given | Sequence[Given]]) -> tuple[Intervention, ...]:
+    """A caller's interventions, mappings and lists of them, as one tuple of `Intervention`s."""
     groups: list[Any] = [item if isinstance(item, list | tuple) else [item] for item in given]
     return tuple(parse_intervention(one) for group in groups for one in group)
 
 
 def fork_point_at(base_run: BaseRun, at: At) -> ForkPoint | None:
+    """The fork point that a caller's `at=` names, or None if it names none."""
     run, tree = base_run.run, base_run.tree
     if at is None:
         return None
@@ -75,6 +79,7 @@ def fork_point_at(base_run: BaseRun, at: At) -> ForkPoint | None:
 
 
 def _step_after(history: History, run: Run, checkpoint_id: str) -> int:
+    """The index of the first step that ran from a checkpoint."""
     found = history.checkpoints(run).get(checkpoint_id)
     if found is None:
         raise InterventionError(f"Checkpoint {checkpoint_id!r} is not part of run {run.thread_id!r}.")
@@ -120,6 +125,7 @@ def fork(
     name: str | None = None,
     policy: PolicyLike = None,
 ) -> Branch:
+    """Store a new branch of a run, or of another branch. Nothing runs, but each intervention must match."""
     parent = base if isinstance(base, Branch) else None
     own, stated = parse_all(interventions), as_policy(policy)
     run = history.base_of(base) if isinstance(base, Branch) else history.run(base)
@@ -157,6 +163,7 @@ def fork(
 
 
 def _resumed(history: History, own: Sequence[Intervention], run: Run, parent: Branch | None, at: At) -> Snapshot | None:
+    """The snapshot that a `checkpoint_resume` among the interventions goes on from."""
     names = [intervention.target.snapshot for intervention in own if isinstance(intervention, CheckpointResume)]
     if names and (len(names) > 1 or at is not None or parent):
         raise InterventionError(
@@ -166,6 +173,7 @@ def _resumed(history: History, own: Sequence[Intervention], run: Run, parent: Br
 
 
 def _checkpoint_before(base_run: BaseRun, index: int) -> str | None:
+    """The id of the last top-level checkpoint before a step."""
     history = base_run.history
     if index >= len(base_run.run.steps):
         return base_run.run.checkpoint_id
@@ -178,6 +186,7 @@ def _checkpoint_before(base_run: BaseRun, index: int) -> str | None:
 
 
 def snapshot(history: History, run: RunLike, at: At, name: str) -> Snapshot:
+    """Store a name for a point in a run, by default its end."""
     base_run = BaseRun(history, history.run(run))
     fork_point, base = fork_point_at(base_run, at), base_run.run
     index = fork_point.index if fork_point else len(base.steps)
@@ -196,7 +205,7 @@ def snapshot(history: History, run: RunLike, at: At, name: str) -> Snapshot:
 
 
 def bindings_of(branch: Branch, base_run: BaseRun) -> tuple[list[BoundIntervention], ForkPoint]:
-    """A branch's aims with its ancestors', and the earliest of their fork points."""
+    """A branch's bound interventions with its ancestors', and the earliest of their fork points."""
     history = base_run.history
     parent = history.branch(branch.parent_branch_id) if branch.parent_branch_id else None
     if parent and parent.base_run_id == branch.base_run_id:

@@ -16,6 +16,7 @@ Tree = dict[int | None, list[Step]]
 
 
 def diff(a: Run, b: Run) -> Diff:
+    """Pair the steps of two runs, and find the first pair that differs."""
     pairs = list(_pairs(_tree(a), _tree(b), None, None))
     at = None if a.root_hash == b.root_hash else _divergence(pairs)
     steps = tuple(
@@ -40,7 +41,7 @@ def final_state(values: Any) -> Any:
 
 
 def live_calls(run: Run) -> list[Call]:
-    """Those that reached outside. A replay's store is its own, and its answers to questions are given to it."""
+    """The calls of a run that reached outside. A replay's store is its own, and its human's answers are given to it."""
     return [call for call in run.calls if call.source == "live" and call.kind not in ("store", "human")]
 
 
@@ -52,7 +53,7 @@ def _tree(run: Run) -> Tree:
 
 
 def _pairs(first: Tree, second: Tree, outer_a: int | None, outer_b: int | None) -> Iterator[Pair]:
-    """In pre-order. Steps pair up only within enclosing steps that did."""
+    """The aligned steps, in pre-order. Steps pair up only within enclosing steps that did."""
     keys = (_conduct, _decision, _callees, lambda step: step.node)
     for a, b in align(first.get(outer_a, ()), second.get(outer_b, ()), *keys):
         yield a, b
@@ -69,14 +70,17 @@ def _decision(step: Step) -> Hashable:
 
 
 def _conduct(step: Step) -> Hashable:
+    """What a step decided and what came of it: the closest likeness by which steps are paired."""
     return _decision(step), step.output_hash
 
 
 def _callees(step: Step) -> Hashable:
+    """A step's node and whom it called: a looser likeness."""
     return step.node, *sorted(call.name for call in step.calls)
 
 
 def _kind(a: Step | None, b: Step | None, *, is_first: bool) -> StepChange:
+    """How a pair differs. A changed request is a new decision only at the divergence, since later ones inherit it."""
     if a is None or b is None:
         return "added" if a is None else "removed"
     if a.action_hash != b.action_hash and (is_first or _decision(a) != _decision(b)):
@@ -120,6 +124,7 @@ def _differs_before(own: Step, other: Step, inner: Step) -> bool:
 
 
 def _first_runs_step(pairs: Sequence[Pair], at: int) -> Step | None:
+    """The first run's step at a position of the pairs or, where it has none there, its nearest."""
     return next((a for a, _ in (*pairs[at:], *reversed(pairs[:at])) if a), None)
 
 
@@ -137,7 +142,10 @@ def _seconds(run: Run) -> float:
 
 
 def unstable_actions(runs: Iterable[Run], action_hash: str | None = None) -> list[UnstableAction]:
-    """Holds one run at a time. A step without calls decided nothing, so it counts only when asked for by hash."""
+    """The decisions that had different outcomes, among the steps of these runs. It holds one run at a time.
+
+    A step without calls decided nothing, so it counts only when asked for by hash.
+    """
     seen: dict[str, tuple[tuple[str, ...], tuple[str, ...], list[tuple[str, int, str]]]] = {}
     for run in runs:
         for step in run.steps:

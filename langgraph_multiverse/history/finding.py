@@ -47,15 +47,18 @@ class Query:
 
     @cached_property
     def earliest(self) -> datetime:
+        """`since` as a moment. A date or a time with no zone is local."""
         since = datetime.fromtimestamp(0, UTC) if self.since is None else self.since
         if isinstance(since, timedelta):
             return datetime.now(UTC) - since
         return (since if isinstance(since, datetime) else datetime.combine(since, time())).astimezone(UTC)
 
     def takes_label(self, label: Label | None) -> bool:
+        """Whether a run with this label may match. It is asked first, since it needs no index entry."""
         return self._label is None or (label is not None and label.passed is self._label)
 
     def takes(self, thread_id: str, entry: IndexEntry) -> bool:
+        """Whether a run's index entry meets all the conditions but those on label and time."""
         name, errors = thread_id.casefold(), "\n".join(entry.errors).casefold()
         has_error = bool(errors) and (not isinstance(self.error, str) or self.error.strip().casefold() in errors)
         return (
@@ -84,6 +87,7 @@ class Query:
 
 
 def find(history: History, query: Query) -> Iterator[RunSummary]:
+    """The summaries of the runs that match, the last written first."""
     for thread, entry, label in matches(history, query):
         known = {name: getattr(entry, name) for name in ("status", "task", "errors", "tools", "metadata")}
         yield RunSummary(
@@ -94,7 +98,7 @@ def find(history: History, query: Query) -> Iterator[RunSummary]:
 def matches(
     history: History, query: Query, *, replays: bool = False
 ) -> Iterator[tuple[ThreadInfo, IndexEntry, Label | None]]:
-    """The last written first. A run that the index lacks is read, and indexed for the next time."""
+    """The threads that match, the last written first. A run that the index lacks is read, and indexed for next time."""
     labelled = labels(history.store)
     for found in history.store.indexed(replays=replays):
         if (thread := found.thread).updated < query.earliest:
@@ -113,13 +117,13 @@ def chosen_runs(history: History, given: RunLike | Iterable[RunLike] | None) -> 
 
 
 def as_run_list(given: RunLike | Iterable[RunLike]) -> list[RunLike]:
-    """Several ways of naming one run are iterable themselves."""
+    """One run or several, as a list. Some ways of naming one run are iterable themselves."""
     is_one = isinstance(given, Run | RunSummary | str | Mapping | StateSnapshot) or not isinstance(given, Iterable)
     return [given] if is_one else list(given)  # type: ignore[list-item, arg-type]
 
 
 def _read(history: History, found: Indexed) -> IndexEntry:
-    """One thread that cannot be read must not hide the others."""
+    """Read and index a run that the index lacks. One that cannot be read is listed so, and hides no other."""
     try:
         run = history.run(found.thread.thread_id)
         entry = terms_of(run.tree).entry(run.status)
@@ -132,6 +136,6 @@ def _read(history: History, found: Indexed) -> IndexEntry:
     return entry
 
 
-def _is_same(held: Any, wanted: Any) -> bool:
-    """A command line cannot tell 7 from "7"."""
+def _is_same(held: object, wanted: object) -> bool:
+    """Whether a value of the metadata is the wanted one, or reads the same: a command line cannot tell 7 from "7"."""
     return bool(held == wanted) or str(held) == str(wanted)

@@ -1,7 +1,7 @@
 """Reading runs, branches and snapshots from a store. None of it needs the graph."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from langgraph.checkpoint.base import CheckpointTuple
@@ -25,12 +25,18 @@ from langgraph_multiverse.records.summary import RunSummary
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.values.hashing import add_aliases
 
+if TYPE_CHECKING:  # Reading a database has no use for the graph runtime.
+    from langgraph.pregel import Pregel
+
 REPLAY_MARK = "~"
+"""Stands in a replay's thread id, between its real run's and a random part."""
 ALIASES = "aliases"
+"""The kind of document that says which hashes those of a loaded thread stand for."""
 ORIGIN = "origin"
 REBASE = "rebase"
 """The kinds of document that say what a thread was made from, and which threads were rebased from it."""
 RunLike = Run | RunSummary | str | int | UUID | Mapping[str, Any] | StateSnapshot
+"""The ways in which a caller may name a run."""
 HOW_TO_RECORD = (
     "Run the graph through mv.graph, or pass {'callbacks': [MultiverseCallbackHandler(saver)]} in its config."
 )
@@ -56,6 +62,7 @@ class ReplayOf(Record):
 
 
 def last_turn(run: Run) -> str:
+    """The token of a run's last invocation. With its checkpoint, it pins the run as it is now."""
     token: bytes = run.tree.turns[-1].starts[-1].turn
     return token.hex()
 
@@ -70,9 +77,14 @@ def as_recorded(entry: Entry) -> Entry:
 
 
 class History:
-    """The runs of one store. Given their graph, it reads states with that graph's own channels and reducers."""
+    """The runs of one store. Given their graph, it reads states with that graph's own channels and reducers.
 
-    def __init__(self, saver: MultiverseSaver, graph: Any = None) -> None:
+    A thread goes on growing and may fork by time travel, so a run is a thread up to one checkpoint and turn. Each read
+    builds it anew from the journal. A replay's thread holds only the entries that it made itself, and the earlier ones
+    are read from its base run.
+    """
+
+    def __init__(self, saver: MultiverseSaver, graph: "Pregel[Any] | None" = None) -> None:
         self.graph = graph
         self.schema = getattr(getattr(graph, "builder", None), "state_schema", None)
         self.saver = saver
@@ -82,7 +94,7 @@ class History:
 
     def specs_at(self, path: tuple[str, ...]) -> Mapping[str, Any] | None:
         """The channels of the graph or subgraph that these nodes lead to, where they are known."""
-        graph = self.graph
+        graph: object = self.graph
         for name in path:
             subgraphs = getattr(getattr(graph, "nodes", {}).get(name), "subgraphs", [])
             graph = subgraphs[0] if len(subgraphs) == 1 else None
@@ -90,6 +102,10 @@ class History:
         return channels
 
     def run(self, given: RunLike, turn: str | None = None) -> Run:
+        """The run that a caller names, up to `turn` if that is given.
+
+        One that is under way has the status `running`.
+        """
         if isinstance(given, Run):
             return given if given.tree is not None else self.run(address(given.thread_id, given.checkpoint_id))
         thread_id, checkpoint_id = _coordinates(given)
@@ -149,6 +165,7 @@ class History:
     def _entries(
         self, timeline: Timeline, origin: ReplayOf | None, turn: str | None, checkpoints: Checkpoints
     ) -> list[Entry]:
+        """The entries on a timeline, after those that a replay inherits. It fills in `checkpoints` on the way."""
         own = timeline.entries(turn)
         timeline.add_checkpoints(checkpoints)
         if origin is None or not origin.inherited:
@@ -158,21 +175,24 @@ class History:
         return [*map(as_recorded, inherited[: origin.inherited]), *own]
 
     def final_values(self, thread_id: str, checkpoint_id: str | None) -> Any:
+        """The state at a checkpoint, or at the thread's end."""
         if self.graph is not None:
             return snapshot_of(self.graph, thread_id, checkpoint_id).values
         saved = self.saver.get_tuple(address(thread_id, checkpoint_id))
         return state_of(self.saver, saved, None) if saved else {}
 
     def aliases(self, thread_id: str) -> dict[str, str]:
-        """What its hashes stand for, if it or the run that it replays came from an export with stand-ins."""
+        """What a thread's hashes stand for, if it or the run that it replays came from an export with stand-ins."""
         kept = (self.store.document(ALIASES, thread) for thread in self.ancestry(thread_id))
         return {new: old for aliases in kept if aliases for new, old in aliases.items()}
 
     def replay_of(self, thread_id: str) -> ReplayOf | None:
+        """What a thread is a replay of. None for a real one."""
         found = self.store.document("replay", thread_id) if REPLAY_MARK in thread_id else None
         return ReplayOf.model_validate(found) if found else None
 
     def origin(self, thread_id: str) -> Origin | None:
+        """What a thread was imported or rebased from, if it was."""
         found = self.store.document(ORIGIN, thread_id)
         return Origin.model_validate(found) if found else None
 
@@ -184,10 +204,12 @@ class History:
         return threads
 
     def checkpoint(self, run: Run, checkpoint_id: str) -> CheckpointTuple | None:
+        """A checkpoint of the run's thread, or of one that it is a replay of."""
         found = (self.saver.get_tuple(address(thread, checkpoint_id)) for thread in self.ancestry(run.thread_id))
         return next(filter(None, found), None)
 
     def checkpoints(self, run: Run) -> Checkpoints:
+        """Where each of a run's checkpoints is stored, by its id and by its namespace and superstep."""
         tree: RunTree = run.tree
         if tree.checkpoints is None:  # A replay that has just ended was not read from the store.
             is_stored = run.checkpoint_id is not None
@@ -202,7 +224,7 @@ class History:
         return places.get((part.start.ns, part.start.superstep - 1))
 
     def state_before(self, run: Run, part: Turn | TreeStep, *, guess: bool = False) -> Any:
-        """None where no checkpoint holds it, as within a turn that ran with `durability="exit"`."""
+        """The state that a step or turn began with. None where no checkpoint holds it, as under `durability="exit"`."""
         if isinstance(part, Turn) and part.start.checkpoint_id is None:
             return {}
         return self._state_at(self.locate(run, part), () if isinstance(part, Turn) else part.path[:-1], guess)
@@ -233,6 +255,7 @@ class History:
         return next((send for send in sends[position : position + 1] if getattr(send, "node", None) == step.node), None)
 
     def part(self, run: Run, step: Step | int | str) -> Turn | TreeStep:
+        """The tree's node for one of a run's steps. An input, a resume or an edit is a turn."""
         index = step.index if isinstance(step, Step) else step_index(run, step)
         tree: RunTree = run.tree
         return tree.by_index.get(index) or tree.turn_at(index)
@@ -254,6 +277,7 @@ class History:
         return self._branch(named[0])
 
     def branches(self, run: RunLike) -> list[Branch]:
+        """The branches of a run."""
         return [self._branch(data) for data in self.store.documents("branch", self.thread_id_of(run))]
 
     def _branch(self, data: dict[str, Any]) -> Branch:
@@ -268,6 +292,7 @@ class History:
         return [origin for thread in threads if (origin := self.replay_of(thread.thread_id))]
 
     def thread_id_of(self, run: RunLike) -> str:
+        """The thread that a caller names. The run is read only if the name is no thread's, but may be a trace's."""
         thread_id = run.thread_id if isinstance(run, Run) else _coordinates(run)[0]
         return thread_id if self.store.thread(thread_id) else self.run(thread_id).thread_id
 
@@ -278,7 +303,7 @@ class History:
         return self.run(address(thread_id, point.base_checkpoint_id), point.base_turn)
 
     def find_snapshot(self, name: str, thread_id: str) -> Snapshot:
-        """One of this thread if there is such, else the only one of that name."""
+        """The snapshot with this name: the given thread's if it has one, or else the only one."""
         stored = [Snapshot.model_validate(data) for data in self.store.documents("snapshot")]
         named = [snapshot for snapshot in stored if snapshot.name == name]
         chosen = [snapshot for snapshot in named if snapshot.thread_id == thread_id] or named
@@ -290,7 +315,8 @@ class History:
         return chosen[0]
 
 
-def _coordinates(given: Any) -> tuple[str, str | None]:
+def _coordinates(given: RunLike) -> tuple[str, str | None]:
+    """The thread id, and the checkpoint id if there is one, in what a caller gave."""
     if isinstance(given, StateSnapshot):
         given = given.config
     if isinstance(given, RunSummary):

@@ -7,6 +7,7 @@ from langgraph_multiverse.store import Store
 
 
 def put_label(store: Store, thread_id: str, passed: bool, note: str | None) -> Label:
+    """Store a person's verdict on a run, in place of any earlier one."""
     if not isinstance(passed, bool) or not isinstance(note, str | None):
         raise UsageError(f"A label is True or False, with a text as its note, not {passed!r:.40} and {note!r:.40}.")
     label = Label(thread_id=thread_id, passed=passed, note=(note or "").strip() or None)
@@ -19,10 +20,12 @@ def label_of(store: Store, thread_id: str) -> Label | None:
 
 
 def labels(store: Store) -> dict[str, Label]:
+    """All labels, by thread id."""
     return {data["thread_id"]: Label(**data) for data in store.documents("label")}
 
 
 def put_score(store: Store, run: Run, value: float, threshold: float, verifier: str) -> Score:
+    """Store a verifier's score of a run as it is now, in place of any earlier one."""
     score = Score(
         thread_id=run.thread_id, root_hash=run.root_hash, value=value, passed=value >= threshold, verifier=verifier
     )
@@ -31,11 +34,11 @@ def put_score(store: Store, run: Run, value: float, threshold: float, verifier: 
 
 
 def score_of(store: Store, thread_id: str, root_hash: str | None) -> Score | None:
-    """None too if the thread has gone on since it was judged."""
+    """The stored score of the run with this root hash. None too if its thread has gone on since it was judged."""
     score = last_score(store, thread_id)
     return score if score and score.root_hash == root_hash else None
 
 
 def last_score(store: Store, thread_id: str) -> Score | None:
-    """For a replay, whose root hash only loading it would tell."""
+    """A thread's stored score, unchecked. It is for a replay, whose root hash only loading it would tell."""
     return Score(**data) if (data := store.document("score", thread_id)) else None

@@ -11,6 +11,7 @@ from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, empty_checkpoint
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
 from langgraph.types import Command, StateSnapshot
 
 from langgraph_multiverse.capture.live import settings_of
@@ -56,6 +57,7 @@ class Checkpoints(Source):
 
     def read(self, history: History) -> SourceRecord:
         thread_id, name = self._thread_id, f"thread {self._thread_id!r}"
+        assert history.graph is not None
         reader = _ThreadReader(self._saver, thread_id, history.graph)
         if not (chain := reader.chain("")):
             raise NotFoundError(f"There is no thread {thread_id!r} in this {type(self._saver).__name__}.")
@@ -73,7 +75,14 @@ class Checkpoints(Source):
 
 
 class _ThreadReader:
-    def __init__(self, saver: BaseCheckpointSaver[Any], thread_id: str, graph: Any) -> None:
+    """Writes a thread's checkpoints down as turns, steps and calls.
+
+    A checkpoint says what its tasks wrote, but not which nodes they were, or where an invocation began and ended. The
+    first is read from the versions that the next checkpoint has seen, or from today's graph. The second is read from
+    each checkpoint's `source`, and from the commands and answers among its writes.
+    """
+
+    def __init__(self, saver: BaseCheckpointSaver[Any], thread_id: str, graph: Pregel[Any]) -> None:
         self.graph = copy_graph(graph, checkpointer=saver)
         self.writer = RecordWriter()
         self._saver, self._calls = saver, MessageCalls()
@@ -90,7 +99,7 @@ class _ThreadReader:
             self._inner[owners[-1].partition(":")[2] if owners else ""].append(ns)
 
     def chain(self, ns: str) -> list[CheckpointTuple]:
-        """Oldest first, without what time travel has left behind."""
+        """A namespace's checkpoints, oldest first, without what time travel has left behind."""
         space = self._spaces.get(ns, {})
         found = [space[max(space)]] if space else []
         while found and (parent := space.get(_parent_id(found[-1]) or "")) and len(found) < len(space):
@@ -98,6 +107,7 @@ class _ThreadReader:
         return found[::-1]
 
     def write_turns(self, chain: list[CheckpointTuple], state: StateSnapshot) -> None:
+        """Write the top-level graph's checkpoints as turns. The last stays open if `state` has work left."""
         writer, is_open = self.writer, False
         for before, saved, after in zip([None, *chain], chain, [*chain[1:], None], strict=False):
             kind, at = saved.metadata["source"], datetime.fromisoformat(saved.checkpoint["ts"]).timestamp()
@@ -135,7 +145,7 @@ class _ThreadReader:
     def _write_superstep(
         self, saved: CheckpointTuple, tasks: list[_Task], command: Command[Any] | None, turn: dict[str, Any]
     ) -> bool:
-        """With the resumes that its tasks waited for. False if it ended the turn."""
+        """Write one superstep's tasks, with the resumes that they waited for. False if that ended the turn."""
         writer, superstep = self.writer, saved.metadata["step"] + 1
         resumes = {task.id: list(self._resumes(task)) for task in tasks}
         for round in itertools.count():
@@ -173,6 +183,7 @@ class _ThreadReader:
             yield id, question if position == len(task.answers) and task.writes else None, answer
 
     def _write_step(self, task: _Task, superstep: int, outer: TreeStep | None, invocation: int) -> None:
+        """Write one task as a step, with its subgraphs' steps and with its new messages as calls."""
         if task.node == START:
             self._new_messages([value for _, value in task.writes])
             return
@@ -202,6 +213,7 @@ class _ThreadReader:
         return isinstance(getattr(node, "bound", None), ToolNode)
 
     def _new_messages(self, values: list[Any]) -> list[BaseMessage]:
+        """The messages in these values that have not been met before."""
         found: list[BaseMessage] = []
 
         def note(message: BaseMessage) -> BaseMessage:
@@ -217,7 +229,7 @@ class _ThreadReader:
         return found
 
     def _tasks(self, saved: CheckpointTuple, after: CheckpointTuple | None) -> list[_Task]:
-        """With their nodes' names, which writes do not carry."""
+        """The tasks that ran from a checkpoint, with their nodes' names, which writes do not carry."""
         is_abandoned = after and after.metadata["source"] != "loop" and self._children[saved.checkpoint["id"]] > 1
         tasks = [] if is_abandoned else _tasks_of(saved)
         if after and after.metadata["source"] != "loop":
@@ -230,6 +242,7 @@ class _ThreadReader:
         return sorted(tasks, key=lambda task: (task.indices, task.node))
 
     def _name_by_todays_graph(self, saved: CheckpointTuple, tasks: list[_Task]) -> None:
+        """Name tasks by their ids, which today's graph works out again if it still has their nodes."""
         place = saved.config["configurable"]
         try:
             config = address(place["thread_id"], place["checkpoint_id"], place["checkpoint_ns"])
@@ -274,6 +287,7 @@ def _command(saved: CheckpointTuple) -> Command[Any] | None:
 
 
 def _nodes_run(saved: CheckpointTuple, after: CheckpointTuple) -> list[tuple[str, tuple[int, ...]]]:
+    """The node and indices of each task that ran between two checkpoints."""
     then, now = saved.checkpoint["versions_seen"], after.checkpoint["versions_seen"]
     pulled = [node for node in now if node != INTERRUPT and now[node] and now[node] != then.get(node)]
     sent = saved.checkpoint["channel_values"].get(TASKS) or ()
@@ -281,6 +295,7 @@ def _nodes_run(saved: CheckpointTuple, after: CheckpointTuple) -> list[tuple[str
 
 
 def _has_work(saved: CheckpointTuple) -> bool:
+    """Whether a node was due to run from this checkpoint."""
     return any(
         name.startswith(_GOTO) or (name == TASKS and due) for name, due in saved.checkpoint["channel_values"].items()
     )

@@ -23,7 +23,7 @@ from langgraph_multiverse.store.db.database import is_postgres
 class Given(Source):
     """The arguments of `import_run`. Telling what they are may take a file or a query, so it waits for `read`."""
 
-    def __init__(self, source: Any, saver: Any = None, project: str | None = None) -> None:
+    def __init__(self, source: object, saver: object = None, project: str | None = None) -> None:
         self._source, self._saver, self._project = source, saver, project
 
     def read(self, history: History) -> SourceRecord:
@@ -51,6 +51,7 @@ class Given(Source):
         raise UsageError(f"Expected messages, a file, a trace or a thread's id, and got {type(given).__name__}.")
 
     def _named(self, history: History, name: str) -> Source:
+        """The source that a text names: a migrated thread, a file, or else a trace or thread in LangSmith."""
         if self._project is None and not is_url(name):
             if history.store.thread(name):
                 if not _is_migrated(history, name):
@@ -122,6 +123,7 @@ def _is_sqlite(name: str) -> bool:
 
 
 def _threads_in(history: History, location: str, wanted: list[str]) -> list[Named]:
+    """A source for each thread of a database. In our own, those are the ones that were migrated."""
     own = history.store.location
     if location == own or (os.path.exists(location) and os.path.exists(own) and os.path.samefile(location, own)):
         listed = wanted or [each.thread_id for each in reversed(history.store.threads(roots_only=True, limit=None))]
@@ -130,7 +132,10 @@ def _threads_in(history: History, location: str, wanted: list[str]) -> list[Name
 
 
 def _in_files(paths: Iterable[Path]) -> Iterator[Named]:
-    """An export has a file for each trace, so the traces of a thread are gathered from all of them."""
+    """The sources in these files.
+
+    An export has a file for each trace, so the traces of a thread are gathered from all of them.
+    """
     rows: list[Any] = []
     for path in paths:
         try:

@@ -28,7 +28,7 @@ _QUOTED = 100
 def differences(
     record: SourceRecord, run: Run, matcher: OrderMatcher, pairings: Sequence[Pairing]
 ) -> Iterator[Difference]:
-    """What bears most on the outcome comes first."""
+    """Where an imported run differs from its source. What bears most on the outcome comes first."""
     base = record.base_run.run
     if (base.status, base.error) != (run.status, run.error) and not (
         base.status == "stopped" and run.status in _UNFINISHED
@@ -42,7 +42,7 @@ def differences(
 
 
 def side_call(record: SourceRecord, pairings: Sequence[Pairing]) -> TreeStep | None:
-    """The first step that was given a message as its model's answer, and wrote it nowhere. So it was another call's."""
+    """The first step that was given a message as its model's answer and wrote it nowhere, so it was another call's."""
     for step, _, source in pairings if record.is_inferred else ():
         reply = thaw(source.entry.response)
         if source.entry.kind == "model" and step.end and step.status == "completed":
@@ -54,6 +54,7 @@ def side_call(record: SourceRecord, pairings: Sequence[Pairing]) -> TreeStep | N
 
 
 def _requests(record: SourceRecord, pairings: Sequence[Pairing]) -> Iterator[Difference]:
+    """The requests that differ, with those that differ in the same lines as one."""
     groups: dict[tuple[str, ...], tuple[str, list[int]]] = {}
     for step, label, source in pairings:
         today = next((call.entry for call in step.calls if call.label == label), None)
@@ -110,7 +111,10 @@ def _quoted(changed: Sequence[str]) -> str:
 
 
 def _unused(record: SourceRecord, run: Run, matcher: OrderMatcher) -> Iterator[Difference]:
-    """Where a source has only messages, one that nothing wrote shows in the state."""
+    """The source's calls that today's code did not make.
+
+    Where a source has only messages, one that nothing wrote shows in the state.
+    """
     steps = () if record.is_inferred else record.base_run.tree.steps
     # No responder is asked for a call whose arguments the tool refuses.
     refused = {(call.name, call.request_hash) for call in run.calls if call.error}
@@ -129,6 +133,7 @@ def _unused(record: SourceRecord, run: Run, matcher: OrderMatcher) -> Iterator[D
 
 
 def _state(record: SourceRecord, run: Run) -> Iterator[Difference]:
+    """The fields of the final state that differ, of those that the source has."""
     states = (final_state(record.base_run.run.values), final_state(run.values))
     then, now = (state if isinstance(state, dict) else {"state": state} for state in states)
     for name in dict.fromkeys([*then, *(now if record.kind == "run" else ())]):
@@ -139,13 +144,14 @@ def _state(record: SourceRecord, run: Run) -> Iterator[Difference]:
             yield Difference(kind="state", summary=summary, detail=detail)
 
 
-def _as_lines(value: Any) -> Any:
+def _as_lines(value: object) -> Any:
     if isinstance(value, list) and value and all(isinstance(item, BaseMessage) for item in value):
         return _as_request(value)
     return plain(value)
 
 
 def _steps(record: SourceRecord, run: Run, matcher: OrderMatcher) -> Iterator[Difference]:
+    """The nodes that ran more or less often than in the source."""
     if record.is_inferred:
         return
     then, now = (

@@ -22,7 +22,7 @@ Named = tuple[str, Source]
 
 
 def read_items(path: Path) -> list[Any]:
-    """The file's values, with a list that is the only one opened."""
+    """A file's values. If it has only one, a list or a page of runs, they are that one's items."""
     try:
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
             raise LimitError(f"{path} has {size >> 20} MiB, and the limit is {MAX_FILE_BYTES >> 20}. Split it.")
@@ -51,7 +51,7 @@ def _values(text: str) -> Iterator[Any]:
 
 
 def sources_in(items: list[Any], name: str) -> list[Named]:
-    """One for each conversation or thread among a file's items, or a caller's."""
+    """A source for each conversation or thread among a file's items, or a caller's."""
     if are_spans(items):
         return traced_threads(items, name)
     conversations = [_conversation(item) for item in items]
@@ -66,10 +66,12 @@ def sources_in(items: list[Any], name: str) -> list[Named]:
 
 
 def are_spans(items: list[Any]) -> bool:
+    """Whether these items are LangSmith's runs, and not messages or conversations."""
     return bool(items) and all(is_span(item) and _conversation(item) is None for item in items)
 
 
 def traced_threads(rows: Iterable[Mapping[str, Any]], name: str) -> list[Named]:
+    """A source for each thread among LangSmith's runs."""
     try:
         found = threads(rows)
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
@@ -82,7 +84,7 @@ def traced_threads(rows: Iterable[Mapping[str, Any]], name: str) -> list[Named]:
     return [(f"trace {id!r}", Traces(id, spans)) for id, spans in found.items()]
 
 
-def _conversation(item: Any) -> list[Any] | None:
+def _conversation(item: object) -> list[Any] | None:
     """The messages of a request, a state, a thread of the LangGraph server, or a list of its own."""
     if isinstance(item, list):
         return item if item and not isinstance(item[0], str) else None

@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
 
 from langgraph_multiverse.advice import Advice
 from langgraph_multiverse.errors import DivergenceError, MultiverseError, ReplayError, UsageError
@@ -35,6 +34,7 @@ _WAYS_OUT = {
 
 
 def import_source(engine: Engine, source: Source, thread_id: str | None = None) -> Work[Run]:
+    """The source as a run. One that was imported before is not imported again."""
     return (yield from import_once(engine, source, thread_id))[0]
 
 
@@ -61,8 +61,11 @@ def _thread_for(engine: Engine, record: SourceRecord, given: str | None) -> tupl
     raise UsageError(f"Thread {thread_id!r} holds another run. Give the import another thread id, or delete that one.")
 
 
-def record_anew(engine: Engine, record: SourceRecord, thread_id: str, context: Any = None) -> Work[Run]:
-    """Nothing is left of an attempt that fails. `context` takes the place of the engine's."""
+def record_anew(engine: Engine, record: SourceRecord, thread_id: str, context: object = None) -> Work[Run]:
+    """Run today's graph on a record, into this thread. `context` takes the place of the engine's.
+
+    Nothing is left of an attempt that fails.
+    """
     release = yield from blocking(engine.store.lease_alone, thread_id)
     if release is None:
         raise UsageError(f"Thread {thread_id!r} is being written by another process. Wait for that to end.")
@@ -82,7 +85,7 @@ def record_anew(engine: Engine, record: SourceRecord, thread_id: str, context: A
 
 
 def _open_thread(engine: Engine, thread_id: str, origin: Origin) -> bool:
-    """False if another process has imported the same since the thread was chosen."""
+    """Create the import's thread. False if another process has imported the same since the thread was chosen."""
     if engine.store.thread(thread_id):
         earlier = engine.history.origin(thread_id)
         if earlier is None or (earlier.is_whole and earlier.digest != origin.digest):
@@ -96,7 +99,8 @@ def _open_thread(engine: Engine, thread_id: str, origin: Origin) -> bool:
     return True
 
 
-def _record(engine: Engine, record: SourceRecord, thread_id: str, origin: Origin, context: Any) -> Work[Run]:
+def _record(engine: Engine, record: SourceRecord, thread_id: str, origin: Origin, context: object) -> Work[Run]:
+    """Replay the record in order, with no live call."""
     base_run = record.base_run
     target = engine.target(thread_id, base_run.run, sink=AdoptingSink(engine.store, thread_id), traced=False)
     target = target if context is None else dataclasses.replace(target, context=context)
@@ -122,6 +126,7 @@ def _close_thread(
     responder: InOrder,
     turns: SourceTurns,
 ) -> Run:
+    """Store how the run differs from its source, which marks the import as whole. It raises if the replay failed."""
     engine.store.flush(thread_id)
     if isinstance(replay.ending, MultiverseError):
         raise _failure(record, responder, replay.ending)
@@ -143,6 +148,7 @@ def _close_thread(
 
 
 def _failure(record: SourceRecord, responder: InOrder, error: MultiverseError) -> MultiverseError:
+    """A replay's error, worded as the import's, with the way out for this kind of source."""
     if not isinstance(error, ReplayError):
         return error
     problem: str = error.advice

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, NoReturn
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.store.base import GetOp, PutOp
 
 from langgraph_multiverse.importing.matching import OrderMatcher
@@ -74,7 +74,7 @@ class InOrder(Responder):
                 call.frame.served = None
 
     def _must_enter(self, call: ToolCall) -> bool:
-        """Another tool's record of a sub-agent or a handoff is too thin to be copied, so its code runs, guarded."""
+        """Whether a tool's own code runs, guarded. A foreign record of a sub-agent or a handoff is too thin to copy."""
         if self._record.kind == "run":
             return False
         if self._record.is_inferred:
@@ -82,7 +82,7 @@ class InOrder(Responder):
         return call.is_transparent or bool(call.recorded and call.recorded.has_subgraph)
 
     def _pass_over_canned(self, call: ModelCall) -> None:
-        """An assistant's message that a node has written by itself is no model's answer."""
+        """Use up the source's assistant messages that a node has written by itself, which are no model's answers."""
         replay, turn = call.replay, call.running.step.turn
         with replay.lock:
             silent = [step for step in turn.root.walk() if step.end and not step.calls and not step.scopes]
@@ -94,6 +94,7 @@ class InOrder(Responder):
                         replay.matcher.use(waiting[0])
 
     def _refuse(self, call: PendingCall) -> NoReturn:
+        """End a call that the source cannot answer: with its step's error, at the source's end, or as a divergence."""
         replay, step, then = call.replay, call.running.step, call.running.recorded
         call.frame.source = "recorded"
         if self._record.is_inferred and not isinstance(call, StoreCall) and then and then.end and then.end.error:
@@ -107,11 +108,13 @@ class InOrder(Responder):
 
 
 def matcher_of(replay: ReplayState) -> OrderMatcher:
+    """The matcher of an import's replay."""
     assert isinstance(replay.matcher, OrderMatcher)
     return replay.matcher
 
 
 def where(step: TreeStep) -> str:
+    """A step, as an import's error names it."""
     return f"In turn {step.turn.number}, node {'/'.join(step.path)!r}"
 
 
@@ -124,7 +127,7 @@ def _asked(call: PendingCall) -> str:
 
 
 def _needs_no_record(call: StoreCall) -> bool:
-    """A write stays in the overlay, and can be read back from it."""
+    """Whether the overlay alone can answer an operation on the memory store: a write, or a read of one."""
     if isinstance(call.op, GetOp):
         overlays = (each for each in list(call.replay.stand_ins.values()) if isinstance(each, OverlayStore))
         return any((tuple(call.op.namespace), call.op.key) in overlay.written for overlay in overlays)
@@ -132,9 +135,10 @@ def _needs_no_record(call: StoreCall) -> bool:
 
 
 def _replies_in(update: Any) -> list[str]:
+    """The hashes of the assistant's messages in an update."""
     found: list[str] = []
 
-    def note(message: Any) -> Any:
+    def note(message: BaseMessage) -> BaseMessage:
         found.extend([digest(message)] if isinstance(message, AIMessage) else ())
         return message
 

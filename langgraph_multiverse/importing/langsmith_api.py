@@ -25,6 +25,7 @@ WINDOW = timedelta(days=400)
 """How far back traces are looked for. A query may span 401 days, and would otherwise cover only the last."""
 _PAGE = 100
 _OUTLINE = ["ID", "NAME", "RUN_TYPE", "START_TIME", "TRACE_ID", "THREAD_ID", "METADATA"]
+"""The fields by which a run is placed in its trace and its thread. `_WHOLE` adds those that an import reads."""
 _WHOLE = [*_OUTLINE, "END_TIME", "ERROR", "EXTRA", "INPUTS", "OUTPUTS", "PARENT_RUN_IDS"]
 _PROJECT_IN_URL = re.compile(r"/projects/p/([0-9a-fA-F-]{36})")
 _THREAD_IN_URL = re.compile(r"/t/([^/]+)")
@@ -45,6 +46,7 @@ class RemoteTraces(Source):
         return Traces(*next(iter(found.items()))).read(history)
 
     async def _rows(self, project: "_Project") -> list[dict[str, Any]]:
+        """The runs of the named trace and of its thread's earlier ones, or of the whole named thread."""
         ids = [id for id in ids_in(self._reference) if id != project.id]
         named = await project.query(_OUTLINE, ids=ids) if ids else []
         trace_id = named[0]["trace_id"] if named else None
@@ -66,6 +68,7 @@ class RemoteTraces(Source):
         return rows
 
     def _thread(self) -> str | None:
+        """The thread id that the reference is, or that its URL holds."""
         if not is_url(self._reference):
             return self._reference
         url = urlsplit(self._reference)
@@ -92,6 +95,7 @@ class _Project:
         self._runs = client.runs
 
     async def query(self, selects: Any, **conditions: Any) -> list[dict[str, Any]]:
+        """All of the project's runs within `WINDOW` that meet the conditions, with the fields in `selects`."""
         since = datetime.now(UTC) - WINDOW
         pages = self._runs.query(
             project_ids=[self.id], selects=selects, min_start_time=since, page_size=_PAGE, **conditions
@@ -100,6 +104,7 @@ class _Project:
 
 
 def _with_project(name: str | None, use: Callable[[_Project], Awaitable[T]]) -> T:
+    """Do some queries on a project with a client of their own, and raise LangSmith's errors as ours."""
     client = Client(auto_batch_tracing=False)
     name = name or utils.get_tracer_project() or "default"
 

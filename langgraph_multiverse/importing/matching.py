@@ -50,14 +50,17 @@ class OrderMatcher(CallMatcher):
         return next(iter(self._steps[task][self._executions[task] - 1 :]), None)
 
     def is_past_end(self, turn: Turn, layer: int) -> bool:
+        """Whether today's graph has run all of the turn's steps that it still has nodes for, and made all its calls."""
         steps = list(turn.root.walk())
         has_all_steps = all(step in self._today or step.start.node not in self._nodes for step in steps)
         return has_all_steps and all(call in self.used or call.entry.error for step in steps for call in step.calls)
 
     def unused(self, turn: int, kind: str) -> list[TreeCall]:
+        """The source's calls of one kind, in the turn with this number, that nothing has been served yet."""
         return [call for call in self._calls[turn, kind] if call not in self.used]
 
     def find(self, frame: CallFrame, step: TreeStep, hint: TreeCall | None) -> TreeCall | None:
+        """The unused call of this turn that fits best: by tool call id, step, request, position and then node."""
         own = self.counterpart(step)
 
         def is_same(call: TreeCall) -> bool:

@@ -27,7 +27,7 @@ MAX_MESSAGES = 20_000
 
 
 class Messages(Source):
-    """LangChain's messages or their dicts, or OpenAI's or Anthropic's dicts."""
+    """A conversation, as LangChain's messages or their dicts, or as OpenAI's or Anthropic's dicts."""
 
     def __init__(self, given: Iterable[Any], name: str = "the conversation", thread_id: str | None = None) -> None:
         self._given, self._name, self._thread_id = list(given), name, thread_id
@@ -62,7 +62,7 @@ class Messages(Source):
         values = {"messages": whole} if "messages" in channels else whole
         return writer.record(history, "messages", self._name, self._thread_id, values, notes)
 
-    def _parsed(self, position: int, given: Any) -> list[BaseMessage]:
+    def _parsed(self, position: int, given: object) -> list[BaseMessage]:
         try:
             found = _without_result_blocks(message_from(given))
         except (ValueError, KeyError, TypeError, AttributeError, NotImplementedError) as error:
@@ -78,6 +78,7 @@ class MessageCalls:
         self._asked: dict[str | None, Any] = {}
 
     def note(self, message: BaseMessage) -> None:
+        """Remember the tool calls that a message asks for, so that their results can be paired with them."""
         self._asked.update({call["id"]: call for call in getattr(message, "tool_calls", ())})
 
     def write(
@@ -86,9 +87,12 @@ class MessageCalls:
         step: TreeStep,
         messages: Sequence[BaseMessage],
         prompt: Sequence[BaseMessage] = (),
-        result: Any = None,
+        result: object = None,
     ) -> None:
-        """`result` is what the tool returned, where that is more than its message."""
+        """Write messages as calls of a step.
+
+        `result` is what the tool returned, where that is more than its message.
+        """
         for message in messages:
             self.note(message)
             if isinstance(message, AIMessage):
@@ -120,6 +124,7 @@ def message_from(given: Any) -> BaseMessage:
 
 
 def _with_calls(message: AIMessage, calls: Iterable[Mapping[str, Any]]) -> AIMessage:
+    """An answer with these tool calls, or with those of its Anthropic blocks. One that is no JSON is invalid."""
     blocks = [block for block in message.content if isinstance(block, dict) and block.get("type") == "tool_use"]
     for call in calls or blocks:
         named = call.get("function", call)
@@ -134,7 +139,7 @@ def _with_calls(message: AIMessage, calls: Iterable[Mapping[str, Any]]) -> AIMes
 
 
 def _without_result_blocks(message: BaseMessage) -> list[BaseMessage]:
-    """Anthropic puts tools' results in a user's message."""
+    """A message with its `tool_result` blocks as messages of their own. Anthropic puts them in a user's."""
     blocks = message.content if isinstance(message, HumanMessage) and isinstance(message.content, list) else []
     results = [block for block in blocks if isinstance(block, dict) and block.get("type") == "tool_result"]
     if not results:

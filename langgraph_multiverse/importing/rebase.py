@@ -31,7 +31,7 @@ class RecordedRun(Source):
 
 
 def rebase(engine: Engine, given: RunLike) -> Work[Run]:
-    """The run itself, if it replays."""
+    """A run that today's code replays: this one if it does, or else its rebase."""
     run = yield from blocking(engine.history.run, given)
     try:
         yield from open_runner(engine, run)
@@ -41,7 +41,10 @@ def rebase(engine: Engine, given: RunLike) -> Work[Run]:
 
 
 def rebase_outdated(engine: Engine, run: Run, policy: PolicyLike = None) -> Work[Run]:
-    """An earlier rebase is used for as long as it replays, so that its stored rollouts are too."""
+    """The rebase of a run that is known not to replay.
+
+    An earlier rebase is used for as long as it replays, so that its stored rollouts are too.
+    """
     if run.branch_id:
         raise UsageError(
             f"{run.thread_id!r} is a replay of a branch, whose interventions were aimed at other code. "

@@ -50,7 +50,7 @@ class Source(Protocol):
     """A record of a run, in some tool's form. Reading it makes no model or tool call."""
 
     def read(self, history: History) -> SourceRecord:
-        """`history` is that of the store and graph that it is imported to."""
+        """Read the record. `history` is that of the store and graph that it is imported to."""
 
 
 class _ForeignRun(BaseRun):
@@ -85,7 +85,7 @@ class RecordWriter:
         answers: Mapping[str | None, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        """`answers` are a resume's, by interrupt id. A turn that is never ended was cut off."""
+        """Begin a turn. `answers` are a resume's, by interrupt id. A turn that is never ended was cut off."""
         self._token, self._time = new_token(), time.time() if at is None else at
         given = [[id, Held(answer), digest(answer), "recorded"] for id, answer in (answers or {}).items()]
         hashed = edit_hash(fed) if kind == "edit" else digest(fed)
@@ -108,7 +108,10 @@ class RecordWriter:
         inside: TreeCall | None = None,
         invocation: int = 0,
     ) -> TreeStep:
-        """`outer` is the step whose subgraph it belongs to, and `inside` the tool call that invoked that subgraph."""
+        """Begin a step.
+
+        `outer` is the one whose subgraph it belongs to, and `inside` the tool call that invoked that.
+        """
         id = next(self._ids)
         scope = "" if outer is None else f"{inside.label}/{invocation}" if inside else str(invocation)
         layer, enclosing = id if superstep is None else superstep, outer.start.id if outer else None
@@ -118,25 +121,40 @@ class RecordWriter:
     def end_step(
         self, step: TreeStep, update: Any, *, error: Sequence[Any] = (), questions: Mapping[str, Any] | None = None
     ) -> None:
+        """End a step: as interrupted if it has `questions`, by interrupt id, or as failed if it has an `error`."""
         asked = [[id, Held(question), digest(question)] for id, question in (questions or {}).items()]
         status: Ending = "interrupted" if asked else "failed" if error else "completed"
         self._hashes.append(hashed := digest(update))
         self.tree.add(StepEnd(step.start.turn, step.start.id, 0.0, hashed, Held(update), status, error, asked))
 
     def model_call(
-        self, step: TreeStep, reply: Any, sent: Sequence[BaseMessage] = (), tools: Any = None, **fields: Any
+        self,
+        step: TreeStep,
+        reply: BaseMessage | Sequence[BaseMessage],
+        sent: Sequence[BaseMessage] = (),
+        tools: Sequence[object] | None = None,
+        **fields: Any,
     ) -> TreeCall:
-        """`sent` is as much of the request as the source has: all its messages, its system prompt, or nothing."""
+        """Write a model's call. `sent` is what the source has of its request: all, the system prompt, or nothing."""
         system = list(itertools.takewhile(lambda message: isinstance(message, SystemMessage), sent))
         request = [Held({"tools": tools}), Held(system) if system else None, Held(list(sent[len(system) :])), 0]
         return self._call(step, "model", "", request, "", reply, **fields)
 
-    def call(self, step: TreeStep, kind: CallKind, name: str, arguments: Any, result: Any, **fields: Any) -> TreeCall:
-        """Any other call. `fields` are a `CallEntry`'s."""
+    def call(
+        self, step: TreeStep, kind: CallKind, name: str, arguments: object, result: object, **fields: Any
+    ) -> TreeCall:
+        """Write any other call. `fields` are a `CallEntry`'s."""
         return self._call(step, kind, name, [Held(arguments)], request_digest(arguments), result, **fields)
 
     def _call(
-        self, step: TreeStep, kind: CallKind, name: str, request: Any, request_hash: str, result: Any, **fields: Any
+        self,
+        step: TreeStep,
+        kind: CallKind,
+        name: str,
+        request: Sequence[Any],
+        request_hash: str,
+        result: object,
+        **fields: Any,
     ) -> TreeCall:
         id = next(self._ids)
         self._hashes.append(hashed := digest(result))
@@ -157,7 +175,7 @@ class RecordWriter:
         values: Any,
         notes: Sequence[Difference] = (),
     ) -> SourceRecord:
-        """`values` is as much of the final state as the source has."""
+        """All that was written, as a record. `values` is as much of the final state as the source has."""
         hashed = link(*self._hashes, *(note.detail for note in notes))
         run = build_run(self.tree, thread_id or f"{kind}-{hashed[:10]}", lambda: values)
         return SourceRecord(kind, name, hashed, _ForeignRun(history, run), notes)

@@ -34,6 +34,7 @@ class Span:
 
     @property
     def kind(self) -> str:
+        """Its run type, such as `chain`, `llm` or `tool`."""
         return str(self.row.get("run_type", "")).lower()
 
     @property
@@ -63,6 +64,7 @@ class Span:
 
     @property
     def time(self) -> float:
+        """When it began, in seconds since the epoch."""
         given = self.row.get("start_time") or 0.0
         if isinstance(given, int | float):
             return given / 1000  # The JavaScript client counts milliseconds.
@@ -71,13 +73,14 @@ class Span:
 
     @property
     def thread_id(self) -> str | None:
+        """Its thread's id, under any of the names by which LangSmith groups traces."""
         names = ("thread_id", "session_id", "conversation_id")
         found = next((self.metadata[name] for name in names if name in self.metadata), self.row.get("thread_id"))
         return None if found in (None, "") else str(found)
 
     @property
     def task(self) -> str | None:
-        """The same for a node's span and all that it calls itself."""
+        """The checkpoint namespace of its task, which is the same for a node's span and all that it calls itself."""
         return self.metadata.get("langgraph_checkpoint_ns")
 
     @property
@@ -99,7 +102,8 @@ def _literal(node: ast.expr) -> Any:
     return None
 
 
-def is_span(row: Any) -> bool:
+def is_span(row: object) -> bool:
+    """Whether an item of a file looks like one of LangSmith's runs."""
     return isinstance(row, Mapping) and any(key in row for key in ("run_type", "trace_id", "dotted_order"))
 
 
@@ -117,7 +121,7 @@ def invocations(rows: Iterable[Mapping[str, Any]]) -> list[Span]:
 
 
 def threads(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Span]]:
-    """By thread id. An invocation that has none is a thread of its own, under its trace's id."""
+    """The invocations by thread id. One that has none is a thread of its own, under its trace's id."""
     found = defaultdict(list)
     for span in invocations(rows):
         found[span.thread_id or span.id].append(span)
@@ -131,7 +135,7 @@ def _flattened(rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]
 
 
 def _graphs(spans: Iterable[Span]) -> Iterator[Span]:
-    """A graph may have run inside a traced function."""
+    """The outermost of these spans, or of those inside them, that are a graph's. It may run in a traced function."""
     for span in (span for span in spans if span.task is None):
         if span.name == EDIT or any(child.task for child in span.children):
             yield span
@@ -139,7 +143,7 @@ def _graphs(spans: Iterable[Span]) -> Iterator[Span]:
             yield from _graphs(span.children)
 
 
-def revived(value: Any) -> Any:
+def revived(value: object) -> Any:
     """JSON with its messages, documents and commands as objects again. No other class is built."""
     if isinstance(value, list):
         return [revived(item) for item in value]
@@ -158,5 +162,5 @@ def revived(value: Any) -> Any:
     return {key: revived(item) for key, item in value.items()}
 
 
-def _send(target: Any) -> Any:
+def _send(target: object) -> Any:
     return Send(target["node"], revived(target.get("arg"))) if isinstance(target, dict) else target

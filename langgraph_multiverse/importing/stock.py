@@ -34,6 +34,7 @@ class StockThread(Source):
 
 
 def stock_thread_ids(location: Location) -> list[str]:
+    """The ids of all threads in a stock saver's database."""
     with _opened(location) as database:
         return database.read(stock.thread_ids)
 

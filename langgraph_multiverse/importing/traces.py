@@ -25,7 +25,7 @@ _TRACERS_OWN = ("LANGSMITH_", "LANGCHAIN_", "ls_", "lc_", "revision_id", "langgr
 
 
 class Traces(Source):
-    """`invocations` are the graph's spans, oldest first."""
+    """One thread's traces. `invocations` are the graph's spans, oldest first."""
 
     def __init__(self, thread_id: str, invocations: Sequence[Span]) -> None:
         self._thread_id, self._invocations = thread_id, invocations
@@ -40,7 +40,7 @@ class Traces(Source):
             raise
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise UsageError(f"Cannot read {self._name} ({error!r:.200}). Export it again, with all fields.") from error
-        if history.graph.cache is not None:
+        if history.graph is not None and history.graph.cache is not None:
             summary = "A trace does not show what the node cache answered."
             reader.notes.append(Difference(kind="lacking", summary=summary))
         values = _unwrapped(self._invocations[-1].outputs, "output")
@@ -49,6 +49,8 @@ class Traces(Source):
 
 
 class _TraceReader:
+    """Writes spans down as turns, steps and calls."""
+
     def __init__(self, name: str, history: History) -> None:
         self.writer = RecordWriter()
         self.notes: list[Difference] = []
@@ -58,6 +60,7 @@ class _TraceReader:
         self._invocations: dict[tuple[TreeStep, str], int] = {}
 
     def write_turn(self, span: Span, following: Span | None) -> None:
+        """Write one invocation. The `following` one shows whether it had paused at a breakpoint."""
         writer, fed = self.writer, self._fed(span)
         extras = {key: value for key, value in span.metadata.items() if not key.startswith(_TRACERS_OWN)}
         turn: dict[str, Any] = {"at": span.time, "settings": settings_of({"configurable": extras})}
@@ -82,6 +85,7 @@ class _TraceReader:
             writer.end_turn("interrupted" if is_paused else "completed")
 
     def _fed(self, span: Span) -> Any:
+        """What an invocation was fed, as far as JSON has kept it."""
         if span.name == EDIT:
             raise self._lacks("the node as which update_state was called", "Import the thread's checkpoints instead.")
         if not span.inputs and not any(child.inputs for child in span.children):
@@ -94,7 +98,10 @@ class _TraceReader:
         return _with_tuples(fed) if "__root__" in self._channels else fed
 
     def _with_history(self, fed: Any, span: Span) -> Any:
-        """A thread's later trace shows the earlier turns only as the messages that its first node was given."""
+        """The first input, with the messages of any earlier turns that are not among the traces.
+
+        A thread's later trace shows the earlier turns only as the messages that its first node was given.
+        """
         first = min(span.children, key=lambda child: (child.name == "__start__", child.time), default=span)
         seen = list(messages_in(revived(first.inputs.get("messages"))))
         given = fed.get("messages", []) if isinstance(fed, dict) else seen
@@ -166,17 +173,18 @@ class _TraceReader:
 
 
 def _failure(span: Span) -> list[Any]:
+    """A span's error in the journal's form. An interrupt or a command for the parent graph is none."""
     is_signal = span.error.startswith(("GraphInterrupt(", "ParentCommand("))
     return described_error(span.error) if span.error and not is_signal else []
 
 
 def _unwrapped(data: dict[str, Any], key: str) -> Any:
-    """The tracer puts whatever is not a mapping under one key."""
+    """A span's inputs or outputs as the graph had them. The tracer puts whatever is not a mapping under one key."""
     return revived(data[key] if data.keys() == {key} else data)
 
 
-def _with_tuples(messages: Any) -> Any:
-    """JSON has made a list of each `("user", "hi")`."""
+def _with_tuples(messages: object) -> Any:
+    """Messages with each `("user", "hi")` a tuple again, of which JSON has made a list."""
     if not isinstance(messages, list):
         return messages
     return tuple(messages) if as_message(messages) else [_with_tuples(each) for each in messages]

@@ -65,6 +65,7 @@ class SourceTurns(TurnSource):
         return end.status != "interrupted"
 
     def _past_new_pause(self, replay: ReplayState) -> Work[TurnInput | None]:
+        """Go on from a pause that the source did not have. A question there goes to the policy's `human`."""
         asked, human, answers = questions.waiting_in(replay), replay.policy.human, {}
         for question in asked:
             value = question.value.thaw()

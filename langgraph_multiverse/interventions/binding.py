@@ -72,6 +72,7 @@ def apply_to_request(
 
 
 def fork_point_before(tree: RunTree, location: Location) -> ForkPoint:
+    """The fork point just before a location: before its call, or before its step if that is the step's first."""
     if turn := tree.turn_by_address.get(location.address):
         return ForkPoint(tree, turn.index)
     if (step := tree.by_address.get(location.address)) is None:
@@ -81,6 +82,7 @@ def fork_point_before(tree: RunTree, location: Location) -> ForkPoint:
 
 
 def step_index(run: Run, step: int | str) -> int:
+    """The index of a step that is given by its index, which may count from the end, or by the start of its hash."""
     if isinstance(step, int):
         if not -len(run.steps) <= step < len(run.steps):
             raise InterventionError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {step}.")
@@ -110,6 +112,7 @@ def find_call(run: Run, id: str) -> TreeCall | None:
 
 
 def _resolve_location(base: Base, binding: BoundIntervention) -> None:
+    """Turn a target's `step`, `snapshot` and `call` into an address and a label, which hold in a replay too."""
     target, run = binding.target, base.run
     indices = [step_index(run, target.step)] if target.step is not None else []
     if target.snapshot is not None:
@@ -126,6 +129,7 @@ def _resolve_location(base: Base, binding: BoundIntervention) -> None:
 
 
 def _pick(binding: BoundIntervention, matches: list[Match]) -> list[Match]:
+    """Pin a binding to the occurrence that its target names, and give the matches of that one."""
     distinct: dict[Any, Match] = {}
     for match in matches:
         distinct.setdefault(match.key, match)
@@ -139,6 +143,7 @@ def _pick(binding: BoundIntervention, matches: list[Match]) -> list[Match]:
 
 
 def _check_hash(base: Base, binding: BoundIntervention, match: Match) -> None:
+    """Refuse an intervention whose `expected_base_hash` is none of the hashes at its first match."""
     if (expected := binding.intervention.expected_base_hash) is None:
         return
     step = base.run.steps[min(fork_point_before(base.tree, match.location).index, len(base.run.steps) - 1)]

@@ -109,12 +109,15 @@ class BoundIntervention:
         self.inherited = False
         """It shaped the record that is being replayed, so what is served from there is patched already."""
         self.address: str | None = None
+        """With `step`, `snapshot` or `call`: the address of that step."""
         self.label: str | None = None
+        """With `call`: the label of that call."""
         self.pinned: Match | None = None
         self.ordinal = 0
         self.earlier: list[Match] = []
         """With `occurrence`: the match that it picks in the base run, its number, and those before it."""
         self.first: Match | None = None
+        """Its first match from the fork point on that the payload fits."""
         self.proposals: set[Hashable] = set()
         self.in_requests = False
         """Whether it matches a message that is not written to state after the fork point."""
@@ -160,7 +163,7 @@ class BoundIntervention:
         return binding
 
     def for_replay(self, skipped: ForkPoint | None = None, *, inherited: bool = False) -> "BoundIntervention":
-        """A copy with no history of its own. What `skipped` keeps counts towards `occurrence` unseen."""
+        """A copy for one replay, which has not fired yet. What `skipped` keeps counts towards `occurrence` unseen."""
         binding = copy.copy(self)
         binding._reset()
         binding.inherited = inherited or self.inherited
@@ -170,12 +173,14 @@ class BoundIntervention:
         return binding
 
     def for_dry_run(self) -> "BoundIntervention":
+        """A copy that edits every match, and collects them in `matches`."""
         binding = self.for_replay()
         binding.matches = []
         return binding
 
     @property
     def reads_content(self) -> bool:
+        """Whether its target selects by what a value says, and so has to see that value."""
         target = self.target
         return any(key is not None for key in (target.text, target.artifact, target.message))
 
@@ -195,6 +200,7 @@ class BoundIntervention:
         return "written" in self.kind.edits and first.moment == "end"
 
     def is_before_fork(self, location: Location) -> bool:
+        """Whether this location is part of what the branch keeps, and so is never edited."""
         if self.fork_point is None:
             return False
         if location.moment == "call":
@@ -220,6 +226,7 @@ class BoundIntervention:
         )
 
     def selects(self, subject: Subject) -> bool:
+        """Whether the target's keys of content hold."""
         target = self.target
         namespace = target.namespace or ()
         return (
@@ -252,9 +259,11 @@ class BoundIntervention:
             return changed
 
     def hits(self, location: Location, subject: Subject) -> bool:
+        """Whether the target picks this subject, for a kind that changes nothing in it. It counts as firing."""
         return self.apply(location, subject, lambda: True, False)
 
     def _key(self, location: Location, subject: Subject) -> Hashable:
+        """What tells this occurrence from the others, in the base run and in a replay alike."""
         if subject.identity:
             return subject.identity()
         site = location.address, location.call
@@ -262,6 +271,7 @@ class BoundIntervention:
         return *site, self._counts[site]
 
     def _is_the_occurrence(self, location: Location, key: Hashable) -> bool:
+        """Whether this is the one occurrence that the target names, if it names one."""
         if self.target.occurrence is None:
             return True
         ordinal = self._ordinals.setdefault(key, len(self._ordinals))

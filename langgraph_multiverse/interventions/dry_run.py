@@ -1,7 +1,7 @@
 """Finding an intervention's matches in the base run, by trying it on what was recorded."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from langchain_core.messages import AIMessage
 from langgraph.store.base import Item
@@ -30,24 +30,33 @@ class Base(Protocol):
     tree: RunTree
 
     @property
-    def ids(self) -> KnownIds: ...
+    def ids(self) -> KnownIds:
+        """The ids that the run's messages had."""
 
-    def state_before(self, step: Turn | TreeStep) -> Any: ...
+    def state_before(self, step: Turn | TreeStep) -> Any:
+        """The state that a step or turn began with, or None where no checkpoint holds it."""
 
-    def types_at(self, step: Turn | TreeStep) -> Mapping[str, Any]: ...
+    def types_at(self, step: Turn | TreeStep) -> Mapping[str, Any]:
+        """By field, the type of the state before a step, or of a turn's input."""
 
-    def snapshot_step(self, name: str) -> int: ...
+    def snapshot_step(self, name: str) -> int:
+        """The index of the step that a named snapshot comes before."""
 
 
-def location_of(step: TreeStep, moment: Any, call_kind: str | None = None, call: str | None = None) -> Location:
+def location_of(
+    step: TreeStep, moment: Literal["start", "call", "end"], call_kind: str | None = None, call: str | None = None
+) -> Location:
+    """The location of a recorded step's start or end, or of one of its calls."""
     return Location(moment, step.address, step.path, step.turn.number, call_kind, call)
 
 
 def turn_location(turn: Turn) -> Location:
+    """The location of a turn's input, which counts as what `__start__` wrote."""
     return Location("end", turn.root.address, (START,), turn.number)
 
 
 def question_location(address: str, turn: int, asker: TreeStep, position: int | None) -> Location:
+    """The location of a human's answer, in the resume at this address. `position` is among the recorded ones."""
     return Location("call", address, asker.path, turn, "human", None if position is None else f"human-{position}")
 
 
@@ -85,6 +94,7 @@ class DryRun:
         self.id_assigner = IdAssigner(base.ids) if by_id else None
 
     def of_run(self) -> Iterator[Match]:
+        """The matches in the whole run, as they are found, those from the fork point on first."""
         for part in self._parts():
             if isinstance(part, Turn):
                 self.turn(part)
@@ -103,6 +113,7 @@ class DryRun:
             yield from self.found
 
     def _parts(self) -> Iterator[Turn | TreeStep]:
+        """The turns and steps to try. Where nothing is counted, they begin at the fork point."""
         tree, binding = self.base.tree, self.binding
         if binding.address in tree.by_address and not self.id_assigner:
             yield from tree.by_address[binding.address].walk()
@@ -118,6 +129,7 @@ class DryRun:
             yield from turn.root.walk()
 
     def turn(self, turn: Turn) -> None:
+        """Try it on a turn's input, its messages or its answers."""
         if "input" in self.edits and turn.start.kind == "input":
             edit_input(self.bindings, turn_location(turn), thaw(turn.start.input), self.base.types_at(turn))
         elif "written" in self.edits:
@@ -129,6 +141,7 @@ class DryRun:
                 responses.edit_answer(self.bindings, location, answer.question.thaw(), answer.answer.thaw())
 
     def state(self, step: TreeStep) -> None:
+        """Try it on the state before a step."""
         location = location_of(step, "start")
         if "state" not in self.edits or step.start.node == START or not self.binding.covers(location):
             return
@@ -143,6 +156,7 @@ class DryRun:
             self.binding.hits(location, Subject())  # No checkpoint holds this state, so the replay will tell.
 
     def written(self, step: TreeStep) -> None:
+        """Try it on the messages that a step wrote."""
         if "written" in self.edits and step.end:
             self._messages(location_of(step, "end"), thaw(step.end.update))
 
@@ -150,6 +164,7 @@ class DryRun:
         edit_written(self.bindings, location, self.id_assigner.assign(update) if self.id_assigner else update)
 
     def call(self, call: TreeCall) -> None:
+        """Try it on a call's request or response."""
         entry, bindings = call.entry, self.bindings
         location = location_of(call.step, "call", entry.kind, call.label)
         if not self.binding.covers(location):
@@ -188,7 +203,7 @@ class DryRun:
             responses.edit_proposals(self.bindings, location, thaw(call.entry.response))
 
     def _arguments(self, call: TreeCall, location: Location, details: CallDetails) -> None:
-        """A target that picks an execution reaches back to the model call that proposed it."""
+        """Try it on a tool call's arguments, and first on the model call that proposed them."""
         if details.tool_call_id is None or details.tool_call_id not in self.binding.done:
             for proposer, position in self._proposals(call):
                 proposed = location_of(proposer.step, "call", "model", proposer.label)
@@ -199,6 +214,7 @@ class DryRun:
         responses.edit_arguments(self.bindings, location, details)
 
     def _proposals(self, call: TreeCall) -> Iterator[tuple[TreeCall, int]]:
+        """The model calls that proposed a tool call, the latest first, each with its position in that answer."""
         steps = self.base.tree.steps
         for step in reversed(steps[: steps.index(call.step) + 1]) if call.entry.tool_call_id else ():
             for other in reversed(step.calls):

@@ -21,13 +21,16 @@ class ForkPoint:
 
     @property
     def order(self) -> tuple[int, int]:
+        """A key by which an earlier fork point sorts first."""
         return self.index, self.call.entry.id if self.call else -1
 
     @property
     def call_id(self) -> str | None:
+        """The id of its call, as a `Run` shows it, if it has one."""
         return f"{self.index}.{self.call.step.calls.index(self.call)}" if self.call else None
 
     def keeps_start(self, address: str) -> bool:
+        """Whether the step at this address began before the fork point."""
         return address in self.open or self.keeps(address)
 
     def keeps(self, address: str) -> bool:
@@ -38,6 +41,7 @@ class ForkPoint:
         return found is not None and found.index < self.index
 
     def keeps_call(self, address: str, label: str | None) -> bool:
+        """Whether the call with this label, in the step at this address, lies wholly before the fork point."""
         if address not in self.open:
             return self.keeps(address)
         before, inside = self.open[address]
@@ -45,6 +49,7 @@ class ForkPoint:
         return any(call.label == label and call.entry.id < before and not _holds(call, inside) for call in step.calls)
 
     def lies_within(self, call: TreeCall) -> bool:
+        """Whether the fork point is inside a call, as in the sub-agent of a tool."""
         return call.step.address in self.open and _holds(call, self.open[call.step.address][1])
 
 

@@ -1,7 +1,7 @@
 """Editing and masking messages, as they enter state and as they go to a model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from langgraph_multiverse.values.hashing import digest, role_of
 
 
 def subject_of(binding: BoundIntervention, message: BaseMessage) -> Subject:
+    """A message as a target's keys of content see it."""
     calls: Sequence[Any] = ()
     if isinstance(message, ToolMessage):
         calls = [{"name": message.name, "id": message.tool_call_id}]
@@ -42,7 +43,7 @@ def edit_written(bindings: Sequence[BoundIntervention], location: Location, upda
     return update
 
 
-def _edit_write(name: str, value: Any, edit: Any) -> Any:
+def _edit_write(name: str, value: object, edit: Callable[[BaseMessage], BaseMessage]) -> Any:
     edited = map_messages(value, edit, loose=name == "messages")
     if isinstance(value, list) and edited is not value and name != "messages":
         # A field of plain dicts stays one.
@@ -51,13 +52,17 @@ def _edit_write(name: str, value: Any, edit: Any) -> Any:
 
 
 def _like(old: Any, new: Any) -> Any:
+    """An edited message in the form that the old one had: an object, a dict or a pair."""
     if old is new or isinstance(old, BaseMessage):
         return new
     return {**old, "content": new.content} if isinstance(old, dict) else type(old)((old[0], new.content))
 
 
 def _patch_once(binding: BoundIntervention, location: Location, message: BaseMessage) -> BaseMessage:
-    """A subgraph hands its whole history on to its parent, patched messages included."""
+    """Patch a message that is written to the state, unless it has been patched before.
+
+    A subgraph hands its whole history on to its parent, patched messages included.
+    """
     subject = subject_of(binding, message)
     if not binding.selects(subject) or digest(message) in binding.done:
         return message
@@ -87,10 +92,13 @@ def patch_requested(binding: BoundIntervention, location: Location, messages: li
 
 
 def mask_context(binding: BoundIntervention, location: Location, messages: list[BaseMessage]) -> list[BaseMessage]:
+    """A request's messages without those that the target picks."""
     return [message for message in messages if not binding.hits(location, subject_of(binding, message))]
 
 
 def patch_prompt(binding: BoundIntervention, location: Location, messages: list[BaseMessage]) -> list[BaseMessage]:
+    """A request's messages with the prompt patched."""
+
     def patch(message: BaseMessage) -> BaseMessage:
         subject = subject_of(binding, message)._replace(identity=None)
         return binding.apply(location, subject, partial(patch_message, binding.payload, message), message)
@@ -99,6 +107,8 @@ def patch_prompt(binding: BoundIntervention, location: Location, messages: list[
 
 
 def mask_clause(binding: BoundIntervention, location: Location, messages: list[BaseMessage]) -> list[BaseMessage]:
+    """A request's messages with the target's text, or the clause that it picks, taken out of the prompt."""
+
     def mask(message: BaseMessage) -> BaseMessage:
         subject = subject_of(binding, message)._replace(identity=None)
         for clause in [binding.target.text] if binding.target.text else clauses(subject.text):
@@ -110,8 +120,13 @@ def mask_clause(binding: BoundIntervention, location: Location, messages: list[B
     return _on_prompts(binding, messages, mask)
 
 
-def _on_prompts(binding: BoundIntervention, messages: list[BaseMessage], change: Any) -> list[BaseMessage]:
-    """A hand-written node may have no system message, and put its instructions in a user message."""
+def _on_prompts(
+    binding: BoundIntervention, messages: list[BaseMessage], change: Callable[[BaseMessage], BaseMessage]
+) -> list[BaseMessage]:
+    """The messages with each prompt changed, less any that this leaves empty.
+
+    A hand-written node may have no system message, and put its instructions in a user message.
+    """
     unprompted = binding.reads_content and not any(role_of(message) == "system" for message in messages)
     edited = []
     for message in messages:
@@ -123,6 +138,7 @@ def _on_prompts(binding: BoundIntervention, messages: list[BaseMessage], change:
 
 
 def _without(clause: str, message: BaseMessage) -> BaseMessage:
+    """A message without a clause, and without the bullet or spaces that it would leave behind."""
     escaped = re.escape(clause)
     # A whole line takes its bullet and its line break with it; part of a line, one run of spaces.
     pattern = re.compile(
@@ -143,7 +159,7 @@ def _without(clause: str, message: BaseMessage) -> BaseMessage:
 
 
 def paired(messages: list[BaseMessage]) -> list[BaseMessage]:
-    """Without calls that have lost their result, or results their call: providers refuse both."""
+    """The messages without tool calls that have lost their result, or results their call. Providers refuse both."""
     kept: list[BaseMessage] = []
     position = 0
     while position < len(messages):

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 from uuid import uuid4
 
@@ -22,7 +22,8 @@ Payload = Mapping[str, Any]
 _MESSAGE_FIELDS = frozenset({"role", "content", "id", "name", "tool_calls", "tool_call_id", "status", "artifact"})
 
 
-def patch_object(payload: Payload, value: Any) -> Any:
+def patch_object(payload: Payload, value: object) -> Any:
+    """A value as a payload changes it, in the types that it had. JSON in a string is patched as JSON."""
     if isinstance(value, BaseMessage):
         return patch_message(payload, value)
     if "value" in payload:
@@ -42,7 +43,7 @@ def _is_textual(ops: Sequence[Mapping[str, Any]]) -> bool:
 
 
 def patch_message(payload: Payload, message: BaseMessage) -> BaseMessage:
-    """A payload that names a message's fields changes the message; any other changes its content."""
+    """A message as a payload changes it. One that names a message's fields edits those, and any other its content."""
     value = payload.get("value")
     if isinstance(value, BaseMessage) or (isinstance(value, dict) and _names_fields(value)):
         return with_fields(message, {**plain(message), **plain(value), "id": message.id})
@@ -52,7 +53,7 @@ def patch_message(payload: Payload, message: BaseMessage) -> BaseMessage:
     return with_fields(message, {**plain(message), "content": patch_object(payload, message.content)})
 
 
-def _names_fields(names: Any) -> bool:
+def _names_fields(names: Collection[str]) -> bool:
     return bool(names) and set(names) <= _MESSAGE_FIELDS and bool(set(names) & {"content", "tool_calls"})
 
 
@@ -78,12 +79,12 @@ def with_fields(message: BaseMessage, fields: Mapping[str, Any]) -> BaseMessage:
     return changed
 
 
-def _is_blocks(content: Any) -> bool:
+def _is_blocks(content: object) -> bool:
     return isinstance(content, list) and all(isinstance(block, dict) and "type" in block for block in content)
 
 
 def with_tool_calls(message: AIMessage, calls: Sequence[Mapping[str, Any]]) -> AIMessage:
-    """Providers keep their own copies of the calls, which would win over the changed ones; those go."""
+    """An answer with other tool calls. Its provider's own copies of the old ones go, since they would win."""
     if not isinstance(calls, list | tuple) or not all(map(_is_tool_call, calls)):
         raise PatchError("'tool_calls' is a list, and each has a 'name', a mapping of 'args' and perhaps an 'id'.")
     tool_calls = [
@@ -100,7 +101,7 @@ def with_tool_calls(message: AIMessage, calls: Sequence[Mapping[str, Any]]) -> A
     return as_edited(AIMessage(tool_calls=tool_calls, **{name: getattr(bare, name) for name in kept}), message)
 
 
-def _is_tool_call(call: Any) -> bool:
+def _is_tool_call(call: object) -> bool:
     if not isinstance(call, Mapping) or not isinstance(arguments := call.get("args", {}), dict):
         return False
     return all(isinstance(name, str) for name in (call.get("name"), call.get("id") or "", *arguments))
@@ -130,9 +131,10 @@ def _restore(old: Any, new: Any) -> Any:
 
 
 def _restore_items(old: Sequence[Any], new: list[Any]) -> list[Any]:
+    """A list's new items, each in the type of the old message with its id, or of the old item in its place."""
     by_id = {item.id: item for item in old if isinstance(item, BaseMessage) and item.id}
 
-    def model(position: int, item: Any) -> Any:
+    def model(position: int, item: object) -> Any:
         if by_id and isinstance(item, dict) and item.get("id") in by_id:
             return by_id[item["id"]]
         return old[min(position, len(old) - 1)] if old else None
@@ -140,7 +142,7 @@ def _restore_items(old: Sequence[Any], new: list[Any]) -> list[Any]:
     return [_restore(model(position, item), item) for position, item in enumerate(new)]
 
 
-def conform(annotation: Any, value: Any, *, exact: bool = True) -> Any:
+def conform(annotation: Any, value: object, *, exact: bool = True) -> Any:
     """The value, checked against a type. With `exact`, a conversion that would lose data is not used."""
     try:
         converted = TypeAdapter(annotation).validate_python(value)
@@ -192,12 +194,12 @@ def blank(value: Any) -> Any:
     return type(value)() if type(value) in (str, bytes, int, float, bool, set, frozenset) else None
 
 
-def _spelled(key: Any) -> str:
+def _spelled(key: object) -> str:
     """A mapping's key as the record shows it, which for an enum is its value."""
     return str(plain(key))
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     return type(value) in (list, tuple, deque)
 
 
@@ -205,11 +207,12 @@ def _with_items(sequence: Any, items: list[Any]) -> Any:
     return deque(items, sequence.maxlen) if type(sequence) is deque else type(sequence)(items)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return type(value).__module__ == "numpy" and getattr(value, "ndim", 0) > 0
 
 
 def _array_like(array: Any, cells: Any) -> Any:
+    """An array of these cells with the old one's type, unless that type would change them."""
     import numpy  # Loaded already, since the state holds an array.
 
     try:
@@ -222,7 +225,8 @@ def _array_like(array: Any, cells: Any) -> Any:
     return made
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def _fields(value: object) -> dict[str, Any]:
+    """The fields of a named tuple, a pydantic model or a dataclass. Any other value has none."""
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return dict(value._asdict())
     if isinstance(value, BaseModel):

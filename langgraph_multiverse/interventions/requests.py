@@ -60,10 +60,12 @@ def on_messages(edit: Callable[[BoundIntervention, Location, list[BaseMessage]],
 
 
 def mask_tool(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
+    """The request without the tools that the target picks."""
     return _with_tools(request, [tool for tool in one_by_one(request.tools) if not _masks(binding, location, tool)])
 
 
 def patch_tool(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
+    """The request with the definitions of the tools that the target picks patched."""
     tools = [
         binding.apply(location, _subject(tool), partial(_patch_schema, binding.payload, tool), tool)
         for tool in one_by_one(request.tools)
@@ -72,10 +74,12 @@ def patch_tool(binding: BoundIntervention, location: Location, request: ModelReq
 
 
 def reconfigure(binding: BoundIntervention, location: Location, request: ModelRequest) -> ModelRequest:
+    """The request with other settings, or another model."""
     return binding.apply(location, Subject(request.params), partial(_reconfigure, binding.payload, request), request)
 
 
 def _shape(messages: Sequence[BaseMessage]) -> list[Any]:
+    """Each message's tool calls. While these stay the same, no call has lost its result."""
     return [getattr(message, "tool_calls", None) for message in messages]
 
 
@@ -84,21 +88,22 @@ def _with_tools(request: ModelRequest, tools: list[Any]) -> ModelRequest:
     return request if is_same else replace(request, tools=tools_with_mark(tools, request.tools))
 
 
-def _subject(tool: Any) -> Subject:
+def _subject(tool: object) -> Subject:
     definition = definition_of(tool)
     name = tool_name(definition)
     return Subject(definition, tool_description(definition), tools=[name], identity=lambda: name)
 
 
-def _masks(binding: BoundIntervention, location: Location, tool: Any) -> bool:
+def _masks(binding: BoundIntervention, location: Location, tool: object) -> bool:
+    """Whether the target picks a tool. Its name is then noted, so that a call of it is refused too."""
     subject = _subject(tool)
     if hit := binding.hits(location, subject):
         binding.note_done(*subject.tools)
     return hit
 
 
-def _patch_schema(payload: Mapping[str, Any], tool: Any) -> dict[str, Any]:
-    """Payloads see `{"name", "description", "parameters"}`, whatever the provider calls these."""
+def _patch_schema(payload: Mapping[str, Any], tool: object) -> dict[str, Any]:
+    """A tool's definition, patched. Payloads see `{"name", "description", "parameters"}` for every provider."""
     definition = definition_of(tool)
     if kind := built_in_kind(definition):
         raise PatchError(f"{kind} is the provider's own tool, and has no schema to patch. tool_mask takes it away.")

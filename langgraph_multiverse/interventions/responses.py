@@ -3,7 +3,7 @@
 import builtins
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,23 +42,28 @@ class CallDetails(NamedTuple):
     tool_call_id: str | None = None
     arguments: Any = None
 
-    def subject(self, value: Any = None, text: str = "") -> Subject:
+    def subject(self, value: object = None, text: str = "") -> Subject:
+        """One of the call's values, as a target's keys of content see it."""
         return Subject(value, text, tools=[self.name], tool_call_ids=[self.tool_call_id])
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
+    """A value as the text in which a target's `text` is looked for."""
     data = plain(value)
     return data if isinstance(data, str) else text_of(data) if _has_text(data) else json.dumps(data, ensure_ascii=False)
 
 
-def _has_text(data: Any) -> bool:
+def _has_text(data: object) -> bool:
     return isinstance(data, list) and any(isinstance(block, dict) and block.get("type") == "text" for block in data)
 
 
 def _applicable(
     bindings: Sequence[BoundIntervention], part: Part, location: Location, response: Any
 ) -> list[BoundIntervention]:
-    """Those that give a value whatever the response go first, and save the call; the rest wait for it."""
+    """The interventions to apply now: before the call if `response` is `UNANSWERED`, or else after it.
+
+    Those that give a value whatever the response go first, and save the call; the rest wait for it.
+    """
 
     def blind(binding: BoundIntervention) -> bool:
         of_reply = part == "reply" and (binding.target.tool or binding.target.tool_call_id)
@@ -69,7 +74,7 @@ def _applicable(
 
 
 def edit_reply(
-    bindings: Sequence[BoundIntervention], location: Location, reply: Any, recorded: TreeCall | None = None
+    bindings: Sequence[BoundIntervention], location: Location, reply: object, recorded: TreeCall | None = None
 ) -> Any:
     """A model's answer, edited. `recorded` is the call of the base run that this one stands for."""
     for binding in _applicable(bindings, "reply", location, reply):
@@ -91,7 +96,7 @@ def _replace_reply(payload: Payload, reply: AIMessage, recorded: TreeCall | None
     return with_fields(AIMessage("", id=reply.id), fields)
 
 
-def edit_proposals(bindings: Sequence[BoundIntervention], location: Location, reply: Any) -> Any:
+def edit_proposals(bindings: Sequence[BoundIntervention], location: Location, reply: object) -> Any:
     """Patch the arguments of the tool calls that a model proposed."""
     for binding in bindings:
         if "arguments" not in binding.kind.edits or not isinstance(reply, AIMessage):
@@ -118,7 +123,7 @@ def edit_arguments(bindings: Sequence[BoundIntervention], location: Location, de
     return details.arguments
 
 
-def _patch_arguments(binding: BoundIntervention, location: Location, details: CallDetails, key: Any = None) -> Any:
+def _patch_arguments(binding: BoundIntervention, location: Location, details: CallDetails, key: Hashable = None) -> Any:
     def patch() -> Any:
         patched = patch_object(binding.payload, details.arguments)
         if not isinstance(patched, dict):
@@ -126,11 +131,14 @@ def _patch_arguments(binding: BoundIntervention, location: Location, details: Ca
         return patched
 
     subject = details.subject(details.arguments, as_text(details.arguments))
-    return binding.apply(location, subject._replace(identity=key and (lambda: key)), patch, details.arguments)
+    return binding.apply(location, subject._replace(identity=(lambda: key) if key else None), patch, details.arguments)
 
 
 def is_masked(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails) -> bool:
-    """A mask that targets a model call also holds for the tool call that may follow."""
+    """Whether a tool's call is refused by a `tool_mask`.
+
+    A mask that targets a model call also holds for the tool call that may follow.
+    """
     for binding in bindings:
         if "execution" in binding.kind.edits:
             subject = details.subject()._replace(identity=lambda: details.name)
@@ -145,7 +153,7 @@ def edit_result(
     bindings: Sequence[BoundIntervention],
     location: Location,
     details: CallDetails,
-    result: Any,
+    result: object,
     recorded: TreeCall | None = None,
 ) -> Any:
     """A tool's result, edited. `recorded` is the same call in the base run, if it has one."""
@@ -159,8 +167,11 @@ def edit_result(
     return result
 
 
-def _given_result(payload: Payload, details: CallDetails, result: Any, recorded: TreeCall | None) -> Any:
-    """A value replaces what the model reads. The rest of a `Command`, its update and its route, stays."""
+def _given_result(payload: Payload, details: CallDetails, result: object, recorded: TreeCall | None) -> Any:
+    """A tool's result with a payload's `value` in its place.
+
+    A value replaces what the model reads. The rest of a `Command`, its update and its route, stays.
+    """
     value = apply_payload(payload, None)
     if result is UNANSWERED and recorded:
         result = thaw(recorded.entry.response)
@@ -181,8 +192,8 @@ def _given_result(payload: Payload, details: CallDetails, result: Any, recorded:
     return map_own_result(patched, lambda own: own.model_copy(update={"tool_call_id": details.tool_call_id}))
 
 
-def _text(value: Any) -> Any:
-    """As a tool's own message would hold it."""
+def _text(value: object) -> Any:
+    """A result as its message's content. One that is falsy, but no empty text, is spelled as JSON."""
     return value if value or value == "" else json.dumps(value)
 
 
@@ -193,7 +204,8 @@ def _with_plain_form(command: Command[Any], fields: Mapping[str, Any]) -> Comman
     return Command(graph=Command.PARENT if fields.get("graph") else None, update=update, goto=goto)
 
 
-def _replace_result(payload: Payload, result: Any) -> Any:
+def _replace_result(payload: Payload, result: object) -> Any:
+    """A tool's result as a payload's `merge` or `ops` change it."""
     if isinstance(result, ToolMessage):
         return with_fields(result, {**plain(result), "content": patch_object(payload, result.content)})
     if not isinstance(result, Command):
@@ -207,7 +219,8 @@ def _replace_result(payload: Payload, result: Any) -> Any:
     return patched
 
 
-def edit_documents(bindings: Sequence[BoundIntervention], location: Location, documents: Any) -> Any:
+def edit_documents(bindings: Sequence[BoundIntervention], location: Location, documents: list[Document]) -> Any:
+    """A retriever's documents, edited: those that the target picks by content, or else the whole list."""
     for binding in _applicable(bindings, "documents", location, documents):
         if binding.reads_content:
             chunks = [
@@ -227,20 +240,20 @@ def _chunk_subject(chunk: Document) -> Subject:
 
 
 def _replace_chunk(payload: Payload, chunk: Document) -> list[Document]:
-    """`value=None` or `[]` drops the chunk."""
+    """What takes one document's place. `value=None` or `[]` drops it."""
     if "value" in payload:
         return _documents(payload["value"], chunk.metadata)
     ops = {"ops": [{"path": "/page_content", **op} for op in payload["ops"]]} if "ops" in payload else payload
     return _documents(apply_payload(ops, plain(chunk)))
 
 
-def _replace_all(payload: Payload, documents: Any) -> list[Document]:
+def _replace_all(payload: Payload, documents: list[Document]) -> list[Document]:
     if "merge" in payload:
         return [new for chunk in documents for new in _replace_chunk(payload, chunk)]
     return _documents(apply_payload(payload, None if "value" in payload else plain(documents)))
 
 
-def _documents(value: Any, metadata: Mapping[str, Any] | None = None) -> list[Document]:
+def _documents(value: object, metadata: Mapping[str, Any] | None = None) -> list[Document]:
     documents = []
     for item in plain(value if isinstance(value, list | tuple) else [] if value is None else [value]):
         fields = {"page_content": item} if isinstance(item, str) else item
@@ -250,8 +263,10 @@ def _documents(value: Any, metadata: Mapping[str, Any] | None = None) -> list[Do
     return documents
 
 
-def hide_memories(bindings: Sequence[BoundIntervention], location: Location, result: Any) -> Any:
-    def hidden(item: Any) -> bool:
+def hide_memories(bindings: Sequence[BoundIntervention], location: Location, result: object) -> Any:
+    """What the memory store found, without the masked items. It is the same object if none is."""
+
+    def hidden(item: object) -> bool:
         if not isinstance(item, Item):
             return False
         name = "/".join([*item.namespace, item.key])
@@ -265,7 +280,8 @@ def hide_memories(bindings: Sequence[BoundIntervention], location: Location, res
     return result if len(shown) == len(result) else shown
 
 
-def edit_answer(bindings: Sequence[BoundIntervention], location: Location, question: Any, answer: Any) -> Any:
+def edit_answer(bindings: Sequence[BoundIntervention], location: Location, question: object, answer: object) -> Any:
+    """A human's answer to a question, edited. It stays `UNANSWERED` unless an intervention gives one outright."""
     for binding in covering(bindings, "decision", location):
         if answer is not UNANSWERED or "value" in binding.payload:
             known = None if answer is UNANSWERED else answer
@@ -282,6 +298,7 @@ class Fault(NamedTuple):
 
 
 def faults(bindings: Sequence[BoundIntervention], location: Location, details: CallDetails) -> list[Fault]:
+    """The delays and errors to inject into a call. The memory store gets them only if a target names it."""
     found = [
         binding.apply(
             location, details.subject(), partial(_fault, binding.payload.get("merge") or binding.payload["value"]), None
@@ -292,7 +309,8 @@ def faults(bindings: Sequence[BoundIntervention], location: Location, details: C
     return [fault for fault in found if fault]
 
 
-def _fault(spec: Any) -> Fault:
+def _fault(spec: object) -> Fault:
+    """The fault that a payload describes. No module is imported for its exception."""
     if (
         not isinstance(spec, dict)
         or not spec.keys() & {"error", "delay"}
@@ -317,6 +335,7 @@ def _fault(spec: Any) -> Fault:
 def policy_at(
     bindings: Sequence[BoundIntervention], location: Location, details: CallDetails, policy: ReplayPolicy
 ) -> ReplayPolicy:
+    """The policy for one call: the replay's, with the overrides that are aimed at it."""
     for binding in covering(bindings, "policy", location):
         if not binding.inherited and isinstance(binding.intervention, PolicyOverride):
             override = binding.intervention.policy

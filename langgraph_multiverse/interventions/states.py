@@ -25,7 +25,10 @@ def edit_state(
     return {name: value for name, value in edited.items() if name not in state or state[name] is not value}
 
 
-def edit_input(bindings: Sequence[BoundIntervention], location: Location, given: Any, types: Mapping[str, Any]) -> Any:
+def edit_input(
+    bindings: Sequence[BoundIntervention], location: Location, given: object, types: Mapping[str, Any]
+) -> Any:
+    """A turn's input, edited."""
     for binding in covering(bindings, "input", location):
         part = _part(given, binding)
         subject = Subject(part, as_text(part) if binding.target.text else "")
@@ -33,10 +36,11 @@ def edit_input(bindings: Sequence[BoundIntervention], location: Location, given:
     return given
 
 
-def _part(value: Any, binding: BoundIntervention) -> Any:
+def _part(value: object, binding: BoundIntervention) -> Any:
+    """The part of a value at the target's pointer, or None if it has none."""
     found: list[Any] = []
 
-    def note(part: Any) -> Any:
+    def note(part: object) -> Any:
         found.append(part)
         return part
 
@@ -47,7 +51,8 @@ def _part(value: Any, binding: BoundIntervention) -> Any:
     return found[0]
 
 
-def _patch(binding: BoundIntervention, value: Any, types: Mapping[str, Any]) -> Any:
+def _patch(binding: BoundIntervention, value: object, types: Mapping[str, Any]) -> Any:
+    """A value with the part at the target's pointer patched, or blanked if there is no payload."""
     parts = check_pointer(binding.target.pointer or "")
     if isinstance(value, Mapping) and len(parts) == 1 and parts[0] in types and "value" in binding.payload:
         value = {parts[0]: None, **value}
@@ -55,6 +60,7 @@ def _patch(binding: BoundIntervention, value: Any, types: Mapping[str, Any]) -> 
 
 
 def _patch_state(binding: BoundIntervention, state: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
+    """The patched state, checked: no field is removed or unknown, and each that changed has its type."""
     patched = _patch(binding, dict(state), types)
     if not isinstance(patched, dict) or state.keys() - patched.keys():
         raise PatchError("a patch can change the state's fields but not remove one. Use state_mask to blank it.")
@@ -67,7 +73,7 @@ def _patch_state(binding: BoundIntervention, state: Mapping[str, Any], types: Ma
     return patched
 
 
-def _patch_input(binding: BoundIntervention, given: Any, types: Mapping[str, Any]) -> Any:
+def _patch_input(binding: BoundIntervention, given: object, types: Mapping[str, Any]) -> Any:
     patched = _patch(binding, given, types)
     for name, value in dict(patched).items() if isinstance(patched, dict | BaseModel) else ():
         if types.get(name) and (not isinstance(given, dict) or given.get(name) is not value):

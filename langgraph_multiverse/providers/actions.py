@@ -29,7 +29,7 @@ _FIELDS = ("mcp_servers", "container", "reuse_last_container", "agent", "environ
 """Settings that a chat model keeps as fields of its own, and mostly leaves out of its invocation parameters."""
 
 
-def settings_of(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(model: object, options: Mapping[str, Any]) -> dict[str, Any]:
     """A call's settings, from wherever a client takes them. Later sources win, as they do in the clients."""
     fields = vars(model)
     given = {name: fields[name] for name in (*_FIELDS, "extra_body") if fields.get(name)}
@@ -77,6 +77,7 @@ def without_masked_servers(settings: Mapping[str, Any], tools: list[Any]) -> dic
 
 
 def _acting(kind: str, tool: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+    """The names under which one built-in tool can act outside the call. A tool that only reads has none."""
     if kind == "mcp_servers":
         yield from map(_server_name, tool.get("mcp_servers") or tool.get("mcpServers") or ())
     elif kind in _SANDBOXES:
@@ -87,7 +88,10 @@ def _acting(kind: str, tool: Mapping[str, Any], settings: Mapping[str, Any]) -> 
 
 
 def _outlives_the_call(sandbox: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
-    """Code is harmless in a new container with no network. It is not in one that the real run goes on using."""
+    """Whether code that the provider runs can leave anything behind.
+
+    Code is harmless in a new container with no network. It is not in one that the real run goes on using.
+    """
     container = sandbox.get("container") or sandbox.get("environment") or settings.get("container") or {}
     if not isinstance(container, Mapping) or settings.get("reuse_last_container") or settings.get("environment"):
         return True
@@ -95,5 +99,5 @@ def _outlives_the_call(sandbox: Mapping[str, Any], settings: Mapping[str, Any]) 
     return is_online or bool(container.get("id") or container.get("container_id"))
 
 
-def _server_name(server: Any) -> str:
+def _server_name(server: object) -> str:
     return str((server.get("name") if isinstance(server, Mapping) else getattr(server, "name", None)) or "mcp_servers")

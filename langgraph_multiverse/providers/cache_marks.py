@@ -9,12 +9,13 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 
+from langgraph_multiverse.providers.messages import Content
 from langgraph_multiverse.values.hashing import role_of
 
 MARK = "cache_control"
 
 
-def content_with_mark(new: Any, old: Any) -> Any:
+def content_with_mark(new: Content, old: Content) -> Content:
     """New content, with the old content's mark on its last text if it has lost it."""
     mark = _last_mark(old) if isinstance(old, list) else None
     if not mark or not new or (isinstance(new, list) and _last_mark(new)):

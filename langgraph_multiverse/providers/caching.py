@@ -16,6 +16,7 @@ _SEEDS = ("seed", "random_seed")
 _NESTED = ("model_kwargs", "extra_body", "options", "generation_config", "additional_model_request_fields")
 """The settings in which LangChain's clients pass on what they have no field for."""
 _DICE = random.SystemRandom()
+"""Not the `random` module's own generator, which the application may have seeded."""
 
 
 class Receipt(NamedTuple):
@@ -50,8 +51,8 @@ def _new_seeds(settings: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def receipt(message: Any) -> Receipt | None:
-    """None for an answer that no provider gave an id, such as a scripted model's."""
+def receipt(message: object) -> Receipt | None:
+    """What tells a copy of an answer from a new one. None if no provider gave it an id, as with a scripted model."""
     if not isinstance(message, BaseMessage) or not (said := message.response_metadata):
         return None
     headers = said.get("headers")

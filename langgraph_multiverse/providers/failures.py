@@ -8,6 +8,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504, 529)
+"""A timeout, a rate limit, a server's or a gateway's trouble, and Anthropic's "overloaded"."""
 _PASSING_TYPES = ("overloaded_error", "rate_limit_error", "api_error", "timeout_error")
 """Anthropic's. Once a stream has begun, its errors come with the status 200."""
 _PASSING_NAMES = ("RateLimit", "ResourceExhausted", "Throttling")
@@ -42,7 +43,7 @@ def asked_delay(error: BaseException) -> float | None:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """LangChain's integrations raise errors of their own from the SDK's."""
+    """An error and those behind it. LangChain's integrations raise errors of their own from the SDK's."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -118,6 +118,7 @@ def without_foreign_parts(model: Any, messages: list[BaseMessage]) -> list[BaseM
 
 @lru_cache(maxsize=64)
 def _families(model_class: type) -> set[str]:
+    """Which of the `_FAMILIES` a chat model's class belongs to, by the packages of its bases."""
     modules = " ".join(kind.__module__.partition(".")[0] for kind in model_class.__mro__)
     return {name for name, module in _FAMILIES.items() if module in modules}
 

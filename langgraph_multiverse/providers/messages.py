@@ -16,6 +16,9 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 from pydantic import BaseModel
 
+Content = str | list[str | dict[Any, Any]]
+"""A message's content: text, or a list of blocks."""
+
 EDITED = "edited_"
 """Put before a response id whose stored copy no longer stands for the conversation. Clients then send it whole."""
 
@@ -26,18 +29,21 @@ _CALL_COPIES = ("tool_calls", "function_call", "__gemini_function_call_thought_s
 _ITEM_COPIES = ("reasoning", "__openai_function_call_ids__")
 
 
-def reasoning_text(content: Any) -> str:
+def reasoning_text(content: object) -> str:
     """The thinking, or the summary of it, in a message's content."""
     return "".join(map(_thought, _blocks(content)))
 
 
-def has_signed_thinking(content: Any) -> bool:
+def has_signed_thinking(content: object) -> bool:
     """Whether it holds thinking that is good only after the very conversation that it was written in."""
     return any(map(_is_signed, _blocks(content)))
 
 
 def is_signed(message: BaseMessage) -> bool:
-    """Gemini signs its thoughts too, but does not bind them to what came before."""
+    """Whether an answer's thinking is bound to the conversation before it.
+
+    Gemini signs its own, but does not bind it.
+    """
     return has_signed_thinking(message.content) and "google" not in message.response_metadata.get("model_provider", "")
 
 
@@ -47,7 +53,7 @@ def is_stored(message: BaseMessage) -> bool:
 
 
 def without_signed_thinking(message: BaseMessage) -> BaseMessage:
-    """What Anthropic itself does to a block that fails its check, when it is asked to go on (`drop_block`)."""
+    """An answer without its signed thinking, as Anthropic itself drops a block that fails its check."""
     if not is_signed(message):
         return message
     return message.model_copy(update={"content": [block for block in message.content if not _is_signed(block)]})
@@ -101,7 +107,7 @@ def as_edited(new: AIMessage, old: AIMessage) -> AIMessage:
     return without_call_copies(new.model_copy(update={"content": kept, "additional_kwargs": others}))
 
 
-def with_parsed(message: BaseMessage, response_format: Any) -> BaseMessage:
+def with_parsed(message: BaseMessage, response_format: object) -> BaseMessage:
     """The answer with the `parsed` field that OpenAI's client adds, and `with_structured_output` reads.
 
     Text that does not fit a pydantic schema raises, as it does in the client.
@@ -119,11 +125,11 @@ def with_parsed(message: BaseMessage, response_format: Any) -> BaseMessage:
     return message.model_copy(update={"additional_kwargs": {**message.additional_kwargs, "parsed": parsed}})
 
 
-def _blocks(content: Any) -> list[Mapping[str, Any]]:
+def _blocks(content: object) -> list[Mapping[str, Any]]:
     return [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
 
 
-def _type(block: Any) -> Any:
+def _type(block: object) -> Any:
     return block.get("type") if isinstance(block, dict) else None
 
 
@@ -140,7 +146,7 @@ def _thought(block: Any) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
-def _is_signed(block: Any) -> bool:
+def _is_signed(block: object) -> bool:
     if _type(block := _inner(block)) not in _REASONING_BLOCKS:
         return False
     holders = _blocks([block, block.get("extras"), block.get("reasoning_content")])
@@ -148,10 +154,12 @@ def _is_signed(block: Any) -> bool:
 
 
 def _is_sealed(block: Any) -> bool:
+    """Whether a block is reasoning that its provider would check, by a signature or against a stored item."""
     return _is_signed(block) or (_type(block) == "reasoning" and str(block.get("id")).startswith("rs_"))
 
 
 def _has_item_ids(message: AIMessage) -> bool:
+    """Whether an answer still names the items of a stored OpenAI response."""
     in_content = any(_without_item_id(block) is not block for block in _blocks(message.content))
     return in_content or str(message.response_metadata.get("id")).startswith(EDITED)
 

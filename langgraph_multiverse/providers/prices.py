@@ -5,7 +5,7 @@ takes a third of a second, which waits until a named model is first priced.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Usage(NamedTuple):
@@ -23,7 +23,7 @@ class Usage(NamedTuple):
 
     @property
     def dollars(self) -> float | None:
-        """None if the model has no known price."""
+        """What these tokens cost at the list price. None if the model has no known price."""
         if not (seller := _seller(self.model, self.provider)):
             return None
         import genai_prices
@@ -43,8 +43,8 @@ class Usage(NamedTuple):
         return _seller(self.model, self.provider) is not None
 
 
-def usage_of(reply: Any) -> Usage:
-    """What a model's message says of itself."""
+def usage_of(reply: object) -> Usage:
+    """The tokens and the model that an answer reports. Of several choices, the first has them."""
     reply = reply[0] if isinstance(reply, list) and reply else reply
     said = getattr(reply, "response_metadata", None) or {}
     counts = getattr(reply, "usage_metadata", None) or {}
@@ -58,8 +58,8 @@ def usage_of(reply: Any) -> Usage:
     return Usage(str(names[0]), str(names[1]), *(max(int(count or 0), 0) for count in tokens))
 
 
-def asked_of(model: Any) -> Usage:
-    """No tokens yet, of the model that a LangChain client asks for."""
+def asked_of(model: object) -> Usage:
+    """A `Usage` of no tokens yet, for the model that a LangChain client asks for."""
     names = (getattr(model, field, None) for field in ("model_name", "model", "model_id"))
     clients = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
     provider = next((name for name in clients if name.startswith("langchain_") and name != "langchain_core"), "")

@@ -26,7 +26,7 @@ def definition_of(tool: Any) -> dict[str, Any]:
     return definition
 
 
-def built_in_kind(tool: Any) -> str | None:
+def built_in_kind(tool: object) -> str | None:
     """The type of a provider's own tool, such as `mcp` or `google_search`. None for a function."""
     if not isinstance(tool, Mapping):
         return None
@@ -37,7 +37,7 @@ def built_in_kind(tool: Any) -> str | None:
     return next((to_snake(key) for key in given), None) if given.keys().isdisjoint(_FUNCTION_KEYS) else None
 
 
-def tool_name(tool: Any) -> str:
+def tool_name(tool: object) -> str:
     """The name by which a target selects a tool. A built-in tool that has none goes by its type."""
     if not isinstance(tool, dict):
         return str(getattr(tool, "name", tool))
@@ -45,7 +45,7 @@ def tool_name(tool: Any) -> str:
     return str(body.get("name") or body.get("type") or built_in_kind(tool))
 
 
-def tool_description(tool: Any) -> str:
+def tool_description(tool: object) -> str:
     """What the model is told about a tool. Most built-in tools have nothing."""
     definition = definition_of(tool)
     return str(definition.get("function", definition).get("description") or "")

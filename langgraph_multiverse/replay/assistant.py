@@ -40,6 +40,7 @@ class Assistant:
 
 
 def chat_model(given: ModelLike) -> BaseChatModel:
+    """The model itself, or the one that LangChain builds for its `provider:name`."""
     if not isinstance(given, str):
         return given
     from langchain.chat_models import init_chat_model

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from langchain_core.runnables import RunnableConfig
+
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.capture.live import settings_of
 from langgraph_multiverse.errors import UsageError
@@ -22,7 +24,7 @@ from langgraph_multiverse.replay.turns.source import OneTurn, new_turn
 from langgraph_multiverse.sync_async import Work, blocking
 
 
-def converse(engine: Engine, origin: ReplayOf, fed: Any, config: Any, options: dict[str, Any]) -> Work[None]:
+def converse(engine: Engine, origin: ReplayOf, fed: Any, config: RunnableConfig, options: dict[str, Any]) -> Work[None]:
     """One more turn in a replay's thread, under its branch's interventions and policy. Yields the graph's chunks."""
     if config["configurable"].get("checkpoint_id"):
         raise UsageError("A replay's thread goes on from its end only. To go back in it, use mv.fork(run, at=...).")
@@ -41,7 +43,7 @@ def converse(engine: Engine, origin: ReplayOf, fed: Any, config: Any, options: d
 
 
 def _plan(engine: Engine, run: Run) -> Plan:
-    """Its own record is all in the past, so the whole of it is kept and none of it served."""
+    """The plan of a further turn. The thread's own record is all in the past, so all of it is kept and none served."""
     base_run = BaseRun(engine.history, run)
     branch = engine.history.branch(run.branch_id) if run.branch_id else None
     policy = engine.policy.overridden_by(branch.policy if branch else None)

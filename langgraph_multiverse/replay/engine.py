@@ -54,14 +54,19 @@ BUILT_GRAPHS = 32
 
 
 class Engine:
-    """A graph with its store, and the settings that all its replays share."""
+    """A graph with its store, and the settings that all its replays share.
+
+    It keeps nothing of any one replay, so threads and tasks may share it. `plan` checks and settles what a replay will
+    do, `target` says where it runs, and `play_stored` takes both to `run_replay`. Rollouts, resumes and imports use the
+    first two, and call the driver themselves.
+    """
 
     def __init__(
         self,
-        graph: Any,
+        graph: object,
         policy: PolicyLike = None,
         virtual_time: bool = False,
-        context: Any = None,
+        context: object = None,
         assistant: ModelLike | None = None,
         factory: GraphFactory | None = None,
     ) -> None:
@@ -78,7 +83,7 @@ class Engine:
             )
         self.history = History(saver_of(graph), graph)
         self.saver, self.store = self.history.saver, self.history.store
-        self.graph: Any = graph
+        self.graph: Pregel[Any] = graph
         self.store.shared.schemas.add(graph)
         self.policy = as_policy(policy)
         self.virtual_time = virtual_time
@@ -94,11 +99,11 @@ class Engine:
         given = {name: getattr(self, name) for name in ("policy", "virtual_time", "context", "factory")}
         return given | {"assistant": self.assistant.given}
 
-    def graph_for(self, run: Run) -> Any:
+    def graph_for(self, run: Run) -> Pregel[Any]:
         """The graph as the factory builds it for the run's recorded `configurable`."""
         return self._built(json.dumps(run.configurable, sort_keys=True)) if self.factory else self.graph
 
-    def _build(self, configurable: str) -> Any:
+    def _build(self, configurable: str) -> Pregel[Any]:
         assert self.factory
         if not isinstance(built := self.factory({"configurable": json.loads(configurable)}), Pregel):
             raise UsageError(f"The factory must return a compiled graph, and returned {type(built).__name__}.")
@@ -107,6 +112,7 @@ class Engine:
 
     @cached_property
     def is_async_only(self) -> bool:
+        """Whether some node or router has no sync form, so that even a sync caller's replay needs an event loop."""
         graphs = [self.graph, *(subgraph for _, subgraph in self.graph.get_subgraphs(recurse=True))]
         parts = [
             part
@@ -130,6 +136,7 @@ class Engine:
         bindings: list[BoundIntervention],
         **options: Any,
     ) -> Plan:
+        """A `Plan` with the engine's settings. It raises for all that would keep the replay from starting."""
         require_supported()
         base_run.require_whole()
         require_in_process(policy, bindings)
@@ -140,6 +147,7 @@ class Engine:
         return Plan(base_run, policy, fork_point, bindings, virtual_time=virtual, assistant=self.assistant, **options)
 
     def plan_replay(self, of: RunLike | Branch, policy: PolicyLike) -> Plan:
+        """The plan of `mv.replay`: a branch under its own policy, or a run just as it was recorded."""
         if isinstance(of, str) and not self.store.thread(of):
             with suppress(NotFoundError):
                 of = self.history.branch(of)
@@ -159,12 +167,13 @@ class Engine:
     def replay(
         self, of: RunLike | Branch, policy: PolicyLike = None, stream: Mapping[str, Any] | None = None
     ) -> Work[Run]:
+        """Replay a run or a branch into a new thread. With options to `stream`, it emits the graph's chunks."""
         plan = yield from blocking(self.plan_replay, of, policy)
         with blaming_the_file(self.history, plan.base_run.run):
             return (yield from self.play_stored(plan, stream=stream))
 
     def play_stored(self, plan: Plan, *, stream: Mapping[str, Any] | None = None) -> Work[Run]:
-        """Replay into a new thread."""
+        """Carry out a plan in a new thread, within its sandbox if it has one."""
         return in_sandbox(plan.policy.sandbox, plan.original, partial(self._play_stored, plan, stream))
 
     def _play_stored(self, plan: Plan, stream: Mapping[str, Any] | None, sandbox: OpenSandbox | None) -> Work[Run]:
@@ -193,6 +202,7 @@ class Engine:
         return run
 
     def _open_thread(self, origin: ReplayOf) -> None:
+        """Create a replay's thread, owned by its base run's, so that it is deleted with that."""
         self.store.adopt(origin.thread_id, origin.base_thread_id)
         self.store.put_document("replay", origin.thread_id, origin.thread_id, origin.model_dump(mode="json"))
         self.store.audit(

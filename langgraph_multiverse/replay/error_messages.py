@@ -4,7 +4,6 @@ import difflib
 import json
 import re
 from importlib.metadata import version
-from typing import Any
 
 from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.history.diff import final_state, live_calls
@@ -16,6 +15,7 @@ _CLOCK_OR_CHANCE = re.compile(
 )
 _MAX_LINES = 40
 _MAX_WIDTH = 240
+"""Of a diff, about one screen is shown: so many lines, each of at most two rows of a terminal."""
 
 VIRTUAL_TIME_HINT = (
     "The difference looks like a timestamp, a uuid or a random number. Record with "
@@ -23,19 +23,21 @@ VIRTUAL_TIME_HINT = (
 )
 
 
-def signature(name: str, arguments: Any) -> str:
+def signature(name: str, arguments: object) -> str:
+    """A call as it would be written in Python, with long values cut short."""
     given = arguments.items() if isinstance(arguments, dict) else ()
     return f"{name}({', '.join(f'{key}={_clip(repr(value))}' for key, value in given)})"
 
 
-def request_diff(recorded: Any, actual: Any) -> str:
+def request_diff(recorded: object, actual: object) -> str:
     """The lines in which two plain requests differ, with a little context."""
     lines = list(difflib.unified_diff(_lines(recorded), _lines(actual), "recorded", "actual", n=1, lineterm=""))
     shown = [_clip(line, _first_difference(lines, i)) for i, line in enumerate(lines[:_MAX_LINES]) if line[:2] != "@@"]
     return "\n".join(f"  {line}" for line in [*shown, *(["..."] if len(lines) > _MAX_LINES else [])])
 
 
-def hint(recorded: Any, actual: Any) -> list[str]:
+def hint(recorded: object, actual: object) -> list[str]:
+    """`VIRTUAL_TIME_HINT`, if two requests differ only in what a clock or chance would give."""
     then, now = ("\n".join(_lines(request)) for request in (recorded, actual))
     changed = {m.group() for m in _CLOCK_OR_CHANCE.finditer(then)} != {
         m.group() for m in _CLOCK_OR_CHANCE.finditer(now)
@@ -48,7 +50,8 @@ def hint(recorded: Any, actual: Any) -> list[str]:
     )
 
 
-def diverged(where: str, what: str, recorded: Any, actual: Any) -> Advice:
+def diverged(where: str, what: str, recorded: object, actual: object) -> Advice:
+    """For a request that is not on record, in a replay that makes no live call."""
     if recorded is None:
         lines = [f"{where} asked {what}, and the record has no such call there.", "  recorded: nothing"]
         lines += [f"  actual:   {_clip(line)}" for line in _lines(actual)[-3:]]
@@ -61,6 +64,7 @@ def diverged(where: str, what: str, recorded: Any, actual: Any) -> Advice:
 
 
 def unfaithful(base: Run, replayed: Run) -> str:
+    """For a run that today's code does not repeat. It shows the first thing that differs."""
     pairs = zip(base.steps, replayed.steps, strict=False)
     differing = [
         (then, now) for then, now in pairs if (then.node, then.update, then.error) != (now.node, now.update, now.error)
@@ -95,6 +99,7 @@ def _beyond_steps(base: Run, replayed: Run) -> list[str]:
 
 
 def unanswered_model(name: str) -> str:
+    """For a model whose own code was reached although no hook had seen its call."""
     return (
         f"{name} was about to run without the replay having been asked, so it was stopped before it sent anything. "
         "Either its class goes round LangChain's own way of calling a model, "
@@ -102,7 +107,8 @@ def unanswered_model(name: str) -> str:
     )
 
 
-def blocked_action(where: str, name: str, arguments: Any, recorded: Any, why: str) -> Advice:
+def blocked_action(where: str, name: str, arguments: object, recorded: object, why: str) -> Advice:
+    """For a tool or an effect that no responder may answer. `why` is a clause that follows the call."""
     lines = [f"{where} called {signature(name, arguments)}, {why}."]
     lines += [f"  recorded: {'no call of it' if recorded is None else signature(name, recorded)}"]
     lines += [] if recorded is None else hint(recorded, arguments)
@@ -112,6 +118,7 @@ def blocked_action(where: str, name: str, arguments: Any, recorded: Any, why: st
 
 
 def blocked_node(where: str, node: str, action: str, why: str) -> Advice:
+    """For a node whose own code was about to reach outside, and whose recorded output does not fit."""
     return Advice(
         f"{where} was stopped before {action}, and its recorded output cannot stand in: {why}.\n"
         "A replay repeats no side effect unless you allow it. Either:\n"
@@ -123,6 +130,7 @@ def blocked_node(where: str, node: str, action: str, why: str) -> Advice:
 
 
 def left_sandbox(where: str, name: str, action: str) -> Advice:
+    """For code in a sandbox that was about to touch what the sandbox does not allow."""
     problem = f"In {where}, {name} was stopped before {action}, which is outside its sandbox."
     remedy = (
         "If that is production, have the code take its client from the runtime context, or give a stand-in. "
@@ -131,7 +139,8 @@ def left_sandbox(where: str, name: str, action: str) -> Advice:
     return Advice(f"{problem}\n{remedy}", code="outside_sandbox")
 
 
-def other_world(where: str, what: str, recorded: Any, actual: Any) -> str:
+def other_world(where: str, what: str, recorded: object, actual: object) -> str:
+    """For a sandbox whose result, before the fork point, is not the recorded one."""
     then, now = (
         value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in (recorded, actual)
     )
@@ -145,6 +154,7 @@ def other_world(where: str, what: str, recorded: Any, actual: Any) -> str:
 
 
 def sandbox_missed(name: str) -> str:
+    """For a sandbox's tool that the base run called inside something that is served whole."""
     return (
         f"The run called {name} inside a tool or node that this replay serves whole, so the sandbox would miss that "
         "call. Name that tool in Sandbox(tools=...) too, or that node in Sandbox(nodes=...)."
@@ -152,6 +162,7 @@ def sandbox_missed(name: str) -> str:
 
 
 def lacks_user() -> Advice:
+    """For a rollout whose agent replied otherwise, with nobody to answer it."""
     return Advice(
         "The agent replied otherwise than in the record, so the user's next recorded turn may not fit. Give ",
         way_out("user"),
@@ -165,6 +176,7 @@ def lacks_user() -> Advice:
 
 
 def lacks_context(error: BaseException) -> Advice:
+    """For a graph that failed without the runtime context that its base run had."""
     return Advice(
         f"The run was given a runtime context, which is not recorded, and without one the graph raised {error!r}.\n"
         "Give it again: ",
@@ -173,7 +185,8 @@ def lacks_context(error: BaseException) -> Advice:
     )
 
 
-def resumed_otherwise(where: str, name: str, arguments: Any, recorded: Any, why: str | None = None) -> str:
+def resumed_otherwise(where: str, name: str, arguments: object, recorded: object, why: str | None = None) -> str:
+    """For a resume in which a finished tool call comes again with other arguments."""
     turn = f"{why}. Before" if why else "but before"
     return (
         f"{where} called {signature(name, arguments)}, {turn} it was cut off it had finished\n"
@@ -184,6 +197,7 @@ def resumed_otherwise(where: str, name: str, arguments: Any, recorded: Any, why:
 
 
 def escaped(where: str, what: str) -> str:
+    """For a call that was made where no callback could see it."""
     return (
         f"{where} called {what} outside the graph's context, from a thread of its own. "
         "Such calls are not recorded, so this replay cannot be faithful.\n"
@@ -192,7 +206,8 @@ def escaped(where: str, what: str) -> str:
     )
 
 
-def _lines(request: Any) -> list[str]:
+def _lines(request: object) -> list[str]:
+    """A request as the lines to compare: a model's by setting, tool and line of text, and any other as JSON."""
     if not (isinstance(request, dict) and "messages" in request and "params" in request):
         return json.dumps(canonical(request), indent=1, ensure_ascii=False, sort_keys=True).splitlines()
     lines = [f"{key}: {json.dumps(value, sort_keys=True)}" for key, value in sorted(request["params"].items())]
@@ -214,10 +229,12 @@ def _first_difference(lines: list[str], at: int) -> int:
 
 
 def _parting(one: str, other: str) -> int:
+    """The first position at which two texts differ."""
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
 
 
 def _clip(text: str, focus: int = 0) -> str:
+    """One printable line of limited width, which includes the position `focus`."""
     if focus > _MAX_WIDTH // 2 and len(text) > _MAX_WIDTH:
         text = f"{text[:20]}...{text[focus - 60 :]}"
     shown = text if len(text) <= _MAX_WIDTH else f"{text[:_MAX_WIDTH]}..."

@@ -39,7 +39,12 @@ class _ShortId(NamedTuple):
 
 
 class GeneratedIds:
-    """The ids that one sandbox has made up in place of the recorded ones."""
+    """The ids that one sandbox has made up in place of the recorded ones.
+
+    They are learned by `match`, while the sandbox follows the record. A long id is then translated wherever it stands.
+    A short one, such as 7, is translated only after a name that says what it is the id of, since the same number may
+    also be an amount.
+    """
 
     def __init__(self) -> None:
         self._long: dict[str, str] = {}
@@ -47,7 +52,7 @@ class GeneratedIds:
         self._short: list[_ShortId] = []
         self._lock = threading.Lock()
 
-    def match(self, recorded: Any, actual: Any, *, asked: Any = None, tool: str = "") -> bool:
+    def match(self, recorded: object, actual: object, *, asked: object = None, tool: str = "") -> bool:
         """Whether two plain results are the same but for times and new ids, which are then paired.
 
         An id that was `asked` for is no new one.
@@ -67,16 +72,18 @@ class GeneratedIds:
             self._short += [_ShortId(f"{name} {tool}".lower(), str(old), str(new)) for name, old, new in short]
         return True
 
-    def for_sandbox(self, value: Any, name: str = "") -> Any:
+    def for_sandbox(self, value: object, name: str = "") -> Any:
+        """An argument with the sandbox's ids in place of the recorded ones. `name` is its parameter's."""
         return self._translated(value, name, self._long, back=False) if self._long or self._short else value
 
-    def for_graph(self, value: Any) -> Any:
+    def for_graph(self, value: object) -> Any:
+        """A result with the recorded ids in place of the sandbox's."""
         if not (self._long or self._short):
             return value
         return self._translated(value, "", {new: old for old, new in self._long.items()}, back=True)
 
     def _translated(self, value: Any, name: str, long: Mapping[str, str], *, back: bool) -> Any:
-        """The same object, if it holds none of the ids."""
+        """A value with its ids replaced. It is the same object if it holds none."""
         changed: Any
         if isinstance(value, ToolMessage):
             changed = self._translated(value.content, name, long, back=back)
@@ -111,13 +118,15 @@ def _permutation(pairs: dict[str, str]) -> dict[str, str]:
 
 
 def _named_tokens(text: str, name: str) -> Iterator[tuple[str, re.Match[str]]]:
+    """Each token of a text, with the word before it as its name."""
     for token in _TOKEN.finditer(text):
         yield name, token
         if token[0] == "#" or token[0][0].isalnum():
             name = token[0]
 
 
-def _differences(recorded: Any, actual: Any, name: str = "") -> Iterator[_Difference]:
+def _differences(recorded: object, actual: object, name: str = "") -> Iterator[_Difference]:
+    """The smallest parts in which two results differ: leaves of data, JSON in a text included, or words."""
     if recorded == actual:
         return
     recorded, actual = _parsed(recorded), _parsed(actual)
@@ -138,7 +147,7 @@ def _differences(recorded: Any, actual: Any, name: str = "") -> Iterator[_Differ
         yield _Difference(name, recorded, actual)
 
 
-def _parsed(value: Any) -> Any:
+def _parsed(value: object) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) and value.startswith(("{", "[")) else value
     except (ValueError, RecursionError):

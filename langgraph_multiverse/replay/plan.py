@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from langchain_core.messages import BaseMessage
+
 from langgraph_multiverse.history.answers import BranchAnswers
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.bound import BoundIntervention
@@ -29,18 +31,24 @@ class LiveRequest(NamedTuple):
 class Meter(Protocol):
     """Makes the live model calls of many replays, within one budget."""
 
-    def call(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
+    def call(
+        self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], BaseMessage | None]
+    ) -> Work[T]:
         """Make one call, or raise `Stop`. `reply` finds the message in what `attempt` gives."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All that is settled before a replay begins."""
+    """All that is settled before a replay begins.
+
+    The kinds of replay differ in this, their responders and their turns.
+    """
 
     base_run: BaseRun
     policy: ReplayPolicy
     fork_point: ForkPoint
     bindings: Sequence[BoundIntervention] = ()
+    """The interventions, each with its target resolved."""
     branch_id: str | None = None
     strict: bool = False
     """The run itself rather than a branch: it ends where the record ends."""
@@ -57,13 +65,17 @@ class Plan:
     until: int | None = None
     """The index of the step after which it ends, for a rollout of one decision."""
     sandbox: OpenSandbox | None = None
+    """The policy's sandbox, once it is open."""
     assistant: Assistant = field(default_factory=Assistant)
     answers: BranchAnswers = field(default_factory=BranchAnswers)
+    """What a person has typed for the branch's blocked calls and open questions."""
     kept_from: Run | None = None
     """For a rollout that is being stored, and so is the base run here: the run that it is a rollout of."""
     meter: Meter | None = None
+    """The budget that it shares with the other rollouts of an analysis."""
     virtual_time: bool = False
     matcher: Callable[[BaseRun, ForkPoint], CallMatcher] = CallMatcher
+    """Makes what pairs its steps and calls with the record's. A resume and an import have their own."""
 
     @property
     def latest_start(self) -> int:

@@ -4,7 +4,9 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 from typing import Any
 
+from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
+from langgraph.pregel import Pregel
 from langsmith import uuid7
 
 from langgraph_multiverse.capture.handler import MultiverseCallbackHandler
@@ -19,6 +21,7 @@ from langgraph_multiverse.sync_async import Work, blocking, iterate_async, itera
 
 
 def recorded_graph(engine: Engine) -> Any:
+    """A copy of the engine's graph that records each run, with its memory store and its node cache."""
     graph, store = engine.graph, engine.graph.store
     handler = MultiverseCallbackHandler(engine.saver, virtual_time=engine.virtual_time)
     config = {
@@ -33,11 +36,13 @@ def recorded_graph(engine: Engine) -> Any:
     class RecordedGraph(base):  # type: ignore[misc]
         """In a replay's thread, a turn runs under that replay's branch. `invoke` goes through these two."""
 
-        def stream(self, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
+        def stream(self, input: object, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
             turn = run_sync(_conversation(engine, self.config, input, config, options))
             yield from iterate_sync(turn) if turn else base.stream(*_noting_cache(self, input, config), **options)
 
-        async def astream(self, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
+        async def astream(
+            self, input: object, config: RunnableConfig | None = None, **options: Any
+        ) -> AsyncIterator[Any]:
             turn = await run_async(_conversation(engine, self.config, input, config, options))
             chunks: Any = iterate_async(turn) if turn else base.astream(*_noting_cache(self, input, config), **options)
             async with aclosing(chunks):
@@ -49,7 +54,7 @@ def recorded_graph(engine: Engine) -> Any:
     return recorded
 
 
-def _noting_cache(graph: Any, fed: Any, config: Any) -> tuple[Any, Any, Any]:
+def _noting_cache(graph: Pregel[Any], fed: Any, config: RunnableConfig | None) -> tuple[Any, Any, Any]:
     """The arguments of `stream`. A cache is not told which run asks, so each turn gets its own."""
     if graph.cache is None:
         return graph, fed, config
@@ -57,7 +62,10 @@ def _noting_cache(graph: Any, fed: Any, config: Any) -> tuple[Any, Any, Any]:
     return copy_graph(graph, cache=RecordingCache(graph.cache, run_id)), fed, {**(config or {}), "run_id": run_id}
 
 
-def _conversation(engine: Engine, own: Any, fed: Any, config: Any, options: dict[str, Any]) -> Work[Work[None] | None]:
+def _conversation(
+    engine: Engine, own: RunnableConfig | None, fed: Any, config: RunnableConfig | None, options: dict[str, Any]
+) -> Work[Work[None] | None]:
+    """The work of this turn if its thread is a replay's, or else None. It also fills in the engine's context."""
     if options.get("context") is None and not is_context_function(engine.context):
         options["context"] = engine.context
     location = {**(own or {}).get("configurable", {}), **(config or {}).get("configurable", {})}

@@ -42,6 +42,7 @@ def resume(engine: Engine, given: RunLike) -> Work[Run]:
 
 
 def _go_on(engine: Engine, thread_id: str) -> Work[Run]:
+    """Resume a thread whose lease is held."""
     run = yield from blocking(engine.history.stored_run, thread_id)
     if run.base_thread_id is not None:
         raise UsageError(f"{thread_id!r} is a replay. Go on in it with mv.graph, or replay its branch again.")

@@ -50,7 +50,12 @@ MAX_STARTS = 200
 
 
 class RolloutRunner:
-    """A run that is known to replay, from which rollouts start at any step without paying for those before it."""
+    """A run that is known to replay, from which rollouts start at any step without paying for those before it.
+
+    `rehearse` replays the run once, which proves that today's code repeats it, and copies the graph's state between
+    supersteps on the way. A rollout starts from the last copy before its fork point, on a checkpointer in memory, so it
+    writes no thread and many can run at once. `keep` stores one afterwards, by replaying its own record.
+    """
 
     def __init__(self, engine: Engine, plan: Plan, policy: ReplayPolicy) -> None:
         self.engine = engine
@@ -98,7 +103,7 @@ class RolloutRunner:
         return (yield from self._play(plan, check, traced=False, on_superstep=keep_start))
 
     def _play(self, plan: Plan, finish: Callable[[ReplayState, Run], Work[T]], **changes: Any) -> Work[T]:
-        """`finish` is called before the sandbox closes."""
+        """Carry out a plan in memory, from the nearest start. `finish` is called before the sandbox closes."""
         thread_id = self.run.thread_id
 
         def play(sandbox: OpenSandbox | None) -> Work[T]:
@@ -114,6 +119,7 @@ class RolloutRunner:
         return in_sandbox(plan.policy.sandbox, self.run, play)
 
     def _bind(self, interventions: tuple[Intervention, ...], at: At) -> tuple[list[BoundIntervention], ForkPoint]:
+        """Resolve interventions against the run, once for all the rollouts that have them."""
         fork_point = fork_point_at(self.base_run, at)
         key = interventions, fork_point and fork_point.order
         if key not in self._bindings:
@@ -121,10 +127,11 @@ class RolloutRunner:
         return self._bindings[key]
 
     def fork_point(self, interventions: Iterable[Given], at: At = None) -> int:
-        """It raises unless each of them matches something from `at` on."""
+        """The index of the step at which these would fork. It raises unless each matches something from `at` on."""
         return self._bind(parse_all(interventions), at)[1].index
 
     def rollout(self, interventions: Iterable[Given] = (), **options: Any) -> Work[Run]:
+        """Draw one rollout, with the options of `inspected_rollout`."""
         return self.inspected_rollout(just_the_run, interventions, **options)
 
     def inspected_rollout(
@@ -138,7 +145,10 @@ class RolloutRunner:
         trace: bool = False,
         until: int | None = None,
     ) -> Work[T]:
-        """With `until`, it ends after that step, and then counts as completed."""
+        """Draw one rollout, and give what `inspect` makes of it while its sandbox is open.
+
+        With `until`, it ends after that step, and then counts as completed.
+        """
         own = parse_all(interventions)
         bindings, fork_point = self._bind(own, at)
         stated = self.policy if policy is None else self.policy.overridden_by(as_policy(policy))
@@ -192,7 +202,7 @@ class RolloutRunner:
 
 
 def new_runner(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[RolloutRunner]:
-    """One that has yet to `rehearse`."""
+    """A runner that has yet to `rehearse`. Its rollouts resample models, unless `policy` says otherwise."""
     given = as_policy(policy)
     plan = yield from blocking(engine.plan_replay, run, given.overridden_by(ReplayPolicy(models="recorded")))
     runner = RolloutRunner(
@@ -203,13 +213,14 @@ def new_runner(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[
 
 
 def open_runner(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[RolloutRunner]:
-    """Raises unless the run replays as it was recorded."""
+    """A runner that has rehearsed. It raises unless the run replays as it was recorded."""
     runner = yield from new_runner(engine, run, policy)
     yield from runner.rehearse(just_the_run)
     return runner
 
 
-def just_the_run(run: Run, world: Any) -> Work[Run]:
+def just_the_run(run: Run, world: object) -> Work[Run]:
+    """The `Inspect` that looks at nothing."""
     yield from ()
     return run
 

@@ -29,9 +29,11 @@ class OpenSandbox:
         self.ids = GeneratedIds()
 
     def runs_node(self, step: TreeStep) -> bool:
+        """Whether the sandbox names this step's node, or one that encloses it."""
         return not self.given.nodes.isdisjoint((*step.path, "/".join(step.path)))
 
     def is_used_by(self, step: TreeStep) -> bool:
+        """Whether a recorded step ran one of the sandbox's nodes or called one of its tools."""
         acts = (call for call in step.calls if call.entry.kind in ("tool", "effect"))
         return self.runs_node(step) or any(call.entry.name in self.given.tools for call in acts)
 
@@ -40,7 +42,9 @@ class OpenSandbox:
         return next((step.index for step in base_run.tree.steps if self.is_used_by(step)), base_run.tree.length)
 
 
-def in_sandbox(function: Any, run: Run, body: Callable[[OpenSandbox | None], Work[T]]) -> Work[T]:
+def in_sandbox(
+    function: Callable[[Run], object] | None, run: Run, body: Callable[[OpenSandbox | None], Work[T]]
+) -> Work[T]:
     """Do `body` in the sandbox that the policy's function makes for this run, if there is one. It is always closed."""
     if function is None:
         return (yield from body(None))
@@ -64,6 +68,7 @@ def _open(entered: Entered, function: Callable[[Run], Any], run: Run) -> Work[An
 
 
 def _blaming_the_sandbox(work: Work[T]) -> Work[T]:
+    """Do the sandbox function's set-up or clean-up, and raise what goes wrong in it as a `SetUpError`."""
     try:
         return (yield from work)
     except UsageError:

@@ -25,8 +25,10 @@ class Start:
     turn: int = 0
     """The position of the recorded turn that is played first."""
     entries: Sequence[Entry] = ()
+    """The record of all that came before, which is not run again."""
     checkpoint: Checkpoint | None = None
     superstep: int = -2
+    """That of the checkpoint. LangGraph numbers a thread's first -1, so this is before any."""
     mid_turn: tuple[int, int] | None = None
     """Where that turn is under way already: the superstep it may not pass, and how often it has been carried on."""
     head: str | None = None
@@ -56,6 +58,7 @@ def first_turn(base_run: BaseRun, index: int) -> Turn:
 
 
 def start_before(base_run: BaseRun, turn: Turn, specs: Mapping[str, Any]) -> Start:
+    """The start of a recorded turn, from its stored checkpoint. If that was pruned, it is the start of the run."""
     if turn.start.checkpoint_id is None:
         return Start()
     history = base_run.history
@@ -80,5 +83,5 @@ def start_within(replay: ReplayState, loop: Loop, turn: Turn) -> Start | None:
 
 
 def start_after(run: Run, head: str | None) -> Start:
-    """For going on in the run's own thread, whose latest checkpoint is `head`."""
+    """The start for going on in the run's own thread, whose latest checkpoint is `head`."""
     return Start(len(run.tree.turns), run.tree.entries, head=head)

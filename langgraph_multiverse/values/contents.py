@@ -13,6 +13,7 @@ from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -25,7 +26,7 @@ _PICKLE_PROTOCOL = 4  # From 5 on, objects may hand out their buffers instead of
 
 
 def contents_hash(value: object) -> str | None:
-    """None if its text says it all, or if it is no data: it holds a lock, a socket or the like."""
+    """A hash of all that an object holds. None if its text says it all, or if it holds a lock, a socket or the like."""
     if isinstance(value, _SAID_IN_FULL) or inspect.isroutine(value):
         return None
     try:
@@ -34,8 +35,8 @@ def contents_hash(value: object) -> str | None:
         return None
 
 
-def _hash(value: Any, seen: dict[int, tuple[Any, bytes]]) -> bytes:
-    """`seen` holds each object beside its hash, so that no other gets its `id`."""
+def _hash(value: object, seen: dict[int, tuple[Any, bytes]]) -> bytes:
+    """The hash of one object. `seen` holds each beside its hash, so that no other gets its `id`."""
     if (data := _leaf(value)) is not None:
         return hashlib.sha256(data).digest()[:16]
     if id(value) not in seen:
@@ -47,7 +48,8 @@ def _hash(value: Any, seen: dict[int, tuple[Any, bytes]]) -> bytes:
     return seen[id(value)][1]
 
 
-def _leaf(value: Any) -> bytes | None:
+def _leaf(value: object) -> bytes | None:
+    """The bytes that stand for a value which is not taken apart. None for any other."""
     if isinstance(value, bytes | bytearray):
         return b"bytes " + value
     if isinstance(value, str):
@@ -60,6 +62,7 @@ def _leaf(value: Any) -> bytes | None:
 
 
 def _parts(value: Any) -> Iterator[Any]:
+    """What an object is made of, less the entries whose names say that they are secret."""
     numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
     if type(value) in (list, tuple, set, frozenset):
         yield from value
@@ -81,8 +84,8 @@ def _parts(value: Any) -> Iterator[Any]:
             yield list(part) if isinstance(part, Iterator) else part
 
 
-def _table(table: Any, pandas: Any) -> Iterator[Any]:
-    """Equal tables pickle differently, by how their columns lie in memory."""
+def _table(table: Any, pandas: ModuleType) -> Iterator[Any]:
+    """The parts of a pandas table. Equal ones pickle differently, by how their columns lie in memory."""
     yield [str(name) for name in getattr(table, "columns", ())]
     try:
         yield pandas.util.hash_pandas_object(table).to_numpy()

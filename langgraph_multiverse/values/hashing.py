@@ -39,16 +39,20 @@ _NAMELESS_COUNT: ContextVar[bool] = ContextVar("multiverse_hash_nameless", defau
 STAND_IN = "withheld-"
 """How the text begins that takes a secret's place outside the database."""
 _aliases: dict[str, str] = {}
+"""By the hash of a value with stand-ins, the hash that it had with its secrets."""
 _aliasing = ContextVar("aliasing", default=True)
 
 ROLES = {"human": "user", "ai": "assistant", "developer": "system"}
 _SPEAKERS = frozenset({"user", "human", "assistant", "ai", "system", "developer", "tool"})
 _RANDOM_BLOCK_KEYS = frozenset({"id", "index", "extras", "annotations", "tool_call_id"})
+"""What differs between two content blocks that say the same."""
 _CALL_BLOCKS = frozenset({"tool_call", "tool_call_chunk", "invalid_tool_call"})
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
 class _Form(Enum):
+    """What a value is converted to: `plain`, `noted`, `canonical`, or the literal arguments of `request_digest`."""
+
     PLAIN = auto()
     NOTED = auto()
     CANONICAL = auto()
@@ -56,11 +60,13 @@ class _Form(Enum):
 
 
 def is_first_edition() -> bool:
+    """Whether the running turn is hashed by release 0.1.0's rules."""
     return EDITION.get() == 0
 
 
 @contextmanager
 def in_edition(edition: int) -> Iterator[None]:
+    """Hash by this edition's rules meanwhile."""
     before = EDITION.get()
     EDITION.set(edition)
     try:
@@ -70,7 +76,10 @@ def in_edition(edition: int) -> Iterator[None]:
 
 
 def counting_every_object(function: Callable[..., T], *args: Any) -> T:
-    """Hash the contents even of objects with no text of their own. Elsewhere those may be clients, which change."""
+    """Call a function while even objects with no text of their own are hashed by their contents.
+
+    Elsewhere they are not, since they may be clients, which change.
+    """
     token = _NAMELESS_COUNT.set(True)
     try:
         return function(*args)
@@ -78,26 +87,27 @@ def counting_every_object(function: Callable[..., T], *args: Any) -> T:
         _NAMELESS_COUNT.reset(token)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """The value as JSON-ready data. A message becomes `{"role", "content", ...}`."""
     return _convert(value, _Form.PLAIN)
 
 
-def noted(value: Any) -> Any:
+def noted(value: object) -> Any:
     """`plain`, where a model's reply also has its `reply_notes`. It is for reading, and is never hashed."""
     return _convert(value, _Form.NOTED)
 
 
-def canonical(value: Any) -> Any:
+def canonical(value: object) -> Any:
+    """`plain`, less what is random in each run, such as ids, and with one spelling for each message."""
     return _convert(value, _Form.CANONICAL)
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """The canonical hash of any value. A value and its `plain` form hash the same."""
     return link(_encode(canonical(value)))
 
 
-def request_digest(arguments: Any) -> str:
+def request_digest(arguments: object) -> str:
     """The hash of a call's arguments. A dict among them that looks like a message still keeps its `id`."""
     return link(_encode(_convert(arguments, _Form.LITERAL)))
 
@@ -119,6 +129,7 @@ def add_aliases(aliases: Mapping[str, str]) -> None:
 
 @contextmanager
 def without_aliases() -> Iterator[None]:
+    """Hash values as they really are meanwhile, stand-ins and all."""
     token = _aliasing.set(False)
     try:
         yield
@@ -127,13 +138,14 @@ def without_aliases() -> Iterator[None]:
 
 
 def role_of(message: BaseMessage) -> str:
+    """A message's role by OpenAI's names: `user`, `assistant`, `system` or `tool`, or else its own."""
     # Asking pydantic for an attribute that is missing takes longer than hashing a short message.
     named = message.__dict__.get("role") or (message.__pydantic_extra__ or {}).get("role")
     kind = named or message.type.removesuffix("MessageChunk").lower()
     return ROLES.get(kind, kind)
 
 
-def as_message(value: Any) -> BaseMessage | None:
+def as_message(value: object) -> BaseMessage | None:
     """The message that a value stands for, in the shapes that `add_messages` accepts; else None."""
     if isinstance(value, BaseMessage):
         return value
@@ -152,6 +164,7 @@ def as_message(value: Any) -> BaseMessage | None:
 
 
 def _convert(value: Any, form: _Form) -> Any:
+    """A value in one of the forms. The commonest types come first, since every recorded value passes here."""
     kind = type(value)
     if kind is str or kind is int or kind is bool or value is None:
         return value
@@ -171,6 +184,7 @@ def _convert(value: Any, form: _Form) -> Any:
 
 
 def _mapping(value: dict[Any, Any], form: _Form) -> dict[str, Any]:
+    """A dict in one of the forms. Canonically, one that spells a message counts as that message."""
     stable = form is _Form.CANONICAL
     if stable and "role" in value and is_plain_message(value):
         return _canonical_of_plain(value)
@@ -202,7 +216,7 @@ _PLAIN_KEYS = {
 }
 
 
-def is_plain_message(value: Any) -> bool:
+def is_plain_message(value: object) -> bool:
     """Whether it is a message of text as `plain` gives it, whose hash needs no message to be built."""
     if type(value) is not dict or type(role := value.get("role")) is not str or role not in _PLAIN_KEYS:
         return False
@@ -211,7 +225,7 @@ def is_plain_message(value: Any) -> bool:
     return all(_are_plain_calls(item) if key == "tool_calls" else type(item) is str for key, item in value.items())
 
 
-def _are_plain_calls(calls: Any) -> bool:
+def _are_plain_calls(calls: object) -> bool:
     return type(calls) is list and all(
         type(call) is dict
         and call.keys() == {"name", "args", "id"}
@@ -234,8 +248,8 @@ def _canonical_calls(calls: list[Any]) -> list[dict[str, Any]]:
     return [{"name": call["name"], "args": _convert(call["args"], _Form.LITERAL)} for call in calls]
 
 
-def _spelled_out(messages: Any) -> Any:
-    """`"hi"`, `["hi"]` and `[("user", "hi")]` all mean one user message."""
+def _spelled_out(messages: object) -> Any:
+    """The value of a `messages` field as a list of messages. `"hi"`, `["hi"]` and `[("user", "hi")]` are the same."""
     if isinstance(messages, str | BaseMessage) or (type(messages) is tuple and as_message(messages)):
         messages = [messages]
     if not isinstance(messages, list):
@@ -337,6 +351,7 @@ def _canonical_message(message: BaseMessage) -> dict[str, Any]:
 
 
 def _canonical_content(message: BaseMessage) -> Any:
+    """A message's content without its tool calls: its text, or its blocks if it has more than text."""
     if isinstance(message.content, str):
         return "".join(message.content) if type(message.content) is not str else message.content
     # Providers and streaming modes spell the same content differently; `content_blocks` is the common form.

@@ -14,7 +14,7 @@ _FINISH_REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
 
 def notes_of(reply: AIMessage) -> dict[str, Any]:
-    """Those of the `NOTES` that it has."""
+    """Those of the `NOTES` that a reply has, by name."""
     given, metadata = reply.additional_kwargs, reply.response_metadata
     blocks = [block for block in reply.content if isinstance(block, dict)] if isinstance(reply.content, list) else []
     unwrapped = [block.get("value") if block.get("type") == "non_standard" else block for block in blocks]
@@ -35,12 +35,12 @@ def notes_of(reply: AIMessage) -> dict[str, Any]:
     return {name: note for name, note in notes.items() if note}
 
 
-def without_notes(reply: Any) -> Any:
-    """A reply in plain form, as `plain` gives it and as its hash covers it."""
+def without_notes(reply: object) -> Any:
+    """A reply in plain form without its notes, and so as `plain` gives it and as its hash covers it."""
     return {key: item for key, item in reply.items() if key not in NOTES} if isinstance(reply, dict) else reply
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str) and value:
         yield value
     elif isinstance(value, list):

@@ -8,8 +8,11 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 _CURSOR = re.compile(r"(page|next|continuation|pagination|cursor|sync|idempotency|eos|bos|pad).?token$", re.IGNORECASE)
+"""Tokens that are no secret: a position in a list, or a tokenizer's own."""
 URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
+"""The user and password in a URL."""
 
 
 def names_a_secret(key: object) -> bool:
+    """Whether a key, such as `api_key` or `Authorization`, says that its value must not be stored."""
     return bool(_SECRET.search(_CURSOR.sub("", str(key))))

@@ -60,6 +60,7 @@ _KNOWN_FORMS = re.compile(
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]+(?:-----END [A-Z ]*PRIVATE KEY-----)?",
     re.ASCII,
 )
+"""Keys that their issuers give a prefix, JSON web tokens, and private keys in PEM."""
 _STAND_INS = re.compile(rf"{STAND_IN}[0-9a-f]+(?:@example\.com)?")
 _EMAIL = re.compile(r"(?<![\w.%+-])[\w.%+-]{1,64}@(?:[\w-]+\.)+[^\W\d_]{2,}")
 _PHONE = re.compile(
@@ -90,7 +91,7 @@ class Withholder:
         self._pattern: re.Pattern[str] | None = None
         self._spans: dict[str, list[Span]] = {}
 
-    def __call__(self, data: Any) -> Any:
+    def __call__(self, data: object) -> Any:
         """Plain data without its secrets."""
         self.read(data)
         return self.rewritten(data)
@@ -103,9 +104,10 @@ class Withholder:
 
     @property
     def found_any(self) -> bool:
+        """Whether it has met anything to withhold."""
         return bool(self._stand_ins)
 
-    def read(self, data: Any) -> None:
+    def read(self, data: object) -> None:
         """Learn the secrets in a value."""
         waiting, seen = [(data, _Name.ORDINARY)], {}
         while waiting:
@@ -127,7 +129,7 @@ class Withholder:
                 for key, item in reversed(list(value.items() if isinstance(value, Mapping) else value)):
                     waiting += (item, _name_within(name, key)), (key, _Name.ORDINARY)
 
-    def rewritten(self, data: Any, name: _Name = _Name.ORDINARY) -> Any:
+    def rewritten(self, data: object, name: _Name = _Name.ORDINARY) -> Any:
         """Plain data without the secrets that have been read. Objects of other types are passed on."""
         if isinstance(data, str):
             return self._learn(data) if self._is_secret(data, name) else self._text(data)
@@ -141,7 +143,7 @@ class Withholder:
         return data
 
     def stand_in(self, text: str) -> str:
-        """Of a secret that has been read, however short; any other text as it is."""
+        """The stand-in of a secret that has been read, however short. Any other text is given back."""
         return self._stand_ins.get(text, text)
 
     def restored(self, text: str, *, as_json: bool) -> str:
@@ -157,6 +159,7 @@ class Withholder:
         return name is _Name.SECRET or _looks_secret(text)
 
     def _learn(self, secret: str) -> str:
+        """A secret's stand-in. One that is distinct enough is from now on replaced in every text."""
         if (stand_in := self._stand_ins.get(secret)) is None:
             tag = self._tag(secret) if self._tag else str(len(self._stand_ins) + 1)
             stand_in = STAND_IN + tag + ("@example.com" if _EMAIL.fullmatch(secret) else "")
@@ -168,10 +171,11 @@ class Withholder:
         return stand_in
 
     def _is_personal(self, text: str) -> bool:
-        """Then its pattern finds it everywhere, which is quicker than a search for each of thousands."""
+        """Whether a pattern finds this text everywhere, which is quicker than a search for each of thousands."""
         return self.redacts and (0, len(text)) in _personal(text)
 
     def _spans_in(self, text: str) -> list[Span]:
+        """Where a text has secrets or personal data by their own looks, which are learned."""
         if (spans := self._spans.get(text)) is None:
             spans = [] if text in self.kept else list(_secrets(text))
             if self.redacts and text not in self.kept and not _IDENTIFIER.fullmatch(text):
@@ -184,6 +188,7 @@ class Withholder:
         return spans
 
     def _repeats_in(self, text: str) -> Iterator[Span]:
+        """Where a text quotes a secret that was learned elsewhere."""
         if self._everywhere:
             pattern = self._pattern = self._pattern or re.compile(
                 "|".join(
@@ -207,12 +212,15 @@ class Withholder:
         return "".join([*pieces, text[done:]]) if pieces else text
 
     def _bytes(self, data: bytes) -> bytes:
-        """They may be in a format that counts its bytes, such as a pickle."""
+        """Bytes with stand-ins of the same length, since their format may count them, as a pickle does."""
         return self._text(data.decode("latin-1"), same_length=True).encode("latin-1")
 
 
 def _name_within(outer: _Name, key: object) -> _Name:
-    """Whatever is inside `credentials` is suspect, but a schema's `{"api_key": {"type": "string"}}` holds no secret."""
+    """What a key says of its value, given what the keys around it said.
+
+    Whatever is inside `credentials` is suspect, but a schema's `{"api_key": {"type": "string"}}` holds no secret.
+    """
     own = _name(key) if isinstance(key, str) else _Name.ORDINARY
     return max(own, min(outer, _Name.SUGGESTIVE)) if outer else own
 
@@ -226,7 +234,7 @@ def _name(key: str) -> _Name:
 
 
 def _looks_secret(text: str) -> bool:
-    """One long run of characters, rather than a word, a phrase, a number or an address."""
+    """Whether a text is one long run of characters, rather than a word, a phrase, a number or an address."""
     if (
         not re.fullmatch(rf"{_PART}{{8,}}(; ?{_PART}+)*", text)
         or "://" in text
@@ -238,6 +246,7 @@ def _looks_secret(text: str) -> bool:
 
 
 def _secrets(text: str) -> Iterator[Span]:
+    """Where a text has a key of a known form, a URL's password, or a value after a secret's name."""
     if len(text) < _DISTINCT:
         return
     yield from (found.span() for found in _KNOWN_FORMS.finditer(text))
@@ -254,6 +263,7 @@ def _secrets(text: str) -> Iterator[Span]:
 
 
 def _personal(text: str) -> Iterator[Span]:
+    """Where a text has an email address, a phone number or a card number."""
     yield from (found.span() for found in (_EMAIL.finditer(text) if "@" in text else ()))
     yield from (found.span() for found in _PHONE.finditer(text))
     yield from (found.span() for found in _CARD.finditer(text) if _passes_luhn(found[0]))
@@ -272,6 +282,7 @@ def _rules(redact: Redact) -> list[Callable[[str], Iterable[Span]]]:
 
 
 def _rule(given: object) -> Callable[[str], Iterable[Span]]:
+    """One of the user's patterns or functions, as a function from a text to the spans to withhold."""
     if callable(given):
         return lambda text: _chosen(text, given(text))
     if not isinstance(given, str | re.Pattern):
@@ -284,7 +295,7 @@ def _rule(given: object) -> Callable[[str], Iterable[Span]]:
 
 
 def _chosen(text: str, answer: str | Iterable[str] | None) -> Iterator[Span]:
-    """A function gives the parts to withhold, or the text without them."""
+    """The spans that a user's function chose. It gives the parts to withhold, or the text without them."""
     if not isinstance(answer, str):
         yield from (found.span() for part in answer or () for found in re.finditer(re.escape(part), text))
     elif answer != text:

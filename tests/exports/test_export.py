@@ -1,3 +1,5 @@
+"""A run travels to any other store with its branches and replays, and replays there."""
+
 import codecs
 import json
 

@@ -1,3 +1,5 @@
+"""Branches are stored, replayed, forked again and talked to."""
+
 import pickle
 
 import pytest

@@ -1,3 +1,5 @@
+"""Where two runs first differ, and how their steps are paired."""
+
 import json
 from itertools import groupby
 

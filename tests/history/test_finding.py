@@ -1,3 +1,5 @@
+"""Finding runs through the index, which never falls behind."""
+
 import shutil
 import sqlite3
 from contextlib import closing, suppress

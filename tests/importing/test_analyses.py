@@ -1,3 +1,5 @@
+"""An analysis of a run that today's code does not replay works on its rebase, and says so."""
+
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import before_model

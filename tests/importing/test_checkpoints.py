@@ -1,3 +1,5 @@
+"""Importing a thread from its checkpoints alone."""
+
 import asyncio
 from contextlib import ExitStack
 

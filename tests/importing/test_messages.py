@@ -1,3 +1,5 @@
+"""Importing a conversation from its messages alone."""
+
 import asyncio
 import json
 import tempfile

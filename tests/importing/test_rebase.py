@@ -1,3 +1,5 @@
+"""Recording one of our own runs anew on today's code."""
+
 import asyncio
 import uuid
 

@@ -1,3 +1,5 @@
+"""Importing LangSmith's traces, from a server on loopback and from files."""
+
 import json
 from contextlib import closing
 

@@ -1,3 +1,5 @@
+"""Every kind of intervention has a complete row in the table, and a true signature."""
+
 import inspect
 
 import pytest

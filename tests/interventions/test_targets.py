@@ -1,3 +1,5 @@
+"""What a target picks, and how one that picks nothing is refused."""
+
 import pytest
 from langchain_core.messages import HumanMessage, SystemMessage
 

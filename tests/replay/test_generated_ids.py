@@ -1,3 +1,5 @@
+"""Which differences between a sandbox's result and the record are only ids and times, and how ids are translated."""
+
 import json
 from datetime import date
 

@@ -1,3 +1,5 @@
+"""A halted replay logs no traceback for the steps that outlast it."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,3 +1,5 @@
+"""What each field of a `ReplayPolicy` lets a replay do, and what it does without them."""
+
 import pickle
 
 import pytest

@@ -1,3 +1,5 @@
+"""Graphs that are drawn from a seed replay, fork and roll out as they ran."""
+
 import pytest
 
 from langgraph_multiverse import Multiverse

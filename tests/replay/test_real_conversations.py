@@ -1,3 +1,5 @@
+"""Public support conversations replay in another process, with no live call."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""After a crash or an exception, a resume makes each call exactly once."""
+
 import itertools
 import os
 import signal

@@ -1,3 +1,5 @@
+"""A sandbox follows the record up to the fork point, and answers its tools from there on."""
+
 import asyncio
 import contextvars
 import socket

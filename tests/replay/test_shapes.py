@@ -1,3 +1,5 @@
+"""Graphs of every shape, recorded in every mode, replay with equal hashes and nothing live."""
+
 import asyncio
 import logging
 import sys

@@ -1,3 +1,5 @@
+"""Graphs of every shape fork at any step or call."""
+
 from itertools import cycle
 
 import pytest

@@ -1,3 +1,5 @@
+"""Other people's graphs and tools replay, through the providers' real clients."""
+
 import sys
 from itertools import cycle, product
 

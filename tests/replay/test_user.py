@@ -1,3 +1,5 @@
+"""Who speaks once the agent has said something that is not on record."""
+
 import json
 
 import pytest

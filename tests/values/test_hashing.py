@@ -1,3 +1,5 @@
+"""Two values hash the same if, and only if, they say the same."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""A reply's reasoning, refusal and finish reason are found in each provider's format."""
+
 import pytest
 from langchain_core.messages import AIMessage
 

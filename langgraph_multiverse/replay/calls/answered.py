@@ -10,7 +10,7 @@ from langgraph_multiverse.sync_async import Work
 
 
 class Answered(Responder):
-    """Serves a branch's `BranchAnswers`."""
+    """Serves what a person typed for a branch's blocked calls, and repeats the unrecorded answers that led to them."""
 
     def __init__(self, answers: BranchAnswers, recorded: Recorded) -> None:
         self._answers = answers

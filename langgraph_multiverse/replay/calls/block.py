@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from langchain_core.messages import BaseMessage
+
 from langgraph_multiverse.history.answers import place_of
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.replay import error_messages
@@ -38,9 +40,15 @@ def refuse_unrecorded_tool(name: str) -> None:
 
 
 def unrecorded_model_call(
-    scope: GuardedScope, live: Callable[[], Work[Any]], request: LiveRequest, reply: Callable[[Any], Any] = message_of
+    scope: GuardedScope,
+    live: Callable[[], Work[Any]],
+    request: LiveRequest,
+    reply: Callable[[Any], BaseMessage | None] = message_of,
 ) -> Work[Any]:
-    """It is not in the record, and this replay's record will lack it too."""
+    """Make a model call that no callback of ours saw, or end the replay if it may make no live call here.
+
+    The call is not in the base run's record, and this replay's will lack it too.
+    """
     replay = scope.replay
     replay.notes.note_escape("a model call")
     if replay.policy.models == "recorded" or scope.running is None or scope.running.is_kept:
@@ -50,6 +58,7 @@ def unrecorded_model_call(
 
 
 def refuse_unrecorded_retriever(scope: GuardedScope) -> None:
+    """End a replay that makes no live call at a retriever that no callback of ours saw. Any other only notes it."""
     scope.replay.notes.note_escape("a retriever")
     if scope.replay.policy.models == "recorded":
         scope.replay.diverge(error_messages.escaped("A node", "a retriever"))

@@ -14,7 +14,10 @@ from langgraph_multiverse.replay.plan import Plan
 
 
 def policy_responders(plan: Plan) -> list[Responder]:
-    """In the order that `docs/replay.md` gives. Each reads the policy from the call, where it may be overridden."""
+    """New responders for one replay or rollout, in the order that `docs/replay.md` gives.
+
+    Each reads the policy from the call, where an intervention may have overridden it.
+    """
     recorded = Recorded()
     first: list[Responder] = [Sandboxed(plan.sandbox, recorded)] if plan.sandbox else []
     first += [Answered(plan.answers, recorded)] if plan.answers.typed else []

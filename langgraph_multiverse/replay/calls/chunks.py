@@ -22,7 +22,7 @@ class Streamed(NamedTuple):
 
 
 def as_stream(frame: CallFrame | None, outcome: BaseMessage | Exception) -> Streamed:
-    """Divided as the provider divided it, in the record or just now."""
+    """An answer or an error as a stream, divided as the provider divided it, in the record or just now."""
     recorded = (frame.served.extra or {}) if frame and frame.served else {}
     pieces = recorded.get("pieces", frame.pieces if frame else ())
     if not isinstance(outcome, Exception):
@@ -32,6 +32,7 @@ def as_stream(frame: CallFrame | None, outcome: BaseMessage | Exception) -> Stre
 
 
 def _end(frame: CallFrame | None, error: Exception | None) -> Work[None]:
+    """End a stream as the recorded one ended: at once, by outlasting its step, or with its error."""
     if frame and frame.served and "partial" in (frame.served.extra or {}):
         yield from stall(frame, frame.served)
     if error:
@@ -39,7 +40,7 @@ def _end(frame: CallFrame | None, error: Exception | None) -> Work[None]:
 
 
 def _chunks(message: BaseMessage, pieces: Sequence[int], *, is_whole: bool = True) -> list[AIMessageChunk]:
-    """All but the text comes with the last chunk."""
+    """A message as chunks whose texts have the lengths `pieces`. All but the text comes with the last."""
     contents = _divided(message.content, pieces)
     if contents is None:
         contents = [message.content]
@@ -67,7 +68,7 @@ def _chunks(message: BaseMessage, pieces: Sequence[int], *, is_whole: bool = Tru
     ]
 
 
-def _divided(content: Any, pieces: Sequence[int]) -> list[Any] | None:
+def _divided(content: str | list[Any], pieces: Sequence[int]) -> list[Any] | None:
     """One content for each piece, or None if they do not fit, as after an edit."""
     if not pieces or sum(pieces) != text_length(content):
         return None
@@ -86,7 +87,10 @@ def _divided(content: Any, pieces: Sequence[int]) -> list[Any] | None:
 
 
 def _divided_blocks(blocks: list[Any], pieces: Sequence[int]) -> Iterator[list[Any]]:
-    """A block's other fields come with the start of its text, and one with no text comes as soon as it can."""
+    """A list of content blocks for each piece.
+
+    A block's other fields come with the start of its text, and one with no text comes as soon as it can.
+    """
     position = offset = 0
     for length in pieces:
         parts = []

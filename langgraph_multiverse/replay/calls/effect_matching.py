@@ -23,6 +23,7 @@ from langgraph_multiverse.values.hashing import plain
 
 _KEY_NAME = re.compile(r"key|secret|credential|authorization|cookie|bearer|jwt|dsn", re.IGNORECASE)
 _KEY_LENGTH = 20
+"""From this many characters on, a withheld text counts as a key. An AWS access key id has just so many."""
 _SCHEME = re.compile(r"^(bearer|basic|token) ", re.IGNORECASE)
 _WORD = re.compile(r"\w+")
 
@@ -64,6 +65,7 @@ def closest(
 
 
 def take_marks(frame: CallFrame, served: TreeCall) -> None:
+    """Record for this call the marks of the one that it is served, so that the replay's record matches that."""
     frame.extra["withheld"] = _marks(served).stored()
 
 
@@ -75,7 +77,7 @@ def any_like(base_run: BaseRun, frame: CallFrame) -> TreeCall | None:
     return next((call for call in same if call.entry.kind == frame.kind and not call.entry.error), None)
 
 
-def wanted_by(stub: Any, frame: CallFrame) -> dict[str, Any]:
+def wanted_by(stub: object, frame: CallFrame) -> dict[str, Any]:
     """The withheld arguments that a stub names. `**args` gets no key, which it might well put in its result."""
     withheld = frame.withheld
     if not withheld or not callable(stub):
@@ -92,11 +94,12 @@ def wanted_by(stub: Any, frame: CallFrame) -> dict[str, Any]:
     }
 
 
-def _is_secret_in_name_only(name: str, value: Any) -> bool:
+def _is_secret_in_name_only(name: str, value: object) -> bool:
+    """Whether an argument was withheld only for being called a token, as a page's or a currency's may be."""
     return name.endswith("token") and name.isidentifier() and not _looks_like_a_key(name, value)
 
 
-def _looks_like_a_key(name: str, value: Any) -> bool:
+def _looks_like_a_key(name: str, value: object) -> bool:
     if isinstance(value, SecretStr | SecretBytes) or _KEY_NAME.search(name.rpartition(".")[2]):
         return True
     return isinstance(value, str | None) and (not value or len(value) >= _KEY_LENGTH or _is_in_environment(value))
@@ -107,6 +110,7 @@ def _marks(call: TreeCall) -> Marks:
 
 
 def _widest_gap(running: StepReplay, withheld: Withheld, then: Marks) -> tuple[Gap, str]:
+    """Compare each withheld part with the recorded call's mark. It gives the worst `Gap`, and that part's name."""
     now, is_comparable = withheld.marks, withheld.marks.key == then.key
     gaps = [(Gap.DOUBT if then.values.keys() - now.values.keys() else Gap.NONE, "")]
     for mark, part in withheld.parts.items():
@@ -142,12 +146,13 @@ def _is_in_environment(text: str) -> bool:
     return _SCHEME.sub("", text) in os.environ.values()
 
 
-def _words(value: Any) -> set[str]:
+def _words(value: object) -> set[str]:
     text = json.dumps(plain(value), ensure_ascii=False) if value is not None else ""
     return set(_WORD.findall(re.sub(r"\\[nrt]", " ", text).casefold()))
 
 
 def _words_of(tree: RunTree) -> set[str]:
+    """The words in a run's inputs, updates and responses. Each entry is read once, as the tree grows."""
     known: tuple[set[str], int] = tree.notes.get("words", (set(), 0))
     words, read = known
     entries = tree.entries[read:]

@@ -11,6 +11,7 @@ from langchain_core.tools import BaseTool
 from langgraph_multiverse.compat.runnables import TOOL_BODIES, bodies_of, injected_arguments
 
 _STATELESS = frozenset({"tool_call_id", "store", "context", "stream_writer", "config", "execution_info", "server_info"})
+"""The attributes of a `ToolRuntime` through which the state cannot be read."""
 
 
 class VisibleState(NamedTuple):
@@ -23,6 +24,7 @@ class VisibleState(NamedTuple):
 
 
 def visible_state_of(tool: BaseTool, given: Mapping[str, Any], visible: Mapping[str, Any]) -> VisibleState:
+    """What a tool can read of the state, judged by the arguments that it is `given` beyond the `visible` ones."""
     hidden = given.keys() - visible.keys()
     if not hidden:
         return VisibleState()

@@ -36,6 +36,7 @@ class LeftoverMatcher(CallMatcher):
                     self._tasks.setdefault(_task(step), []).extend([step, *reversed(step.leftovers)])
 
     def counterpart(self, step: TreeStep) -> TreeStep | None:
+        """The earlier attempt at the same task that drew the most times and ids, so that they are drawn again."""
         return max(self._tasks.get(_task(step), ()), key=lambda earlier: len(earlier.draws), default=None)
 
     def calls_of(self, step: TreeStep, label: str) -> list[TreeCall]:
@@ -55,6 +56,7 @@ class Leftovers(Responder):
         self._recorded = Recorded()
 
     def match(self, call: PendingCall) -> None:
+        """Find the finished call that this one repeats, even if a new time or id has changed its request."""
         with call.replay.lock:
             call.recorded = call.running.lookup(call.frame, call.hint) or _with_other_request(call)
             if call.recorded and call.frame.withheld:
@@ -69,7 +71,10 @@ class Leftovers(Responder):
 
 
 def _with_other_request(call: PendingCall) -> TreeCall | None:
-    """The node's own code runs again, and may put a new time or id in a request that it has made already."""
+    """The finished call in this one's position, if their requests differ only by chance. Otherwise a tool is blocked.
+
+    The node's own code runs again, and may put a new time or id in a request that it has made already.
+    """
     frame, hint, matcher = call.frame, call.hint, call.replay.matcher
     assert isinstance(matcher, LeftoverMatcher)
     if matcher.calls_of(call.running.step, frame.label) or hint is None or hint in matcher.used:
@@ -87,7 +92,10 @@ def _with_other_request(call: PendingCall) -> TreeCall | None:
 
 
 def _with_same_data(call: PendingCall, found: TreeCall) -> TreeCall:
-    """An effect's key or client may differ after a restart. What comes from the run's data may not."""
+    """The finished call that an effect with withheld arguments repeats. It is blocked if their data differs.
+
+    An effect's key or client may differ after a restart. What comes from the run's data may not.
+    """
     found, gap, name = effect_matching.closest(call.running, call.frame, found, in_its_step=True, among=_is_finished)
     if gap is Gap.DATA:
         arguments, why = plain(call.details.arguments), f"whose `{name}` is not the recorded call's"
@@ -125,7 +133,10 @@ def _has_no_lost_calls(call: TreeCall) -> bool:
 
 
 def _task(step: TreeStep) -> tuple[Any, ...]:
-    """The same for each attempt at a task. An address is not: a resumed subgraph counts only what runs again."""
+    """What identifies a step's task in each attempt.
+
+    An address does not: a resumed subgraph counts only what runs again.
+    """
     start = step.start
     call, _, invocation = start.scope.rpartition("/")
     if start.ns and not call:

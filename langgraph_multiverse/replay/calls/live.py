@@ -51,6 +51,7 @@ class Live(Responder):
 
 
 def _ask(call: ModelCall) -> Work[ChatResult]:
+    """Make a chat model's call for real, as the one whose policy holds for any model that it wraps."""
     token = LIVE_MODEL_CALL.set(call)
     try:
         return (yield from call_model(call.replay, partial(send, call), call.request, message_of))
@@ -59,4 +60,5 @@ def _ask(call: ModelCall) -> Work[ChatResult]:
 
 
 def message_of(result: ChatResult) -> BaseMessage | None:
+    """The first message of a model's result."""
     return result.generations[0].message if result.generations else None

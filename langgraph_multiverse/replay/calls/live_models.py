@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
@@ -19,9 +19,12 @@ T = TypeVar("T")
 
 
 def call_model(
-    replay: ReplayState, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]
+    replay: ReplayState, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], BaseMessage | None]
 ) -> Work[T]:
-    """`reply` finds the message in what `attempt` gives."""
+    """Make one live model call, counted against the replay's limits and its meter's budget.
+
+    `reply` finds the message in what `attempt` gives.
+    """
     if stop := replay.limits.count_model_call():
         replay.halt(stop)
     meter = replay.plan.meter
@@ -44,7 +47,7 @@ def ask_provider(replay: ReplayState, attempt: Callable[[], Work[T]]) -> Work[T]
 
 
 def ask_model(replay: ReplayState, model: BaseChatModel, prompt: list[tuple[str, str]]) -> Work[BaseMessage]:
-    """A call of our own, such as the simulator's. It is paid for, and no part of the graph's record."""
+    """Ask a model on our own behalf, as the simulator does. The call is paid for, and no part of the graph's record."""
     model, _ = reseeded(uncached(model), {})
     asking = partial(apart, HelperScope(replay), partial(twin, model.invoke, model.ainvoke, prompt))
     return call_model(replay, asking, LiveRequest(model, prompt, {}), lambda message: message)

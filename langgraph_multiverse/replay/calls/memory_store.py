@@ -28,6 +28,7 @@ Values = dict[Key, Any]
 """Items' values by key. None stands for an item that is deleted or hidden."""
 
 _ALL = 1_000_000
+"""A limit that no search of the overlay reaches."""
 
 
 class MemoryStore(Responder):
@@ -53,7 +54,13 @@ class MemoryStore(Responder):
 
 
 class OverlayStore(WrappedStore):
-    """Takes a real memory store's place in one replay. Writes stay in it."""
+    """Takes a real memory store's place in one replay. Writes stay in it.
+
+    The real store has moved on since the base run, not least by that run's own writes. So a read that is on record is
+    served from there, with whatever this replay has written otherwise merged in. Any other read goes to the real store,
+    with each key that the base run wrote set back to what it held before, and then the replay's own writes put on top.
+    What others have written since cannot be told apart, and shows.
+    """
 
     def __init__(self, inner: BaseStore, replay: ReplayState, *, is_recorded: bool) -> None:
         super().__init__(inner)
@@ -68,6 +75,7 @@ class OverlayStore(WrappedStore):
 
     @classmethod
     def standing_in_for(cls, real: BaseStore, replay: ReplayState, *, is_recorded: bool = False) -> "OverlayStore":
+        """The replay's one overlay of this store. `is_recorded` says that the base run recorded its operations."""
         overlay = replay.stand_in_for(real, lambda: cls(real, replay, is_recorded=is_recorded))
         assert isinstance(overlay, OverlayStore)
         return overlay
@@ -91,6 +99,7 @@ class OverlayStore(WrappedStore):
         return results
 
     def real(self, op: Op) -> Work[Any]:
+        """Make an operation on the real store, past the guard and past `_divert`."""
         return within(None, partial(super().real, op))
 
     def changes_since(self, read: TreeCall) -> Values:
@@ -106,6 +115,7 @@ class OverlayStore(WrappedStore):
         return {key: value for key, value in now.items() if key not in then or digest(then[key]) != digest(value)}
 
     def unrecorded(self, op: Op) -> Work[Any]:
+        """Answer an operation that the record lacks: keep a write, or read the real store through the overlay."""
         if isinstance(op, PutOp):
             self.written[tuple(op.namespace), op.key] = clone(op.value)
             self.wrote_anew = True
@@ -126,6 +136,7 @@ class OverlayStore(WrappedStore):
         return _merge(op, found, changed, offset=getattr(op, "offset", 0))
 
     def _still_inhabited(self, namespaces: list[tuple[str, ...]], changed: Values) -> Work[list[tuple[str, ...]]]:
+        """Those of the real store's namespaces that keep an item once the changed ones are taken out."""
         kept = []
         for namespace in namespaces:
             if any(key[0][: len(namespace)] == namespace for key in changed):
@@ -185,16 +196,17 @@ def _divert(kind: type[BaseStore]) -> None:
 
 
 def _graphs_overlay(replay: ReplayState) -> OverlayStore | None:
-    """That of the graph's own store, which is the first."""
+    """The overlay of the graph's own store, which is the first that a replay makes."""
     return next((each for each in list(replay.stand_ins.values()) if isinstance(each, OverlayStore)), None)
 
 
 def _write_of(entry: CallEntry) -> tuple[Key, Any]:
+    """The key and the value of a recorded put or delete."""
     request = entry.request[0].thaw()
     return (tuple(request["namespace"]), request["key"]), request["value"]
 
 
-def _merge(op: Any, found: Any, changed: Values, offset: int = 0) -> Any:
+def _merge(op: GetOp | SearchOp | ListNamespacesOp, found: Any, changed: Values, offset: int = 0) -> Any:
     """A read's result with changed items put in. Those have no score, and rank after the rest."""
     overlay = InMemoryStore()
     overlay.batch([PutOp(*key, clone(value)) for key, value in changed.items() if value is not None])

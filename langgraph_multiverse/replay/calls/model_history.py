@@ -50,11 +50,12 @@ def send(call: ModelCall) -> Work[ChatResult]:
 
 
 def _ends_in_answer(call: ModelCall) -> bool:
-    """Whether the graph's own request does, as far as the record tells."""
+    """Whether the graph's own request ends in a model's answer, as far as the record tells."""
     return call.hint is None or any(isinstance(last, AIMessage) for last in request_messages(call.hint.entry)[-1:])
 
 
 def _setting(model: str, request: Sequence[Any]) -> str:
+    """A hash of the model's name and its tools, with which every fingerprint begins."""
     return link(model, digest(request[0].thaw()["tools"]))
 
 
@@ -69,6 +70,7 @@ class _Seen:
         self._call = call
 
     def includes(self, position: int, fingerprint: str) -> bool:
+        """Whether a provider saw the conversation with this fingerprint, up to the answer at this position."""
         answer = self._call.messages[position]
         known: dict[tuple[bytes, int], str] = self._tree.notes.setdefault("fingerprints", {})
         for entry in self._by_answer.get(answer_digest(answer), ()):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from langchain_core.documents import Document
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.store.base import Item, Op, SearchItem
@@ -30,7 +31,12 @@ Bindings = Sequence[BoundIntervention]
 
 @dataclass
 class PendingCall:
-    """What responders are told of a call. Subclasses add how interventions change that kind's response."""
+    """One call of the graph's, as the responders are told of it.
+
+    A hook makes it, and `responder.answer` takes it from there. It is the responders' common worksheet: one sets
+    `recorded`, and those after it read that. Subclasses add what their kind of call has, and how interventions change
+    that kind's response.
+    """
 
     running: StepReplay
     frame: CallFrame
@@ -59,6 +65,7 @@ class PendingCall:
 
     @property
     def where(self) -> str:
+        """Its step, as an error names it."""
         return self.replay.where(self.running.step)
 
     def leave_record(self, source: Source) -> None:
@@ -102,6 +109,7 @@ class ModelCall(PendingCall):
         return _result([self._parsed(edited), *others])
 
     def _parsed(self, reply: BaseMessage) -> BaseMessage:
+        """An edited answer with the `parsed` field that its client would have added for a `response_format`."""
         try:
             return with_parsed(reply, settings_of(self.request.model, self.request.options).get("response_format"))
         except ValueError:
@@ -131,16 +139,18 @@ class ToolCall(PendingCall):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """By parameter name."""
+        """Its arguments by parameter name, as a stub takes them."""
         given: dict[str, Any] = self.details.arguments
         return {self.parameter: given["input"]} if self.parameter else given
 
     def leave_record(self, source: Source) -> None:
+        """Also note an action that the base run never took, after which recorded results may be stale."""
         super().leave_record(source)
         if self.recorded is None:
             self.replay.matcher.note_other_action()
 
     def substitute(self, bindings: Bindings) -> Any:
+        """The error of a masked tool, or a result that an intervention gives outright, or `UNANSWERED`."""
         if responses.is_masked(bindings, self.location, self.details):
             self._is_masked = True
             self.running.release(self.recorded)
@@ -165,7 +175,7 @@ class RetrieverCall(PendingCall):
     def substitute(self, bindings: Bindings) -> Any:
         return responses.edit_documents(bindings, self.location, UNANSWERED)
 
-    def edit(self, bindings: Bindings, response: Any) -> Any:
+    def edit(self, bindings: Bindings, response: list[Document]) -> Any:
         edited = responses.edit_documents(bindings, self.location, response)
         return response if edited == response else edited
 
@@ -184,6 +194,7 @@ class StoreCall(PendingCall):
         return responses.hide_memories(self.replay.bindings, self.location, response)
 
     def serve(self, recorded: TreeCall, *, with_inner: bool = True) -> Work[Any]:
+        """The recorded result, with a search's scores, which are stored beside it."""
         found = yield from super().serve(recorded, with_inner=with_inner)
         scores = (recorded.entry.extra or {}).get("scores")
         return [_scored(item, score) for item, score in zip(found, scores, strict=True)] if scores else found

@@ -1,5 +1,6 @@
 """Serving calls from the base run's record, where its answers can still be believed."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,6 +38,7 @@ class Recorded(Responder):
         """The questions that each served tool has raised so far."""
 
     def match(self, call: PendingCall) -> None:
+        """Take the unused recorded call with the same request, unless the call is to be made anew."""
         if isinstance(call, ModelCall) and _is_resampled(call):
             return
         if isinstance(call, ToolCall) and call.frame.withheld:
@@ -57,7 +59,7 @@ class Recorded(Responder):
     def serve_tool(
         self, call: ToolCall, recorded: TreeCall, *, is_repeat: bool = False, has_run: bool = False
     ) -> Work[Any]:
-        """With the channel writes and the questions that went with it.
+        """A tool's recorded result, with the channel writes and the questions that went with it.
 
         A repeat is served to another call too. If the tool's code `has_run`, it has done all else by itself.
         """
@@ -75,6 +77,7 @@ class Recorded(Responder):
         return result
 
     def _respond_to_tool(self, call: ToolCall) -> Work[Response | None]:
+        """Serve a tool's call, or leave in `call.obstacle` why not for the responders that follow."""
         replay, policy = call.replay, call.policy
         is_pure = call.name in policy.pure_tools
         if is_repeat := call.recorded is None and is_pure:
@@ -116,7 +119,7 @@ class Recorded(Responder):
             return "inside which an intervention is aimed"
         return None
 
-    def _ask_again(self, asker: tuple[Any, ...], questions: Any) -> None:
+    def _ask_again(self, asker: tuple[Any, ...], questions: Sequence[Any]) -> None:
         """Raise the question that a served tool raised, if it did."""
         # LangGraph matches answers to a task's questions by position, so the answered ones come first.
         for question in self._asked.get(asker, ()):
@@ -130,6 +133,7 @@ class Recorded(Responder):
 
 
 def _is_resampled(call: ModelCall) -> bool:
+    """Whether a model is to be asked again, though its answer may be on record."""
     replay = call.replay
     if call.policy.models != "resample" or call.running.is_kept or (call.hint and replay.matcher.is_kept(call.hint)):
         return False
@@ -138,6 +142,7 @@ def _is_resampled(call: ModelCall) -> bool:
 
 
 def _must_retrieve_again(call: RetrieverCall, recorded: TreeCall) -> bool:
+    """Whether a retriever's recorded documents are void although its query is the same."""
     if call.replay.matcher.is_kept(recorded):
         return False
     # Its options count as changed once the node's input has.
@@ -146,6 +151,7 @@ def _must_retrieve_again(call: RetrieverCall, recorded: TreeCall) -> bool:
 
 
 def _match_effect(call: ToolCall) -> None:
+    """Match an effect whose arguments are partly withheld from the record, and note any doubt about those."""
     running = call.running
     with call.replay.lock:
         if (found := running.lookup(call.frame, call.hint)) is None:
@@ -162,6 +168,7 @@ def _match_effect(call: ToolCall) -> None:
 
 
 def _note_miss(call: PendingCall) -> None:
+    """Note a model's or a retriever's call that is not served. A replay that makes no live call ends here."""
     frame, hint, policy = call.frame, call.hint, call.policy
     is_model = isinstance(call, ModelCall)
     if policy.models == "recorded":
@@ -174,6 +181,7 @@ def _note_miss(call: PendingCall) -> None:
 
 
 def _is_stale(call: ToolCall, recorded: TreeCall) -> bool:
+    """Whether a tool might answer otherwise by now, because the replay has acted otherwise or patched the state."""
     replay = call.replay
     if replay.matcher.is_kept(recorded):
         return False
@@ -184,12 +192,12 @@ def _is_stale(call: ToolCall, recorded: TreeCall) -> bool:
 
 
 def _identity(call: ToolCall) -> tuple[Any, ...]:
-    """The same for each attempt at a call that is interrupted."""
+    """What identifies a call in each attempt of a step that is interrupted."""
     step = call.running.step
     return step.path, tuple(step.start.indices), call.frame.label
 
 
-def _rebind(result: Any, tool_call_id: str | None) -> Any:
+def _rebind(result: object, tool_call_id: str | None) -> Any:
     """A recorded result as that of another call. It gets a new id, or it would replace the first in state."""
     if isinstance(result, ToolMessage) and tool_call_id is None:
         return result.content

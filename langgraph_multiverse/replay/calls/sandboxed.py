@@ -30,7 +30,9 @@ from langgraph_multiverse.values.hashing import canonical, plain
 _ORDER_WAIT = 2.0
 """Seconds that a call waits for a parallel one which ended before it in the base run, and may have no worker now."""
 _OUTAGE = re.compile(r"Timeout|Connect|RateLimit|Unavailable")
+"""In the class names of errors which say that a call never reached its service."""
 _has_followed: ContextVar[bool] = ContextVar("multiverse_sandbox_has_followed", default=False)
+"""Set while a call is served that the sandbox has just made too, so that `observe` does not take it for missed."""
 
 
 class Sandboxed(Responder):
@@ -70,11 +72,13 @@ class Sandboxed(Responder):
         return Response(self._sandbox.ids.for_graph(result))
 
     def observe(self, replay: ReplayState, served: CallEntry) -> None:
+        """End the replay if one of the sandbox's tools was served unseen, since its world would lack that call."""
         is_its_own = served.kind in ("tool", "effect") and served.name in self._sandbox.given.tools
         if is_its_own and not _has_followed.get():
             replay.halt(SandboxError(error_messages.sandbox_missed(served.name)))
 
     def _holds_its_calls(self, recorded: TreeCall) -> bool:
+        """Whether a recorded sub-agent used a tool or node of the sandbox, and so must be entered."""
         tools = self._sandbox.given.tools
         steps = recorded.nested_steps()
         return any(each.entry.name in tools for each in recorded.nested_calls()) or any(
@@ -82,6 +86,7 @@ class Sandboxed(Responder):
         )
 
     def _run(self, call: ToolCall) -> Work[Any]:
+        """Run the tool's stand-in or its own code under the sandbox's allowlist, with the sandbox's ids."""
         sandbox = self._sandbox
         if stand_in := sandbox.given.stand_ins.get(call.name):
             work = stubs.bound_to(stand_in, call, sandbox.ids.for_sandbox(call.arguments))
@@ -90,6 +95,7 @@ class Sandboxed(Responder):
         return within(scope, partial(call.live, sandbox.ids.for_sandbox))
 
     def _follow(self, call: ToolCall, recorded: TreeCall) -> Work[Any]:
+        """Make a recorded call in the sandbox, check its outcome, and serve the recorded one."""
         has_stand_in = call.name in self._sandbox.given.stand_ins
         is_made = _took_effect(call, recorded) and not (has_stand_in and "questions" in (recorded.entry.extra or {}))
         if is_made:
@@ -111,7 +117,7 @@ class Sandboxed(Responder):
             _has_followed.reset(token)
 
     def _wait_for_earlier(self, replay: ReplayState, recorded: TreeCall) -> Work[None]:
-        """Parallel calls are made in the order in which they ended."""
+        """Wait for the parallel calls that ended before this one in the base run, so that the world sees that order."""
         step, tools = recorded.step, self._sandbox.given.tools
         layer = step.scope.layers.get(step.scope.number_of(step.start.superstep), {})
         beside = (call for attempts in layer.values() for each in attempts for call in each.calls)
@@ -126,7 +132,8 @@ class Sandboxed(Responder):
             replay.check()
             yield from sleep(0.001)
 
-    def _check(self, call: ToolCall, recorded: TreeCall, outcome: Any) -> None:
+    def _check(self, call: ToolCall, recorded: TreeCall, outcome: object) -> None:
+        """End the replay unless the sandbox's result or exception is the recorded one, ids and times aside."""
         entry, then = recorded.entry, thaw(recorded.entry.response)
         had_failed = bool(entry.error) or (isinstance(then, ToolMessage) and then.status == "error")
         if isinstance(outcome, Exception):

@@ -20,6 +20,7 @@ INSTRUCTIONS = (
     "call, in the same format, and nothing else. It must agree with this run's calls: what they changed stays changed."
 )
 EXAMPLES = 3
+"""How many of the tool's recorded calls it is shown, the latest, for the format of a result."""
 REMEMBERED = 100
 """The most calls of this run that it is shown, the latest."""
 

@@ -31,6 +31,7 @@ class Stubs(Responder):
 
 
 def blamed(call: ToolCall, role: str, work: Work[Any]) -> Work[Any]:
+    """Do the work of a stub or a stand-in, and `blame` it for what it raises."""
     try:
         return (yield from work)
     except Exception as error:
@@ -39,7 +40,10 @@ def blamed(call: ToolCall, role: str, work: Work[Any]) -> Work[Any]:
 
 
 def blame(call: ToolCall, role: str, error: Exception) -> None:
-    """Only a `ToolException` is a stub's way to fail as the tool would. Anything else is its own fault."""
+    """Leave the replay undecided for an exception of the user's stub or stand-in, which is no doing of the agent's.
+
+    Only a `ToolException` is its way to fail as the tool would.
+    """
     if not isinstance(error, ToolException | GraphBubbleUp):
         call.replay.undecide(
             f"The {role} for {call.name!r} raised {type(error).__name__}: {error!s:.200}. Mend it, or have it raise "

@@ -23,16 +23,19 @@ class SubAgent(Responder):
 
 
 def delegates(call: ToolCall) -> bool:
+    """Whether a tool does its work through calls that are recorded themselves, as a sub-agent's or a handoff's are."""
     return call.is_transparent or any(each.has_subgraph for each in call.replay.matcher.of_name(call.name))
 
 
 def enter(call: ToolCall) -> Work[object]:
-    """The replay does not leave the record by this: what the tool does inside shows whether it has."""
+    """Run a tool's own code under the guard. Only what it does inside can make the replay leave the record."""
     call.frame.source = "patched"
     return within(_SubAgentScope(call), call.live)
 
 
 class _SubAgentScope(GuardedScope):
+    """Blocks what an entered tool would itself do outside, unless the policy names it among its live nodes."""
+
     def __init__(self, call: ToolCall) -> None:
         super().__init__(call.replay, call.running)
         self._call = call

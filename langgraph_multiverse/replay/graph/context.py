@@ -10,8 +10,8 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.sync_async import Work, complete
 
 
-def is_context_function(context: Any) -> bool:
-    """An object that merely has a `__call__` is a context itself."""
+def is_context_function(context: object) -> bool:
+    """Whether this makes the context. An object that merely has a `__call__` is a context itself."""
     return inspect.isroutine(context) or isinstance(context, partial)
 
 

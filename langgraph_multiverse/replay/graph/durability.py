@@ -17,10 +17,12 @@ _SAVES_ITS_END = _Exit("exit")
 
 
 def of_graph(*, in_memory: bool) -> str:
+    """The top-level graph's durability: a rollout saves only at a turn's end, and a stored replay after each step."""
     return "exit" if in_memory else "sync"
 
 
 def of_subgraphs(invocation: Invocation) -> str:
+    """The durability that the subgraphs of this invocation inherit."""
     if (invocation.input.settings or {}).get("durability") == "exit":
         return "exit"
     # Not "sync": a subgraph with `checkpointer=False` fails if it inherits that.
@@ -28,7 +30,7 @@ def of_subgraphs(invocation: Invocation) -> str:
 
 
 def end_loop(invocation: Invocation, loop: Loop) -> None:
-    """A graph has no task left."""
+    """Save or skip the last checkpoint of a graph that has no task left. Nothing would read a rollout's very last."""
     if loop == invocation.top and invocation.in_memory and invocation.input.is_last and loop.holds_whole_state:
         loop.skip_exit_checkpoint()
     else:

@@ -7,7 +7,10 @@ from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID
 
+from langchain_core.callbacks import Callbacks
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 from langgraph.types import Command
 from langsmith import tracing_context, uuid7
@@ -54,24 +57,32 @@ _END: Any = object()
 class GraphTarget:
     """Where and how a replay's graph runs."""
 
-    graph: Any
+    graph: Pregel[Any]
     saver: BaseCheckpointSaver[Any]
     sink: Sink
+    """Where the replay's own journal entries go."""
     thread_id: str
     context: Any = None
     is_async_only: bool = False
     traced: bool = True
+    """False keeps it out of LangSmith, and from the graph's own callback handlers."""
     stream: Mapping[str, Any] | None = None
     """Options for `graph.stream`, if the caller wants its chunks."""
     on_superstep: SuperstepHook | None = None
 
     @property
     def in_memory(self) -> bool:
+        """Whether its checkpoints are a rollout's, which no database holds."""
         return isinstance(self.saver, Scratch)
 
 
 class Invoker:
-    """One replay's copy of the graph, and the state of that replay."""
+    """One replay's copy of the graph, and the state of that replay.
+
+    The copy has the user's nodes, but a checkpointer, a memory store and a cache of the replay's own. It is invoked
+    like any graph. Its config carries the `ReplayState`, by which the hooks know the replay, and each turn has a new
+    `ReplayRecorder`. The graph's code sees the base run's thread id, whichever thread is really written.
+    """
 
     def __init__(self, plan: Plan, start: Start, target: GraphTarget, responders: Sequence[Responder]) -> None:
         self.replay = ReplayState(plan, target.thread_id, start.entries, target.on_superstep)
@@ -103,18 +114,20 @@ class Invoker:
             self.replay.id_assigner.take_from(checkpoint["channel_values"])
 
     def feed(self, turn: TurnInput) -> Work[None]:
+        """Run one turn: an invocation of the graph, or an edit of its state."""
         self.replay.begin(Invocation(turn, self._target.in_memory))
         self._recorder, self.error = self._new_recorder(), None
         with in_edition(_edition_of(turn, self.replay.base_run.tree)):
             yield from self._edit(turn.value.edit) if isinstance(turn.value, EditTurn) else self._invoke(turn)
 
     def values(self) -> Callable[[], Any]:
-        """Reads the state from the graph's own channels where it can, which spares a round trip to the saver."""
+        """A function that reads the graph's state: from its own channels where it can, to spare the saver a read."""
         if (loop := self.replay.loop) is not None and loop.holds_whole_state:
             return partial(graph_values, loop.channels, self._graph.stream_channels_asis)
         return self._saved_values
 
     def read_state(self) -> Work[Any]:
+        """The graph's state as it is now."""
         return self._stored(self.values())
 
     def _saved_values(self) -> Any:
@@ -124,6 +137,7 @@ class Invoker:
         return ReplayRecorder(self.replay, self._target.sink, self._conversations, self._responders)
 
     def _store_for(self, store: BaseStore) -> BaseStore:
+        """The memory store of the graph's copy: an overlay, or in a resume the real one."""
         real, replay = store.inner if isinstance(store, RecordingStore) else store, self.replay
         if replay.plan.isolated:
             return OverlayStore.standing_in_for(real, replay, is_recorded=replay.base_run.has_recorded_store)
@@ -134,11 +148,13 @@ class Invoker:
         self._recorder.saved(checkpoint_id)
 
     def _stored(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> Work[T]:
+        """Call a function that uses the saver. One in memory needs no thread under an event loop."""
         if self._target.in_memory:
             return function(*args, **kwargs)
         return (yield from blocking(function, *args, **kwargs))
 
     def _edit(self, edit: dict[str, Any]) -> Work[None]:
+        """Make and record an `update_state`, which fires no callback."""
         if edit["ns"] is None:
             return  # It was made in a subgraph that this replay has not entered.
         recorder = self._recorder
@@ -149,7 +165,7 @@ class Invoker:
         recorder.emit(TurnEnd(recorder.turn, "completed", wall_clock(), *recorder.checkpoint_ids))
 
     def _invoke(self, turn: TurnInput) -> Work[None]:
-        """What the graph raises is an outcome, which the tree then holds."""
+        """Invoke the graph once. What it raises is an outcome, which the tree then holds."""
         replay, target, recorder, run_id = self.replay, self._target, self._recorder, uuid7()
         context, config = (yield from self._context(turn)), self._config(turn, run_id)
         recorder.attach(_HANDLER, has_context=context is not None)
@@ -186,6 +202,7 @@ class Invoker:
                 recorder.end_turn(Halt())
 
     def _context(self, turn: TurnInput) -> Work[Any]:
+        """The runtime context of this turn."""
         plan, turns = self.replay.plan, self.replay.tree.turns
         # The whole graph gets the sandbox's, so that no node can hand a tool one of production's objects.
         if plan.sandbox and plan.sandbox.given.context is not None:
@@ -195,6 +212,7 @@ class Invoker:
         return (yield from context_for(self._target.context, plan.original, number))
 
     def _config(self, turn: TurnInput, run_id: UUID) -> Any:
+        """The recorded turn's config, under the caller's own, with what marks it as this replay's."""
         settings, given, plan = turn.settings or {}, turn.config, self.replay.plan
         return {
             **{name: value for name, value in settings.items() if name != "durability"},
@@ -216,7 +234,8 @@ class Invoker:
             "run_id": run_id,
         }
 
-    def _run_graph(self, fed: Any, config: Any, options: Mapping[str, Any]) -> Work[None]:
+    def _run_graph(self, fed: Any, config: RunnableConfig, options: Mapping[str, Any]) -> Work[None]:
+        """Run the graph to its end, and emit its chunks if the caller streams."""
         graph, stream = self._graph, self._target.stream
         if stream is None:
             yield from self._watching_handlers(
@@ -237,19 +256,19 @@ class Invoker:
             raise
 
     def _watching_handlers(self, work: Work[T]) -> Work[T]:
-        """The graph's own callback handlers also run outside its nodes, where the guard is otherwise off."""
+        """Do the work with the graph's own callback handlers guarded, which also run outside its nodes."""
         return within(ReplayScope(self.replay), lambda: work) if self._graph.config.get("callbacks") else work
 
 
 def _edition_of(turn: TurnInput, base: RunTree) -> int:
-    """That of the recorded calls which this turn is likeliest to be served."""
+    """The edition of the hash rules for a turn: that of the recorded calls which it is likeliest to be served."""
     if turn.recorded:
         return turn.recorded.starts[turn.position].edition
     starts = (start for each in reversed(base.turns) for start in reversed(each.starts) if start.kind != "edit")
     return next((start.edition for start in starts), LATEST_EDITION)
 
 
-def _with_handler(callbacks: Any) -> Any:
+def _with_handler(callbacks: Callbacks) -> Callbacks:
     if callbacks is None or isinstance(callbacks, list):
         return [_HANDLER, *(callbacks or ())]
     manager = callbacks.copy()

@@ -13,7 +13,7 @@ from langgraph_multiverse.replay.state.replay import ReplayState
 
 
 class ReplayedCache(BaseCache[Any]):
-    """Any other cached result would go round both the record and the interventions."""
+    """Gives the base run's cache hits again, in order. Any other would go round the record and the interventions."""
 
     def __init__(self, replay: ReplayState, recorder: Callable[[], Recorder]) -> None:
         super().__init__()

@@ -27,9 +27,11 @@ class RouterScope(GuardedScope):
     """The scope of the routers after a node. The routes that they took are not on record."""
 
     def follow(self, running: StepReplay) -> None:
+        """Name the step whose routers these are, which is known only once the node has started."""
         self.running = running
 
     def decide(self, action: Action) -> None:
+        """Block a router's action, unless its node is live or the sandbox allows it."""
         sandbox = self.replay.plan.sandbox
         if self.running is None or (
             sandbox and sandbox.runs_node(self.running.step) and sandbox.allowlist.permits(action)
@@ -57,6 +59,7 @@ class NodeScope(GuardedScope):
             self._has_returned = True
 
     def decide(self, action: Action) -> None:
+        """Stop the node, unless its recorded output does not fit and the policy lets it go live."""
         running = self.running
         why = _obstacle(running)
         if why and not running.stopped_before and running.may_go_live:
@@ -72,6 +75,12 @@ class NodeScope(GuardedScope):
 
 
 def run_node(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+    """Run one node's `body` in a replay, and give the update that the graph is to write.
+
+    The node's own code runs, under the guard or in the sandbox, while its calls go to the responders. Before that it
+    gets any patch of its input. After that it waits for its place in the recorded order, and its messages get their
+    recorded ids and their edits.
+    """
     replay, recorded = running.replay, running.recorded
     replay.check()
     if running.step.start.node == START:
@@ -109,7 +118,10 @@ def _run(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> W
 def _run_in_sandbox(
     sandbox: OpenSandbox, running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]
 ) -> Work[Any]:
-    """Before the fork point it runs for what it does to the sandbox, and the graph gets its recorded output."""
+    """Run a node that the sandbox names.
+
+    Before the fork point it runs for what it does to the sandbox, and the graph gets its recorded output.
+    """
     replay, node = running.replay, running.step.start.node
     update = yield from within(SandboxScope(running, node, sandbox.allowlist), partial(body, state))
     replay.check()
@@ -132,6 +144,7 @@ def _run_in_sandbox(
 
 
 def _run_body(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]]) -> Work[Any]:
+    """Run a node's code, and serve its recorded output if the guard stops it."""
     recorded, replay = running.recorded, running.replay
     if recorded and went_on_by_chance(recorded) and not (replay.diverged or _obstacle(running)):
         return _serve_whole(running)
@@ -150,6 +163,7 @@ def _run_body(running: StepReplay, state: Any, body: Callable[[Any], Work[Any]])
 
 
 def _serve_whole(running: StepReplay) -> Any:
+    """End a step as the recorded one ended: with its update, its error, its question or its command."""
     assert running.recorded is not None and running.recorded.end is not None
     end = running.recorded.end
     running.replay.notes.note_served_node(running.step)
@@ -165,7 +179,10 @@ def _serve_whole(running: StepReplay) -> Any:
 
 
 def _may_have_raced(running: StepReplay) -> bool:
-    """Threads that send identical requests at once get the recorded answers, in an order that is chance."""
+    """Whether the step's update may differ from the record only in its order.
+
+    Threads that send identical requests at once get the recorded answers, in an order that is chance.
+    """
     if not running.on_record or running.recorded is None or running.replay.diverged:
         return False
     return any(call.entry.nth for call in running.recorded.calls)
@@ -194,11 +211,13 @@ def _obstacle(running: StepReplay) -> str | None:
 
 
 def _questions_answered(recorded: TreeStep) -> set[str]:
+    """The hashes of the questions that a step, or one inside it, was resumed from."""
     asked = recorded.turn.previous.open_questions().values() if recorded.turn.previous else ()
     return {str(question[2]) for asker, question in asked if asker.path[: len(recorded.path)] == recorded.path}
 
 
-def _exact(recorded_update: Any, otherwise: Any) -> Any:
+def _exact(recorded_update: object, otherwise: object) -> Any:
+    """The recorded update, or `otherwise` if only its plain form could be stored."""
     return otherwise if isinstance(recorded_update, dict) and "$plain" in recorded_update else recorded_update
 
 
@@ -208,7 +227,10 @@ def _block(running: StepReplay, action: str, why: str) -> None:
 
 
 def _patched_input(running: StepReplay, state: Any) -> Any:
-    """A `Send` hands its node a payload instead of the state, so a patch has to reach that too."""
+    """A node's input with the replay's state patches, which are put on record.
+
+    A `Send` hands its node a payload instead of the state, so a patch has to reach that too.
+    """
     replay, start = running.replay, running.step.start
     changes = replay.state_patches.made.get((start.ns, start.superstep), {})
     in_payload: dict[str, Any] = {}

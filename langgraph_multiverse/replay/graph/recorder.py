@@ -31,7 +31,12 @@ class _CutOff(BaseException):
 
 
 class ReplayRecorder(Recorder):
-    """Records one turn of a replay. Through a frame's recorder, the hooks find the responders."""
+    """Records one turn of a replay, as a `Recorder` does a real one.
+
+    It also adds each entry to the replay's own tree, gives each step its `StepReplay`, and notes when a step ends
+    otherwise than on record. Effects, embeddings and the store reach the responders through its `exchange`, and the
+    hooks find them through a frame's recorder.
+    """
 
     def __init__(
         self,
@@ -89,11 +94,13 @@ class ReplayRecorder(Recorder):
         return entry
 
     def flush(self) -> Work[None]:
+        """Wait until the entries so far are in the database, if that is where they go."""
         if isinstance(self.sink, JournalSink):
             yield from twin(self.sink.store.flush, self.sink.store.aflush, self.sink.thread_id)
             yield from self.index_trace(self.sink)
 
     def describe(self, error: BaseException) -> Sequence[Any]:
+        """An error as the journal holds it. A halt is put down as its reason, and a cut-off as the base run's."""
         if isinstance(error, Halt) and (ending := self.replay.ending):
             return ["", str(ending), repr(ending), [], {}]
         if isinstance(error, _CutOff):
@@ -116,6 +123,7 @@ class ReplayRecorder(Recorder):
         return frame
 
     def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
+        """Record a step's end. The replay has left the record if its update or patch is not the recorded one."""
         running = running_step(frame)
         then = running.recorded.end if running and running.recorded else None
         if frame.is_cut_off and then:
@@ -141,7 +149,10 @@ class ReplayRecorder(Recorder):
         return super().start_model_call(owner, run_id, name, messages, params, model)
 
     def is_on_recorded_time(self, frame: Frame) -> bool:
-        """Code that may reach outside keeps the real clock, since it may sign a request or check an expiry."""
+        """Whether the running code reads the replay's clock.
+
+        Code that may reach outside keeps the real one, since it may sign a request or check an expiry.
+        """
         scope, running = guarded_scope(), running_step(frame)
         if scope is None or running is None or running.may_go_live:
             return False
@@ -152,12 +163,14 @@ class ReplayRecorder(Recorder):
         return super().draw(frame, kind, (lambda: running.draw(frame, kind, fresh)) if running else fresh)
 
     def prepare(self, owner: Frame, name: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        """An effect's arguments as interventions edit them, and its position, which `exchange` needs later."""
         running = running_step(owner)
         assert running is not None
         location, hint = running.position("effect", name, owner.label, arguments)
         return edit_arguments(self.replay.bindings, location, CallDetails(name, None, arguments)), (location, hint)
 
     def exchange(self, frame: CallFrame, request: Any, live: Callable[[], Work[T]]) -> Work[T]:
+        """Have the responders answer an effect, an embedding or an operation on the memory store."""
         running = running_step(frame)
         assert running is not None
         if frame.kind == "store":
@@ -170,6 +183,7 @@ class ReplayRecorder(Recorder):
         )
 
     def end_call(self, frame: CallFrame, response: Any, error: BaseException | None = None) -> None:
+        """Record a call's end. One that no responder gave a source has escaped."""
         if frame.source is None and (running := running_step(frame)):
             if frame.run_id in running.intercepted:
                 frame.source = "recorded"  # Its arguments were refused, so no responder was asked and nothing ran.

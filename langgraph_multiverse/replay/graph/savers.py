@@ -1,10 +1,16 @@
 """The checkpointers that a replay's graph runs on."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
@@ -24,19 +30,21 @@ class Redirected(BaseCheckpointSaver[Any]):
         self.real = real
         self.saved = saved
 
-    def _to(self, thread_id: str, config: Any) -> Any:
+    def _to(self, thread_id: str, config: RunnableConfig | None) -> Any:
         return config and {**config, "configurable": {**config["configurable"], "thread_id": thread_id}}
 
-    def _in(self, config: Any) -> Any:
-        """Whatever thread the graph names, a replay writes to its own."""
+    def _in(self, config: RunnableConfig | None) -> Any:
+        """A config for the real saver. Whatever thread the graph names, a replay writes to its own."""
         return self._to(self.real, config)
 
     def _out(self, saved: CheckpointTuple | None) -> Any:
+        """A checkpoint for the graph, under the thread id that it is shown."""
         return saved and saved._replace(
             config=self._to(self.shown, saved.config), parent_config=self._to(self.shown, saved.parent_config)
         )
 
     def _written(self, config: RunnableConfig) -> Any:
+        """The config of a checkpoint that was just put, for the graph. A top-level one is reported to `saved`."""
         if not config["configurable"]["checkpoint_ns"]:
             self.saved(config["configurable"]["checkpoint_id"])
         return self._to(self.shown, config)
@@ -44,7 +52,7 @@ class Redirected(BaseCheckpointSaver[Any]):
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> "Redirected":
         return Redirected(self.inner.with_allowlist(extra_allowlist), self.shown, self.real, self.saved)
 
-    def get_next_version(self, current: Any, channel: None) -> Any:
+    def get_next_version(self, current: object, channel: None) -> Any:
         return self.inner.get_next_version(current, channel)
 
     def get_tuple(self, config: RunnableConfig) -> Any:
@@ -66,10 +74,14 @@ class Redirected(BaseCheckpointSaver[Any]):
     async def aput(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> Any:
         return self._written(await self.inner.aput(self._in(config), *args, **kwargs))
 
-    def put_writes(self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = "") -> None:
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
         self.inner.put_writes(self._in(config), writes, task_id, task_path)
 
-    async def aput_writes(self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = "") -> None:
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
         await self.inner.aput_writes(self._in(config), writes, task_id, task_path)
 
     def get_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
@@ -78,10 +90,10 @@ class Redirected(BaseCheckpointSaver[Any]):
     async def aget_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
         return await self.inner.aget_transcript(config=self._in(config), ref=ref)
 
-    def get_delta_channel_history(self, *, config: RunnableConfig, channels: Any) -> Any:
+    def get_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Any:
         return self.inner.get_delta_channel_history(config=self._in(config), channels=channels)
 
-    async def aget_delta_channel_history(self, *, config: RunnableConfig, channels: Any) -> Any:
+    async def aget_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Any:
         return await self.inner.aget_delta_channel_history(config=self._in(config), channels=channels)
 
 
@@ -91,7 +103,7 @@ class _KeepingHeld:
     def __init__(self, inner: SerializerProtocol) -> None:
         self.inner = inner
 
-    def dumps_typed(self, obj: Any) -> tuple[str, Any]:
+    def dumps_typed(self, obj: object) -> tuple[str, Any]:
         return ("held", obj) if isinstance(obj, Held) else self.inner.dumps_typed(obj)
 
     def loads_typed(self, data: tuple[str, Any]) -> Any:
@@ -108,10 +120,16 @@ class Scratch(InMemorySaver):
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> "Scratch":
         return self
 
-    def get_next_version(self, current: Any, channel: None) -> Any:
+    def get_next_version(self, current: object, channel: None) -> Any:
         return self.real.get_next_version(current, channel)
 
-    def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> RunnableConfig:
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
         # Like the real saver, it keeps what nodes edited in place, which has no new version.
         versions = checkpoint["channel_versions"]
         held = {name: versions[name] for name in checkpoint["channel_values"] if name in versions}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from langchain_core.tracers.langchain import LangChainTracer
+from langsmith import RunTree as LangSmithRun
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.replay.plan import Plan
@@ -12,6 +13,7 @@ _PROVIDER_USAGE = ("token_usage", "usage")
 
 
 def trace_metadata(plan: Plan) -> dict[str, Any]:
+    """The metadata by which LangSmith shows what a trace is a replay of."""
     facts = {
         "base_run": plan.base_run.run.thread_id,
         "branch": plan.branch_id,
@@ -22,7 +24,7 @@ def trace_metadata(plan: Plan) -> dict[str, Any]:
 
 
 def _outline(intervention: dict[str, Any]) -> dict[str, Any]:
-    """Without the user's text: `hide_inputs` does not reach metadata, and every span repeats it."""
+    """An intervention's kind and target. The user's text stays out, as `hide_inputs` does not reach metadata."""
     target = {key: value for key, value in intervention.get("target", {}).items() if key != "text"}
     return {"kind": intervention["kind"], "target": target}
 
@@ -36,7 +38,9 @@ def mark_in_trace(callbacks: Any, frame: CallFrame) -> None:
             _amend_before_upload(span, frame)
 
 
-def _amend_before_upload(span: Any, frame: CallFrame) -> None:
+def _amend_before_upload(span: LangSmithRun, frame: CallFrame) -> None:
+    """Change a span just before the tracer sends its end, by when the call's source is known."""
+
     # The tracer copies the usage from the message that the graph gets, which must keep it: nodes read it.
     def patch(**options: Any) -> None:
         del span.__dict__["patch"]

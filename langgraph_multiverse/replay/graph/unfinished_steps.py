@@ -13,6 +13,7 @@ from langgraph_multiverse.replay.state.step import StepReplay
 from langgraph_multiverse.sync_async import Work, sleep
 
 _SIBLING_WAIT = 2.0
+"""Seconds to wait for a parallel step, which may never come if the code has changed."""
 _TIMEOUT: Any = [
     "NodeTimeoutError",
     "The node timed out.",
@@ -47,7 +48,10 @@ def end_as_recorded(running: StepReplay) -> Work[None]:
 
 
 def let_siblings_finish(running: StepReplay) -> Work[None]:
-    """A served failure comes at once, and would cancel parallel steps that had time to finish in the base run."""
+    """Hold back a step's recorded failure until the steps that completed beside it have done so again.
+
+    A served failure comes at once, and would cancel parallel steps that had time to finish in the base run.
+    """
     if running.recorded and running.recorded.status == "failed":
         running.replay.invocation.note_failing(running.step.address)
         if not _was_retried(running.recorded):
@@ -55,13 +59,19 @@ def let_siblings_finish(running: StepReplay) -> Work[None]:
 
 
 def _was_retried(failed: TreeStep) -> bool:
-    """Then its error cancelled nothing, and the steps beside it may be waiting for its next attempt to finish."""
+    """Whether a failed step had another attempt in the same turn.
+
+    Then its error cancelled nothing, and the steps beside it may be waiting for its next attempt to finish.
+    """
     attempts = _attempts(failed)
     return any(later.start.turn == failed.start.turn for later in attempts[attempts.index(failed) + 1 :])
 
 
 def went_on_by_chance(recorded: TreeStep) -> bool:
-    """Whether its subgraph went on from whichever parallel steps had been saved when an earlier turn failed."""
+    """Whether this node's subgraph was resumed after a failure beside parallel steps.
+
+    Which of those steps had been saved was a race, which a replay cannot repeat, so the node is served whole.
+    """
     if recorded.status != "completed" or not recorded.scopes:
         return False
     attempts = _attempts(recorded)
@@ -71,6 +81,7 @@ def went_on_by_chance(recorded: TreeStep) -> bool:
 
 
 def _wait_for(running: StepReplay, recorded: list[TreeStep], *statuses: str) -> Work[None]:
+    """Wait until the replay has ended each of these recorded steps that has one of the statuses."""
     wanted = {s.address for s in recorded if s.status in statuses and not s.start.node.startswith(ERROR_HANDLER)}
     return _wait(running, lambda: wanted <= {step.address for step in _alongside(running.step) if step.end})
 
@@ -96,6 +107,7 @@ def _recorded_beside(running: StepReplay, step: TreeStep) -> list[TreeStep]:
 
 
 def _was_fatal(failed: TreeStep) -> bool:
+    """Whether a step's failure ended what encloses it, with no retry or handler to take it."""
     end = failed.outer.end if failed.outer else failed.turn.ends.get(failed.start.turn)
     return end is None or end.status in ("failed", "stopped")
 
@@ -111,6 +123,7 @@ def _siblings(step: TreeStep) -> list[TreeStep]:
 
 
 def _layer(scope: Scope, number: int) -> list[TreeStep]:
+    """The last attempt of each task in one superstep."""
     return [attempts[-1] for attempts in list(scope.layers.get(number, {}).values()) if attempts]
 
 
@@ -119,7 +132,7 @@ def _attempts(step: TreeStep) -> list[TreeStep]:
 
 
 def _timed_out(recorded: TreeStep) -> bool:
-    """A node's `timeout` cancels it without telling its callbacks why, and the turn goes on or fails."""
+    """Whether a recorded step was ended by its node's `timeout`, which cancels it without telling its callbacks why."""
     end = recorded.turn.ends.get(recorded.start.turn)
     cancelled = recorded.end is not None and recorded.end.error[:1] == ["CancelledError"]
     if end is None or not cancelled:

@@ -119,6 +119,7 @@ def _held_by(value: object, depth: int) -> Iterator[Resource]:
 
 
 def _members(value: object) -> Iterable[object]:
+    """An object's attributes, or a collection's items."""
     if isinstance(value, Mapping):
         return value.values() if isinstance(value, dict) else ()
     if isinstance(value, list | tuple | set | frozenset):
@@ -140,6 +141,7 @@ def _existing_path(text: str) -> list[Resource]:
 
 
 def _engine(engine: Any) -> Iterable[Resource]:
+    """Where a SQLAlchemy engine leads."""
     url = engine.url
     if url.get_backend_name() == "postgresql":
         return postgres_databases(
@@ -156,7 +158,7 @@ def _session(session: Any) -> Iterable[Resource]:
     return _held_by(session.bind, 1)
 
 
-def _open_file(file: Any) -> Iterable[Resource]:
+def _open_file(file: object) -> Iterable[Resource]:
     return [file_at(name)] if isinstance(name := getattr(file, "name", None), str) else []
 
 
@@ -192,6 +194,7 @@ _READERS: dict[tuple[str, str], Callable[[Any], Iterable[Resource]]] = {
 
 
 def _reader_for(value: object) -> Callable[[Any], Iterable[Resource]] | None:
+    """The function that tells where this connection, client or open file leads. None for any other object."""
     if isinstance(value, io.IOBase):
         return _open_file
     names = ((str(cls.__module__).partition(".")[0].lstrip("_"), cls.__name__) for cls in type(value).__mro__)

@@ -24,7 +24,7 @@ _memories: WeakKeyDictionary[Any, Handle | None] = WeakKeyDictionary()
 """For a connection, what stands for its database in memory, which its cursors share. None if a replay made that."""
 
 
-def _memory_of(connection: Any) -> Handle | None:
+def _memory_of(connection: object) -> Handle | None:
     return _memories.get(connection, Handle(id(connection)))
 
 
@@ -42,13 +42,15 @@ def _file_named(name: str) -> Resource:
 
 
 def _write(written: list[Resource]) -> Action | None:
+    """The action of writing to these, unless they are all scratch files."""
     real = tuple(each for each in written if not (isinstance(each, Path) and is_scratch(each)))
     if not real:
         return None
     return Action("a write by DuckDB" + (f" to {real[0]}" if isinstance(real[0], Path) else ""), resources=real)
 
 
-def _written(connection: Any, kind: str, sql: str) -> list[Resource]:
+def _written(connection: object, kind: str, sql: str) -> list[Resource]:
+    """The databases and files that one statement would change."""
     if kind in _READS or _TEMPORARY.match(sql) or (kind == "EXPLAIN" and not re.search(r"\banaly[sz]e\b", sql, re.I)):
         return []
     if kind in ("COPY", "EXPORT", "ATTACH") and (others := _OTHER_FILE.findall(sql)):
@@ -56,7 +58,7 @@ def _written(connection: Any, kind: str, sql: str) -> list[Resource]:
     return databases(connection)
 
 
-def _execute(connection: Any, query: Any, *_: Any, **__: Any) -> Action | None:
+def _execute(connection: Any, query: Any, *_: object, **__: object) -> Action | None:
     try:
         statements = connection.extract_statements(query) if isinstance(query, str) else [query]
         kinds = [(statement.type.name, statement.query) for statement in statements]
@@ -65,24 +67,24 @@ def _execute(connection: Any, query: Any, *_: Any, **__: Any) -> Action | None:
     return _write([each for kind, sql in kinds for each in _written(connection, kind, sql)])
 
 
-def _change(connection: Any, *_: Any, **__: Any) -> Action | None:
+def _change(connection: object, *_: object, **__: object) -> Action | None:
     return _write(databases(connection) if connection else [Handle(0)])
 
 
-def _export(owner: Any, file_name: Any, *_: Any, **__: Any) -> Action | None:
+def _export(owner: object, file_name: object, *_: object, **__: object) -> Action | None:
     return _write([_file_named(str(file_name))])
 
 
 def _on_default(describe: Describe) -> Wrapper:
-    """For the module's functions, which use its default connection unless they are given one."""
+    """Gate one of the module's functions, which use its default connection unless they are given one."""
 
-    def described(*args: Any, connection: Any = None, **kwargs: Any) -> Action | None:
+    def described(*args: Any, connection: object = None, **kwargs: Any) -> Action | None:
         return describe(connection or sys.modules["duckdb"].default_connection(), *args, **kwargs)
 
     return gate(described)
 
 
-def _new_file(database: Any) -> Action | None:
+def _new_file(database: object) -> Action | None:
     if not str(database) or str(database).startswith(":"):
         return None
     where = _file_named(str(database))
@@ -92,8 +94,10 @@ def _new_file(database: Any) -> Action | None:
 
 
 def _note_connection(connect: Function) -> Function:
+    """Wrap `connect`, to ask before it makes a file, and to know a database in memory that a replay made."""
+
     @wraps(connect)
-    def noted(database: Any = ":memory:", *args: Any, **kwargs: Any) -> Any:
+    def noted(database: object = ":memory:", *args: Any, **kwargs: Any) -> Any:
         ask(_new_file, database)
         connection = connect(database, *args, **kwargs)
         if is_isolated() and database in ("", ":memory:"):
@@ -104,8 +108,10 @@ def _note_connection(connect: Function) -> Function:
 
 
 def _note_cursor(cursor: Function) -> Function:
+    """Wrap `cursor`, whose result is another connection to the same database."""
+
     @wraps(cursor)
-    def noted(connection: Any, *args: Any, **kwargs: Any) -> Any:
+    def noted(connection: object, *args: Any, **kwargs: Any) -> Any:
         twin = cursor(connection, *args, **kwargs)
         _memories[twin] = _memory_of(connection)
         return twin

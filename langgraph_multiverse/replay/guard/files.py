@@ -6,7 +6,6 @@ import stat
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from langgraph_multiverse.compat.drivers import csv_file
 from langgraph_multiverse.compat.stack import library_locals
@@ -15,6 +14,7 @@ from langgraph_multiverse.replay.guard.gates import Describe, Function, Patches,
 from langgraph_multiverse.replay.guard.resources import file_at
 from langgraph_multiverse.replay.guard.scope import Action
 
+_AnyPath = str | bytes | os.PathLike[str]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _STANDARD_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2")
 
@@ -26,6 +26,7 @@ def change(what: str, *paths: Path) -> Action | None:
 
 
 def _path_of(descriptor: int) -> str | None:
+    """The path of an open file or folder, where the system tells it."""
     try:
         if sys.platform == "darwin":
             import fcntl
@@ -36,14 +37,14 @@ def _path_of(descriptor: int) -> str | None:
         return None
 
 
-def _entry(path: Any, folder: int | None = None) -> Path:
+def _entry(path: _AnyPath, folder: int | None = None) -> Path:
     """The folder entry that a path names. Deleting or moving a symbolic link leaves its target alone."""
     base = _path_of(folder) if folder is not None and folder >= 0 else None
     parent, name = os.path.split(os.path.join(base or "", os.fsdecode(path)).rstrip(os.sep))
     return file_at(os.path.join(parent, name)) if name in ("", ".", "..") else file_at(parent) / name
 
 
-def _write_to_descriptor(descriptor: int, *_: Any, name: object = None) -> Action | None:
+def _write_to_descriptor(descriptor: int, *_: object, name: object = None) -> Action | None:
     try:
         status = os.fstat(descriptor)
     except OSError:
@@ -55,7 +56,7 @@ def _write_to_descriptor(descriptor: int, *_: Any, name: object = None) -> Actio
     return change("a write to", file_at(path)) if isinstance(path, str) else Action("a write to an open file")
 
 
-def _write_to_file(file: Any, *_: Any, **__: Any) -> Action | None:
+def _write_to_file(file: object, *_: object, **__: object) -> Action | None:
     if not isinstance(file, io.IOBase) or file is sys.stdout or file is sys.stderr:
         return None
     try:
@@ -64,33 +65,35 @@ def _write_to_file(file: Any, *_: Any, **__: Any) -> Action | None:
         return None  # It is closed, or in memory.
 
 
-def _write(path: Any, *_: Any) -> Action | None:
+def _write(path: _AnyPath, *_: object) -> Action | None:
     return _write_to_descriptor(path) if isinstance(path, int) else change("a write to", file_at(path))
 
 
-def _open(path: Any) -> Action | None:
+def _open(path: _AnyPath) -> Action | None:
+    """The action of opening a path for writing. A terminal or a standard stream is none."""
     name = os.fsdecode(path)
     # A folder is opened to make a nameless temporary file in it.
     is_device = name == os.devnull or name in _STANDARD_STREAMS or name.startswith(("/dev/tty", "/dev/pts/"))
     return None if is_device or os.path.isdir(name) else _write(name)
 
 
-def _on_open(path: Any, mode: str | None, flags: int) -> None:
+def _on_open(path: _AnyPath, mode: str | None, flags: int) -> None:
     if flags & _WRITING and not isinstance(path, int):
         ask(_open, path)
 
 
-def _new_folder(path: Any, mode: int, folder: int) -> Action | None:
+def _new_folder(path: _AnyPath, mode: int, folder: int) -> Action | None:
+    """The action of making a folder, unless it is there and the caller only makes sure of that."""
     entry = _entry(path, folder)
     caller = library_locals("os", "makedirs") or library_locals("pathlib", "Path.mkdir") or {}
     return None if caller.get("exist_ok") and entry.is_dir() else change("a new folder at", entry)
 
 
-def _deletion(path: Any, folder: int | None = None) -> Action | None:
+def _deletion(path: _AnyPath, folder: int | None = None) -> Action | None:
     return change("a deletion of", _entry(path, folder))
 
 
-def _pair(what: str, source: Any, target: Any, source_folder: int, target_folder: int) -> Action | None:
+def _pair(what: str, source: _AnyPath, target: _AnyPath, source_folder: int, target_folder: int) -> Action | None:
     return change(what, _entry(source, source_folder), _entry(target, target_folder))
 
 
@@ -106,11 +109,13 @@ EVENTS: dict[str, Describe] = {
     "shutil.copyfile": lambda source, target: _open(target),
     "_winapi.CopyFile2": lambda source, target, flags: _open(target),
 }
+"""By audit event, what it is about to do."""
 LISTENERS: dict[str, Function] = {
     "open": _on_open,
     "tempfile.mkstemp": scratch.note_temporary,
     "tempfile.mkdtemp": scratch.note_temporary,
 }
+"""Audit events that need more than a question to the scope."""
 _WRITE = gate(_write_to_file)
 PATCHES: Patches = {
     # For files that were opened before the replay.

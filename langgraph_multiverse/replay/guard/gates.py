@@ -48,6 +48,7 @@ def ask(describe: Describe, /, *args: Any, **kwargs: Any) -> bool:
 
 
 def call_in(scope: GuardScope | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function under this scope. With None, nothing that it does is guarded."""
     token = SCOPE.set(scope)
     try:
         return function(*args, **kwargs)
@@ -56,7 +57,10 @@ def call_in(scope: GuardScope | None, function: Function, /, *args: Any, **kwarg
 
 
 def gate(describe: Describe | None) -> Wrapper:
-    """Ask once, before the library takes anything from its pools. The steps of an allowed call are not asked about."""
+    """A wrapper that asks the current scope before each call, about the action that `describe` finds in it.
+
+    It asks once, before the library takes anything from its pools. The steps of an allowed call are not asked about.
+    """
     # Files are flushed while the interpreter shuts down, when this module's globals may be gone.
     current = SCOPE.get
 

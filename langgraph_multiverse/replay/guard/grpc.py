@@ -13,7 +13,7 @@ _targets: dict[int, str] = {}
 """The targets of asyncio channels, which do not keep theirs, by the id of the native channel. A new one overwrites."""
 
 
-def server_of(owner: Any) -> Resource:
+def server_of(owner: object) -> Resource:
     """Where a channel, or one of its methods, leads."""
     core = id(grpc_core_channel(owner))
     target = grpc_target(owner) or _targets.get(core)
@@ -25,14 +25,14 @@ def server_of(owner: Any) -> Resource:
     return next(iter(parse_address(address)), endpoint(address, 443))
 
 
-def _call(method: Any, /, *_: Any, **__: Any) -> Action:
+def _call(method: object, /, *_: object, **__: object) -> Action:
     server = server_of(method)
     return Action("a gRPC call" + ("" if isinstance(server, Handle) else f" to {server}"), resources=(server,))
 
 
 def _note_target(init: Function) -> Function:
     @wraps(init)
-    def noted(channel: Any, target: str, *args: Any, **kwargs: Any) -> None:
+    def noted(channel: object, target: str, *args: Any, **kwargs: Any) -> None:
         init(channel, target, *args, **kwargs)
         _targets[id(grpc_core_channel(channel))] = target
 

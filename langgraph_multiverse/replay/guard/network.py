@@ -3,7 +3,7 @@
 import os
 import socket
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from langgraph_multiverse.compat.drivers import aiohttp_url
@@ -11,45 +11,54 @@ from langgraph_multiverse.replay.guard.gates import Describe, Function, Patches,
 from langgraph_multiverse.replay.guard.resources import Lookup, endpoint, host_name, socket_address
 from langgraph_multiverse.replay.guard.scope import Action
 
+if TYPE_CHECKING:
+    from asyncio import BaseTransport
+    from http.client import HTTPConnection
+
+    import httpx
+
 _paired: WeakSet[socket.socket] = WeakSet()
 """The ends of socket pairs, which lead nowhere but to each other, though on Windows they have addresses."""
 
 
-def _shown(address: Any) -> str:
+def _shown(address: object) -> str:
     if isinstance(address, tuple):
         return ":".join(_shown(part) for part in address[:2] if part)
     return os.fsdecode(address) if isinstance(address, bytes) else str(address)
 
 
-def _request(method: str, host: Any, port: int | None, scheme: str = "http") -> Action:
+def _request(method: str, host: str | bytes | None, port: int | None, scheme: str = "http") -> Action:
+    """The action of an HTTP request. It names the server only, since a path or a query may hold a credential."""
     reached = endpoint(host or "", port or (443 if scheme in ("https", "wss") else 80))
     return Action(f"an HTTP {method} request to {_shown((host, port))}", resources=(reached,))
 
 
-def _httpx_request(transport: Any, request: Any) -> Action:
+def _httpx_request(transport: object, request: "httpx.Request") -> Action:
     return _request(request.method, request.url.host, request.url.port, request.url.scheme)
 
 
-def _client_request(client: Any, method: str, *_: Any, **__: Any) -> Action:
+def _client_request(client: "HTTPConnection", method: str, *_: object, **__: object) -> Action:
     return _request(method, client.host, client.port, getattr(client, "scheme", "http"))
 
 
-def _aiohttp_request(session: Any, method: str, str_or_url: Any, **_: Any) -> Action:
+def _aiohttp_request(session: object, method: str, str_or_url: object, **_: object) -> Action:
     url = aiohttp_url(session, str_or_url)
     return _request(method, url.host, url.port)
 
 
-def _connection(address: Any) -> Action:
+def _connection(address: object) -> Action:
     return Action(f"a connection to {_shown(address or 'a socket')}", resources=socket_address(address))
 
 
-def _loop_connection(loop: Any, protocol_factory: Any, host: Any = None, port: Any = None, **rest: Any) -> Action:
+def _loop_connection(
+    loop: object, protocol_factory: object, host: str | None = None, port: int | None = None, **rest: Any
+) -> Action:
     if rest.get("sock") is not None:
         return _connection(peer_of(rest["sock"]))
     return _connection((host, port) if port else host or rest.get("path"))
 
 
-def _lookup(host: Any, port: Any, *_: Any) -> Action | None:
+def _lookup(host: str | bytes | None, port: int | str | None, *_: object) -> Action | None:
     return Action(f"a connection to {_shown((host, port))}", resources=(Lookup(host_name(host)),)) if host else None
 
 
@@ -61,23 +70,25 @@ def peer_of(sock: socket.socket) -> Any:
         return None
 
 
-def _message(peer: Any) -> Action | None:
+def _message(peer: object) -> Action | None:
     return Action(f"a message to {_shown(peer)}", resources=socket_address(peer)) if peer else None
 
 
-def _socket_message(sock: socket.socket, *_: Any, **__: Any) -> Action | None:
+def _socket_message(sock: socket.socket, *_: object, **__: object) -> Action | None:
     return _message(peer_of(sock))
 
 
-def _transport_message(transport: Any, *_: Any, **__: Any) -> Action | None:
+def _transport_message(transport: "BaseTransport", *_: object, **__: object) -> Action | None:
     return _message(transport.get_extra_info("peername"))
 
 
-def _datagram(transport: Any, data: Any, addr: Any = None) -> Action | None:
+def _datagram(transport: "BaseTransport", data: object, addr: object = None) -> Action | None:
     return _message(addr) or _transport_message(transport)
 
 
 def _note_pair(socketpair: Function) -> Function:
+    """Wrap `socketpair`, to know its two ends."""
+
     @wraps(socketpair)
     def noted(*args: Any, **kwargs: Any) -> Any:
         pair = socketpair(*args, **kwargs)
@@ -94,6 +105,7 @@ EVENTS: dict[str, Describe] = {
     "socket.sendto": lambda sock, address: _message(address),
     "socket.sendmsg": lambda sock, address: _message(address) or _socket_message(sock),
 }
+"""By audit event, what it is about to do."""
 _HTTPX = {
     "HTTPTransport.handle_request": gate(_httpx_request),
     "AsyncHTTPTransport.handle_async_request": gate(_httpx_request),

@@ -38,6 +38,7 @@ _installed = False
 
 
 def install() -> None:
+    """Add the audit hook, and patch each library now or when it is imported. It cannot be undone."""
     global _installed
     with _lock:
         if _installed:

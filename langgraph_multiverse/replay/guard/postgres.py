@@ -20,16 +20,19 @@ def psycopg_database(connection: Any) -> tuple[Endpoint, ...]:
     return postgres_databases("", {"host": info.host, "port": info.port, "dbname": info.dbname})
 
 
-def psycopg_pool_database(pool: Any) -> tuple[Endpoint, ...]:
+def psycopg_pool_database(pool: object) -> tuple[Endpoint, ...]:
+    """Where a psycopg 3 pool leads, if that can be told."""
     settings = drivers.psycopg_pool_settings(pool)
     return postgres_databases(*settings) if settings else ()
 
 
-def asyncpg_database(owner: Any) -> tuple[Endpoint, ...]:
+def asyncpg_database(owner: object) -> tuple[Endpoint, ...]:
+    """Where an asyncpg connection leads, or one of its statements, cursors or transactions."""
     return postgres_databases("", drivers.asyncpg_settings(owner))
 
 
-def asyncpg_pool_database(pool: Any) -> tuple[Endpoint, ...]:
+def asyncpg_pool_database(pool: object) -> tuple[Endpoint, ...]:
+    """Where an asyncpg pool leads."""
     return postgres_databases(*drivers.asyncpg_pool_settings(pool))
 
 
@@ -41,7 +44,7 @@ def _connect(dsn: str = "", **settings: Any) -> Action:
     return _action("a connection", postgres_databases(dsn, settings))
 
 
-def _asyncpg_connect(*, addr: Any, params: Any, **_: Any) -> Action:
+def _asyncpg_connect(*, addr: Any, params: Any, **_: object) -> Action:
     return _connect(**drivers.asyncpg_server(addr, params))
 
 

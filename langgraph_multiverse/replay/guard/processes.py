@@ -1,17 +1,17 @@
 """Subprocesses. What one would touch cannot be known, so no allowlist permits it."""
 
 import os
-from typing import Any
 
 from langgraph_multiverse.replay.guard.gates import Describe, Patches, Wrapper, gate
 from langgraph_multiverse.replay.guard.scope import Action
 
 
-def _program(path: Any, *_: Any) -> Action:
+def _program(path: str | bytes | os.PathLike[str], *_: object) -> Action:
     return Action(f"a subprocess ({os.path.basename(os.fsdecode(path))})")
 
 
-def any_subprocess(*_: Any, **__: Any) -> Action:
+def any_subprocess(*_: object, **__: object) -> Action:
+    """The action of starting a process whose program is not known."""
     return Action("a subprocess")
 
 

@@ -73,6 +73,7 @@ def host_name(host: str | bytes) -> str:
 
 
 def endpoint(host: str | bytes, port: int | str | None) -> Endpoint:
+    """A host and a port in the one spelling. A port that is a service's name counts as unknown."""
     return Endpoint(host_name(host), int(port) if str(port).isdecimal() and port else None)
 
 
@@ -109,6 +110,7 @@ def postgres_databases(dsn: str = "", overrides: Mapping[str, object] | None = N
 
 
 def _postgres_settings(dsn: str) -> dict[str, str]:
+    """The keywords in a PostgreSQL URL or keyword string."""
     if "://" not in dsn:
         return {name: re.sub(r"\\(.)", r"\1", quoted or bare) for name, quoted, bare in _SETTING.findall(dsn)}
     # Not `urlsplit`, which refuses a list of hosts.

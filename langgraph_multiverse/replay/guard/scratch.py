@@ -51,6 +51,7 @@ _swept: list[Path] = []
 
 
 def _deletes_itself() -> bool:
+    """Whether `tempfile` is making something that it will remove again."""
     named = library_locals("tempfile", "NamedTemporaryFile")
     if named is not None:
         return bool(named["delete"])

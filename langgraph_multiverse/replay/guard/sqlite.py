@@ -6,7 +6,7 @@ which it would start a write transaction. An authorizer could too, but would rep
 
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,9 @@ from langgraph_multiverse.replay.guard.gates import Describe, Function, Patches,
 from langgraph_multiverse.replay.guard.resources import Handle, Resource, file_at
 from langgraph_multiverse.replay.guard.scope import Action, is_isolated
 from langgraph_multiverse.replay.guard.scratch import is_scratch
+
+_Parameters = Sequence[object] | Mapping[str, object]
+"""The values that a statement is given, by position or by name."""
 
 _START = re.compile(r"(?:\s|;|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
 _READS = frozenset({"", "select", "values", "explain", "begin", "commit", "end", "rollback", "savepoint", "release"})
@@ -37,7 +40,7 @@ def _note_connection(connection: sqlite3.Connection) -> None:
     (_opened_in_replay.add if is_isolated() else _opened_in_replay.discard)(id(connection))
 
 
-def _rows(connection: sqlite3.Connection, sql: str, parameters: Any = ()) -> list[Any]:
+def _rows(connection: sqlite3.Connection, sql: str, parameters: _Parameters = ()) -> list[Any]:
     # A plain cursor has neither the row factory nor a subclass's methods.
     with closing(sqlite3.Cursor(connection)) as cursor:
         return cursor.execute(sql, parameters).fetchall()
@@ -56,14 +59,15 @@ def databases(connection: sqlite3.Connection) -> dict[int, Resource]:
     }
 
 
-def _file_named(name: Any) -> Path | None:
+def _file_named(name: object) -> Path | None:
+    """The file that SQLite might create for a name or a URI. None if it is in memory, or has to exist already."""
     text = _text(name) if isinstance(name, bytes) else str(name)
     if text.startswith("file:"):
         text = "" if re.search(r"mode=(memory|ro|rw)\b", text) else unquote(urlsplit(text).path)
     return None if text in ("", ":memory:") else file_at(text)
 
 
-def _written(connection: sqlite3.Connection, sql: str, parameters: Any) -> list[Resource | None]:
+def _written(connection: sqlite3.Connection, sql: str, parameters: _Parameters) -> list[Resource | None]:
     """The databases that one statement would change. None stands for a file whose name cannot be told."""
     start = _START.match(sql)
     assert start is not None
@@ -91,6 +95,7 @@ def _written(connection: sqlite3.Connection, sql: str, parameters: Any) -> list[
 
 
 def _write(written: list[Resource | None]) -> Action | None:
+    """The action of writing to these databases, unless they are all the replay's own."""
     if None in written:
         return Action("a write to a SQLite database")
     real = tuple(
@@ -110,16 +115,17 @@ def _connection_of(owner: sqlite3.Connection | sqlite3.Cursor) -> sqlite3.Connec
     return owner.connection if isinstance(owner, sqlite3.Cursor) else owner
 
 
-def _execute(owner: Any, sql: str, parameters: Any = ()) -> Action | None:
+def _execute(owner: sqlite3.Connection | sqlite3.Cursor, sql: str, parameters: _Parameters = ()) -> Action | None:
     return _write(_written(_connection_of(owner), sql, parameters))
 
 
-def _execute_many(owner: Any, sql: str, rows: Any) -> Action | None:
+def _execute_many(owner: sqlite3.Connection | sqlite3.Cursor, sql: str, rows: Iterable[_Parameters]) -> Action | None:
     # An iterator's first row cannot be looked at without using it up.
     return _execute(owner, sql, rows[0] if isinstance(rows, list | tuple) and rows else ())
 
 
 def _statements(script: str) -> Iterator[str]:
+    """The statements of a script. A semicolon within a string or a trigger ends none."""
     statement = ""
     for piece in script.split(";"):
         statement += f"{piece};"
@@ -129,15 +135,16 @@ def _statements(script: str) -> Iterator[str]:
     yield statement
 
 
-def _execute_script(owner: Any, script: str) -> Action | None:
+def _execute_script(owner: sqlite3.Connection | sqlite3.Cursor, script: str) -> Action | None:
     return _write([each for sql in _statements(script) for each in _written(_connection_of(owner), sql, ())])
 
 
-def _overwrite(connection: sqlite3.Connection, *_: Any, readonly: bool = False, **__: Any) -> Action | None:
+def _overwrite(connection: sqlite3.Connection, *_: object, readonly: bool = False, **__: object) -> Action | None:
+    """The action of a backup, a blob or `deserialize`, which change a database without a statement."""
     return None if readonly else _write(list(databases(connection).values()))
 
 
-def _connect(name: Any) -> Action | None:
+def _connect(name: object) -> Action | None:
     path = _file_named(name)
     return files.change("a new SQLite database at", path) if path and not path.exists() else None
 

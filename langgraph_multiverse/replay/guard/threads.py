@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
@@ -13,6 +14,7 @@ from langgraph_multiverse.replay.guard.scope import SCOPE, Stopped
 
 
 def _carrying(function: Function) -> Function:
+    """The function, bound to the current scope for whichever thread calls it."""
     scope = SCOPE.get()
     return function if scope is None or passes() else partial(call_in, scope, function)
 
@@ -32,8 +34,10 @@ def _run_pooled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _carry_submitted(submit: Function) -> Function:
+    """Wrap an executor's `submit`, so that the work runs in its submitter's scope."""
+
     @wraps(submit)
-    def carried(executor: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def carried(executor: Executor, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         # The pool may start a worker here, which outlives this piece of work.
         return call_in(None, submit, executor, _carrying(function), *args, **kwargs)
 
@@ -41,6 +45,8 @@ def _carry_submitted(submit: Function) -> Function:
 
 
 def _carry_started(start: Function) -> Function:
+    """Wrap `Thread.start`, so that the thread runs in its starter's scope."""
+
     @wraps(start)
     def carried(thread: threading.Thread) -> None:
         # A library's daemon thread serves the whole process, whichever run happened to start it.
@@ -52,10 +58,10 @@ def _carry_started(start: Function) -> Function:
 
 
 def _carry_or_ask(method: Function) -> Function:
-    """The methods of `multiprocessing`'s pool serve both threads and processes."""
+    """Wrap a method of `multiprocessing`'s pool: one of threads carries the scope, and one of processes asks."""
 
     @wraps(method)
-    def pooled(pool: Any, func: Function, *args: Any, **kwargs: Any) -> Any:
+    def pooled(pool: object, func: Function, *args: Any, **kwargs: Any) -> Any:
         if SCOPE.get() is None:
             return method(pool, func, *args, **kwargs)
         if not isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
@@ -69,7 +75,7 @@ def _carry_queued(execute: Function) -> Function:
     """Each call on an aiosqlite connection runs in its caller's scope, whoever started the connection's thread."""
 
     @wraps(execute)
-    def carried(connection: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def carried(connection: object, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return execute(connection, partial(call_in, None, _carrying(function)), *args, **kwargs)
 
     return carried

@@ -28,6 +28,7 @@ _installed = False
 
 
 def install() -> None:
+    """Patch LangGraph and LangChain, and install the guard. Later calls do nothing."""
     global _installed
     with _lock:
         if _installed:

@@ -20,6 +20,7 @@ def note_step_of(replay: ReplayState) -> None:
 
 
 def hide_late_writes() -> None:
+    """Filter the log of `concurrent.futures`. Only that one refusal is dropped, and only in a halted replay."""
     logging.getLogger("concurrent.futures").addFilter(_is_worth_logging)
 
 

@@ -19,6 +19,7 @@ _CHECKED = "__multiverse_checked__"
 
 
 def check_bodies(kind: type) -> None:
+    """Make the methods in which this model class sends its requests refuse to run in a guarded scope."""
     if _CHECKED in vars(kind):
         return
     for owner in kind.__mro__:
@@ -31,7 +32,7 @@ def check_bodies(kind: type) -> None:
 
 def _checked(body: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(body)
-    def checked(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def checked(model: object, /, *args: Any, **kwargs: Any) -> Any:
         if scope := guarded_scope():
             scope.replay.notes.note_escape("a model call")
             scope.replay.diverge(error_messages.unanswered_model(type(model).__name__))

@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, Callbacks
+from langchain_core.callbacks.manager import BaseRunManager
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatResult, LLMResult
@@ -44,8 +45,14 @@ READ: ContextVar[list[CallFrame] | None] = ContextVar("multiverse_read_stream", 
 
 
 def request_model(
-    proceed: Proceed, model: Any, messages: Any, stop: Any = None, callbacks: Any = None, **options: Any
+    proceed: Proceed,
+    model: BaseChatModel,
+    messages: list[list[BaseMessage]],
+    stop: list[str] | None = None,
+    callbacks: Callbacks = None,
+    **options: Any,
 ) -> Work[Any]:
+    """The hook on `generate`, before a model's callbacks fire. It applies the interventions on requests."""
     owner = frame_under(getattr(callbacks, "parent_run_id", None))
     running = running_step(owner)
     if owner is None or running is None or in_model_or_handler():
@@ -98,6 +105,7 @@ def prepare_request(
 def _apply(
     model: BaseChatModel, options: dict[str, Any], request: ModelRequest
 ) -> tuple[BaseChatModel, dict[str, Any]]:
+    """The model and the options that send an edited request. The graph's own model is never changed."""
     options = dict(options)
     if request.tools != list(options.get("tools") or []):
         options |= {**without_masked_servers(settings_of(model, options), request.tools), "tools": request.tools}
@@ -119,6 +127,7 @@ def _apply(
 
 
 def _swap(old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]) -> tuple[BaseChatModel, dict[str, Any]]:
+    """Another model, with those of the call's options and tools that it can take."""
     if type(old) is type(new):
         return new, options
     common = ("stop", "callbacks", "tags", "metadata", "run_name", "run_id", "response_format")
@@ -130,9 +139,16 @@ def _swap(old: BaseChatModel, new: BaseChatModel, options: dict[str, Any]) -> tu
 
 
 def answer_model(
-    proceed: Proceed, model: Any, messages: Any, *args: Any, run_manager: Any = None, **kwargs: Any
+    proceed: Proceed,
+    model: BaseChatModel,
+    messages: list[BaseMessage],
+    *args: Any,
+    run_manager: BaseRunManager | None = None,
+    **kwargs: Any,
 ) -> Work[Any]:
-    def ask(sent: Any) -> Work[Any]:
+    """The hook after a model's start callback, and before its cache and its provider. It asks the responders."""
+
+    def ask(sent: list[BaseMessage]) -> Work[Any]:
         asked, options = _afresh(model, kwargs)
         is_read = isinstance(frame, CallFrame) and frame.chunks is not None
         manager = _streaming(run_manager) if is_read else _unwatched(run_manager)
@@ -163,28 +179,32 @@ class _WantsStream(BaseCallbackHandler):
 
     run_inline = True
 
-    def tap_output_iter(self, run_id: object, output: Any) -> Any:
+    def tap_output_iter(self, run_id: object, output: object) -> Any:
         return output
 
     tap_output_aiter = tap_output_iter
 
 
 def _streaming(run_manager: Any) -> Any:
+    """A run manager that makes LangChain stream from the provider, as it would for the node that reads."""
     manager = copy.copy(run_manager)
     manager.handlers = [*manager.handlers, _WantsStream()]
     return manager
 
 
-def _afresh(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A replay keeps out of the application's cache, and each rollout is a sample of its own."""
+def _afresh(model: BaseChatModel, options: dict[str, Any]) -> tuple[BaseChatModel, dict[str, Any]]:
+    """A model and options that go round the application's cache and, in a rollout, any fixed seed."""
     scope = current_scope()
     if scope is None or not scope.replay.plan.isolated:
         return model, options
     return reseeded(uncached(model), options) if scope.replay.plan.is_rollout else (uncached(model), options)
 
 
-def _unwatched(run_manager: Any) -> Any:
-    """Without our handler, if it is alone. Asking it whether it wants a stream is a fifth of a rollout's overhead."""
+def _unwatched(run_manager: BaseRunManager | None) -> BaseRunManager | None:
+    """A run manager without our handler, if that is its only one.
+
+    Asking it whether it wants a stream is a fifth of a rollout's overhead.
+    """
     if run_manager is None or len(run_manager.handlers) != 1:
         return run_manager
     alone = copy.copy(run_manager)

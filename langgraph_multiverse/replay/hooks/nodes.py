@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from typing import Any
 
+from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.errors import ParentCommand
 
 from langgraph_multiverse.capture.frames import FRAMES
@@ -19,11 +20,13 @@ from langgraph_multiverse.store.shared import REPLAY_KEY
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 
 
-def is_in_replay(sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> bool:
+def is_in_replay(sequence: object, state: Any, config: RunnableConfig | None = None, **kwargs: Any) -> bool:
+    """Whether this call of a runnable belongs to a replay."""
     return replay_of((config or {}).get("configurable", {})) is not None
 
 
 def call_node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, **kwargs: Any) -> Work[Any]:
+    """The hook on a node's runnable. It runs a copy whose own steps go through `run_node`, with its routers guarded."""
     replay, own_steps = replay_of((config or {}).get("configurable", {})), count_body_steps(sequence)
     if replay is None or own_steps is None:
         return proceed(sequence, state, config, **kwargs)
@@ -40,7 +43,10 @@ def call_node(proceed: Proceed, sequence: Any, state: Any, config: Any = None, *
 
 
 def _settling_commands(router: RouterScope, node: Work[Any]) -> Work[Any]:
-    """The step is on record with its own command for the parent graph by the time that this may replace it."""
+    """Run a node, and of several parallel commands for the parent graph raise the one that the base run obeyed.
+
+    The step is on record with its own command for the parent graph by the time that this may replace it.
+    """
     try:
         return (yield from node)
     except ParentCommand as raised:
@@ -57,16 +63,16 @@ class _Body:
         self._steps = steps
         self._router = router
 
-    def invoke(self, state: Any, config: Any, **kwargs: Any) -> Any:
+    def invoke(self, state: Any, config: RunnableConfig, **kwargs: Any) -> Any:
         return run_sync(self._run(state, config))
 
-    async def ainvoke(self, state: Any, config: Any, **kwargs: Any) -> Any:
+    async def ainvoke(self, state: Any, config: RunnableConfig, **kwargs: Any) -> Any:
         return await run_async(self._run(state, config))
 
     def _run(self, state: Any, config: Any) -> Work[Any]:
         running = running_step(FRAMES.get(config["callbacks"].parent_run_id))
 
-        def body(value: Any) -> Work[Any]:
+        def body(value: object) -> Work[Any]:
             for step in self._steps:
                 value = yield from twin(step.invoke, partial(_in_either_form, running, step), value, config)
             return value
@@ -78,7 +84,10 @@ class _Body:
         return run_node(running, state, body)
 
 
-async def _in_either_form(running: StepReplay | None, step: Any, value: Any, config: Any) -> Any:
+async def _in_either_form(
+    running: StepReplay | None, step: Runnable[Any, Any], value: object, config: RunnableConfig
+) -> Any:
+    """Await one of a node's steps, or run it in a thread if it has only the sync form that the base run used."""
     try:
         return await step.ainvoke(value, config)
     except NotImplementedError:

@@ -4,7 +4,9 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from langchain_core.runnables import ensure_config
+from langchain_core.callbacks.manager import BaseRunManager
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import RunnableConfig, ensure_config
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame
 from langgraph_multiverse.compat.runnables import RETRIEVER_BODIES, bodies_of
@@ -18,11 +20,14 @@ from langgraph_multiverse.replay.state.step import running_step
 from langgraph_multiverse.sync_async import Work, twin
 
 
-def call_retriever(proceed: Proceed, retriever: Any, input: Any, config: Any = None, **options: Any) -> Work[Any]:
+def call_retriever(
+    proceed: Proceed, retriever: BaseRetriever, input: str, config: RunnableConfig | None = None, **options: Any
+) -> Work[Any]:
+    """The hook on a retriever's `invoke`. It invokes a copy whose search is answered by the responders."""
     run_id = options["run_id"] = options.get("run_id") or uuid4()
     has_options = len(options) > 1
 
-    def answer(run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
+    def answer(run_manager: BaseRunManager | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         kwargs |= {"run_manager": run_manager} if run_manager else {}
         live = partial(twin, *bodies_of(retriever, RETRIEVER_BODIES), *args, **kwargs)
         frame = FRAMES.get(run_id)

@@ -9,8 +9,10 @@ from datetime import datetime
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.cache.base import BaseCache
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
 from langgraph_multiverse.capture.recording_store import RecordingStore
@@ -38,7 +40,7 @@ class SideSaver(InMemorySaver):
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> "SideSaver":
         return self
 
-    def get_next_version(self, current: Any, channel: None) -> Any:
+    def get_next_version(self, current: object, channel: None) -> Any:
         return self.real.get_next_version(current, channel)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -59,7 +61,13 @@ class SideSaver(InMemorySaver):
             self.put(address(thread_id), checkpoint, saved.metadata, checkpoint["channel_versions"])
 
 
-def own_resources(graph: Any, config: Any, saver: Any, store: Any, cache: Any) -> tuple[Any, Any, Any]:
+def own_resources(
+    graph: Pregel[Any],
+    config: RunnableConfig,
+    saver: BaseCheckpointSaver[Any] | None,
+    store: BaseStore | None,
+    cache: BaseCache[Any] | None,
+) -> tuple[Any, Any, Any]:
     """The checkpointer, store and cache for a graph that inherits none."""
     scope = guarded_scope()
     if scope is None or scope.running is None or REPLAY_KEY in config.get("configurable", {}):
@@ -67,7 +75,8 @@ def own_resources(graph: Any, config: Any, saver: Any, store: Any, cache: Any) -
     return saver and _side_saver(scope.running, graph, saver), store and _side_store(scope.running, store), None
 
 
-def _side_saver(running: StepReplay, graph: Any, real: BaseCheckpointSaver[Any]) -> SideSaver:
+def _side_saver(running: StepReplay, graph: Pregel[Any], real: BaseCheckpointSaver[Any]) -> SideSaver:
+    """The replay's stand-in for a graph's own checkpointer, as of when the real run came to this step."""
     replay = running.replay
     original = replay.base_run.with_bases()[-1].tree
     step = original.by_address.get(running.step.address)

@@ -1,13 +1,13 @@
-"""A node that reads a model's stream is answered through the same seams as one that calls it."""
+"""The hooks by which a node that reads a model's stream is answered as one that invokes the model is."""
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
-from langchain_core.runnables import ensure_config
+from langchain_core.runnables import RunnableConfig, ensure_config
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.capture.handler import RELAYED
@@ -39,9 +39,11 @@ class _Relay(BaseChatModel):
 
 
 class _Ask:
-    """A streaming call, made as a whole one so that it passes the same seams."""
+    """A streaming call, made as a whole one so that it passes the same hooks, and then divided into chunks."""
 
-    def __init__(self, model: BaseChatModel, input: Any, config: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, model: BaseChatModel, input: LanguageModelInput, config: RunnableConfig | None, kwargs: dict[str, Any]
+    ) -> None:
         self.call = partial(twin, model.invoke, model.ainvoke, input, ensure_config(config), **kwargs)
         self._frames: list[CallFrame] = []
 
@@ -70,12 +72,16 @@ class _Ask:
 
 
 def wrap_streams() -> None:
+    """Patch each of a chat model's ways to stream."""
+
     def wrap(name: str, replace: Callable[[_Ask, Any], Any]) -> None:
         # Past LangChain's beta warning, which it would take our wrapper for the cause of.
         original = inspect.unwrap(getattr(BaseChatModel, name))
 
         @wraps(original)
-        def streamed(model: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
+        def streamed(
+            model: BaseChatModel, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+        ) -> Any:
             if is_active():
                 return replace(_Ask(model, input, config, kwargs), original)
             return original(model, input, config, **kwargs)

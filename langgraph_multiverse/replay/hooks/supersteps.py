@@ -20,6 +20,7 @@ from langgraph_multiverse.store.shared import REPLAY_KEY
 
 
 def begin_superstep(loop: Loop, tick: Callable[[], bool]) -> bool:
+    """The hook on a graph's loop. `tick` prepares the next superstep, and says whether there is one."""
     if (replay := replay_of(loop.configurable)) is None:
         return tick()
     invocation = replay.invocation
@@ -60,6 +61,7 @@ def _pauses_here(replay: ReplayState, layer: int) -> bool:
 
 
 def _patch_state(replay: ReplayState, loop: Loop, outer: TreeStep | None, scope_name: str) -> None:
+    """Apply the interventions on the state to the loop's channels, before any task of this superstep reads them."""
     patches, types = replay.state_patches, state_types(loop.channels, None if outer else replay.base_run.history.schema)
     patches.note_fields(loop.namespace, types)
     changes = patches.made.get((loop.namespace, loop.superstep))

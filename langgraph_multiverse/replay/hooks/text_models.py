@@ -4,11 +4,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
-from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import BaseChatModel, BaseLLM
+from langchain_core.callbacks import BaseCallbackHandler, Callbacks
+from langchain_core.callbacks.manager import BaseRunManager
+from langchain_core.language_models import BaseChatModel, BaseLLM, LanguageModelInput
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult, Generation, GenerationChunk, LLMResult
-from langchain_core.runnables import ensure_config
+from langchain_core.runnables import RunnableConfig, ensure_config
 
 from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, frame_under
 from langgraph_multiverse.capture.handler import replies_of
@@ -32,6 +33,7 @@ _FOR_CALLBACKS = ("callbacks", "tags", "metadata", "run_name", "run_id")
 
 
 def wrap_text_models() -> None:
+    """Patch a text-completion model's ways to generate and to stream."""
     wrap_pair(BaseLLM, "generate", "agenerate", _generate)
     for name, whole in (("stream", _whole), ("astream", _awhole)):
         setattr(BaseLLM, name, _answered_stream(getattr(BaseLLM, name), whole))
@@ -40,7 +42,7 @@ def wrap_text_models() -> None:
 class _TextCall:
     """One prompt, as interventions have changed it, and a copy of its model that the responders answer for."""
 
-    def __init__(self, running: StepReplay, owner: Frame, model: Any, prompt: str, options: dict[str, Any]) -> None:
+    def __init__(self, running: StepReplay, owner: Frame, model: BaseLLM, prompt: str, options: dict[str, Any]) -> None:
         self._running = running
         self._location, self._hint, self._model, messages, self.options = prepare_request(
             running, owner, model, [HumanMessage(prompt)], options
@@ -51,7 +53,8 @@ class _TextCall:
         self.stand_in = stand_in(shown, *TEXT_MODEL_ANSWERS, self._complete)
         vars(self.stand_in).update(zip(TEXT_MODEL_STREAMS, (self._stream, self._astream), strict=True), cache=False)
 
-    def _answer(self, run_manager: Any, kwargs: dict[str, Any]) -> Work[ChatResult]:
+    def _answer(self, run_manager: BaseRunManager, kwargs: dict[str, Any]) -> Work[ChatResult]:
+        """Have the responders answer the prompt, as they would a chat model's call."""
         running, frame = self._running, FRAMES.get(run_manager.run_id)
         if not isinstance(frame, CallFrame):
             running.replay.diverge("A model's call could not be recorded, so it was not made.")
@@ -63,7 +66,10 @@ class _TextCall:
         result: ChatResult = yield from answer_call(call)
         return result
 
-    def _ask(self, run_manager: Any, kwargs: dict[str, Any], messages: list[BaseMessage]) -> Work[ChatResult]:
+    def _ask(
+        self, run_manager: BaseRunManager, kwargs: dict[str, Any], messages: list[BaseMessage]
+    ) -> Work[ChatResult]:
+        """Make the call for real."""
         model = self._model
         if isinstance(model, BaseChatModel):
             asking = partial(twin, model.invoke, model.ainvoke, messages, stop=kwargs.get("stop"))
@@ -72,7 +78,7 @@ class _TextCall:
             replies = replies_of((yield from twin(*text_completion(model, _prompt_of(messages), run_manager, kwargs))))
         return ChatResult(generations=[ChatGeneration(message=reply) for reply in replies])
 
-    def _complete(self, run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[LLMResult]:
+    def _complete(self, run_manager: BaseRunManager, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[LLMResult]:
         replies = [generation.message for generation in (yield from self._answer(run_manager, kwargs)).generations]
         generations = [Generation(text=str(m.text), generation_info=m.response_metadata or None) for m in replies]
         usage: Any = getattr(replies[0], "usage_metadata", None)
@@ -80,18 +86,20 @@ class _TextCall:
         output = usage and {"token_usage": {theirs: usage[ours] for theirs, ours in names.items()}}
         return LLMResult(generations=[generations], llm_output=output)
 
-    def _stream(self, prompt: str, run_manager: Any, **kwargs: Any) -> Iterator[GenerationChunk]:
+    def _stream(self, prompt: str, run_manager: BaseRunManager, **kwargs: Any) -> Iterator[GenerationChunk]:
         chunks, ending = run_sync(self._chunks(run_manager, kwargs))
         yield from chunks
         run_sync(ending)
 
-    async def _astream(self, prompt: str, run_manager: Any, **kwargs: Any) -> AsyncIterator[GenerationChunk]:
+    async def _astream(self, prompt: str, run_manager: BaseRunManager, **kwargs: Any) -> AsyncIterator[GenerationChunk]:
         chunks, ending = await run_async(self._chunks(run_manager, kwargs))
         for chunk in chunks:
             yield chunk
         await run_async(ending)
 
-    def _chunks(self, run_manager: Any, kwargs: dict[str, Any]) -> Work[tuple[list[GenerationChunk], Work[None]]]:
+    def _chunks(
+        self, run_manager: BaseRunManager, kwargs: dict[str, Any]
+    ) -> Work[tuple[list[GenerationChunk], Work[None]]]:
         frame = found if isinstance(found := FRAMES.get(run_manager.run_id), CallFrame) else None
         try:
             reply = (yield from self._answer(run_manager, kwargs)).generations[0].message
@@ -108,8 +116,14 @@ class _TextCall:
 
 
 def _generate(
-    proceed: Proceed, model: Any, prompts: Any, stop: Any = None, callbacks: Any = None, **options: Any
+    proceed: Proceed,
+    model: BaseLLM,
+    prompts: list[str],
+    stop: list[str] | None = None,
+    callbacks: Callbacks = None,
+    **options: Any,
 ) -> Work[Any]:
+    """The hook on `generate`. Each prompt goes to a stand-in of the model."""
     options |= {"stop": stop, "callbacks": callbacks}
     if in_model_or_handler() and guarded_scope() is None:
         return (yield from proceed(model, prompts, **options))
@@ -136,8 +150,10 @@ async def _awhole(model: BaseLLM, *args: Any, **kwargs: Any) -> AsyncIterator[st
 
 
 def _answered_stream(original: Callable[..., Any], whole: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `stream` or `astream`. `whole` gives an unrecorded call's answer as one chunk."""
+
     @wraps(original)
-    def streamed(model: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
+    def streamed(model: BaseLLM, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         streams = any(getattr(type(model), name) is not getattr(BaseLLM, name) for name in TEXT_MODEL_STREAMS)
         step = _step_under(ensure_config(config).get("callbacks"))
         # One that cannot stream is invoked, and so passes the other hook.
@@ -154,15 +170,15 @@ def _answered_stream(original: Callable[..., Any], whole: Callable[..., Any]) ->
     return streamed
 
 
-def _step_under(callbacks: Any) -> tuple[StepReplay, Frame] | None:
-    """None where text models are not recorded."""
+def _step_under(callbacks: Callbacks) -> tuple[StepReplay, Frame] | None:
+    """The step that these callbacks belong to, and their frame. None where text models are not recorded."""
     owner = frame_under(getattr(callbacks, "parent_run_id", None))
     running = running_step(owner)
     return (running, owner) if running and owner and not is_first_edition() else None
 
 
 def _options_of(position: int, options: dict[str, Any]) -> dict[str, Any]:
-    """`batch` gives these options as lists, with an item for each prompt."""
+    """The options of one prompt. `batch` gives some as lists, with an item for each."""
     callbacks = options["callbacks"]
     is_batch = isinstance(callbacks, list) and callbacks and not isinstance(callbacks[0], BaseCallbackHandler)
     listed = [name for name in _FOR_CALLBACKS if isinstance(options.get(name), list) and (is_batch or name == "run_id")]
@@ -170,7 +186,8 @@ def _options_of(position: int, options: dict[str, Any]) -> dict[str, Any]:
     return options | later | {name: options[name][position] for name in listed}
 
 
-def _unrecorded(live: Callable[[], Work[LLMResult]], model: Any, prompt: str) -> Work[LLMResult]:
+def _unrecorded(live: Callable[[], Work[LLMResult]], model: BaseLLM, prompt: str) -> Work[LLMResult]:
+    """Make or refuse a call that no step records."""
     if (scope := guarded_scope()) is None:
         return live()
     if is_first_edition() and scope.running and (scope.running.is_kept or scope.replay.policy.models == "recorded"):

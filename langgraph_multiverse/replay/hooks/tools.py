@@ -1,10 +1,13 @@
 """The hook around a LangChain tool's call. Its validation and callbacks run, and the responders answer it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from langchain_core.callbacks.manager import BaseRunManager
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
 from langsmith import uuid7
 
@@ -37,7 +40,10 @@ _TRANSPARENT_TOOLS = (
 )
 
 
-def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **options: Any) -> Work[Any]:
+def call_tool(
+    proceed: Proceed, tool: BaseTool, tool_input: str | dict[str, Any], *args: Any, **options: Any
+) -> Work[Any]:
+    """The hook on a tool's `run`. It edits the arguments, and runs a copy whose body asks the responders."""
     owner = frame_under(getattr(options.get("callbacks"), "parent_run_id", None))
     running = running_step(owner)
     if owner is None or running is None:
@@ -48,7 +54,7 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
         refuse_unrecorded_tool(tool.name)
         return permitted(scope.replay, unrecorded) if scope else unrecorded()
     is_mapping, call_id = isinstance(tool_input, dict), options.get("tool_call_id")
-    given = tool_input if is_mapping else {"input": tool_input}
+    given: dict[str, Any] = tool_input if isinstance(tool_input, dict) else {"input": tool_input}
     visible = visible_arguments(tool, given)
     location, hint = running.position("tool", tool.name, owner.label, visible)
     options["run_id"] = options.get("run_id") or uuid7()
@@ -59,7 +65,7 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
             {**{k: v for k, v in given.items() if k not in visible}, **arguments} if is_mapping else arguments["input"]
         )
 
-    def answer(run_manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
+    def answer(run_manager: BaseRunManager | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         frame = current_frame()
         if not isinstance(frame, CallFrame):
             running.replay.block(tool.name, f"The call of {tool.name} could not be recorded, so it was not run.")
@@ -87,20 +93,21 @@ def call_tool(proceed: Proceed, tool: Any, tool_input: Any, *args: Any, **option
 
 
 def _run_tool(
-    tool: Any,
-    args: Any,
-    kwargs: Any,
-    run_manager: Any,
-    config: Any,
+    tool: BaseTool,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    run_manager: BaseRunManager | None,
+    config: RunnableConfig | None,
     call_id: str | None,
     change: Callable[[Any, str], Any] | None = None,
 ) -> Work[Any]:
+    """Run a tool's own code as LangChain would, with `change` applied to each argument first."""
     if change:
         args, kwargs = [change(each, "") for each in args], {name: change(each, name) for name, each in kwargs.items()}
 
     body, async_body = bodies_of(tool, TOOL_BODIES)
 
-    def with_extras(method: Any, declared_by: Any) -> Any:
+    def with_extras(method: Callable[..., Any], declared_by: Callable[..., Any]) -> Any:
         extras = {"run_manager": run_manager} if "run_manager" in inspect.signature(declared_by).parameters else {}
         parameter = config_parameter(declared_by)
         return partial(method, *args, **kwargs, **extras, **({parameter: config} if parameter else {}))

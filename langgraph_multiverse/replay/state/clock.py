@@ -11,10 +11,11 @@ class ReplayClock:
         """The recorded time less the monotonic time."""
 
     def set(self, recorded: float) -> None:
+        """Go on from a reading that was served from the record."""
         self._offset = recorded - time.monotonic()
 
     def read(self, earliest: float) -> float:
-        """`earliest` is a recorded time that has passed, such as the start of the step that asks."""
+        """The time now. It is no sooner than `earliest`, a recorded time that has passed, such as the step's start."""
         now = time.monotonic()
         if self._offset is None or self._offset + now < earliest:
             self._offset = earliest - now

@@ -36,6 +36,8 @@ class _Finish(NamedTuple):
 
 
 class _Predecessor(NamedTuple):
+    """What ended just before a piece of work: how long before, whether they overlapped, and in which step."""
+
     key: Key
     gap: float
     overlapped: bool
@@ -55,7 +57,7 @@ class FinishingOrder:
         self._commands: dict[str, Command[Any]] = {}
 
     def note(self, tree: RunTree, entry: CallEntry | StepEnd) -> None:
-        """The replay, whose record is `tree`, has come to this entry."""
+        """Note that a call or a step has ended in the replay, whose record is `tree`."""
         if self._before and (step := _step_of(tree, entry)):
             self._finished[_key(step, entry)] = time.perf_counter()
 
@@ -63,7 +65,7 @@ class FinishingOrder:
         return key in self._finished
 
     def wait(self, key: Key, began: float) -> Work[None]:
-        """Until it is the turn of this work, which `began` at that `perf_counter` in the replay."""
+        """Wait until it is the turn of this work, which `began` at that `perf_counter` in the replay."""
         before = self._before.get(key)
         if before is None or (self._has_diverged() and not before.overlapped):
             return
@@ -86,7 +88,7 @@ class FinishingOrder:
         return own
 
     def until(self, step: str, has_happened: Callable[[], bool]) -> Work[bool]:
-        """False if it did not happen in time, after which the step at this address waits for nothing more."""
+        """Wait for something. False if it did not happen in time, after which this step waits for nothing more."""
         start = time.perf_counter()
         while not has_happened():
             patience = _PATIENCE_OFF_RECORD if self._has_diverged() else _PATIENCE
@@ -98,6 +100,7 @@ class FinishingOrder:
 
 
 def _obeyed(step: TreeStep) -> TreeStep | None:
+    """Of the parallel steps that raised a command for the parent graph, the one whose command took effect."""
     layer = step.scope.layers.get(step.scope.number_of(step.start.superstep), {})
     rivals = [attempts[-1] for attempts in layer.values() if attempts and attempts[-1].end and attempts[-1].end.raised]
     if len(rivals) < 2 or step.outer is None:
@@ -106,12 +109,13 @@ def _obeyed(step: TreeStep) -> TreeStep | None:
 
 
 def _command_hash(step: TreeStep) -> str | None:
-    """Less the graph that it names, which LangGraph rewrites on the way up."""
+    """The hash of a step's command, less the graph that it names, which LangGraph rewrites on the way up."""
     command = exact_update(step.end) if step.end else None
     return digest([command.update, command.goto]) if isinstance(command, Command) else None
 
 
 def _predecessors(tree: RunTree) -> Iterator[tuple[Key, _Predecessor]]:
+    """For each call, task and subgraph of a run, what ended just before it within the same step."""
     latest: dict[tuple[bytes, TreeStep], _Finish] = {}
     for entry in tree.entries:
         if not isinstance(entry, CallEntry | StepEnd) or (step := _step_of(tree, entry)) is None:

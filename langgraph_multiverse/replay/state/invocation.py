@@ -20,7 +20,7 @@ class TurnInput:
     """What a turn source says next."""
 
     value: Any
-    """The graph's input, a `Command`, a `EditTurn`, or None to go on."""
+    """The graph's input, a `Command`, an `EditTurn`, or None to go on."""
     settings: Mapping[str, Any] | None = None
     """The config to give it, as `TurnStart.settings` holds it."""
     recorded: Turn | None = None
@@ -45,6 +45,7 @@ class Invocation:
     in_memory: bool = False
     """Its checkpoints are a rollout's, which nothing reads once that has ended."""
     top: Loop | None = None
+    """The top-level graph, once it has begun."""
     loops: dict[str, Loop] = field(default_factory=dict)
     """By checkpoint namespace, the graph that runs there."""
     failing: set[str] = field(default_factory=set)
@@ -57,13 +58,14 @@ class Invocation:
         return self.input.recorded
 
     def cut_off(self) -> None:
-        """It ends here, because the recorded turn did."""
+        """Note that it ends here because the recorded turn did."""
         self.is_cut_off = self.recorded is not None and self.recorded.status == "stopped"
 
     def note_failing(self, address: str) -> None:
         self.failing.add(address)
 
     def enter(self, loop: Loop, *, is_top: bool) -> None:
+        """Note a graph or subgraph that is about to begin a superstep."""
         self.loops[loop.namespace] = loop
         if is_top:
             self.top = loop

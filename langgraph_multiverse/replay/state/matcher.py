@@ -1,6 +1,6 @@
 """Which recorded call answers a request, and whether its answer can still be believed."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from langgraph_multiverse.capture.frames import CallFrame
@@ -14,7 +14,12 @@ from langgraph_multiverse.values.hashing import digest
 
 
 class CallMatcher:
-    """The base run's calls, each served at most once."""
+    """Pairs a replay's steps and calls with the base run's, and serves each recorded call at most once.
+
+    Steps pair by address, which holds nothing random. Calls pair by the hash of their request, so one that has moved to
+    another step is still found. An equal request does not prove an equal answer, though: `is_stale` and `same_state`
+    tell whether a tool's world or its state may have changed. Callers hold the replay's lock.
+    """
 
     def __init__(self, base_run: BaseRun, fork_point: ForkPoint) -> None:
         self.base_run = base_run
@@ -34,6 +39,7 @@ class CallMatcher:
         return layer > turn.root.depth
 
     def is_kept(self, call: TreeCall) -> bool:
+        """Whether a recorded call lies before the fork point, and so is served whatever has changed."""
         return self.fork_point.keeps_call(call.step.address, call.label)
 
     def find(self, frame: CallFrame, step: TreeStep, hint: TreeCall | None) -> TreeCall | None:
@@ -64,9 +70,11 @@ class CallMatcher:
         self.used.difference_update(calls)
 
     def note_other_action(self) -> None:
+        """Note a tool or effect call that the base run never made. From now on any recorded result may be stale."""
         self._acted_otherwise = True
 
     def of_name(self, name: str) -> list[TreeCall]:
+        """The recorded calls of one tool or effect, used or not."""
         return [call for call in self.base_run.actions if call.entry.name == name]
 
     def is_stale(self, call: TreeCall, pure: Collection[str]) -> bool:
@@ -105,6 +113,7 @@ class CallMatcher:
         return self._written(now[alike:], fields) == self._written(then[alike:], fields)
 
     def _written(self, writers: Iterable[Turn | TreeStep], fields: Collection[str] | None) -> dict[str, list[str]]:
+        """By field, the hashes of what these turns and steps wrote, in order."""
         history: dict[str, list[str]] = {}
         for writer in writers:
             if id(writer) not in self._writes:
@@ -115,7 +124,7 @@ class CallMatcher:
         return history
 
 
-def _only(patch: Any, fields: Collection[str] | None) -> dict[str, Any]:
+def _only(patch: Mapping[str, Any] | None, fields: Collection[str] | None) -> dict[str, Any]:
     return {name: value for name, value in (patch or {}).items() if fields is None or name in fields}
 
 
@@ -154,6 +163,7 @@ def _writers(step: TreeStep) -> Iterator[Turn | TreeStep]:
 
 
 def _same(one: Turn | TreeStep, other: Turn | TreeStep) -> bool:
+    """Whether two turns or steps wrote the same, as their stored hashes tell."""
     if isinstance(one, Turn) or isinstance(other, Turn):
         return isinstance(one, Turn) and isinstance(other, Turn) and one.start.input_hash == other.start.input_hash
     sent = [
@@ -164,9 +174,10 @@ def _same(one: Turn | TreeStep, other: Turn | TreeStep) -> bool:
 
 
 def _write_hashes(writer: Turn | TreeStep) -> dict[str, str]:
+    """By field, a hash of all that a turn or a step wrote to it."""
     writes: dict[str, list[Any]] = {}
 
-    def note(name: str, value: Any) -> Any:
+    def note(name: str, value: object) -> Any:
         writes.setdefault(name, []).append(value)
         return value
 

@@ -18,7 +18,10 @@ def has_decided(replay: ReplayState) -> bool:
 
 
 def end_before_tool(replay: ReplayState, caller: TreeStep) -> None:
-    """A node may call the tools that its model asks for, and a `@task` has no superstep after it."""
+    """Halt before a tool's call if the plan's last step has decided.
+
+    A node may call the tools that its model asks for, and a `@task` has no superstep after it.
+    """
     if (own := _last_step(replay)) is None:
         return
     recorded = replay.matcher.counterpart(own)
@@ -28,6 +31,7 @@ def end_before_tool(replay: ReplayState, caller: TreeStep) -> None:
 
 
 def _last_step(replay: ReplayState) -> TreeStep | None:
+    """The replay's own step at the address of `plan.until`, once it has begun."""
     if (index := replay.plan.until) is None:
         return None
     address = replay.base_run.run.steps[index].address

@@ -96,17 +96,19 @@ class ReplayState:
             return self.stand_ins[id(real)]
 
     def begin(self, invocation: Invocation) -> None:
+        """Take up the next invocation of the graph."""
         self.invocation = invocation
 
     def finish(self) -> None:
+        """Note that the driver has returned, though threads that nodes began may live on."""
         self.is_over = True
 
     def leave_record(self) -> None:
-        """Something has come out otherwise than in the base run."""
+        """Note that something has come out otherwise than in the base run. There is no way back."""
         self.diverged = True
 
     def note_miss(self, step: TreeStep, what: str, policy: ReplayPolicy) -> None:
-        """A call is not on record."""
+        """Note a call that is not on record, and halt if the policy stops at drift."""
         self.leave_record()
         if policy.drift == "stop":
             self.halt(Stop(f'{self.where(step)} left the record by calling {what}, and the policy has drift="stop".'))
@@ -118,6 +120,7 @@ class ReplayState:
         kind: str | None = None,
         call: TreeCall | None = None,
     ) -> Location:
+        """A moment of one of its steps, as interventions' targets are compared with it."""
         label = call.label if call else None
         return Location(moment, step.address, step.path, step.turn.number, kind, label, self.diverged)
 
@@ -134,12 +137,13 @@ class ReplayState:
             self.ending = self.ending or ending
 
     def undecide(self, why: str, *, otherwise: MultiverseError | Stop | None = None) -> None:
-        """Its end will say nothing of the agent. A rollout is ended for that, and any other replay by `otherwise`."""
+        """Note that its end will say nothing of the agent. That ends a rollout, and any other replay by `otherwise`."""
         self.notes.note_undecided(why)
         if ending := Stop(why) if self.plan.is_rollout else otherwise:
             self.end(ending)
 
     def halt(self, ending: MultiverseError | Stop) -> NoReturn:
+        """End the replay, and leave the graph's code at once."""
         self.end(ending)
         raise Halt
 
@@ -150,6 +154,7 @@ class ReplayState:
             self.halt(BlockedCallError(message))
 
     def diverge(self, message: str) -> NoReturn:
+        """Halt with a `DivergenceError`."""
         self.halt(DivergenceError(message))
 
     def check(self) -> None:
@@ -165,8 +170,10 @@ class ReplayState:
             raise self.ending
 
     def trust(self, run: Run) -> Trust:
+        """How far `run`, which was built from this replay's record, can be trusted."""
         base = self.base_run if self.ending is None else None
         return self.notes.trust(run, base, self.new_bindings, ending=advice_of(self.ending or ""))
 
     def _length(self) -> int:
+        """How many steps it has so far, as a `Run` numbers them."""
         return sum(1 + sum(step.is_shown for step in turn.root.walk()) for turn in self.tree.turns)

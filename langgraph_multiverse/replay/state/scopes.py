@@ -29,6 +29,7 @@ class ReplayScope:
         return self.replay.plan.isolated
 
     def outbound(self, action: Action) -> None:
+        """Allow all but a callback handler's actions."""
         if action.by_handler and self.replay.plan.isolated:
             # An ordinary error, which LangChain logs: a handler only watches, so the replay goes on without it.
             raise BlockedCallError(f"A replay does not let a callback handler make {action} again.")
@@ -46,6 +47,7 @@ class GuardedScope(ReplayScope):
         self.decide(action)
 
     def decide(self, action: Action) -> None:
+        """Return to allow the action, or raise to stop it."""
         raise NotImplementedError
 
 
@@ -96,7 +98,10 @@ def current_replay() -> ReplayInfo | None:
 
 
 def current_scope() -> ReplayScope | None:
-    """None outside a replay. A thread or task that a node left running stays in it, unless a live call began it."""
+    """The scope of the replay that the calling code runs in, if any.
+
+    A thread or task that a node left running stays in it, unless a live call began it.
+    """
     scope = SCOPE.get()
     if isinstance(scope, ReplayScope) and (not scope.replay.is_over or isinstance(scope, GuardedScope)):
         return scope
@@ -104,10 +109,12 @@ def current_scope() -> ReplayScope | None:
 
 
 def guarded_scope() -> GuardedScope | None:
+    """The current scope if the graph's own code is running, and so may not reach outside unasked."""
     return scope if isinstance(scope := SCOPE.get(), GuardedScope) else None
 
 
 def within(scope: GuardScope | None, work: Callable[[], Work[T]]) -> Work[T]:
+    """Do some work under this scope. With None, nothing that it does is guarded."""
     token = SCOPE.set(scope)
     try:
         return (yield from work())

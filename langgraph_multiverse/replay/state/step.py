@@ -30,6 +30,7 @@ _PATIENCE = 5.0
 """Seconds by which a call that timed out outlasts its recorded time: enough for a loaded machine to time out again."""
 
 _READINGS = ("time", "clock")
+"""The kinds of draw that read a clock."""
 
 
 class NodeStopped(Stopped):
@@ -37,7 +38,13 @@ class NodeStopped(Stopped):
 
 
 class StepReplay:
-    """A step that is running in a replay. `step` is its own record, and `recorded` the base run's at its address."""
+    """A step that is running in a replay. `step` is its own record, and `recorded` the base run's at its address.
+
+    Each of its calls is paired with the record twice. `stands_for` gives the call in the same position, the hint,
+    before the request is final: interventions aim by it, and errors show it. `lookup` gives the call with the same
+    request, which `serve` then answers with. Serving a call also copies the calls and subgraphs inside it to this
+    replay's record, so that an unchanged replay has the base run's hash without running them.
+    """
 
     def __init__(
         self, replay: ReplayState, frame: StepFrame, step: TreeStep, on_served: Callable[[CallEntry], None]
@@ -67,6 +74,7 @@ class StepReplay:
 
     @property
     def has_called(self) -> bool:
+        """Whether it has begun any call."""
         return bool(self._claimed or self.step.calls)
 
     @property
@@ -97,12 +105,12 @@ class StepReplay:
             self.repeat(self.recorded, "", "")
 
     def wait_to_end(self) -> Work[None]:
-        """Until what ended before this step in the record has ended."""
+        """Wait until what ended before this step in the record has ended."""
         if self.step.outer and self.replay.plan.isolated:
             yield from self.replay.order.wait((self.step.address, ""), self.frame.began)
 
     def wait_to_answer(self, frame: CallFrame, recorded: TreeCall) -> Work[None]:
-        """The same for one of its calls. Those that ran beside it have begun by then, too."""
+        """Wait until a call's turn in the recorded order has come, and those that ran beside it have begun."""
         entry, replay = recorded.entry, self.replay
         if recorded.step is not self.recorded or len(recorded.step.calls) + len(recorded.step.scopes) == 1:
             return
@@ -155,13 +163,13 @@ class StepReplay:
             self._claimed.add(chosen)
             return chosen
 
-    def position(self, kind: str, name: str, inside: str, request: Any) -> tuple[Location, TreeCall | None]:
+    def position(self, kind: str, name: str, inside: str, request: dict[str, Any]) -> tuple[Location, TreeCall | None]:
         """Where a tool's or an effect's call stands, and the recorded call that stands there. It has no frame yet."""
         hint = self.stands_for(kind, name, inside, lambda entry: entry.request_hash == request_digest(request))
         return self.replay.location(self.step, "call", kind, hint), hint
 
     def position_of(self, frame: CallFrame) -> tuple[Location, TreeCall | None]:
-        """The same for a call that has one."""
+        """Where a call that has its frame stands, and the recorded call that stands there."""
         hint = self.stands_for(frame.kind, frame.name, frame.inside, lambda e: e.request_hash == frame.request_hash)
         return self.replay.location(self.step, "call", frame.kind, hint), hint
 
@@ -179,18 +187,21 @@ class StepReplay:
             return found
 
     def release(self, call: TreeCall | None) -> None:
+        """Let a recorded call that was looked up be served to another."""
         if call:
             self.replay.matcher.release([call])
 
     def note_other_call(self) -> None:
-        """One of its calls is not served, though the replay may yet come out as recorded."""
+        """Note that one of its calls is not served, though the replay may yet come out as recorded."""
         self.on_record = False
 
     def leave_record(self) -> None:
+        """Note that this step, and with it the replay, differs from the base run."""
         self.note_other_call()
         self.replay.leave_record()
 
     def patched(self, frame: CallFrame) -> None:
+        """Note that an intervention gave or changed a call's outcome."""
         frame.source, frame.served = "patched", None
         self.leave_record()
 
@@ -233,6 +244,7 @@ class StepReplay:
     def _repeat_within(
         self, recorded: TreeStep, step_id: int, label: str, new_label: str, own: TreeStep | None
     ) -> None:
+        """Copy the entries inside the call `label` of a recorded step, or with "" all, to the step `step_id`."""
         replay, recorder = self.replay, self.frame.recorder
         for call in recorded.calls:
             if call.entry.inside != label or (own and call in replay.matcher.used):
@@ -253,6 +265,7 @@ class StepReplay:
                 self._repeat_scope(scope, step_id, new_name)
 
     def _repeat_scope(self, scope: Scope, enclosing: int, name: str) -> None:
+        """Copy the entries of one invocation of a subgraph."""
         recorder = self.frame.recorder
         for step in (step for layer in scope.ordered_layers() for attempts in layer for step in attempts):
             id = next(recorder.ids)
@@ -273,7 +286,9 @@ class StepReplay:
         while True:
             interrupt(questions[0][1].thaw())
 
-    def is_reached(self, calls: Iterable[TreeCall], steps: Iterable[TreeStep] = (), *, but: Any = ()) -> bool:
+    def is_reached(
+        self, calls: Iterable[TreeCall], steps: Iterable[TreeStep] = (), *, but: type | tuple[type, ...] = ()
+    ) -> bool:
         """Whether an intervention is aimed at something among recorded calls and steps."""
         bindings = [binding for binding in self.replay.new_bindings if not isinstance(binding.intervention, but)]
         inner, nested = (list(calls), list(steps)) if bindings else ([], [])
@@ -282,6 +297,7 @@ class StepReplay:
         )
 
     def has_same_state(self, recorded: TreeStep, fields: Collection[str] | None) -> bool:
+        """Whether these fields of the state, or all, are what a recorded step saw."""
         replay = self.replay
         if self.is_kept or (not replay.diverged and recorded is self.recorded):
             return True
@@ -289,6 +305,7 @@ class StepReplay:
             return replay.matcher.same_state(self.step, recorded, fields)
 
     def has_same_input(self) -> bool:
+        """Whether the node is given what its recorded step was: the same `Send`, or the same in the fields it reads."""
         start = self.step.start
         if self.recorded is None or start.payload_hash:
             return bool(
@@ -298,6 +315,7 @@ class StepReplay:
         return self.has_same_state(self.recorded, loop.fields_read_by(start.node) if loop else None)
 
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
+        """The next recorded time, id or random value of this kind. Past those, the replay's clock or a `fresh` one."""
         replay = self.replay
         with replay.lock:
             draws = self.recorded.draws if self.recorded else []
@@ -323,7 +341,7 @@ class StepReplay:
 
 
 def stall(frame: CallFrame, entry: CallEntry) -> Work[None]:
-    """A call that its step gave up on does not answer before the step gives up again."""
+    """Hold back the answer of a call that the recorded step gave up on, until the step gives up again."""
     if not (entry.extra or {}).get("unfinished"):
         return
     deadline = time.monotonic() + entry.duration + _PATIENCE
@@ -334,5 +352,6 @@ def stall(frame: CallFrame, entry: CallEntry) -> Work[None]:
 
 
 def running_step(frame: Frame | None) -> StepReplay | None:
+    """The step under replay that a frame belongs to. None in a real run."""
     running = frame.step.replay if frame and frame.step else None
     return running if isinstance(running, StepReplay) else None

@@ -50,22 +50,26 @@ class TrustNotes:
         self.changed_answers.add(question_hash)
 
     def note_turn_after_divergence(self, number: int) -> None:
+        """Note a recorded turn that was fed although the replay had left the record."""
         self.turns_after_divergence.append(number)
 
     def note_simulated_turn(self, number: int) -> None:
         self.simulated_turns.append(number)
 
     def note_live_call(self, error: Exception | None) -> None:
+        """Note how the latest live call ended. A success clears an earlier error, which the graph got over."""
         self.live_error = None if error is None else f"{type(error).__name__}: {error}"
 
     def note_user_call(self, reply: BaseMessage) -> None:
+        """Add what a simulated user's model cost."""
         self.user_cost += Cost.of_call(usage_of(reply), tokens_of(reply))
 
     def note_undecided(self, why: str) -> None:
+        """Note why the outcome says nothing of the agent. The first reason stands."""
         self.undecided = self.undecided or why
 
     def trust(self, run: Run, base: BaseRun | None, bindings: Sequence[BoundIntervention], *, ending: Advice) -> Trust:
-        """`base` is None for a replay that was ended early, which repeats no run."""
+        """The `Trust` of a finished replay. `base` is None if it was ended early, and so repeats no run."""
         calls = [call for call in run.calls if call.source != "recorded" or call.stale]
 
         def answered_by(source: str) -> tuple[str, ...]:
@@ -94,7 +98,7 @@ class TrustNotes:
 
 
 def _repeats(run: Run, base: BaseRun) -> bool:
-    """The dearest test comes last: most rollouts fail an earlier one."""
+    """Whether a replay took the base run's steps to the same state, with no live call. The dearest test comes last."""
     if run.root_hash != base.run.root_hash or live_calls(run):
         return False
     if "final_state" not in base.tree.notes:

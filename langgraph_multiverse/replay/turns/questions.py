@@ -36,6 +36,7 @@ class GivenAnswer(NamedTuple):
 
 
 def waiting_in(replay: ReplayState) -> list[Question]:
+    """The questions at which the replay's latest turn was interrupted, in the order of their steps."""
     own = replay.latest_turn
     asked: Any = own.open_questions() if own and own.status == "interrupted" else {}
     found = [Question(id, asker, question[1], question[2]) for id, (asker, question) in asked.items()]
@@ -97,6 +98,7 @@ def _indices(step: TreeStep) -> tuple[Any, ...]:
 
 
 def is_answered_later(asked: list[Question], turns: deque[Turn]) -> bool:
+    """Whether a recorded resume after the first of these turns, and before the next input, answers one of them."""
     wanted = {question.hash for question in asked}
     for turn in list(turns)[1:]:
         if turn.start.kind == "input":

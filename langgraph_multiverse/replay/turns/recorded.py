@@ -72,12 +72,14 @@ class RecordedTurns(TurnSource):
         return found
 
     def _has_replied_otherwise(self, replay: ReplayState) -> bool:
+        """Whether the agent has, in this turn or an earlier one, said something that the recorded user did not hear."""
         may_matter = (self._waiting or self._user) and replay.policy.user != "recorded" and not replay.plan.strict
         if may_matter and replay.diverged and replay.tree.turns and not self._has_other_reply:
             self._has_other_reply = not has_same_reply(replay.tree, replay.base_run.tree, replay.tree.turns[-1].number)
         return self._has_other_reply
 
     def _after_other_reply(self, replay: ReplayState, read_state: ReadState) -> Work[TurnInput | None]:
+        """The user's next turn. With no user a rollout is undecided, and a single replay gets the recorded turn."""
         if self._user:
             self._spare_answers += (answer for turn in self._waiting for answer in answers_of(turn))
             self._waiting.clear()
@@ -88,7 +90,7 @@ class RecordedTurns(TurnSource):
             return (yield from self._repeat(replay, self._waiting.popleft(), read_state))
         return None
 
-    def _input(self, value: Any, turn: Turn, position: int = 0) -> TurnInput:
+    def _input(self, value: object, turn: Turn, position: int = 0) -> TurnInput:
         return TurnInput(
             value, thaw(turn.starts[position].settings), turn, position, is_last=not (self._waiting or self._user)
         )
@@ -117,6 +119,7 @@ class RecordedTurns(TurnSource):
     def _answer(
         self, replay: ReplayState, asked: list[questions.Question], read_state: ReadState
     ) -> Work[TurnInput | None]:
+        """The resume that answers the waiting questions. None if nobody can, and the replay ends there."""
         turn = self._waiting[0] if self._waiting and self._waiting[0].start.answers else None
         matched = questions.match_answers(answers_of(turn) if turn else self._spare_answers, asked)
         used = [answer for _, answer in matched.values()]
@@ -187,6 +190,7 @@ def _may_pass(replay: ReplayState) -> Work[bool]:
 
 
 def _resuming(turn: TurnInput, answers: Mapping[str, GivenAnswer]) -> TurnInput:
+    """The turn, with these answers in its `Command`."""
     command = dataclasses.replace(turn.value, resume={id: answer.value for id, answer in answers.items()})
     return dataclasses.replace(turn, value=command, answer_sources={id: each.source for id, each in answers.items()})
 
@@ -200,6 +204,7 @@ def _fitted(replay: ReplayState, turn: Turn, fed: Any, read_state: ReadState) ->
 
 
 def _edit(replay: ReplayState, turn: Turn, edit: dict[str, Any], read_state: ReadState) -> Work[EditTurn]:
+    """A recorded `update_state`, with the replay's message ids, subgraph namespace and interventions."""
     values = edited_values(edit) if edit["ns"] else (yield from _fitted(replay, turn, edited_values(edit), read_state))
     values = edit_written(replay.new_bindings, _location(replay, turn), values)
     edit["values"] = {name: [how, values[name]] for name, (how, _) in edit["values"].items()}

@@ -37,10 +37,12 @@ def said_in(fed: Any) -> str | None:
 
 
 def inputs_of(turns: Sequence[Turn]) -> list[Turn]:
+    """The turns that began with a new input, and not with a resume or an edit."""
     return [turn for turn in turns if turn.start.kind == "input"]
 
 
 def dialogue(tree: RunTree) -> Iterator[dict[str, str]]:
+    """What was said, in order, each as `{"user": text}` or `{"agent": text}`."""
     for turn in inputs_of(tree.turns):
         if (said := said_in(exact_input(turn.start))) is not None:
             yield {"user": said}

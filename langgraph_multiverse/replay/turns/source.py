@@ -43,7 +43,7 @@ def recorded_input(turn: Turn, position: int = 0) -> Any:
     return fed
 
 
-def new_turn(replay: ReplayState, value: Any, **fields: Any) -> TurnInput:
+def new_turn(replay: ReplayState, value: object, **fields: Any) -> TurnInput:
     """An input that the record does not have, as the replay's interventions change it."""
     number = replay.tree.turns[-1].number + 1 if replay.tree.turns else 0
     location = Location("end", f"{number}.0", (START,), number, diverged=True)

@@ -89,6 +89,7 @@ class SimulatedUser(TurnSource):
 
 
 def _ask_function(function: Callable[..., Any], replay: ReplayState, read_state: ReadState) -> Work[Any]:
+    """Call the user's function with those of `USER_PARAMETERS` that it names."""
     parameters = inspect.signature(function).parameters.values()
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     wanted = [name for name in USER_PARAMETERS if takes_any or name in {each.name for each in parameters}]
@@ -105,6 +106,7 @@ def _ask_function(function: Callable[..., Any], replay: ReplayState, read_state:
 
 
 def _conversation(replay: ReplayState, state: Any) -> list[Any]:
+    """The state's messages or, where it has none, the dialogue as messages."""
     if isinstance(messages := state.get("messages") if isinstance(state, Mapping) else state, list):
         return list(messages)
     lines = (line.popitem() for line in dialogue(replay.tree))
@@ -112,6 +114,7 @@ def _conversation(replay: ReplayState, state: Any) -> list[Any]:
 
 
 def _ask_model(model: BaseChatModel, replay: ReplayState, read_state: ReadState) -> Work[str | None]:
+    """Have a model play the recorded user. None if it ends the conversation."""
     if len(inputs_of(replay.tree.turns)) >= 2 * len(inputs_of(replay.base_run.tree.turns)) + 2:
         return None  # The recorded user gave no sign of so much patience.
     earlier, now = (
@@ -130,7 +133,7 @@ def _ask_model(model: BaseChatModel, replay: ReplayState, read_state: ReadState)
 
 
 def _is_the_agents(text: str, lines: list[dict[str, str]]) -> bool:
-    """A small model forgets its part, and says what the agent has said."""
+    """Whether a text repeats what the agent has said, as a small model's does when it forgets its part."""
 
     def closest(speaker: str) -> float:
         others = (line[speaker].split() for line in lines if speaker in line)
@@ -139,7 +142,7 @@ def _is_the_agents(text: str, lines: list[dict[str, str]]) -> bool:
     return closest("agent") > max(closest("user"), ECHO)
 
 
-def _as_input(said: Any, like: Any, *, is_first: bool) -> Any:
+def _as_input(said: object, like: object, *, is_first: bool) -> Any:
     """Text or a message, put where the recorded input `like` has the user's words."""
     message = HumanMessage(said) if isinstance(said, str) else as_message(said)
     if not isinstance(message, BaseMessage):

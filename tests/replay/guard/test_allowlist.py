@@ -1,3 +1,5 @@
+"""Each way of naming a folder, a server or a database allows that one, and nothing beside it."""
+
 import asyncio
 import socket
 import sqlite3

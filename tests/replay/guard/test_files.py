@@ -1,3 +1,5 @@
+"""A node's change to a file is served or blocked, while reads, logs and temporary files pass."""
+
 import asyncio
 import csv
 import logging

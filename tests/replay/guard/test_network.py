@@ -1,3 +1,5 @@
+"""A node's own requests, sockets and subprocesses, from any thread, are served or blocked and never repeated."""
+
 import asyncio
 import http.client
 import multiprocessing
@@ -605,7 +607,7 @@ def test_a_library_imported_later_is_guarded_even_in_a_script_that_is_being_impo
     (tmp_path / "script.py").write_text(SCRIPT)
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])]),
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parents[3])]),
     }
     subprocess.run([sys.executable, "-c", "import script", outside.url], env=environment, check=True)
     assert outside.count() == 1
