@@ -84,7 +84,8 @@ class SourceTurns(TurnSource):
 
     def _repeated(self, replay: ReplayState, own: Turn | None, turn: Turn, position: int) -> Any:
         """What to feed, or `...` if today's graph has no use for it."""
-        start, fed = turn.starts[position], recorded_input(turn, position)
+        start = turn.starts[position]
+        fed = recorded_input(turn, start)
         if start.kind == "edit":
             return EditTurn({**fed, "ns": fed["ns"] and _namespace_today(replay, fed["ns"])})
         if start.kind == "continue":

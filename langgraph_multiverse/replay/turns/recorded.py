@@ -134,7 +134,7 @@ class RecordedTurns(TurnSource):
         self, replay: ReplayState, turn: Turn, read_state: ReadState, answers: Mapping[str, GivenAnswer] | None = None
     ) -> Work[TurnInput | None]:
         """A recorded turn, with the interventions applied. None for the answer to a question that was not asked."""
-        start, fed = turn.start, recorded_input(turn)
+        start, fed = turn.start, recorded_input(turn, turn.start)
         if start.answers and not answers and not (fed.update or fed.goto):
             # The replay may stand at a breakpoint, which a resume also passes.
             if (own := replay.latest_turn) is None or own.status != "interrupted":

@@ -7,6 +7,7 @@ from langgraph_multiverse.compat.graphs import START
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.interventions.bound import Location
 from langgraph_multiverse.interventions.messages import edit_written
+from langgraph_multiverse.journal.entries import TurnStart
 from langgraph_multiverse.journal.merkle import exact_input
 from langgraph_multiverse.journal.tree import Turn
 from langgraph_multiverse.replay.state.invocation import TurnInput
@@ -35,9 +36,9 @@ class OneTurn(TurnSource):
         return self._left.pop()(replay) if self._left else None
 
 
-def recorded_input(turn: Turn, position: int = 0) -> Any:
+def recorded_input(turn: Turn, start: TurnStart) -> Any:
     """What one of a recorded turn's invocations was fed. It raises if only its plain form could be stored."""
-    fed = exact_input(turn.starts[position])
+    fed = exact_input(start)
     if isinstance(fed, dict) and "$plain" in fed:
         raise UsageError(f"The input of turn {turn.number} could not be stored, so it cannot be fed again.")
     return fed
