@@ -25,6 +25,7 @@ from langgraph_multiverse.store import Store, checkpoints, listing, removal, tra
 from langgraph_multiverse.store.checkpoints import Stored
 from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import Links
+from langgraph_multiverse.store.committing import Save
 from langgraph_multiverse.store.db.database import Session, batches, marks
 from langgraph_multiverse.store.log import Log
 from langgraph_multiverse.store.shared import DatabaseLocation, Shared
@@ -110,34 +111,12 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        store, (name, ns) = self.store, _thread(config)
-        freezer, checkpoint_id, parent_id = store.tools.freezer, checkpoint["id"], get_checkpoint_id(config)
-        place = writing.place_of(ns, checkpoint_id)
-        if entries := transcripts.frozen_writes(freezer, checkpoint["channel_values"]):
-            pointers = {key: TranscriptRef(write.transcript_id, write.head) for key, write in entries.items()}
-            checkpoint = {**checkpoint, "channel_values": {**checkpoint["channel_values"], **pointers}}
-        kept = checkpoints.without_secrets(get_checkpoint_metadata(config, metadata), metadata)
-        run = store.run_key(kept.get("run_id"))
-        record = checkpoints.encode_checkpoint(freezer, checkpoint, kept, parent_id, run)
-        basis = (ns, parent_id) if parent_id else ("", (metadata.get("parents") or {}).get(""))
-
-        def also(log: Log) -> None:
-            log.note_run(run)
-            if entries:
-                transcripts.add(log, place[0], checkpoint_id, parent_id, entries, new_versions, store.serde)
-
-        built_on = writing.place_of(basis[0], basis[1]) if basis[1] else None
-        if writing.put_checkpoint(store, name, place, record, built_on, also) and not ns:
-            for watcher in store.shared.watchers.get(name, ()):
-                watcher.saved(checkpoint_id)
-        return checkpoints.config_of(config["configurable"]["thread_id"], ns, checkpoint_id)
+        return self.store.write(self._put(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        store, (name, ns) = self.store, _thread(config)
-        record = checkpoints.encode_writes(store.tools.freezer, writes, task_id, task_path)
-        writing.put_writes(store, name, writing.place_of(ns, config["configurable"]["checkpoint_id"]), record)
+        self.store.write(self._put_writes(config, writes, task_id, task_path))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -233,12 +212,12 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await self.store.shared.offload(self.put, config, checkpoint, metadata, new_versions)
+        return await self.store.awrite(self._put(config, checkpoint, metadata, new_versions))
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await self.store.shared.offload(self.put_writes, config, [*writes], task_id, task_path)
+        await self.store.awrite(self._put_writes(config, [*writes], task_id, task_path))
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -259,6 +238,44 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         await self.store.shared.offload(self.delete_for_runs, run_ids)
+
+    def _put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> Save[RunnableConfig]:
+        store, (name, ns) = self.store, _thread(config)
+        freezer, checkpoint_id, parent_id = store.tools.freezer, checkpoint["id"], get_checkpoint_id(config)
+        place = writing.place_of(ns, checkpoint_id)
+        if entries := transcripts.frozen_writes(freezer, checkpoint["channel_values"]):
+            pointers = {key: TranscriptRef(write.transcript_id, write.head) for key, write in entries.items()}
+            checkpoint = {**checkpoint, "channel_values": {**checkpoint["channel_values"], **pointers}}
+        kept = checkpoints.without_secrets(get_checkpoint_metadata(config, metadata), metadata)
+        run = store.run_key(kept.get("run_id"))
+        record = checkpoints.encode_checkpoint(freezer, checkpoint, kept, parent_id, run)
+        basis = (ns, parent_id) if parent_id else ("", (metadata.get("parents") or {}).get(""))
+
+        def also(log: Log) -> None:
+            log.note_run(run)
+            if entries:
+                transcripts.add(log, place[0], checkpoint_id, parent_id, entries, new_versions, store.serde)
+
+        built_on = writing.place_of(basis[0], basis[1]) if basis[1] else None
+        if (yield from writing.put_checkpoint(store, name, place, record, built_on, also)) and not ns:
+            for watcher in store.shared.watchers.get(name, ()):
+                watcher.saved(checkpoint_id)
+        return checkpoints.config_of(config["configurable"]["thread_id"], ns, checkpoint_id)
+
+    def _put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    ) -> Save[None]:
+        store, (name, ns) = self.store, _thread(config)
+        record = checkpoints.encode_writes(store.tools.freezer, writes, task_id, task_path)
+        yield from writing.put_writes(
+            store, name, writing.place_of(ns, config["configurable"]["checkpoint_id"]), record
+        )
 
 
 def _thread(config: RunnableConfig) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from uuid import UUID
 from weakref import WeakKeyDictionary
@@ -156,25 +157,23 @@ class LiveRecorder(Recorder):
     def flush(self) -> Work[None]:
         if not self.waiting:
             if self.has_ended:
-                yield from twin(self._finish, self._afinish)
+                yield from self._finish()
             else:
                 yield from twin(self.store.flush, self.store.aflush, self.thread_id)
             yield from self.index_trace(self.journal)
 
-    def _finish(self) -> None:
-        """The lease lasts until the turn's end is stored, so that no other process takes the turn for a crash."""
+    def _finish(self) -> Work[None]:
+        """Store the turn's end. The lease lasts until then, so that no other process takes the turn for a crash."""
         try:
-            self.store.flush(self.thread_id)
-        finally:
-            self._give_lease_back()
-        self._index()
-
-    async def _afinish(self) -> None:
-        try:
-            await self.store.shared.offload(self._finish)
+            yield from twin(self.store.flush, self.store.aflush, self.thread_id)
+            yield from twin(self._close, partial(self.store.shared.offload, self._close))
         except BaseException:
-            self._give_lease_back()  # Cancelled before a worker had begun.
+            self._give_lease_back()
             raise
+
+    def _close(self) -> None:
+        self._give_lease_back()
+        self._index()
 
     def end_turn(self, error: BaseException | None) -> Ending:
         self.has_ended = True

@@ -5,7 +5,18 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_ENTRY_BYTES = 300
+_ENTRY_BYTES = 300  # About what a key and its places in the tables take.
+
+
+class _Generation(Generic[T]):
+    """Sizes have a table of their own: a pair for each entry would be one more object for the garbage collector."""
+
+    __slots__ = ("sizes", "used", "values")
+
+    def __init__(self) -> None:
+        self.values: dict[Hashable, T] = {}
+        self.sizes: dict[Hashable, int] = {}
+        self.used = 0
 
 
 class Cache(Generic[T]):
@@ -16,21 +27,23 @@ class Cache(Generic[T]):
 
     def __init__(self, generation_bytes: int) -> None:
         self._capacity = generation_bytes
-        self._young: dict[Hashable, tuple[T, int]] = {}
-        self._old: dict[Hashable, tuple[T, int]] = {}
-        self._used = 0
+        self._young: _Generation[T] = _Generation()
+        self._old: _Generation[T] = _Generation()
 
     def get(self, key: Hashable) -> T | None:
-        if entry := self._young.get(key):
-            return entry[0]
-        if entry := self._old.get(key):
-            self.put(key, *entry)
-            return entry[0]
+        if key in (young := self._young.values):
+            return young[key]
+        if key in (old := self._old).values:
+            self.put(key, value := old.values[key], old.sizes.get(key, 0))
+            return value
         return None
 
     def put(self, key: Hashable, value: T, size: int) -> None:
-        if self._used > self._capacity:
-            self._old, self._young, self._used = self._young, {}, 0
-        self._young[key] = (value, size)
+        if (young := self._young).used > self._capacity:
+            self._old, self._young = young, _Generation()
+            young = self._young
+        if size:
+            young.sizes[key] = size
+        young.values[key] = value
         # A huge value in use must not push out everything else, so a generation holds up to four of them.
-        self._used += min(size + _ENTRY_BYTES, self._capacity // 4)
+        young.used += min(size + _ENTRY_BYTES, self._capacity // 4)

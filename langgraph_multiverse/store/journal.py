@@ -15,30 +15,46 @@ from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.db.database import batches
 from langgraph_multiverse.store.log import JOURNAL, JOURNAL_SPACE, Log, Row, portable
 
-Buffered = tuple[bytes | None, Node]  # Its run, and its record.
+_ROW_ENTRIES = 256  # Bounds a row, which is read whole, and still spreads its overhead thin.
 
-_ROW_ENTRIES = 256
+
+class Buffer:
+    """One thread's entries that are not known to be stored yet."""
+
+    __slots__ = ("entries", "tried")
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[bytes | None, Node]] = []
+        """Each one's run, and its record."""
+        self.tried: list[tuple[int, int, bytes]] = []
+        """Of each attempt that may have been committed: how many entries it took, its last row's number and bytes."""
 
 
 class Batch:
-    """Entries on their way into the database."""
+    """What a buffer holds now, on its way into the database."""
 
-    def __init__(self, entries: list[Buffered]) -> None:
-        self.entries = entries
-        self._tried: tuple[int, bytes] | None = None
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self._entries = buffer.entries[:]
 
     def add_to(self, log: Log) -> None:
-        # A connection can drop after the commit and before its answer. The retry must not add them twice.
-        if self._tried and log.session.query(
-            "SELECT 1 FROM multiverse_rows WHERE thread = ? AND space = ? AND item = ? AND seq = ? AND data = ?",
-            (log.id, JOURNAL_SPACE, b"", *self._tried),
-        ):
-            return
-        for run, group in groupby(self.entries, lambda entry: entry[0]):
+        # A connection can drop after the commit and before its answer. No later attempt may add those entries again.
+        sql = "SELECT 1 FROM multiverse_rows WHERE thread = ? AND space = ? AND item = ? AND seq = ? AND data = ?"
+        tried = self.buffer.tried
+        tried[:] = [each for each in tried if log.session.query(sql, (log.id, JOURNAL_SPACE, b"", *each[1:]))][-1:]
+        last_row = None
+        for run, group in groupby(self._entries[tried[0][0] if tried else 0 :], lambda entry: entry[0]):
             log.note_run(run)
             for records in batches([record for _, record in group], _ROW_ENTRIES):
                 row = Node(pack([run, *[Fragment(record.data) for record in records]]), links_of(records))
-                self._tried = log.add(JOURNAL, JOURNAL_SPACE, b"", row)
+                last_row = log.add(JOURNAL, JOURNAL_SPACE, b"", row)
+        if last_row:
+            tried.append((len(self._entries), *last_row))
+
+    def leave_buffer(self) -> None:
+        """Take its entries out of the buffer, now that they are stored."""
+        del self.buffer.entries[: len(self._entries)]
+        self.buffer.tried.clear()
 
 
 def checksum(rows: Iterable[Row]) -> int:

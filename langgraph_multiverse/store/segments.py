@@ -5,6 +5,7 @@ and a reader computes the addresses again. A large blob is stored once for all t
 its address is kept here.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,17 +22,22 @@ NUMBER_BITS = 32
 
 Entry = bytes | list[Any]  # A large blob's address, or a small blob's pieces.
 
+_serials = itertools.count(1)
+
 
 class _RecentBlobs:
-    """What this process knows of a thread's numbers. It is the key to those facts in the cache.
+    """What this process knows of a thread's numbers. Those facts are in the cache, under its keys.
 
     A thread's blobs are identified by the XOR of their rows' checksums. After a rollback, or a write by
     another process, that sum is not the one expected here, and a new memory takes this one's place.
     """
 
-    __slots__ = ("sums", "text", "tip")
+    __slots__ = ("base", "prefix", "sums", "text", "tip")
 
     def __init__(self, total: int) -> None:
+        # Keys are numbers and bytes, not pairs, which the garbage collector would have to visit.
+        self.base = next(_serials) << 64  # Plus a number, it is the key of that blob.
+        self.prefix = self.base.to_bytes(16)  # Before an address, it is the key of that blob's number.
         self.sums = deque([total], maxlen=64)  # A reader's snapshot can be a few writes behind.
         self.tip = {total: True}  # A writer pops it, so that no second one can be at work in this memory.
         self.text = b""  # Of the unfinished segment, if we know it.
@@ -71,7 +77,7 @@ class Segments:
         while wanted:
             if (number := wanted.pop()) in found or number in entries:
                 continue
-            if node := cache.get((memory, number)):
+            if node := cache.get(memory.base + number):
                 found[number] = node
                 continue
             if number not in self._read:
@@ -109,7 +115,7 @@ class Segments:
                     index(blob.address, number)
             elif blob.address in numbers:
                 continue
-            elif (known := recall((memory, blob.address))) is not None:
+            elif (known := recall(memory.prefix + blob.address)) is not None:
                 numbers[blob.address] = known
                 continue
             elif blob.heavy and (indexed := look_up(blob.address)) is not None:
@@ -165,8 +171,8 @@ class Segments:
         return memory
 
     def _learn(self, memory: _RecentBlobs, number: int, blob: Node) -> None:
-        self._blobs.cache.put((memory, number), blob, len(blob.data))
-        self._blobs.cache.put((memory, blob.address), number, 0)
+        self._blobs.cache.put(memory.base + number, blob, len(blob.data))
+        self._blobs.cache.put(memory.prefix + blob.address, number, 0)
 
     def _append(self, memory: _RecentBlobs, blob: Node) -> int:
         stream = self._stream or self._open_stream(memory)

@@ -21,11 +21,11 @@ from langgraph_multiverse.store.codec.freezing import Seen
 from langgraph_multiverse.store.codec.nodes import Node
 from langgraph_multiverse.store.codec.untrusted import Schemas
 from langgraph_multiverse.store.db.database import Database, T, is_postgres
-from langgraph_multiverse.store.db.group_commit import CommitQueue
+from langgraph_multiverse.store.db.group_commit import Backlog, CommitQueue
 from langgraph_multiverse.store.db.schema import open_schema
 from langgraph_multiverse.store.db.sqlite import Mode, Sqlite
 from langgraph_multiverse.store.index import Addition
-from langgraph_multiverse.store.journal import Buffered
+from langgraph_multiverse.store.journal import Buffer
 from langgraph_multiverse.store.log import LogEntry
 
 if TYPE_CHECKING:
@@ -77,9 +77,9 @@ class Shared:
         self.blobs = Blobs(self.sealer, self.seen.blobs)
         self.entries: Cache[LogEntry | None] = Cache(2**20)  # Each thread's own row, as we last saw it.
         self.lock = threading.Lock()  # Guards the next four.
-        self.buffers: dict[str, list[Buffered]] = {}
+        self.buffers: dict[str, Buffer] = {}
         self.unindexed: dict[str, list[Addition]] = {}
-        self.lines: WeakValueDictionary[str, CommitQueue[Any]] = WeakValueDictionary()
+        self.queues: WeakValueDictionary[str, CommitQueue[Any, bool]] = WeakValueDictionary()
         self.watchers: dict[str, tuple[Watcher, ...]] = {}
         # The rest tells a new run on a deleted thread's id from the old run's late writes.
         self.unloaded: set[str] = set()
@@ -89,6 +89,7 @@ class Shared:
         self._has_warned = False
         self.has_marked_format = False
         self._workers = ThreadPoolExecutor(WORKERS, "multiverse")
+        self.backlog: Backlog[Any] = Backlog(self.in_background)
         os_fork.watch(self)
 
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -97,14 +98,22 @@ class Shared:
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
 
+    def in_background(self, function: Callable[[], None]) -> None:
+        """Start a function on one of those threads, or run it here if they are gone."""
+        try:
+            self._workers.submit(function)
+        except RuntimeError:
+            function()
+
     def before_fork(self) -> None:
         pass
 
     def after_fork(self, *, in_child: bool) -> None:
         """What waits to be written is the parent's to write, and so are the turns that are about to start."""
         if in_child:
-            self.lock, self.buffers, self.lines = threading.Lock(), {}, WeakValueDictionary()
+            self.lock, self.buffers, self.queues = threading.Lock(), {}, WeakValueDictionary()
             self._workers, self.unindexed = ThreadPoolExecutor(WORKERS, "multiverse"), {}
+            self.backlog = Backlog(self.in_background)
             while self.unloaded:
                 self.watchers.pop(self.unloaded.pop(), None)
 

@@ -17,7 +17,7 @@ from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import MAX_VALUE_BYTES, pack, record
 from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.codec.untrusted import UntrustedReader
-from langgraph_multiverse.store.committing import Opening, PendingWrite, commit
+from langgraph_multiverse.store.committing import Opening, PendingWrite, Save, awrite, write
 from langgraph_multiverse.store.db.database import Session, T, batches
 from langgraph_multiverse.store.db.leases import KEY_BYTES, Release
 from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
@@ -58,22 +58,22 @@ class Store:
         """Buffer a journal entry: plain data, with `Frozen` values anywhere inside."""
         new, name = (self.run_key(run_id), record(entry)), str(thread_id)
         with self.shared.lock:
-            self.shared.buffers.setdefault(name, []).append(new)
+            if (buffer := self.shared.buffers.get(name)) is None:
+                buffer = self.shared.buffers[name] = journal.Buffer()
+            buffer.entries.append(new)
 
     def flush(self, thread_id: str) -> None:
         """Write the buffered entries. They then survive the process; the next checkpoint syncs the disk."""
-        name = str(thread_id)
-        if name in self.shared.buffers:
-            revive = name in self.shared.restarted
-            self.write(name, PendingWrite(lambda opening: bool(opening.create(revive=revive)), is_flush=True))
+        if (name := str(thread_id)) in self.shared.buffers:
+            self.write(self._flush(name))
 
     def flush_all(self) -> None:
         for name in list(self.shared.buffers):
             self.flush(name)
 
     async def aflush(self, thread_id: str) -> None:
-        if str(thread_id) in self.shared.buffers:
-            await self.shared.offload(self.flush, thread_id)
+        if (name := str(thread_id)) in self.shared.buffers:
+            await self.awrite(self._flush(name))
 
     def journal(self, thread_id: str) -> list[Any]:
         """All entries, buffered ones included. Their values are always loaded with them."""
@@ -265,8 +265,15 @@ class Store:
         """The thread, locked for writing and created if need be. None if it was deleted and stays so."""
         return Opening(session, self.tools, name).create(revive=revive)
 
-    def write(self, name: str, change: PendingWrite) -> bool:
-        return commit(self.shared, self.tools, name, change)
+    def write(self, save: Save[T]) -> T:
+        return write(self.shared, self.tools, save)
+
+    async def awrite(self, save: Save[T]) -> T:
+        return await awrite(self.shared, self.tools, save)
+
+    def _flush(self, name: str) -> Save[None]:
+        revive = name in self.shared.restarted
+        yield PendingWrite(name, lambda opening: bool(opening.create(revive=revive)), is_flush=True)
 
     def _existing(self, session: Session, name: str) -> Log:
         if (log := self.open(session, name, revive=False)) is None:

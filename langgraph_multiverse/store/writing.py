@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from langgraph_multiverse.store.codec.ids import pack_name, sort_key
 from langgraph_multiverse.store.codec.nodes import Node
-from langgraph_multiverse.store.committing import Opening, PendingWrite, logger
+from langgraph_multiverse.store.committing import Opening, PendingWrite, Save, logger
 from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
 from langgraph_multiverse.store.store import Store
@@ -18,8 +18,12 @@ Place = tuple[bytes, bytes]
 
 def put_checkpoint(
     store: Store, name: str, place: Place, record: Node, basis: Place | None, also: Callable[[Log], None]
-) -> bool:
-    """`basis` is the checkpoint's parent or, for the first of a subgraph, the root graph's checkpoint."""
+) -> Save[bool]:
+    """Store a checkpoint unless it is late, and say whether it was stored.
+
+    `also` adds what must be in the same transaction.
+    `basis` is the checkpoint's parent or, for the first of a subgraph, the root graph's checkpoint.
+    """
     shared = store.shared
 
     def change(opening: Opening) -> bool:
@@ -33,9 +37,9 @@ def put_checkpoint(
         log.add(CHECKPOINT, *place, record)
         return True
 
-    if store.write(name, PendingWrite(change)):
+    if (yield PendingWrite(name, change)):
         for early in shared.early_writes.get((name, place)) or ():
-            put_writes(store, name, place, early)
+            yield from put_writes(store, name, place, early)
         return True
     shared.dropped.put((name, place), True, 0)
     if name not in shared.restarted:
@@ -44,7 +48,8 @@ def put_checkpoint(
     return False
 
 
-def put_writes(store: Store, name: str, place: Place, record: Node) -> None:
+def put_writes(store: Store, name: str, place: Place, record: Node) -> Save[None]:
+    """Store a task's writes to a checkpoint, unless they are late."""
     shared = store.shared
 
     def change(opening: Opening) -> bool:
@@ -60,11 +65,11 @@ def put_writes(store: Store, name: str, place: Place, record: Node) -> None:
         log.add(WRITES, *place, record)
         return True
 
-    store.write(name, PendingWrite(change))
+    yield PendingWrite(name, change)
 
 
 def copy_thread(store: Store, source: str, target: str) -> None:
-    """Rows are copied, and large blobs shared."""
+    """Add one thread's rows to another. Large blobs are shared."""
 
     def copy(session: Session) -> None:
         if source == target or (old := Log.find(session, store.tools, source, lock=True)) is None:
@@ -86,4 +91,5 @@ def copy_thread(store: Store, source: str, target: str) -> None:
 
 
 def place_of(ns: str, checkpoint_id: str) -> Place:
+    """A checkpoint's namespace and id, as its rows hold them."""
     return pack_name(ns), sort_key(checkpoint_id)

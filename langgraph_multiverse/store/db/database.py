@@ -68,9 +68,14 @@ class Database(ABC):
         """Run a job as one transaction. An exclusive one has no other writer beside it."""
         return self.patiently(lambda: self._write(job, durable, exclusive))
 
+    def try_write(self, job: Job[T], *, durable: bool) -> T:
+        """Run a job as one transaction, once, giving up soon on a lock that only some writers need."""
+        self._require_open()
+        return self._try_write(job, durable)
+
     def patiently(self, attempt: Callable[..., T], *arguments: Any) -> T:
-        if self.closed:
-            raise StorageError(f"The saver for {self.location} is closed. Open a new MultiverseSaver.")
+        """Call `attempt`, again for a minute while it fails for a passing reason. A driver's error becomes ours."""
+        self._require_open()
         try:
             try:
                 return attempt(*arguments)
@@ -85,6 +90,13 @@ class Database(ABC):
             )(attempt, *arguments)
         except self.driver_errors as error:
             raise self._explain(error) from error
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise StorageError(f"The saver for {self.location} is closed. Open a new MultiverseSaver.")
+
+    def _try_write(self, job: Job[T], durable: bool) -> T:
+        return self._write(job, durable, False)
 
     @abstractmethod
     def prepare(self) -> None:

@@ -26,6 +26,7 @@ from langgraph_multiverse.store.db.postgres_locks import PostgresLocks
 
 CONNECTIONS = 8
 _CONNECT_SECONDS = 10
+_SHORT_WAIT_MS = 200  # Far longer than an ordinary write holds its thread's row.
 _SEND_BYTES = 2**21
 _LOCK = int.from_bytes(b"multivrs")  # Writers share this advisory lock, and whoever deletes takes it alone.
 _COMPACTED = ", ".join(f"multiverse_{name}" for name in ("rows", "segments", "blobs", "holds", "documents"))
@@ -210,6 +211,13 @@ class Postgres(Database):
         lock = "pg_advisory_xact_lock" if exclusive else "pg_advisory_xact_lock_shared"
         begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {lock}({_LOCK})"
         return self._transact(begin if durable else f"{begin}; SET LOCAL synchronous_commit = off", job)
+
+    def _try_write(self, job: Job[T], durable: bool) -> T:
+        def impatient(session: Session) -> T:
+            session.run(f"SET LOCAL lock_timeout = {_SHORT_WAIT_MS}")
+            return job(session)
+
+        return self._write(impatient, durable, False)
 
     def _transact(self, begin: str, job: Job[T]) -> T:
         pool = self._pool()

@@ -141,7 +141,7 @@ class Sqlite(Database):
             self._open_writer, self._readers, self._reading, self._is_usable = None, deque(), set(), False
 
     def _make_locks(self) -> None:
-        self._line: CommitQueue[tuple[Job[Any], bool]] = CommitQueue()
+        self._line: CommitQueue[tuple[Job[Any], bool], Any] = CommitQueue()
         self._lock = self._line.lock
         self._admitting = threading.Lock()  # Held while a reader takes a connection.
 
