@@ -185,7 +185,7 @@ def test_gunicorn_workers_share_a_preloaded_saver_and_are_replaced(location):
             "-m",
             "gunicorn",
             *options.split(),
-            f"tests.store.test_forking:application({location!r})",
+            f"tests.store.test_os_fork:application({location!r})",
         ]
         with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=Path(__file__).parents[2]) as master:
             try:
