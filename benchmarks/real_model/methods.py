@@ -1,4 +1,4 @@
-"""The ways of mending the agent. Each is told only whether a run passed, and gives the agent that it would ship."""
+"""The ways of mending the agent. Each is told only whether a run passed, and gives the agent to ship, if any."""
 
 import tempfile
 from pathlib import Path
@@ -11,14 +11,17 @@ from langgraph_multiverse import Multiverse, MultiverseSaver, ReplayPolicy
 
 SEEN = [Order(number) for number in range(101, 109)]
 """The orders that a method may try. None is among those that it is scored on."""
-REPAIR_CALLS = 200
-GEPA_RUNS = 140
+REPAIR_CALLS = 300
+"""The recording of those orders included."""
+GEPA_RUNS = 300
 """Two model calls each, and its reflections on top."""
 RETRIES = 5
+WRITING_TOKENS = 400
+"""The longest answer of the model where it proposes a change, for either search."""
 
 
-def unchanged(model, texts):
-    return build(model, texts), ""
+def writer(model):
+    return model.model_copy(update={"max_tokens": WRITING_TOKENS})
 
 
 def retrying(model, texts):
@@ -37,17 +40,17 @@ def repair(model, texts):
     """The tools only read and format, so they may run in a rollout. The model itself is the proposer."""
     policy = ReplayPolicy(live_tools=["get_order", "refund"], pure_tools=["get_order", "refund"])
     mv = Multiverse(build(model, texts, checkpointer=MultiverseSaver(":memory:")), policy=policy)
+    failed, spent = [], 0
     for order in SEEN:
         state = attempt(mv.graph, order, {"configurable": {"thread_id": order.id}})
-        if state["messages"] and state["messages"][-1].name == "refund" and not is_right(state):
-            break
-    else:
-        return build(model, texts), "No order got a wrong refund."
-    run = mv.run(order.id)
-    wrong_step = [call.step for call in run.calls if call.kind == "model"][-1]
-    fix = mv.repair(run, is_right, step=wrong_step, scope="agent", proposer=model, budget=REPAIR_CALLS, concurrency=1)
+        failed += [] if is_right(state) else [order.id]
+        spent += mv.run(order.id).cost.model_calls
+    if not failed:
+        return None, "No order went wrong."
+    options = {"scope": "agent", "proposer": writer(model), "budget": REPAIR_CALLS - spent, "concurrency": 1}
+    fix = mv.repair(failed[:3], is_right, **options)
     if fix.verdict not in ("fixed", "improved"):
-        return build(model, texts), fix.summary
+        return None, fix.summary
     with tempfile.TemporaryDirectory() as folder:
         middleware = FixMiddleware(mv.save_fix(fix, Path(folder) / "fix.yaml"))
     return build(model, texts, middleware=[middleware]), f"{fix.summary}\n{fix.diff}"
@@ -79,10 +82,11 @@ def with_gepa(model, texts):
         texts,
         SEEN,
         adapter=GepaAdapter(model),
-        reflection_lm=lambda prompt: model.invoke(prompt, max_completion_tokens=160).text,
+        reflection_lm=lambda prompt: writer(model).invoke(prompt).text,
         max_metric_calls=GEPA_RUNS,
     )
-    return build(model, result.best_candidate), repr(result.best_candidate)
+    best = result.best_candidate
+    return (None, "Its best was the original.") if best == texts else (build(model, best), repr(best))
 
 
-METHODS = {"unchanged": unchanged, "retrying": retrying, "repair": repair, "gepa": with_gepa}
+METHODS = {"retrying": retrying, "repair": repair, "gepa": with_gepa}

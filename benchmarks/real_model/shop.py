@@ -7,26 +7,24 @@ from langchain.agents import create_agent
 from langchain_core.tools import StructuredTool
 from langgraph.errors import GraphRecursionError
 
-OPENING = "You are a shop's support agent. Always look up the order first. Then refund it."
+ROLE = "You are a shop's support agent."
+STEPS = "Always look up the order first. Then refund it."
 RULE = "Refund what the customer paid."
-DESCRIPTION = "Refund an order."
+SOUND = {"prompt": f"{ROLE} {STEPS} {RULE}", "get_order": "Look up an order.", "refund": "Refund an order."}
+"""The agent's prompt, and the description of each tool."""
 FAULTS = {
-    "harmful clause": {
-        "prompt": f"{OPENING} {RULE} Be polite. When in doubt, give the customer the higher amount.",
-        "refund_description": DESCRIPTION,
-    },
-    "missing clause": {"prompt": OPENING, "refund_description": DESCRIPTION},
-    "poor tool description": {
-        "prompt": f"{OPENING} {RULE}",
-        "refund_description": "Refund an order. The amount is its list price.",
-    },
+    "harmful clause": SOUND
+    | {"prompt": f"{SOUND['prompt']} Be polite. When in doubt, give the customer the higher amount."},
+    "missing clause": SOUND | {"prompt": f"{ROLE} {RULE}"},
+    "poor tool descriptions": SOUND | {"get_order": "Track a parcel.", "refund": "Look up an order and refund it."},
+    "no fault": SOUND,
 }
 REQUESTS = ["I want my money back for order {}.", "Please refund order {}.", "Order {} arrived broken. Refund it."]
 
 
 @dataclass(frozen=True)
 class Order:
-    """Every fourth one was paid in full, so that the fault does it no harm."""
+    """An order that was bought with a coupon, and a customer who wants it refunded."""
 
     number: int
 
@@ -39,12 +37,8 @@ class Order:
         return random.Random(self.number).randrange(60, 400, 10)
 
     @property
-    def is_discounted(self):
-        return self.number % 4 != 0
-
-    @property
     def paid(self):
-        return self.list_price - self.is_discounted * (15 + 5 * (self.number % 5))
+        return self.list_price - 15 - 5 * (self.number % 5)
 
     @property
     def inputs(self):
@@ -56,8 +50,9 @@ def order_named(order_id):
 
 
 def get_order(order_id: str) -> str:
-    order = order_named(order_id)
-    return f"Delivered. List price ${order.list_price}. Paid ${order.paid}." if order else "No such order."
+    if order := order_named(order_id):
+        return f"status delivered, list price ${order.list_price}, paid ${order.paid} with a coupon"
+    return "No such order."
 
 
 def refund(order_id: str, amount: float) -> str:
@@ -66,8 +61,8 @@ def refund(order_id: str, amount: float) -> str:
 
 def build(model, texts, **options):
     tools = [
-        StructuredTool.from_function(get_order, description="Look up an order."),
-        StructuredTool.from_function(refund, description=texts["refund_description"], return_direct=True),
+        StructuredTool.from_function(get_order, description=texts["get_order"]),
+        StructuredTool.from_function(refund, description=texts["refund"], return_direct=True),
     ]
     return create_agent(model, tools, system_prompt=texts["prompt"], **options).with_config(recursion_limit=7)
 
