@@ -11,7 +11,7 @@ from langgraph_multiverse.records.branch import AnyIntervention, Branch
 from langgraph_multiverse.records.run import Run, Step
 
 Scope = Literal["agent", "run"]
-Origin = Literal["candidate", "mask", "decision", "proposer"]
+Origin = Literal["candidate", "mask", "decision", "instruction", "proposer"]
 Result = Literal[
     "fixed", "improved", "weak", "no_better", "unsettled", "undecided", "breaks_guard", "refused", "invalid"
 ]
@@ -46,6 +46,8 @@ class Evidence(Record):
 
     run: Run
     culprit: Step | None
+    passing: Run | None = Field(None, repr=False)
+    """A rollout of the same run that passed, if one was seen."""
     attempts: tuple[Attempt, ...]
     """What was tried so far, its own earlier proposals included."""
     text: str = Field(repr=False)

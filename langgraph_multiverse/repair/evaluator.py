@@ -31,6 +31,8 @@ LUCKY = 0.45
 """Where a poor candidate passes more often than this, a run of passes is no surprise."""
 IMPROVABLE = 0.4
 """Where redoing passes more often, a rate between that and a fix's would take hundreds of rollouts to show."""
+CONTENDERS = 12
+"""Candidates among which an improvement is sought. Halving them costs about two rollouts each."""
 MEASURED = 14
 """Rollouts from which the rate of a candidate that only helps is taken, to about one part in four."""
 
@@ -166,18 +168,41 @@ class FixEvaluator:
         """Whether the fix looks good. Rollouts of earlier screens count, so asking again is free."""
         return self._screen(self._screen_for(fix, care), *self._sampling(fix, whole=whole))
 
+    def likeliest(self, fixes: Sequence[Fix], most: int) -> Work[list[Fix]]:
+        """The few fixes that pass most often, found by halving: each round gives the better half more rollouts.
+
+        There are none if plain redoing passes too often for an improvement to be shown.
+        """
+        counted, draw = self._sampling(())
+        if counted().passes and self.background() <= IMPROVABLE:
+            yield from draw(max(0, MEASURED - counted().total))
+        left, goal = list(fixes) if self.background() <= IMPROVABLE else [], 2
+
+        def rate(fix: Fix) -> float:
+            counts = self._sampling(fix)[0]()
+            return (counts.passes + 0.5) / (counts.total + 2)
+
+        left = sorted(left, key=rate, reverse=True)[:CONTENDERS]
+        while len(left) > most:
+            for counted, draw in map(self._sampling, left):
+                yield from draw(max(0, goal - counted().total))
+            left, goal = sorted(left, key=rate, reverse=True)[: max(most, len(left) // 2)], 2 * goal
+        return [fix for fix in left if self.tally(fix).passes]
+
     def hope_for(self, fix: Fix) -> Work[bool]:
         """Whether the fix seems to help at all. If so, screens ask from now on for its rate, and no longer for more."""
-        self.hope, step = None, self.arm(fix).step
-        counted, draw = self._sampling(())
-        # Of many candidates, one looks good by luck, and all the more beside a control that had none.
-        if counted().passes and self.background(step) <= IMPROVABLE:
-            yield from draw(max(0, 2 * MEASURED - counted().total))
-        floor, (counted, draw) = self.background(step), self._sampling(fix)
-        if floor > IMPROVABLE or not (yield from self._screen(Screen(floor, floor + 0.4, 2.5), counted, draw)):
+        self.hope, floor, (counted, draw) = None, self.background(self.arm(fix).step), self._sampling(fix)
+        # Of many candidates, one looks good by luck. So the rollouts for which it was picked do not count.
+        picked = counted()
+
+        def fresh() -> Tally:
+            now = counted()
+            return Tally(passes=now.passes - picked.passes, fails=now.total - now.passes - picked.total + picked.passes)
+
+        if floor > IMPROVABLE or not (yield from self._screen(Screen(floor, floor + 0.4, 2.0), fresh, draw)):
             return False
-        yield from draw(max(0, MEASURED - counted().total))
-        rate = (counted().passes + 1) / (counted().total + 2)
+        yield from draw(max(0, MEASURED - fresh().total))
+        rate = (fresh().passes + 1) / (fresh().total + 2)
         self.hope = rate if rate > floor + 0.25 else None
         return self.hope is not None
 
@@ -185,13 +210,17 @@ class FixEvaluator:
         """How to count a fix's rollouts, and how to draw more. The probe cannot see a change after its step."""
         arm, probe = self.arm(fix), self.probe
         if probe and not whole and arm.step <= probe.step.index and not any(map(_is_pasted, fix)):
-            return partial(probe.tally, fix), partial(probe.draw, fix)
+            return partial(probe.tally, fix), partial(self._probe, probe, fix)
         return partial(self.rollouts.tally, arm), partial(self.draw, arm)
+
+    def _probe(self, probe: DecisionProbe, fix: Fix, count: int) -> Work[None]:
+        yield from probe.draw(fix, count)
+        self.donor = self.donor or probe.donor
 
     def _screen_for(self, fix: Fix, care: Care) -> Screen:
         luck, bar = 1.4 * self.background(self.arm(fix).step), 2.0 if care == "hasty" else 3.0
         if self.hope is not None:
-            return Screen(min(max(luck, 0.4 * self.hope), 0.7 * self.hope), self.hope, bar + (care != "hasty"))
+            return Screen(min(max(luck, 0.5 * self.hope), 0.7 * self.hope), self.hope, bar + (care != "hasty"))
         if care == "picked" and luck > LUCKY:
             bar *= 2
         return self._strict(bar) if care == "strict" else self._strict(bar, max(luck, 0.1))

@@ -43,7 +43,8 @@ class Shrinker:
             last = self.fix
             for position in range(len(last)):
                 yield from self._keep_tool(position)
-                for split in (_fields, _sentences, _words):
+                # The screens of a fix that only helps are too coarse to tell what one word does.
+                for split in (_fields, _sentences) if self._evaluator.hope else (_fields, _sentences, _words):
                     change = self._evaluator.changes(self.fix[position])[0]
                     for count, build in split(change):
                         yield from self._reduce(count, partial(_swapped, self.fix, position, build), optional=True)

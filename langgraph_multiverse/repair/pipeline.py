@@ -129,14 +129,17 @@ class CandidatePipeline:
         evaluator = self._evaluator
         known = [(each.interventions, each.origin) for each in self.attempts if each.result in ("weak", "unsettled")]
         origins = {fix: origin for fix, origin in (*hopefuls, *known) if scope_of(fix) == "agent"}
-        left = [fix for fix in origins if evaluator.tally(fix).passes and fix not in self._hoped]
+        left = [fix for fix in origins if fix not in self._hoped]
+        if (self.found and self.found.carries_over) or not any(evaluator.tally(fix).passes for fix in left):
+            return
+        self._rollouts.phase = "looking for an improvement"
+        yield from evaluator.focus()
+        self._hoped.update(left)
         try:
-            for fix in sorted(left, key=lambda fix: -evaluator.tally(fix).passes)[:HOPEFULS]:
+            for fix in (yield from evaluator.likeliest(left, HOPEFULS)):
                 if self.is_solved or (self.found and self.found.carries_over):
                     return
                 self._rollouts.phase = "looking for an improvement"
-                self._hoped.add(fix)
-                yield from evaluator.focus()
                 if (yield from evaluator.hope_for(fix)):
                     yield from self.try_one(fix, origins[fix])
         finally:
@@ -155,7 +158,9 @@ class CandidatePipeline:
                 yield from evaluator.focus()
             self._rollouts.phase = "minimising"
             shrinker = Shrinker(evaluator, fix, self._works_safely if careful else evaluator.screen)
-            yield from shrinker.drop_interventions() if whole_text else shrinker.shrink_everything()
+            # An instruction is one sentence, whose condition matters on other tasks than this one.
+            as_it_is = whole_text or origin == "instruction"
+            yield from shrinker.drop_interventions() if as_it_is else shrinker.shrink_everything()
             is_new = (shrinker.fix, evaluator.hope is None) not in self._judged
             if is_new and (yield from self._judge(shrinker, origin, whole_text)):
                 return

@@ -13,12 +13,16 @@ from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.sync_async import Work
 from langgraph_multiverse.values.hashing import link
 
+SURE = 5
+"""A choice that only puts the slip off passes now and then. At a rate of one half, it gets this far 3% of the time."""
+
 
 class DecisionProbe:
     """Redoes one step with a candidate, and counts it as a pass if the run passes once it has decided that way.
 
-    A verifier may need the end of a run, so it is never shown these rollouts. Each different choice is pasted into the
-    run and played to the end once, and is known from then on. That is a guess, which only chooses what to confirm.
+    A verifier may need the end of a run, so it is never shown these rollouts. Instead the step's choice is pasted into
+    the run and played to the end. A choice that fails the first time, or passes `SURE` times in a row, is known from
+    then on and costs nothing more. That is a guess, which only chooses what to confirm.
     """
 
     def __init__(self, rollouts: Rollouts, run: Run, step: Step, good: Step | None = None) -> None:
@@ -26,11 +30,18 @@ class DecisionProbe:
         self.step = step
         self._rollouts = rollouts
         self._run = run
-        self._choices: dict[str, Passed] = {choice_of(step): False}
+        self.donor: Run | None = None
+        """The latest run that passed with a choice pasted in."""
+        self._endings: dict[str, Tally] = defaultdict(Tally, {choice_of(step): Tally(fails=1)})
         if good:
-            self._choices[choice_of(good)] = True
+            self._endings[choice_of(good)] = Tally(passes=SURE)
         self._arms: dict[Fix, Arm] = {}
         self._results: dict[Fix, list[Passed]] = defaultdict(list)
+
+    @property
+    def matters(self) -> bool:
+        """Whether some choice at this step is known to mend the run."""
+        return any(map(_is_good, self._endings.values()))
 
     def tally(self, fix: Fix) -> Tally:
         return tally(self._results[fix])
@@ -51,9 +62,15 @@ class DecisionProbe:
         redone = counterpart(self.step, outcome.run)
         if redone is None or not (paste := pasted(self.step, redone)):
             return False
-        if (choice := choice_of(redone)) not in self._choices:
-            [ended] = yield from self._rollouts.draw([self._rollouts.arm(self._run, paste)])
-            if ended.accident:
-                return None
-            self._choices[choice] = ended.passed
-        return self._choices[choice]
+        seen = self._endings[choice := choice_of(redone)]
+        if seen.total and (not seen.passes or _is_good(seen)):
+            return None if seen.undecided == seen.total else bool(seen.passes)
+        [ended] = yield from self._rollouts.draw([self._rollouts.arm(self._run, paste)])
+        if not ended.accident:
+            self._endings[choice] += tally([ended.passed])
+        self.donor = ended.run if ended.passed and ended.run else self.donor
+        return ended.passed
+
+
+def _is_good(endings: Tally) -> bool:
+    return endings.passes >= SURE * (endings.total - endings.passes + 1)

@@ -12,7 +12,8 @@ from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.repair import Origin
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.repair.candidates import evidence
-from langgraph_multiverse.repair.candidates.decisions import borrowed
+from langgraph_multiverse.repair.candidates.decisions import borrowed, last_action
+from langgraph_multiverse.repair.candidates.instructions import instructions
 from langgraph_multiverse.repair.candidates.masks import Masks, MaskSearch, single_sentences, whole_inputs
 from langgraph_multiverse.repair.candidates.proposer import Proposer, checked
 from langgraph_multiverse.repair.changes import Fix
@@ -26,9 +27,11 @@ PART = 0.3
 """The most of the remaining budget that attribution gets, and that masks get before the proposer's turn."""
 AMPLE = 200
 """Rollouts' worth of budget that the search for a fix of the agent seldom uses up."""
-SELDOM, MOSTLY = 0.15, 0.55
-"""How often plain redoing passes. Above the second, each group of masks takes many rollouts, so few are tried."""
+SELDOM, OFTEN, MOSTLY = 0.15, 0.25, 0.55
+"""How often plain redoing passes. Above the last, each group of masks takes many rollouts, so few are tried."""
 DONORS, DRAWS_FOR_DONORS, DRAWS_FOR_LUCK = 3, 12, 30
+CHEAP = 3
+"""A whole rollout of fewer calls costs little more than one decision and its ending."""
 FALSE_LEADS = 3
 """A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
 BRIEF, QUICK, THOROUGH = (0.2, 12), (0.08, 24), (0.03, 100)
@@ -52,8 +55,8 @@ class RunSearch:
         """Cheapest first. A fix for this run alone comes late, unless the budget might not last until then."""
         is_short = self._rollouts.meter.lacking(AMPLE * self.evaluator.arm(()).price)
         early = [self._try_decisions] if self._settings.scope == "run" or is_short else []
-        for_the_agent = (self._try_masks, self._ask, self._try_for_less, self._try_sentences)
-        last = (self._try_decisions, self._try_harder, self._try_for_less)
+        for_the_agent = (self._try_masks, self._try_instructions, self._ask, self._try_for_less, self._try_sentences)
+        last = (self._try_decisions, self._try_harder, self._try_instructions, self._try_for_less)
         for stage in (self._try_given, self._look, *early, *for_the_agent, *last):
             if not self.pipeline.is_solved:
                 yield from stage()
@@ -130,15 +133,28 @@ class RunSearch:
 
     def _try_masks(self) -> Work[None]:
         held, masks = self.pipeline.found, whole_inputs(self.evaluator, self.pipeline.may_remove)
-        doubt, most = QUICK
+        (doubt, most), price = QUICK, max(self.evaluator.arm(()).price, 1)
         if self._settings.proposer:
             # On a long run, these few groups could take the whole budget before the proposer is asked.
-            price = self.evaluator.arm(()).price
-            most = min(most, int(self._rollouts.meter.calls_left * PART) // max(price, 1))
-        yield from self._search(self._new_search(masks), doubt, most)
+            most = min(most, int(self._rollouts.meter.calls_left * PART) // price)
+        if not (yield from self._try_masks_at_the_last_action(masks, most * price)):
+            yield from self._search(self._new_search(masks), doubt, most)
         if self.pipeline.found is not held and not self.pipeline.is_solved:
             yield from self._try_masks_before(masks)
             yield from self._search(self._new_search(masks), *QUICK)
+
+    def _try_masks_at_the_last_action(self, masks: Masks, calls: int) -> Work[bool]:
+        """With no culprit known, guess the last decision that acted, where a group costs one call. True if rightly."""
+        evaluator, held = self.evaluator, self.pipeline.found
+        step = last_action(evaluator.run, evaluator.arm(()).policy.pure_tools)
+        if step is None or self._culprit or evaluator.arm(()).price < CHEAP:
+            return False
+        evaluator.probe = probe = DecisionProbe(self._rollouts, evaluator.run, step)
+        yield from self._search(self._new_search(masks), THOROUGH[0], min(calls, THOROUGH[1]))
+        if self.pipeline.found is held and not probe.matters:
+            evaluator.probe = None
+            self.searches.pop()  # Its groups say nothing about whole rollouts.
+        return evaluator.probe is not None
 
     def _try_masks_before(self, masks: Masks) -> Work[None]:
         """A result that misled the run may come from a call that the agent should not have made."""
@@ -151,6 +167,10 @@ class RunSearch:
             finally:
                 evaluator.probe = probe
 
+    def _try_instructions(self) -> Work[None]:
+        if donor := self.evaluator.donor:
+            yield from self.pipeline.try_each(instructions(self.evaluator.run, donor), "instruction")
+
     def _try_for_less(self) -> Work[None]:
         masked: list[tuple[Fix, Origin]] = [(fix, "mask") for search in self.searches for fix in search.tried if fix]
         yield from self.pipeline.try_for_less(masked)
@@ -161,7 +181,9 @@ class RunSearch:
 
     def _try_sentences(self) -> Work[None]:
         if not self._is_mostly_undecided:
-            yield from self._search(self._new_search(single_sentences(self.evaluator)), *QUICK)
+            # The more often a run passes anyway, the more rollouts it takes to turn a group down.
+            limits = QUICK if self.evaluator.background() < OFTEN else BRIEF
+            yield from self._search(self._new_search(single_sentences(self.evaluator)), *limits)
 
     def _try_harder(self) -> Work[None]:
         if self._is_mostly_undecided:
@@ -217,7 +239,8 @@ class RunSearch:
 
     def _answers(self, proposer: Proposer) -> Work[list[Any]]:
         try:
-            return (yield from proposer.ask(evidence.gather(self.evaluator.run, self._culprit, self.pipeline.attempts)))
+            known = evidence.gather(self.evaluator.run, self._culprit, self.evaluator.donor, self.pipeline.attempts)
+            return (yield from proposer.ask(known))
         except Stop as stop:
             again = "Run the repair again with a larger " + way_out("budget") + ": it continues from here."
             raise OutOfBudget(Advice(f"{stop} ", again, code="out_of_budget")) from None

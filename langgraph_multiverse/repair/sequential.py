@@ -24,6 +24,8 @@ GUARD_MARGIN = 0.25
 """A guard that fails now and then by itself holds if the fix is shown to cost it less than this."""
 IMPROVEMENT_PAIRS = 60
 """Enough to show a rise from none to 3 in 10, or from 3 to 7."""
+LEAST_IMPROVEMENT = 0.25
+"""A test ends once the gain is likely to be less, which those pairs could not show."""
 _RATE_BETS = {0.97: 0.35, 0.88: 0.33, 0.72: 0.18, 0.5: 0.1, 0.3: 0.04}
 """How far from `min_rate` to 1 a screened fix may pass, and the stake on each. Any that add up to 1 are valid."""
 _CONTROL = Prior(0.2, 2)
@@ -112,6 +114,7 @@ class Confirmation:
             if self.settles_for_less and test.is_won and contrast(counts, control).low > 0:
                 return "improved"
             is_open = test.wealth > HOPELESS * self.share * RATE_ALPHA / ALPHA
+            is_open = is_open and (not control.total or contrast(counts, control, 2 * ALPHA).high > LEAST_IMPROVEMENT)
             if self.settles_for_less and is_open and min(counts.total, control.total) < IMPROVEMENT_PAIRS:
                 return None
             hopeful = Tally(passes=counts.passes + counts.undecided, fails=counts.fails)

@@ -14,7 +14,12 @@ from langgraph_multiverse.repair.pipeline import ConfirmedFix, RepairSettings
 from langgraph_multiverse.repair.rules import final_answer, scope_of
 from langgraph_multiverse.repair.run_search import RunSearch
 
-_ORIGINS = {"candidate": "given candidate", "decision": "passing decision", "proposer": "proposal"}
+_ORIGINS = {
+    "candidate": "given candidate",
+    "decision": "passing decision",
+    "instruction": "instruction",
+    "proposer": "proposal",
+}
 
 
 def of_fix(
@@ -44,6 +49,8 @@ def of_fix(
     if found.guards:
         sentences.append(f"It keeps {_counted(len(found.guards), 'guard')} passing, with the same actions.")
     sentences += _untested(found, edits)
+    if found.origin == "instruction":
+        sentences.append("The instruction was drawn from one passing rollout: see that it holds for other tasks.")
     if len(failed) > 1:
         mended = {trial.thread_id for trial in trials if trial.result in SHIPPABLE}
         left = ", ".join(thread_id for thread_id in failed if thread_id not in mended)

@@ -1,6 +1,6 @@
 """Candidates that make the run decide as a passing one did."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from langgraph_multiverse.analysis.rollouts.outcomes import asked_for, counterpart, decisions, own_model_calls
@@ -24,6 +24,12 @@ def borrowed(run: Run, donor: Run, *, same_task: bool, with_answer: bool) -> Ite
     yield (_response(*pairs[first]),)
     if pairs[first + 1 :]:
         yield tuple(_response(own, other) for own, other in pairs[first:])
+
+
+def last_action(run: Run, pure_tools: Collection[str]) -> Step | None:
+    """The last decision that asked for a tool which may change something."""
+    acting = (step for step in reversed(decisions(run)) if any(name not in pure_tools for name, _ in asked_for(step)))
+    return next(acting, None)
 
 
 def choice_of(step: Step) -> str:

@@ -18,7 +18,7 @@ from langgraph_multiverse.records.in_process import is_in_process
 from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.records.repair import Evidence
 from langgraph_multiverse.records.run import Run
-from langgraph_multiverse.repair import wording
+from langgraph_multiverse.repair.candidates.instructions import added_clause
 from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.replay.assistant import chat_model
 from langgraph_multiverse.replay.plan import LiveRequest
@@ -117,9 +117,9 @@ def _translated(proposal: Proposal, run: Run) -> Intervention:
     target = Target(call=where) if where[:1].isdigit() else Target(tool=where)
     match proposal.kind:
         case "add_clause":
-            if not (prompts := run.targets("prompt")):
+            if not run.targets("prompt"):
                 raise InterventionError("The run has no system prompt to add a clause to.")
-            return kinds.PromptPatch(ops=wording.replacements(prompts[0].text, f"{prompts[0].text}\n{text}"))
+            return added_clause(run, text)
         case "replace_clause" if not text:
             return kinds.PromptClauseMask(target=Target(text=where))
         case "replace_clause":
