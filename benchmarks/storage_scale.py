@@ -52,7 +52,6 @@ def threads(location, scale):
         for label, operation in {
             "read one thread": lambda: saver.get(thread("User-7")),
             "newest 50": saver.store.threads,
-            "search": lambda: saver.store.threads(search="user-77"),
             "count": saver.store.count_threads,
             "delete one thread": lambda: saver.delete_thread("User-7"),
         }.items():

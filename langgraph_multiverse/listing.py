@@ -15,7 +15,7 @@ from langgraph_multiverse.records.repair import Repair
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.summary import Label, RunSummary
 from langgraph_multiverse.render.digests import gist
-from langgraph_multiverse.store.threads import ThreadInfo
+from langgraph_multiverse.store.tables.threads import ThreadInfo
 from langgraph_multiverse.values.withholding import Withholder
 
 RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "validation", "experiment", "backtest")

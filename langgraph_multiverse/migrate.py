@@ -15,17 +15,17 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_multiverse.errors import NotFoundError, StorageError, UsageError
-from langgraph_multiverse.store import InertSerializer, Store, checkpoints, documents, stock
-from langgraph_multiverse.store.checkpoints import Stored
+from langgraph_multiverse.store import InertSerializer, Store, stock
 from langgraph_multiverse.store.codec.freezing import speaks_msgpack
 from langgraph_multiverse.store.codec.ids import pack_name, sort_key
 from langgraph_multiverse.store.codec.nodes import pack
 from langgraph_multiverse.store.db import schema
 from langgraph_multiverse.store.db.database import Session, is_postgres
-from langgraph_multiverse.store.log import CHECKPOINT, WRITES, Log
-from langgraph_multiverse.store.shared import Shared, connect
+from langgraph_multiverse.store.shared import SharedState, connect
 from langgraph_multiverse.store.stock import StockCheckpoint
-from langgraph_multiverse.store.writing import place_of
+from langgraph_multiverse.store.tables import checkpoints, documents
+from langgraph_multiverse.store.tables.checkpoints import StoredCheckpoint
+from langgraph_multiverse.store.tables.log import CHECKPOINT, WRITES, ThreadLog
 
 Location = str | os.PathLike[str]
 
@@ -63,7 +63,7 @@ def migrate(
     serde = EncryptedSerializer(cipher, inner) if cipher else inner
 
     def open_target() -> closing[Store]:
-        return closing(Store(Shared(target, cipher, create=True, migrating=True), serde))
+        return closing(Store(SharedState(target, cipher, create=True, migrating=True), serde))
 
     with closing(connect(source, "ro")) as old:
         if not old.read(lambda session: "checkpoint_ns" in session.columns("checkpoints")):
@@ -109,15 +109,15 @@ class _Copier:
     def _write(
         self, name: str, found: list[StockCheckpoint], session: Session
     ) -> tuple[list[StockCheckpoint], int, int]:
-        store, freezer = self._new, self._new.tools.freezer
+        store, freezer = self._new, self._new.codec.freezer
         # What was deleted from the target after an earlier run stays deleted.
-        horizon = Log.grave(session, store.tools, name) or b""
+        horizon = ThreadLog.grave(session, store.codec, name) or b""
         if not (found := [one for one in found if sort_key(one.checkpoint["id"]) > horizon]):
             return [], 0, 0
         log = self._open(session, name)
         added = writes = 0
         for one in found:
-            place = place_of(one.ns, one.checkpoint["id"])
+            place = checkpoints.place_of(one.ns, one.checkpoint["id"])
             stored = checkpoints.find(log, place[0], one.checkpoint["id"])
             if stored is None:
                 metadata, run = _metadata(one), store.run_key(one.metadata.get("run_id"))
@@ -136,11 +136,11 @@ class _Copier:
         log.save(touch=bool(added or writes))
         return found, added, writes
 
-    def _open(self, session: Session, name: str) -> Log:
+    def _open(self, session: Session, name: str) -> ThreadLog:
         log = self._new.open(session, name, revive=True)
         assert log is not None
         ours = (pack_name("migration"), log.id)
-        if not documents.select(session, log.tools.sealer, "kind = ? AND thread = ?", ours):
+        if not documents.select(session, log.codec.sealer, "kind = ? AND thread = ?", ours):
             if log.head is not None:
                 raise UsageError(
                     f"{self._new.location} already has a thread {name!r} that did not come from a migration, "
@@ -149,7 +149,7 @@ class _Copier:
             documents.put(log, "migration", name, pack(None))
         return log
 
-    def _check(self, copied: list[StockCheckpoint], log: Log) -> None:
+    def _check(self, copied: list[StockCheckpoint], log: ThreadLog) -> None:
         serde = self._checker.serde
         for one in copied:
             stored = checkpoints.find(log, pack_name(one.ns), one.checkpoint["id"])
@@ -159,7 +159,7 @@ class _Copier:
                     f"original. The source is unharmed: keep using it, and report this as a bug."
                 )
 
-    def _sides(self, original: StockCheckpoint, stored: Stored, log: Log) -> tuple[Any, Any]:
+    def _sides(self, original: StockCheckpoint, stored: StoredCheckpoint, log: ThreadLog) -> tuple[Any, Any]:
         """Either side may have gone on since an earlier run, adding writes or replacing its interrupt."""
         copy = checkpoints.tuple_of(log.name, stored, log.load(stored.encoded()), self._checker.serde)
         theirs = [(write.task_id, write.channel, write.value) for write in original.writes]

@@ -21,14 +21,15 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph_multiverse.compat.checkpoints import Transcript, TranscriptRef
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.base import collector_paused
-from langgraph_multiverse.store import Store, checkpoints, listing, removal, transcripts, writing
-from langgraph_multiverse.store.checkpoints import Stored
+from langgraph_multiverse.store import Store, listing, removal, writing
 from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import Links
 from langgraph_multiverse.store.committing import Save
 from langgraph_multiverse.store.db.database import Session, batches, marks
-from langgraph_multiverse.store.log import Log
-from langgraph_multiverse.store.shared import DatabaseLocation, Shared
+from langgraph_multiverse.store.shared import DatabaseLocation, SharedState
+from langgraph_multiverse.store.tables import checkpoints, transcripts
+from langgraph_multiverse.store.tables.checkpoints import StoredCheckpoint
+from langgraph_multiverse.store.tables.log import ThreadLog
 
 
 class MultiverseSaver(BaseCheckpointSaver[Any]):
@@ -47,7 +48,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
     ) -> None:
         super().__init__(serde=serde)
         cipher = self.serde.cipher if isinstance(self.serde, EncryptedSerializer) else None
-        shared = Shared(location, cipher, create=create)
+        shared = SharedState(location, cipher, create=create)
         self._view = (self.serde, Store(shared, self.serde))
 
     @property
@@ -80,7 +81,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         store, (name, ns) = self.store, _thread(config)
 
-        def read(log: Log) -> tuple[Stored, Links] | None:
+        def read(log: ThreadLog) -> tuple[StoredCheckpoint, Links] | None:
             stored = checkpoints.find(log, pack_name(ns), get_checkpoint_id(config))
             return stored and (stored, log.load(stored.encoded()))
 
@@ -123,7 +124,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
     ) -> Mapping[str, DeltaChannelHistory]:
         store, (name, ns) = self.store, _thread(config)
 
-        def read(log: Log) -> dict[str, DeltaChannelHistory] | None:
+        def read(log: ThreadLog) -> dict[str, DeltaChannelHistory] | None:
             target = checkpoints.find(log, pack_name(ns), get_checkpoint_id(config))
             return target and checkpoints.delta_history(log, target, channels, store.serde)
 
@@ -132,7 +133,9 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
     def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         store, (name, ns) = self.store, _thread(config)
         return store.shared.database.read(
-            lambda session: transcripts.read(Log.find(session, store.tools, name), pack_name(ns), ref, store.serde)
+            lambda session: transcripts.read(
+                ThreadLog.find(session, store.codec, name), pack_name(ns), ref, store.serde
+            )
         )
 
     def get_next_version(self, current: Any, channel: None = None) -> Any:
@@ -157,8 +160,8 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
 
             def remove(session: Session, name: str = name) -> None:
                 if strategy == "delete":
-                    removal.delete_threads(session, store.tools, removal.family(session, name))
-                elif log := Log.find(session, store.tools, name):
+                    removal.delete_threads(session, store.codec, removal.family(session, name))
+                elif log := ThreadLog.find(session, store.codec, name):
                     removal.keep_latest(log, store.serde)
 
             if strategy == "delete":
@@ -182,7 +185,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
                     )
                 )
             for (name,) in names:
-                if log := Log.find(session, store.tools, unpack_name(name)):
+                if log := ThreadLog.find(session, store.codec, unpack_name(name)):
                     removal.delete_runs(log, runs, store.serde)
 
         store.flush_all()
@@ -247,8 +250,8 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         new_versions: ChannelVersions,
     ) -> Save[RunnableConfig]:
         store, (name, ns) = self.store, _thread(config)
-        freezer, checkpoint_id, parent_id = store.tools.freezer, checkpoint["id"], get_checkpoint_id(config)
-        place = writing.place_of(ns, checkpoint_id)
+        freezer, checkpoint_id, parent_id = store.codec.freezer, checkpoint["id"], get_checkpoint_id(config)
+        place = checkpoints.place_of(ns, checkpoint_id)
         if entries := transcripts.frozen_writes(freezer, checkpoint["channel_values"]):
             pointers = {key: TranscriptRef(write.transcript_id, write.head) for key, write in entries.items()}
             checkpoint = {**checkpoint, "channel_values": {**checkpoint["channel_values"], **pointers}}
@@ -257,12 +260,12 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         record = checkpoints.encode_checkpoint(freezer, checkpoint, kept, parent_id, run)
         basis = (ns, parent_id) if parent_id else ("", (metadata.get("parents") or {}).get(""))
 
-        def also(log: Log) -> None:
+        def also(log: ThreadLog) -> None:
             log.note_run(run)
             if entries:
                 transcripts.add(log, place[0], checkpoint_id, parent_id, entries, new_versions, store.serde)
 
-        built_on = writing.place_of(basis[0], basis[1]) if basis[1] else None
+        built_on = checkpoints.place_of(basis[0], basis[1]) if basis[1] else None
         if (yield from writing.put_checkpoint(store, name, place, record, built_on, also)) and not ns:
             for watcher in store.shared.watchers.get(name, ()):
                 watcher.saved(checkpoint_id)
@@ -272,9 +275,9 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
     ) -> Save[None]:
         store, (name, ns) = self.store, _thread(config)
-        record = checkpoints.encode_writes(store.tools.freezer, writes, task_id, task_path)
+        record = checkpoints.encode_writes(store.codec.freezer, writes, task_id, task_path)
         yield from writing.put_writes(
-            store, name, writing.place_of(ns, config["configurable"]["checkpoint_id"]), record
+            store, name, checkpoints.place_of(ns, config["configurable"]["checkpoint_id"]), record
         )
 
 

@@ -44,7 +44,7 @@ def effect(function: Any = None, /, *, name: str | None = None) -> Any:
             given = shown(named, unseen)
             withheld = Withheld(unseen, owner.recorder.store) if unseen else None
         except Exception as error:
-            owner.recorder.miss(f"the arguments of {label}", error)
+            owner.recorder.note_gap(f"the arguments of {label}", error)
             given, withheld = {"unrecorded": True}, None
         arguments, prepared = owner.recorder.prepare(owner, label, given)
         if arguments is not given:

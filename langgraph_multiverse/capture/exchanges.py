@@ -14,7 +14,7 @@ def start_exchange(owner: Frame, kind: CallKind, name: str, request: Any) -> Cal
     try:
         frame = owner.recorder.start_call(owner, None, kind, name, request)
     except Exception as error:
-        owner.recorder.miss(f"the start of {name}", error)
+        owner.recorder.note_gap(f"the start of {name}", error)
         return None
     return frame
 
@@ -27,7 +27,7 @@ def end_exchange(frame: CallFrame | None, result: Any, error: BaseException | No
         if frame.is_live and not isinstance(error, GeneratorExit):
             yield from frame.recorder.flush()
     except Exception as failure:
-        frame.recorder.miss(f"the result of {frame.name}", failure)
+        frame.recorder.note_gap(f"the result of {frame.name}", failure)
 
 
 def exchange(owner: Frame, frame: CallFrame | None, request: Any, live: Callable[[], Work[T]]) -> Work[T]:

@@ -51,15 +51,15 @@ class Frame:
         return f"{self.label}/{number}" if self.label else str(number)
 
 
-class Recent(dict[str, list["StepFrame"]]):
-    """By namespace, the steps of a graph's latest superstep. They are in `RECENT` for as long as they are here."""
+class LatestSteps(dict[str, list["StepFrame"]]):
+    """By namespace, the steps of a graph's latest superstep. They are also in `LATEST_STEPS` meanwhile."""
 
     def add(self, step: "StepFrame") -> None:
         steps = self.setdefault(step.entry.ns, [])
         if steps and steps[0].entry.superstep != step.entry.superstep:
             self._forget(steps)
         steps.append(step)
-        RECENT[step.run_id] = step
+        LATEST_STEPS[step.run_id] = step
 
     def forget_all(self) -> None:
         for steps in self.values():
@@ -68,14 +68,14 @@ class Recent(dict[str, list["StepFrame"]]):
     @staticmethod
     def _forget(steps: list["StepFrame"]) -> None:
         while steps:
-            RECENT.pop((step := steps.pop()).run_id, None)
-            step.recent.forget_all()
+            LATEST_STEPS.pop((step := steps.pop()).run_id, None)
+            step.latest.forget_all()
 
 
 class StepFrame(Frame):
     """A step that is under way."""
 
-    __slots__ = ("claimed", "entry", "identical", "is_cut_off", "ns", "open_calls", "patch", "path", "recent", "replay")
+    __slots__ = ("claimed", "entry", "identical", "is_cut_off", "latest", "ns", "open_calls", "patch", "path", "replay")
 
     def __init__(self, recorder: "Recorder", run_id: UUID, entry: StepStart, ns: str, path: tuple[str, ...]) -> None:
         super().__init__(recorder, run_id, self)
@@ -88,7 +88,7 @@ class StepFrame(Frame):
         """How many of the task's channel writes belong to tool calls that have ended."""
         self.patch: dict[str, Any] | None = None
         self.is_cut_off = False
-        self.recent = Recent()
+        self.latest = LatestSteps()
         self.replay: object = None
         """What a replay knows about this step."""
 
@@ -165,7 +165,7 @@ class CallFrame(Frame):
 
 
 FRAMES: dict[UUID, Frame] = {}
-RECENT: dict[UUID | None, StepFrame] = {}
+LATEST_STEPS: dict[UUID | None, StepFrame] = {}
 """Steps that may have ended, since a `@task` that its step did not wait for can start after that."""
 EFFECT: ContextVar[tuple[Frame, CallFrame] | None] = ContextVar("multiverse_effect", default=None)
 """An `@effect` has no LangChain run, so the calls made inside it find it here, beside the frame it began in."""
@@ -190,7 +190,7 @@ def _frame_around_traced(run_id: UUID) -> Frame | None:
     """While LangSmith traces, a `@traceable` function is a parent that no callback has seen. Middleware is one."""
     tree = get_current_run_tree()
     # A step that has ended is no such function: a `@task` that starts late is that step's, and not the graph's.
-    if tree is None or tree.id != run_id or run_id in RECENT:
+    if tree is None or tree.id != run_id or run_id in LATEST_STEPS:
         return None
     ancestors = (UUID(part.partition("Z")[2]) for part in reversed(tree.dotted_order.split(".")))
     return next(filter(None, map(FRAMES.get, ancestors)), None)

@@ -14,7 +14,15 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 
 from langgraph_multiverse.capture.embeddings import watch_embeddings
-from langgraph_multiverse.capture.frames import FRAMES, RECENT, CallFrame, Frame, StepFrame, current_frame, frame_under
+from langgraph_multiverse.capture.frames import (
+    FRAMES,
+    LATEST_STEPS,
+    CallFrame,
+    Frame,
+    StepFrame,
+    current_frame,
+    frame_under,
+)
 from langgraph_multiverse.capture.injected import InjectedContainers
 from langgraph_multiverse.capture.live import LiveRecorder
 from langgraph_multiverse.capture.model_settings import model_settings
@@ -42,7 +50,7 @@ RELAYED = "multiverse_relayed"
 F = TypeVar("F", bound=Callable[..., None])
 
 
-def _harmless(event: F) -> F:
+def _start_event(event: F) -> F:
     """A failure to record is logged and marks the run incomplete. It never reaches the user's run."""
 
     @wraps(event)
@@ -56,12 +64,12 @@ def _harmless(event: F) -> F:
             if owner is None:
                 logger.warning("Could not start recording this run.", exc_info=error)
             else:
-                owner.recorder.miss(f"the start of {kwargs.get('name') or 'a call'}", error)
+                owner.recorder.note_gap(f"the start of {kwargs.get('name') or 'a call'}", error)
 
     return guarded  # type: ignore[return-value]
 
 
-class _Ending:
+class _EndEvent:
     """An end event, after which the journal may need a write.
 
     LangChain awaits a handler's method if it is a coroutine function, and else calls it on the event loop. So
@@ -93,7 +101,7 @@ def _flush(recorder: Recorder) -> Work[None]:
     try:
         yield from recorder.flush()
     except Exception as error:
-        recorder.miss("the journal", error)
+        recorder.note_gap("the journal", error)
 
 
 def _end(run_id: UUID, result: Any, outcome: Callable[[], tuple[Any, BaseException | None]]) -> Recorder | None:
@@ -119,7 +127,7 @@ def _end(run_id: UUID, result: Any, outcome: Callable[[], tuple[Any, BaseExcepti
         recorder.end_turn(error)
     except Exception as failure:
         name = frame.name if isinstance(frame, CallFrame) else frame.step.entry.node if frame.step else "a turn"
-        recorder.miss(f"the result of {name}", failure)
+        recorder.note_gap(f"the result of {name}", failure)
     return recorder
 
 
@@ -179,12 +187,12 @@ class RecordingHandler(GraphCallbackHandler):
     def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
         """A run has begun outside any turn."""
 
-    @_harmless
+    @_start_event
     def on_chain_start(
         self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
-        owner, metadata = kwargs["owner"] or RECENT.get(parent_run_id), kwargs.get("metadata") or {}
-        if owner is None or owner.recorder.hands_over():
+        owner, metadata = kwargs["owner"] or LATEST_STEPS.get(parent_run_id), kwargs.get("metadata") or {}
+        if owner is None or owner.recorder.may_only_wrap():
             self.open_turn(run_id, owner, inputs, metadata)
             return
         if owner.step:
@@ -195,13 +203,13 @@ class RecordingHandler(GraphCallbackHandler):
             watch_custom_chunks(starting_config())
         owner.recorder.enter(run_id, owner)
 
-    @_harmless
+    @_start_event
     def on_chat_model_start(
         self, serialized: Any, messages: Sequence[Sequence[BaseMessage]], *, run_id: UUID, **kwargs: Any
     ) -> None:
         _start_model_call(run_id, messages[0], kwargs)
 
-    @_harmless
+    @_start_event
     def on_llm_start(self, serialized: Any, prompts: Sequence[str], *, run_id: UUID, **kwargs: Any) -> None:
         if not is_first_edition():
             _start_model_call(run_id, [HumanMessage(prompts[0])], kwargs)
@@ -213,7 +221,7 @@ class RecordingHandler(GraphCallbackHandler):
             if frame.chunks is not None and (chunk := kwargs.get("chunk")) is not None:
                 frame.chunks.append(chunk)
 
-    @_harmless
+    @_start_event
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
         if (owner := kwargs["owner"]) and owner.step:
             arguments = {"input": input_str} if kwargs.get("inputs") is None else kwargs["inputs"]
@@ -224,7 +232,7 @@ class RecordingHandler(GraphCallbackHandler):
             frame.injected = InjectedContainers.of(starting_tool_input(), arguments)
             owner.recorder.enter(run_id, frame)
 
-    @_harmless
+    @_start_event
     def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **kwargs: Any) -> None:
         if (owner := kwargs["owner"]) and owner.step:
             name = kwargs.get("name") or "retriever"
@@ -234,10 +242,10 @@ class RecordingHandler(GraphCallbackHandler):
         if event.run_id and (frame := FRAMES.get(event.run_id)) and frame.step is None:
             frame.recorder.paused = True
 
-    on_chain_end = on_tool_end = on_retriever_end = _Ending(lambda value, _: (value, None))
-    on_chain_error = on_tool_error = on_retriever_error = _Ending(lambda error, _: (None, error))
-    on_llm_end = _Ending(lambda result, _: (_reply(result), None))
-    on_llm_error = _Ending(_model_failure)
+    on_chain_end = on_tool_end = on_retriever_end = _EndEvent(lambda value, _: (value, None))
+    on_chain_error = on_tool_error = on_retriever_error = _EndEvent(lambda error, _: (None, error))
+    on_llm_end = _EndEvent(lambda result, _: (_reply(result), None))
+    on_llm_error = _EndEvent(_model_failure)
 
 
 class _RunningHandler:
@@ -267,7 +275,7 @@ class MultiverseCallbackHandler(RecordingHandler):
     def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
         thread_id = metadata.get("thread_id", "")  # LangGraph leaves out one that is false.
         if outer is not None and isinstance(outer.recorder, LiveRecorder):
-            outer.recorder.yield_to_inner_run()
+            outer.recorder.mark_as_wrapper()
         recorder = LiveRecorder(self.saver.store, str(thread_id), run_id, inputs, virtual_time=self.virtual_time)
         recorder.handler = self
         recorder.awaited = _is_dispatched_async()

@@ -24,7 +24,7 @@ from langgraph_multiverse.journal.tracing import trace_of
 from langgraph_multiverse.os_fork import at_fork, module_lock
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.store.db.leases import Release
-from langgraph_multiverse.store.index import Addition
+from langgraph_multiverse.store.tables.index import Addition
 from langgraph_multiverse.sync_async import Work, twin
 
 MAX_LINGERING = 256
@@ -62,8 +62,8 @@ class _RecentRequests:
 
 _lingering: deque[UUID] = deque()
 _lingering_lock = module_lock()
-_MEMORIES: WeakKeyDictionary[Any, _RecentRequests] = WeakKeyDictionary()
-at_fork(after_in_child=_MEMORIES.clear)  # Another thread may have held the lock of one.
+_RECENT_REQUESTS: WeakKeyDictionary[Any, _RecentRequests] = WeakKeyDictionary()
+at_fork(after_in_child=_RECENT_REQUESTS.clear)  # Another thread may have held the lock of one.
 
 
 class LiveRecorder(Recorder):
@@ -74,27 +74,27 @@ class LiveRecorder(Recorder):
         super().__init__(store, self.journal, {}, virtual_time=virtual_time)
         self.thread_id = thread_id
         self.run_id = run_id
-        self.fed = fed
-        self.waiting = True
-        self.outer = False
-        self.release: Release | None = None
-        self.has_ended = False
+        self._input = fed
+        self._awaits_graph = True
+        self._is_wrapper = False
+        self._release: Release | None = None
+        self._has_ended = False
         self._terms = SearchTerms()
         self._checksum, self._status = 0, "stopped"
         store.watch(thread_id, self)
 
-    def hands_over(self) -> bool:
-        return self.waiting
+    def may_only_wrap(self) -> bool:
+        return self._awaits_graph
 
-    def yield_to_inner_run(self) -> None:
+    def mark_as_wrapper(self) -> None:
         """This run only wraps others, one of which may be the graph."""
-        self.outer = True
+        self._is_wrapper = True
 
     def loaded(self, config: RunnableConfig, checkpoint_id: str | None) -> None:
         runtime = config["configurable"].get(RUNTIME)
-        if not self.waiting or self.outer or runtime is None:
+        if not self._awaits_graph or self._is_wrapper or runtime is None:
             return
-        self.waiting = False
+        self._awaits_graph = False
         if (named := str(config["configurable"]["thread_id"])) != self.thread_id:  # Such as 0.
             self.store.unwatch(self.thread_id, self)
             self.thread_id = self.journal.thread_id = named
@@ -103,17 +103,17 @@ class LiveRecorder(Recorder):
         try:
             run_id = config.get("metadata", {}).get("run_id")
             self.journal.run_id = None if run_id is None else str(run_id)
-            self.conversations = self._memory.take(self.thread_id)
+            self.conversations = self._recent_requests.take(self.thread_id)
             trace = trace_of(config, self.run_id)
             self.had_context = runtime.context is not None
             recorded = isinstance(runtime.store, RecordingStore)
             settings, self._checksum = settings_of(config), self.store.last_seen(self.thread_id)[1]
-            self.start_turn(self.fed, checkpoint_id, settings, store_recorded=recorded, trace=trace)
-            self._terms.add_turn(self.fed, settings, is_first=checkpoint_id is None)
+            self.start_turn(self._input, checkpoint_id, settings, store_recorded=recorded, trace=trace)
+            self._terms.add_turn(self._input, settings, is_first=checkpoint_id is None)
             under_way.follow(self, self.thread_id)
         except Exception as error:
-            self.miss("the turn's input", error)
-        if self.has_ended:
+            self.note_gap("the turn's input", error)
+        if self._has_ended:
             under_way.forget(self)
 
     def emit(self, entry: Entry) -> None:
@@ -134,17 +134,17 @@ class LiveRecorder(Recorder):
 
     def _take_lease(self) -> None:
         try:
-            self.release = self.store.lease(self.thread_id)
+            self._release = self.store.lease(self.thread_id)
         except StorageError as error:
             logger.warning(
                 "Thread %r will not show as running, so do not resume it meanwhile. %s", self.thread_id, error
             )
-        if self.has_ended:  # It was cancelled while the saver was reading, in another thread.
+        if self._has_ended:  # It was cancelled while the saver was reading, in another thread.
             self._give_lease_back()
 
     def _give_lease_back(self) -> None:
-        if self.release:
-            self.release()
+        if self._release:
+            self._release()
 
     def abandon(self, run_id: UUID) -> None:
         """A sync node that is cancelled goes on in its thread. A resume must not repeat what it still does."""
@@ -155,8 +155,8 @@ class LiveRecorder(Recorder):
                 FRAMES.pop(_lingering.popleft(), None)
 
     def flush(self) -> Work[None]:
-        if not self.waiting:
-            if self.has_ended:
+        if not self._awaits_graph:
+            if self._has_ended:
                 yield from self._finish()
             else:
                 yield from twin(self.store.flush, self.store.aflush, self.thread_id)
@@ -176,18 +176,20 @@ class LiveRecorder(Recorder):
         self._index()
 
     def end_turn(self, error: BaseException | None) -> Ending:
-        self.has_ended = True
+        self._has_ended = True
         under_way.forget(self)
         self.store.unwatch(self.thread_id, self)
-        if self.waiting:
+        if self._awaits_graph:
             return "completed"
-        self._memory.put_back(self.thread_id, self.conversations)
+        self._recent_requests.put_back(self.thread_id, self.conversations)
         self._status = status = super().end_turn(error)
         return status
 
     @property
-    def _memory(self) -> _RecentRequests:
-        return _MEMORIES.get(self.store.shared) or _MEMORIES.setdefault(self.store.shared, _RecentRequests())
+    def _recent_requests(self) -> _RecentRequests:
+        return _RECENT_REQUESTS.get(self.store.shared) or _RECENT_REQUESTS.setdefault(
+            self.store.shared, _RecentRequests()
+        )
 
 
 def settings_of(config: RunnableConfig) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from langgraph.func import entrypoint
 from langgraph.store.base import Item
 from langgraph.types import Command
 
-from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, Recent, StepFrame, new_token, wall_clock
+from langgraph_multiverse.capture.frames import FRAMES, CallFrame, Frame, LatestSteps, StepFrame, new_token, wall_clock
 from langgraph_multiverse.capture.streams import message_so_far
 from langgraph_multiverse.compat.graphs import RESUME, START, is_interrupt_id, task_indices
 from langgraph_multiverse.journal import failures
@@ -74,7 +74,7 @@ class Recorder:
         self.checkpoint_ids: list[str] = []
         self.handler: object = None
         self.run_ids: set[UUID] = set()
-        self.recent = Recent()
+        self.latest = LatestSteps()
 
     def emit(self, entry: Entry) -> None:
         self.sink.append(entry)
@@ -94,7 +94,7 @@ class Recorder:
         """Nothing waits for this run any more, though its code may still be going."""
         self.leave(run_id)
 
-    def hands_over(self) -> bool:
+    def may_only_wrap(self) -> bool:
         """True if its run may only wrap the graph, which is then among the runs that it starts."""
         return False
 
@@ -107,7 +107,7 @@ class Recorder:
         if trace:
             yield from blocking(index_trace, journal.store, journal.thread_id, trace)
 
-    def miss(self, what: str, error: Exception) -> None:
+    def note_gap(self, what: str, error: Exception) -> None:
         """Note a failure of ours. It must never reach the user's run."""
         logger.warning("Could not record %s; the run is marked incomplete.", what, exc_info=error)
         self.gaps.append(f"{what} could not be recorded ({type(error).__name__}: {error})")
@@ -162,7 +162,7 @@ class Recorder:
         for run_id in list(self.run_ids):
             self.abandon(run_id)
         with self.lock:
-            self.recent.forget_all()
+            self.latest.forget_all()
         return status
 
     def describe(self, error: BaseException) -> Sequence[Any]:
@@ -194,7 +194,7 @@ class Recorder:
         self.emit(entry)
         frame = StepFrame(self, run_id, entry, ns, (*outer.path, node) if outer else (node,))
         with self.lock:
-            (outer or self).recent.add(frame)
+            (outer or self).latest.add(frame)
         return frame
 
     def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
@@ -334,7 +334,7 @@ class Recorder:
         try:
             self.emit(Draw(self.turn, frame.step.entry.id, kind, value, frame.label))
         except Exception as error:
-            self.miss(f"a {kind} value", error)
+            self.note_gap(f"a {kind} value", error)
         return value
 
     def _keep_state(self, value: Any) -> Kept | None:

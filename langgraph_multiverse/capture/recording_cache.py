@@ -44,7 +44,7 @@ class RecordingCache(BaseCache[Any]):
             try:
                 note_lookups(frame.recorder, keys, found)
             except Exception as error:
-                frame.recorder.miss("a cached result", error)
+                frame.recorder.note_gap("a cached result", error)
         return found
 
 

@@ -59,7 +59,7 @@ class RecordingStore(WrappedStore):
                 if before := (yield from self.real(GetOp(op.namespace, op.key, refresh_ttl=False))):
                     frame.extra["before"] = frame.recorder.sink.freeze(before.dict())
             except Exception as error:
-                frame.recorder.miss(f"the earlier value of {op.key!r}", error)
+                frame.recorder.note_gap(f"the earlier value of {op.key!r}", error)
         return (yield from self.real(op))
 
 

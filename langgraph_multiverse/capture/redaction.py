@@ -71,7 +71,7 @@ class Withheld:
 
     def __init__(self, given: dict[str, Any], store: Store) -> None:
         self.given = given
-        self._digest = store.tools.sealer.digest
+        self._digest = store.codec.sealer.digest
         self.parts = self._parts()
         self.marks = Marks(self._digest(b"withheld", _NAME_BYTES), self._marks(self.parts), [])
 

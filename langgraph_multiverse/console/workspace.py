@@ -27,7 +27,7 @@ from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.summary import Label
 from langgraph_multiverse.records.triage import Triage
 from langgraph_multiverse.records.withheld import read_runs, withheld_diff, withheld_run
-from langgraph_multiverse.store.threads import ThreadInfo
+from langgraph_multiverse.store.tables.threads import ThreadInfo
 from langgraph_multiverse.values.hashing import noted
 from langgraph_multiverse.values.withholding import Withholder
 

@@ -27,7 +27,7 @@ from langgraph_multiverse.records.origin import Origin
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.store import InertSerializer, Store, transfer
-from langgraph_multiverse.store.log import JOURNAL
+from langgraph_multiverse.store.tables.log import JOURNAL
 from langgraph_multiverse.store.transfer import Document, PackedRow, PortableRow, Thread
 from langgraph_multiverse.values.hashing import add_aliases
 from langgraph_multiverse.values.withholding import Redact

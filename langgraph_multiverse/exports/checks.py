@@ -22,7 +22,7 @@ from langgraph_multiverse.records.run import CallKind, Source
 from langgraph_multiverse.store.codec.ids import sort_key, unpack_id
 from langgraph_multiverse.store.codec.nodes import fields_of
 from langgraph_multiverse.store.codec.thawing import Frozen
-from langgraph_multiverse.store.log import TRANSCRIPT
+from langgraph_multiverse.store.tables.log import TRANSCRIPT
 from langgraph_multiverse.store.transfer import PortableRow
 from langgraph_multiverse.values.hashing import plain
 

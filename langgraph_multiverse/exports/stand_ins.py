@@ -27,7 +27,7 @@ from langgraph_multiverse.store.codec import nodes
 from langgraph_multiverse.store.codec.nodes import pack, unpack
 from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.codec.untrusted import GUARDED
-from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES
+from langgraph_multiverse.store.tables.log import CHECKPOINT, JOURNAL, WRITES
 from langgraph_multiverse.store.transfer import PortableRow
 from langgraph_multiverse.values.hashing import (
     LATEST_EDITION,
@@ -47,7 +47,7 @@ _SECRET_CLASSES = ("SecretStr", "SecretBytes")
 
 def withholder_for(store: Store, redact: Redact) -> Withholder:
     """A `Withholder` whose stand-ins are keyed with the database's secret, so that none gives its own away."""
-    sign = store.tools.sealer.digest
+    sign = store.codec.sealer.digest
     return Withholder(redact, tag=lambda text: sign(ascii(("stand-in", text)).encode(), _TAG_BYTES).hex())
 
 

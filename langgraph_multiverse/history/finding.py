@@ -15,8 +15,8 @@ from langgraph_multiverse.journal.search_terms import terms_of, words_of
 from langgraph_multiverse.records.base import nearest
 from langgraph_multiverse.records.run import Run, Status
 from langgraph_multiverse.records.summary import Label, RunSummary
-from langgraph_multiverse.store.index import Addition, Indexed, IndexEntry
-from langgraph_multiverse.store.threads import ThreadInfo
+from langgraph_multiverse.store.tables.index import Addition, Indexed, IndexEntry
+from langgraph_multiverse.store.tables.threads import ThreadInfo
 from langgraph_multiverse.values.hashing import plain
 
 STATUSES = (*get_args(Status), "unrecorded", "unreadable")

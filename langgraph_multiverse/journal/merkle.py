@@ -199,10 +199,10 @@ class _Builder:
             number, tips, linked = next(self.layers), [], link(*parents)
             for attempts in layer:
                 tip = None
-                for attempt, taped in enumerate(attempts):
-                    if not taped.is_shown:
+                for attempt, ran in enumerate(attempts):
+                    if not ran.is_shown:
                         continue
-                    step = self.step(taped, (tip,) if tip else parents, link(tip) if tip else linked, number, attempt)
+                    step = self.step(ran, (tip,) if tip else parents, link(tip) if tip else linked, number, attempt)
                     # How far a step got before it was cut off is chance, so nothing stands on it.
                     tip = tip if step.status == "stopped" else step.hash
                 if tip:
@@ -210,22 +210,22 @@ class _Builder:
             parents = tuple(tips) or parents
         return parents
 
-    def step(self, taped: TreeStep, parents: tuple[str, ...], linked: str, layer: int, attempt: int) -> Step:
-        start, end = taped.start, taped.end
-        calls = _calls(taped.calls, taped.index)
-        inner = sorted(link(*self.scope(scope, parents)) for scope in taped.scopes.values() if scope.layers)
+    def step(self, ran: TreeStep, parents: tuple[str, ...], linked: str, layer: int, attempt: int) -> Step:
+        start, end = ran.start, ran.end
+        calls = _calls(ran.calls, ran.index)
+        inner = sorted(link(*self.scope(scope, parents)) for scope in ran.scopes.values() if scope.layers)
         action = _action_hash(start.node, calls)
         wrote = (end.update_hash, end.patch_hash) if end else ()
-        output = link(taped.status, *wrote, *_observations(calls), *inner)
-        step = self.steps[taped.index] = Step(
-            index=taped.index,
+        output = link(ran.status, *wrote, *_observations(calls), *inner)
+        step = self.steps[ran.index] = Step(
+            index=ran.index,
             node=start.node,
-            path=taped.path,
-            status=taped.status,
-            turn=taped.turn.number,
-            address=taped.address,
+            path=ran.path,
+            status=ran.status,
+            turn=ran.turn.number,
+            address=ran.address,
             layer=layer,
-            enclosing=taped.outer.index if taped.outer else None,
+            enclosing=ran.outer.index if ran.outer else None,
             parent_hashes=parents,
             action_hash=action,
             output_hash=output,
@@ -235,9 +235,9 @@ class _Builder:
             duration=end.duration if end else 0.0,
             error=failures.summary(end.error, end.status) if end else None,
             attempt=attempt,
-            paused=taped.index in self.pauses,
-            lazy_exception=_lazy_exception(end.error if end else (), taped.status),
-            lazy_update=Lazy(partial(_update, taped)),
+            paused=ran.index in self.pauses,
+            lazy_exception=_lazy_exception(end.error if end else (), ran.status),
+            lazy_update=Lazy(partial(_update, ran)),
             lazy_patch=_lazy_plain(end.patch if end else None),
             **_trace(self.turns[start.turn], start.run_id),
         )
@@ -264,16 +264,16 @@ def _fed(start: TurnStart) -> Any:
     return plain(edited_values(fed) if start.kind == "edit" else fed)
 
 
-def _update(taped: TreeStep) -> Any:
-    if taped.end and taped.end.questions:
-        return {"__interrupt__": [plain(question[1].thaw()) for question in taped.end.questions]}
-    update = plain(thaw(taped.end.update)) if taped.end else None
+def _update(ran: TreeStep) -> Any:
+    if ran.end and ran.end.questions:
+        return {"__interrupt__": [plain(question[1].thaw()) for question in ran.end.questions]}
+    update = plain(thaw(ran.end.update)) if ran.end else None
     return update.get("$plain", update) if isinstance(update, dict) else update
 
 
-def _calls(taped: Sequence[TreeCall], index: int) -> tuple[Call, ...]:
-    ids = {call.label: f"{index}.{position}" for position, call in enumerate(taped)}
-    return tuple(_call(call.entry, ids[call.label], index, ids.get(call.entry.inside)) for call in taped)
+def _calls(calls: Sequence[TreeCall], index: int) -> tuple[Call, ...]:
+    ids = {call.label: f"{index}.{position}" for position, call in enumerate(calls)}
+    return tuple(_call(call.entry, ids[call.label], index, ids.get(call.entry.inside)) for call in calls)
 
 
 def _call(entry: CallEntry, id: str, index: int, parent: str | None) -> Call:

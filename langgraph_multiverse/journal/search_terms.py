@@ -13,7 +13,7 @@ from langgraph_multiverse.journal.entries import CallEntry, Entry, Kept, StepEnd
 from langgraph_multiverse.journal.merkle import thaw
 from langgraph_multiverse.journal.tree import RunTree
 from langgraph_multiverse.render.digests import gist
-from langgraph_multiverse.store.index import MAX_WORDS, IndexEntry
+from langgraph_multiverse.store.tables.index import MAX_WORDS, IndexEntry
 from langgraph_multiverse.values.hashing import plain
 
 SEARCHED_CALLS = ("model", "tool", "effect", "retriever")

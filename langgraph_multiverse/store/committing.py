@@ -17,31 +17,31 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.db.group_commit import CommitQueue
 from langgraph_multiverse.store.db.schema import mark_format
-from langgraph_multiverse.store.journal import Batch
-from langgraph_multiverse.store.log import Log, LogEntry, Tools
-from langgraph_multiverse.store.shared import Shared
+from langgraph_multiverse.store.shared import SharedState
+from langgraph_multiverse.store.tables.journal import Batch
+from langgraph_multiverse.store.tables.log import Codec, ThreadLog, ThreadRow
 
 T = TypeVar("T")
 logger = logging.getLogger("langgraph_multiverse")
 
 
-class Opening:
+class LockedThread:
     """A thread, locked for writing. It has no `log` if it is new or was deleted."""
 
-    def __init__(self, session: Session, tools: Tools, name: str, expected: LogEntry | None = None) -> None:
-        self._arguments = (session, tools, name)
-        self.log = Log.find(session, tools, name, lock=True, expected=expected)
-        self.horizon = self.log.horizon if self.log else Log.grave(session, tools, name)
+    def __init__(self, session: Session, codec: Codec, name: str, expected: ThreadRow | None = None) -> None:
+        self._arguments = (session, codec, name)
+        self.log = ThreadLog.find(session, codec, name, lock=True, expected=expected)
+        self.horizon = self.log.horizon if self.log else ThreadLog.grave(session, codec, name)
 
-    def create(self, *, revive: bool) -> Log | None:
+    def create(self, *, revive: bool) -> ThreadLog | None:
         """The thread, created if need be. None if it was deleted and is to stay so."""
         if self.log is None and (revive or self.horizon is None):
-            self.log = Log.create(*self._arguments, self.horizon)
+            self.log = ThreadLog.create(*self._arguments, self.horizon)
         return self.log
 
-    def look_again(self) -> Log | None:
+    def look_again(self) -> ThreadLog | None:
         """The thread, if it exists or another transaction has created it since."""
-        self.log = self.log or Log.find(*self._arguments, lock=True)
+        self.log = self.log or ThreadLog.find(*self._arguments, lock=True)
         return self.log
 
 
@@ -49,7 +49,7 @@ class PendingWrite(NamedTuple):
     """A change that waits for its thread's next transaction."""
 
     thread: str
-    apply: Callable[[Opening], bool]
+    apply: Callable[[LockedThread], bool]
     """Adds rows, and says whether it did. It may be called again if the transaction fails."""
     is_flush: bool = False
     """It is there only to take the buffered journal entries along, which need not be synced to the disk."""
@@ -59,28 +59,28 @@ Save: TypeAlias = Generator[PendingWrite, bool, T]
 """Encodes something, yields the writes that store it, and returns a result."""
 
 
-def write(shared: Shared, tools: Tools, save: Save[T], change: PendingWrite | None = None) -> T:
+def write(shared: SharedState, codec: Codec, save: Save[T], change: PendingWrite | None = None) -> T:
     """Run a save to its end in this thread. `change` is what it has yielded already, if it has begun."""
     try:
         change = change or next(save)
         while True:
-            commit = partial(_commit_alone, shared, tools, change.thread)
+            commit = partial(_commit_alone, shared, codec, change.thread)
             change = save.send(_queue_of(shared, change.thread).join(change, commit))
     except StopIteration as stop:
         result: T = stop.value
         return result
 
 
-async def awrite(shared: Shared, tools: Tools, save: Save[T]) -> T:
+async def awrite(shared: SharedState, codec: Codec, save: Save[T]) -> T:
     """Run a save off the event loop, together with the others that are waiting."""
     if shared.database.closed:  # The workers are gone, and the save says what is wrong.
-        return write(shared, tools, save)
+        return write(shared, codec, save)
     awaited = _AwaitedSave(save)
-    shared.backlog.add(awaited, partial(_write_together, shared, tools))
+    shared.backlog.add(awaited, partial(_write_together, shared, codec))
     return await awaited.future
 
 
-def _queue_of(shared: Shared, name: str) -> CommitQueue[PendingWrite, bool]:
+def _queue_of(shared: SharedState, name: str) -> CommitQueue[PendingWrite, bool]:
     with shared.lock:
         if (queue := shared.queues.get(name)) is None:
             queue = shared.queues[name] = CommitQueue()
@@ -90,10 +90,10 @@ def _queue_of(shared: Shared, name: str) -> CommitQueue[PendingWrite, bool]:
 class _ThreadCommit:
     """One thread's part of a transaction: its changes and its buffered entries. Its queue's lock must be held."""
 
-    def __init__(self, shared: Shared, tools: Tools, name: str, changes: list[PendingWrite]) -> None:
-        self._shared, self._tools, self._name, self._changes = shared, tools, name, changes
-        self._expected = shared.entries.get(name)
-        self._log: Log | None = None
+    def __init__(self, shared: SharedState, codec: Codec, name: str, changes: list[PendingWrite]) -> None:
+        self._shared, self._codec, self._name, self._changes = shared, codec, name, changes
+        self._expected = shared.thread_rows.get(name)
+        self._log: ThreadLog | None = None
         self._written = [True] * len(changes)
         self.batch = Batch(buffer) if (buffer := shared.buffers.get(name)) else None
         self.is_flushing = any(change.is_flush for change in changes)
@@ -103,9 +103,9 @@ class _ThreadCommit:
     def run(self, session: Session) -> None:
         """Add the rows. Only the first attempt assumes that no other process has written to the thread."""
         expected, self._expected = self._expected, None
-        opening = Opening(session, self._tools, self._name, expected)
-        self._written = [change.apply(opening) for change in self._changes]
-        log = self._log = opening.log
+        locked = LockedThread(session, self._codec, self._name, expected)
+        self._written = [change.apply(locked) for change in self._changes]
+        log = self._log = locked.log
         if log and (self.batch or any(self._written)):
             if self.batch:
                 self.batch.add_to(log)
@@ -118,7 +118,7 @@ class _ThreadCommit:
         shared, batch = self._shared, self.batch
         if self._log:
             shared.has_marked_format |= batch is not None
-            shared.entries.put(self._name, self._log.entry(), 0)
+            shared.thread_rows.put(self._name, self._log.thread_row(), 0)
         if batch and (self._log or self.is_flushing):
             with shared.lock:
                 batch.leave_buffer()
@@ -127,9 +127,9 @@ class _ThreadCommit:
         return self._written
 
 
-def _commit_alone(shared: Shared, tools: Tools, name: str, changes: list[PendingWrite]) -> list[bool]:
+def _commit_alone(shared: SharedState, codec: Codec, name: str, changes: list[PendingWrite]) -> list[bool]:
     """Commit one thread's changes, with every retry. A checkpoint goes in even if the journal cannot."""
-    part = _ThreadCommit(shared, tools, name, changes)
+    part = _ThreadCommit(shared, codec, name, changes)
     if part.is_empty:
         return part.finish()
     commit = partial(shared.database.write, part.run, durable=part.is_durable)
@@ -168,9 +168,9 @@ class _AwaitedSave(Generic[T]):
             self._settle = partial(self.future.set_exception, error)
         return None
 
-    def finish_alone(self, shared: Shared, tools: Tools, change: PendingWrite) -> None:
+    def finish_alone(self, shared: SharedState, codec: Codec, change: PendingWrite) -> None:
         try:
-            self._settle = partial(self.future.set_result, write(shared, tools, self.save, change))
+            self._settle = partial(self.future.set_result, write(shared, codec, self.save, change))
         except BaseException as error:
             self._settle = partial(self.future.set_exception, error)
         _wake([self])
@@ -181,7 +181,7 @@ class _AwaitedSave(Generic[T]):
             self._settle()
 
 
-def _write_together(shared: Shared, tools: Tools, saves: list[_AwaitedSave[T]]) -> None:
+def _write_together(shared: SharedState, codec: Codec, saves: list[_AwaitedSave[T]]) -> None:
     """Run saves to their ends, with one transaction for the first writes of them all."""
     ended: list[_AwaitedSave[T]] = []
     begun: dict[str, list[tuple[_AwaitedSave[T], PendingWrite]]] = {}
@@ -190,24 +190,24 @@ def _write_together(shared: Shared, tools: Tools, saves: list[_AwaitedSave[T]]) 
             begun.setdefault(change.thread, []).append((each, change))
         else:
             ended.append(each)
-    stored = _try_commit(shared, tools, {name: [change for _, change in own] for name, own in begun.items()})
+    stored = _try_commit(shared, codec, {name: [change for _, change in own] for name, own in begun.items()})
     for name, own in begun.items():
         for position, (each, first) in enumerate(own):
             if change := each.advance(partial(each.save.send, stored[name][position])) if name in stored else first:
-                shared.in_background(partial(each.finish_alone, shared, tools, change))
+                shared.in_background(partial(each.finish_alone, shared, codec, change))
             else:
                 ended.append(each)
     _wake(ended)
 
 
-def _try_commit(shared: Shared, tools: Tools, changes: dict[str, list[PendingWrite]]) -> dict[str, list[bool]]:
+def _try_commit(shared: SharedState, codec: Codec, changes: dict[str, list[PendingWrite]]) -> dict[str, list[bool]]:
     """Commit in one attempt the changes of the threads that nobody else is writing. Gives those threads' results."""
     with ExitStack() as locks:
         parts = {}
         for name, own in changes.items():
             if (queue := _queue_of(shared, name)).lock.acquire(blocking=False):
                 locks.callback(queue.release)
-                parts[name] = _ThreadCommit(shared, tools, name, own)
+                parts[name] = _ThreadCommit(shared, codec, name, own)
         needed = [part for part in parts.values() if not part.is_empty]
 
         def job(session: Session) -> None:

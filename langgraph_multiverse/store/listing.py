@@ -10,13 +10,13 @@ from typing import Any
 from langgraph.checkpoint.base import CheckpointTuple
 
 from langgraph_multiverse.records.base import collector_paused
-from langgraph_multiverse.store.checkpoints import Stored, gather, metadata_of, tuple_of
 from langgraph_multiverse.store.codec.ids import pack_name, sort_key, unpack_name
 from langgraph_multiverse.store.codec.nodes import Links
 from langgraph_multiverse.store.codec.sealing import damaged
 from langgraph_multiverse.store.db.database import Session, marks
-from langgraph_multiverse.store.log import CHECKPOINT, Log
 from langgraph_multiverse.store.store import Store
+from langgraph_multiverse.store.tables.checkpoints import StoredCheckpoint, gather, metadata_of, tuple_of
+from langgraph_multiverse.store.tables.log import CHECKPOINT, ThreadLog
 
 Key = tuple[bytes, bytes, bytes]  # Thread, namespace, checkpoint.
 
@@ -41,7 +41,7 @@ def checkpoints(
             yield from _thaw_some(store, loaded)
 
 
-def _thaw_some(store: Store, loaded: deque[tuple[str, Stored, Links]]) -> list[CheckpointTuple]:
+def _thaw_some(store: Store, loaded: deque[tuple[str, StoredCheckpoint, Links]]) -> list[CheckpointTuple]:
     deadline = time.monotonic() + _THAW_SECONDS
     with collector_paused():
         thawed = [tuple_of(*loaded.popleft(), store.serde)]
@@ -73,10 +73,10 @@ def _keys(session: Session, place: Mapping[str, Any], before: str | None, limit:
 
 def _load(
     store: Store, keys: Sequence[Key], wanted: Mapping[str, Any], session: Session
-) -> list[tuple[str, Stored, Links]]:
+) -> list[tuple[str, StoredCheckpoint, Links]]:
     loaded = {}
     for (thread, space), group in groupby(sorted(keys), lambda key: key[:2]):
-        if (log := Log.find(session, store.tools, unpack_name(thread))) is None:
+        if (log := ThreadLog.find(session, store.codec, unpack_name(thread))) is None:
             continue
         items = [item for _, _, item in group]
         found = list(

@@ -5,13 +5,11 @@ from collections.abc import Collection, Iterable
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.store import transcripts
-from langgraph_multiverse.store.checkpoints import Stored, gather, metadata_of, shape_of
 from langgraph_multiverse.store.codec.ids import id_of, pack_name, unpack_name
 from langgraph_multiverse.store.db.database import Session
-from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES, Log, Row, Tools, now
-
-Place = tuple[bytes, bytes]  # A checkpoint's namespace and id.
+from langgraph_multiverse.store.tables import transcripts
+from langgraph_multiverse.store.tables.checkpoints import Place, StoredCheckpoint, gather, metadata_of, shape_of
+from langgraph_multiverse.store.tables.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES, Codec, Row, ThreadLog, now
 
 
 def family(session: Session, name: str) -> dict[str, int]:
@@ -25,10 +23,10 @@ def family(session: Session, name: str) -> dict[str, int]:
     return {unpack_name(member): updated for member, updated in found if updated is not None}
 
 
-def delete_threads(session: Session, tools: Tools, names: Iterable[str]) -> None:
+def delete_threads(session: Session, codec: Codec, names: Iterable[str]) -> None:
     """No row is decoded here, so a damaged thread can be deleted too."""
     for name in names:
-        if (log := Log.find(session, tools, name)) is None:
+        if (log := ThreadLog.find(session, codec, name)) is None:
             continue
         latest = session.query(
             f"SELECT item FROM multiverse_rows WHERE thread = ? AND kind = {CHECKPOINT} ORDER BY item DESC LIMIT 1",
@@ -37,16 +35,16 @@ def delete_threads(session: Session, tools: Tools, names: Iterable[str]) -> None
         session.run(
             "INSERT INTO multiverse_graves VALUES (?, ?, ?)"
             " ON CONFLICT (name) DO UPDATE SET horizon = excluded.horizon, deleted = excluded.deleted",
-            (tools.sealer.digest(pack_name(name)), latest[0][0] if latest else log.horizon or b"", now()),
+            (codec.sealer.digest(pack_name(name)), latest[0][0] if latest else log.horizon or b"", now()),
         )
-        tools.blobs.release(session, log.id)
+        codec.blobs.release(session, log.id)
         log.clear()
         session.run("DELETE FROM multiverse_documents WHERE thread = ?", (log.id,))
         session.run("DELETE FROM multiverse_runs WHERE thread = ?", (log.id,))
         session.run("DELETE FROM multiverse_threads WHERE id = ?", (log.id,))
 
 
-def keep_latest(log: Log, serde: SerializerProtocol) -> None:
+def keep_latest(log: ThreadLog, serde: SerializerProtocol) -> None:
     """Keep each namespace's latest checkpoint, and the ancestors that its `DeltaChannel`s need."""
     if log.session.query(
         "SELECT 1 FROM multiverse_documents WHERE thread = ? AND kind = ?"
@@ -60,7 +58,7 @@ def keep_latest(log: Log, serde: SerializerProtocol) -> None:
     _remove(log, rows, checkpoints, keep, [row for row in rows if row.kind == JOURNAL], serde)
 
 
-def delete_runs(log: Log, runs: Collection[bytes], serde: SerializerProtocol) -> None:
+def delete_runs(log: ThreadLog, runs: Collection[bytes], serde: SerializerProtocol) -> None:
     rows, checkpoints = _read(log)
     keep = {place for place, stored in checkpoints.items() if stored.fields.run not in runs}
     if needed := _delta_ancestors(log, checkpoints, keep, serde) - keep:
@@ -75,14 +73,14 @@ def delete_runs(log: Log, runs: Collection[bytes], serde: SerializerProtocol) ->
         log.session.run("DELETE FROM multiverse_runs WHERE thread = ? AND run = ?", (log.id, run))
 
 
-def _read(log: Log) -> tuple[list[Row], dict[Place, Stored]]:
+def _read(log: ThreadLog) -> tuple[list[Row], dict[Place, StoredCheckpoint]]:
     rows = log.rows("ORDER BY space, item, seq")
     checkpoints = gather(log, [row for row in rows if row.kind in (CHECKPOINT, WRITES)])
     return rows, {(stored.space, stored.item): stored for stored in checkpoints}
 
 
 def _delta_ancestors(
-    log: Log, checkpoints: dict[Place, Stored], kept: Iterable[Place], serde: SerializerProtocol
+    log: ThreadLog, checkpoints: dict[Place, StoredCheckpoint], kept: Iterable[Place], serde: SerializerProtocol
 ) -> set[Place]:
     links = log.load(stored.fields.metadata for stored in checkpoints.values())
     deltas: dict[bytes, set[str]] = {}
@@ -105,9 +103,9 @@ def _delta_ancestors(
 
 
 def _remove(
-    log: Log,
+    log: ThreadLog,
     rows: list[Row],
-    checkpoints: dict[Place, Stored],
+    checkpoints: dict[Place, StoredCheckpoint],
     keep: set[Place],
     entries: list[Row],
     serde: SerializerProtocol,

@@ -15,18 +15,18 @@ from langgraph.checkpoint.serde.base import CipherProtocol
 from langgraph_multiverse import os_fork
 from langgraph_multiverse.compat.checkpoints import is_graph_run
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.cache import Cache
-from langgraph_multiverse.store.codec.freezing import Seen
+from langgraph_multiverse.store.codec.freezing import FreezerCaches
 from langgraph_multiverse.store.codec.nodes import Node
 from langgraph_multiverse.store.codec.untrusted import Schemas
 from langgraph_multiverse.store.db.database import Database, T, is_postgres
 from langgraph_multiverse.store.db.group_commit import Backlog, CommitQueue
 from langgraph_multiverse.store.db.schema import open_schema
 from langgraph_multiverse.store.db.sqlite import Mode, Sqlite
-from langgraph_multiverse.store.index import Addition
-from langgraph_multiverse.store.journal import Buffer
-from langgraph_multiverse.store.log import LogEntry
+from langgraph_multiverse.store.tables.blobs import Blobs
+from langgraph_multiverse.store.tables.index import Addition
+from langgraph_multiverse.store.tables.journal import Buffer
+from langgraph_multiverse.store.tables.log import ThreadRow
 
 if TYPE_CHECKING:
     from psycopg_pool import AsyncConnectionPool, ConnectionPool
@@ -54,7 +54,7 @@ class Watcher(Protocol):
     def saved(self, checkpoint_id: str, /) -> None: ...
 
 
-class Shared:
+class SharedState:
     """The database, caches and buffers that a saver and its clones have in common."""
 
     def __init__(
@@ -73,9 +73,9 @@ class Shared:
             raise
         self.cipher = cipher
         self.schemas = Schemas()
-        self.seen = Seen(Cache(CACHE_BYTES), Cache(CACHE_BYTES))
+        self.seen = FreezerCaches(Cache(CACHE_BYTES), Cache(CACHE_BYTES))
         self.blobs = Blobs(self.sealer, self.seen.blobs)
-        self.entries: Cache[LogEntry | None] = Cache(2**20)  # Each thread's own row, as we last saw it.
+        self.thread_rows: Cache[ThreadRow | None] = Cache(2**20)  # Each thread's own row, as we last saw it.
         self.lock = threading.Lock()  # Guards the next four.
         self.buffers: dict[str, Buffer] = {}
         self.unindexed: dict[str, list[Addition]] = {}
@@ -136,7 +136,7 @@ class Shared:
             self.buffers.pop(name, None)
             self.unindexed.pop(name, None)
             self.restarted.discard(name)
-        self.entries.put(name, None, 0)
+        self.thread_rows.put(name, None, 0)
 
     def close(self) -> None:
         self.database.close()

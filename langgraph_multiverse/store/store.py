@@ -10,19 +10,20 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from langgraph_multiverse.errors import LimitError, NotFoundError, StorageError, UsageError
-from langgraph_multiverse.store import audit, checkpoints, documents, index, journal, removal
-from langgraph_multiverse.store.checkpoints import CheckpointHeader
+from langgraph_multiverse.store import removal
 from langgraph_multiverse.store.codec.freezing import Freezer
 from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import MAX_VALUE_BYTES, pack, record
 from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.codec.untrusted import UntrustedReader
-from langgraph_multiverse.store.committing import Opening, PendingWrite, Save, awrite, write
+from langgraph_multiverse.store.committing import LockedThread, PendingWrite, Save, awrite, write
 from langgraph_multiverse.store.db.database import Session, T, batches
 from langgraph_multiverse.store.db.leases import KEY_BYTES, Release
-from langgraph_multiverse.store.log import CHECKPOINT, Log, Tools, now
-from langgraph_multiverse.store.shared import Shared, Watcher
-from langgraph_multiverse.store.threads import Selection, ThreadInfo
+from langgraph_multiverse.store.shared import SharedState, Watcher
+from langgraph_multiverse.store.tables import audit, checkpoints, documents, index, journal
+from langgraph_multiverse.store.tables.checkpoints import CheckpointHeader
+from langgraph_multiverse.store.tables.log import CHECKPOINT, Codec, ThreadLog, now
+from langgraph_multiverse.store.tables.threads import Selection, ThreadInfo
 from langgraph_multiverse.store.verification import Verification, verify
 
 _GRAVE_LIFE = timedelta(days=7)
@@ -32,18 +33,18 @@ _EXPIRE_BATCH = 100
 class Store:
     """One database, as seen through one serializer."""
 
-    def __init__(self, shared: Shared, serde: SerializerProtocol) -> None:
+    def __init__(self, shared: SharedState, serde: SerializerProtocol) -> None:
         if isinstance(serde, EncryptedSerializer) != (shared.cipher is not None):
             raise UsageError("Encryption cannot be switched on an open saver. Pass serde= to MultiverseSaver.")
         self.shared = shared
         self.location = shared.database.location
         # Whole rows and blobs are encrypted, after the inner serializer's bytes have been deduplicated.
         self.serde = UntrustedReader(serde.serde if isinstance(serde, EncryptedSerializer) else serde, shared.schemas)
-        self.tools = Tools(shared.sealer, shared.blobs, Freezer(self.serde, shared.sealer, shared.seen))
+        self.codec = Codec(shared.sealer, shared.blobs, Freezer(self.serde, shared.sealer, shared.seen))
         self._database = shared.database
 
     def freeze(self, value: Any) -> Frozen:
-        return Frozen(self.tools.freezer.freeze(value), self.serde)
+        return Frozen(self.codec.freezer.freeze(value), self.serde)
 
     def extend(self, frozen: Frozen, items: Iterable[Any]) -> Frozen:
         """A frozen list with more items."""
@@ -52,7 +53,7 @@ class Store:
             return frozen
         if not (length := frozen.length()):
             return self.freeze(items)
-        return Frozen(self.tools.freezer.extend(frozen.node, length, items), self.serde)
+        return Frozen(self.codec.freezer.extend(frozen.node, length, items), self.serde)
 
     def append(self, thread_id: str, entry: Sequence[Any], *, run_id: object = None) -> None:
         """Buffer a journal entry: plain data, with `Frozen` values anywhere inside."""
@@ -108,12 +109,12 @@ class Store:
         return self._database.leases.is_held(self._lease_key(thread_id))
 
     def _lease_key(self, thread_id: str) -> int:
-        return int.from_bytes(self.tools.sealer.digest(pack_name(str(thread_id)), KEY_BYTES))
+        return int.from_bytes(self.codec.sealer.digest(pack_name(str(thread_id)), KEY_BYTES))
 
     def lineage(self, thread_id: str) -> list[CheckpointHeader]:
         """The thread's checkpoints in all namespaces, in the order they were written."""
 
-        def headers(log: Log) -> list[CheckpointHeader]:
+        def headers(log: ThreadLog) -> list[CheckpointHeader]:
             rows = log.rows(f"AND kind = {CHECKPOINT} ORDER BY space, item")
             found = sorted(checkpoints.gather(log, rows), key=lambda stored: stored.seq)
             links = log.load({stored.fields.metadata for stored in found})
@@ -133,20 +134,14 @@ class Store:
         self._database.write(mark, durable=False)
 
     def threads(
-        self,
-        *,
-        owner: str | None = None,
-        roots_only: bool = False,
-        search: str | None = None,
-        limit: int | None = 50,
-        offset: int = 0,
+        self, *, owner: str | None = None, roots_only: bool = False, limit: int | None = 50, offset: int = 0
     ) -> list[ThreadInfo]:
         """Threads, the most recently written first."""
-        selection = Selection(owner, roots_only, search)
+        selection = Selection(owner, roots_only)
         return self._database.read(lambda session: selection.page(session, limit, offset))
 
-    def count_threads(self, *, owner: str | None = None, roots_only: bool = False, search: str | None = None) -> int:
-        return self._database.read(Selection(owner, roots_only, search).count)
+    def count_threads(self, *, owner: str | None = None, roots_only: bool = False) -> int:
+        return self._database.read(Selection(owner, roots_only).count)
 
     def thread(self, thread_id: str) -> ThreadInfo | None:
         found = self._database.read(lambda session: Selection(thread_id=thread_id).page(session, 1, 0))
@@ -154,7 +149,7 @@ class Store:
 
     def last_seen(self, thread_id: str) -> tuple[bytes, int]:
         """The thread's key and the checksum of its rows, as this process last saw them."""
-        entry = self.shared.entries.get(thread_id)
+        entry = self.shared.thread_rows.get(thread_id)
         return (entry.mask, entry.journal_sum ^ entry.state_sum) if entry else (b"", 0)
 
     def add_to_index(self, thread_id: str, addition: index.Addition) -> None:
@@ -170,11 +165,11 @@ class Store:
             waiting, self.shared.unindexed = self.shared.unindexed, {}
         if waiting:
             with suppress(StorageError):
-                index.write(self._database, self.tools.sealer, waiting)
+                index.write(self._database, self.codec.sealer, waiting)
 
     def indexed(self, *, replays: bool) -> Iterator[index.Indexed]:
         self.write_index()
-        return index.scan(self._database, self.tools.sealer, replays=replays)
+        return index.scan(self._database, self.codec.sealer, replays=replays)
 
     def put_document(
         self, kind: str, id: str, thread_id: str, data: Any, *, create: bool = False, touch: bool = True
@@ -193,7 +188,7 @@ class Store:
         self._database.write(put)
 
     def document(self, kind: str, id: str) -> Any:
-        found = self._documents("kind = ? AND name = ?", pack_name(kind), documents.name_of(self.tools.sealer, id))
+        found = self._documents("kind = ? AND name = ?", pack_name(kind), documents.name_of(self.codec.sealer, id))
         return found[0] if found else None
 
     def documents(self, kind: str, thread_id: str | None = None) -> list[Any]:
@@ -204,15 +199,15 @@ class Store:
 
     def audit(self, action: str, thread_id: str | None, details: dict[str, Any]) -> None:
         entry = audit.entry(action, None if thread_id is None else str(thread_id), details)
-        self._database.write(partial(audit.add, sealer=self.tools.sealer, new=entry, tried=[]))
+        self._database.write(partial(audit.add, sealer=self.codec.sealer, new=entry, tried=[]))
 
     def audit_trail(self, thread_id: str | None = None) -> list[dict[str, Any]]:
         name = None if thread_id is None else str(thread_id)
-        return self._database.read(lambda session: audit.trail(session, self.tools.sealer, name))
+        return self._database.read(lambda session: audit.trail(session, self.codec.sealer, name))
 
     def verify(self) -> Verification:
         """Check every row, blob, document and audit entry on the disk."""
-        return verify(self._database, self.tools)
+        return verify(self._database, self.codec)
 
     def expire(self, older_than: timedelta, *, dry_run: bool = False) -> list[str]:
         """Delete the threads in which, with all that they own, nothing was written for this long."""
@@ -228,7 +223,7 @@ class Store:
                 families = (removal.family(session, root) for root in batch)
                 stale = [name for one in families if max(one.values(), default=0) < cutoff for name in one]
                 if not dry_run:
-                    removal.delete_threads(session, self.tools, stale)
+                    removal.delete_threads(session, self.codec, stale)
                 return stale
 
             expired += self._database.read(sweep) if dry_run else self._database.write(sweep, exclusive=True)
@@ -249,36 +244,36 @@ class Store:
     # The rest is for the saver.
 
     def run_key(self, run_id: object) -> bytes | None:
-        return None if run_id is None else self.tools.sealer.digest(pack(str(run_id)), 10)
+        return None if run_id is None else self.codec.sealer.digest(pack(str(run_id)), 10)
 
-    def read(self, thread_id: object, reader: Callable[[Log], T]) -> T | None:
+    def read(self, thread_id: object, reader: Callable[[ThreadLog], T]) -> T | None:
         def job(session: Session) -> T | None:
-            if (log := Log.find(session, self.tools, str(thread_id))) is None:
+            if (log := ThreadLog.find(session, self.codec, str(thread_id))) is None:
                 return None
-            if log.entry()[:2] > (self.shared.entries.get(log.name) or ())[:2]:  # Our snapshot may be behind.
-                self.shared.entries.put(log.name, log.entry(), 0)
+            if log.thread_row()[:2] > (self.shared.thread_rows.get(log.name) or ())[:2]:  # Our snapshot may be behind.
+                self.shared.thread_rows.put(log.name, log.thread_row(), 0)
             return reader(log)
 
         return self._database.read(job)
 
-    def open(self, session: Session, name: str, revive: bool) -> Log | None:
+    def open(self, session: Session, name: str, revive: bool) -> ThreadLog | None:
         """The thread, locked for writing and created if need be. None if it was deleted and stays so."""
-        return Opening(session, self.tools, name).create(revive=revive)
+        return LockedThread(session, self.codec, name).create(revive=revive)
 
     def write(self, save: Save[T]) -> T:
-        return write(self.shared, self.tools, save)
+        return write(self.shared, self.codec, save)
 
     async def awrite(self, save: Save[T]) -> T:
-        return await awrite(self.shared, self.tools, save)
+        return await awrite(self.shared, self.codec, save)
 
     def _flush(self, name: str) -> Save[None]:
         revive = name in self.shared.restarted
-        yield PendingWrite(name, lambda opening: bool(opening.create(revive=revive)), is_flush=True)
+        yield PendingWrite(name, lambda locked: bool(locked.create(revive=revive)), is_flush=True)
 
-    def _existing(self, session: Session, name: str) -> Log:
+    def _existing(self, session: Session, name: str) -> ThreadLog:
         if (log := self.open(session, name, revive=False)) is None:
             raise NotFoundError(f"Thread {name!r} was deleted, so nothing can be added to it.")
         return log
 
     def _documents(self, where: str, *parameters: Any) -> list[Any]:
-        return self._database.read(lambda s: documents.select(s, self.tools.sealer, where, parameters))
+        return self._database.read(lambda s: documents.select(s, self.codec.sealer, where, parameters))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import CheckpointTuple
 
 from langgraph_multiverse.errors import NotFoundError, UsageError
-from langgraph_multiverse.store import checkpoints, documents
 from langgraph_multiverse.store.codec.ids import pack_name
 from langgraph_multiverse.store.codec.nodes import (
     ADDRESS_BYTES,
@@ -22,9 +21,10 @@ from langgraph_multiverse.store.codec.nodes import (
 from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.db.schema import mark_format
-from langgraph_multiverse.store.inspection import Inspector
-from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
 from langgraph_multiverse.store.store import Store
+from langgraph_multiverse.store.tables import checkpoints, documents
+from langgraph_multiverse.store.tables.log import CHECKPOINT, JOURNAL, WRITES, ThreadLog
+from langgraph_multiverse.store.transfer_checks import Inspector
 
 _RUN_FIELD = {CHECKPOINT: 3, JOURNAL: 0}
 
@@ -66,7 +66,7 @@ def rows_of(store: Store, name: str) -> list[PortableRow]:
     return rows
 
 
-def _rows(log: Log) -> list[PortableRow]:
+def _rows(log: ThreadLog) -> list[PortableRow]:
     return [PortableRow(row.kind, row.space, row.item, node) for row, node in log.records(log.rows())]
 
 
@@ -101,7 +101,7 @@ def unpacked(
     spend: Callable[[int], None] | None = None,
 ) -> list[list[PortableRow]]:
     """What `packed` gave, checked and addressed for this store. Nothing is written."""
-    inspector = Inspector(store.tools.freezer, trusted=trusted, spend=spend or (lambda _: None))
+    inspector = Inspector(store.codec.freezer, trusted=trusted, spend=spend or (lambda _: None))
     for blob in blobs:
         inspector.blob(blob)
     return [[PortableRow(*row[:3], inspector.row(row[0], row[3])) for row in rows] for rows in threads]
@@ -120,7 +120,7 @@ def entries_of(store: Store, row: PortableRow) -> list[Any]:
 def read_checkpoints(store: Store, name: str) -> list[CheckpointTuple]:
     """A thread's checkpoints without their values and writes. Building those too would be quadratic."""
 
-    def read(log: Log) -> Iterator[CheckpointTuple]:
+    def read(log: ThreadLog) -> Iterator[CheckpointTuple]:
         rows = log.rows(f"AND kind IN ({CHECKPOINT}, {WRITES}) ORDER BY space, item, seq")
         for stored in checkpoints.gather(log, rows):
             fields = stored.fields._replace(values=[pack(None)] * len(stored.fields.values))
@@ -141,7 +141,7 @@ def readdressed(store: Store, threads: Sequence[Thread]) -> list[Thread]:
 
     for address, blob in _blobs_below(row.record for thread in threads for row in thread.rows).items():
         node = move(blob)
-        moved[address] = node.as_blob(store.tools.sealer.digest(node.data))
+        moved[address] = node.as_blob(store.codec.sealer.digest(node.data))
     return [t._replace(rows=[row._replace(record=move(row.record)) for row in t.rows]) for t in threads]
 
 
@@ -167,7 +167,7 @@ def add(store: Store, threads: Sequence[Thread]) -> None:
             log = store.open(session, thread.name, revive=True)
             assert log is not None
             where = (pack_name(thread.mark.kind), log.id)
-            is_marked = bool(documents.select(session, store.tools.sealer, "kind = ? AND thread = ?", where))
+            is_marked = bool(documents.select(session, store.codec.sealer, "kind = ? AND thread = ?", where))
             missing = _missing(store, log, thread, may_grow=is_marked)
             for row in missing:
                 log.add(*row)
@@ -185,7 +185,7 @@ def add(store: Store, threads: Sequence[Thread]) -> None:
     store.shared.database.write(job)
 
 
-def _missing(store: Store, log: Log, thread: Thread, *, may_grow: bool) -> list[PortableRow]:
+def _missing(store: Store, log: ThreadLog, thread: Thread, *, may_grow: bool) -> list[PortableRow]:
     """A thread that was itself loaded may grow by a later export. No other is ever added to."""
     present = _rows(log)
     same = all(_identity(ours) == _identity(theirs) for ours, theirs in zip(present, thread.rows, strict=False))

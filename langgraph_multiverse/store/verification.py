@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from langgraph_multiverse.errors import StorageError
-from langgraph_multiverse.store import audit, documents
 from langgraph_multiverse.store.codec.sealing import damaged
 from langgraph_multiverse.store.db.database import Database, Session
-from langgraph_multiverse.store.journal import checksum
-from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, Log, Tools
+from langgraph_multiverse.store.tables import audit, documents
+from langgraph_multiverse.store.tables.journal import checksum
+from langgraph_multiverse.store.tables.log import CHECKPOINT, JOURNAL, Codec, ThreadLog
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Verification:
         return not self.problems
 
 
-def verify(database: Database, tools: Tools) -> Verification:
+def verify(database: Database, codec: Codec) -> Verification:
     result = Verification()
 
     def attempt(check: Callable[[Session], None], thread: str | None = None) -> None:
@@ -58,17 +58,17 @@ def verify(database: Database, tools: Tools) -> Verification:
             raise damaged("A thread", "has rows, but is missing from the list of threads")
 
     def check_trail(session: Session) -> None:
-        result.audit_entries = len(audit.trail(session, tools.sealer, None))
+        result.audit_entries = len(audit.trail(session, codec.sealer, None))
 
     for check in (check_files, list_threads, check_trail):
         attempt(check)
     for name in names:
-        attempt(partial(_check_thread, tools, name, result), name)
+        attempt(partial(_check_thread, codec, name, result), name)
     return result
 
 
-def _check_thread(tools: Tools, name: str, result: Verification, session: Session) -> None:
-    if (log := Log.find(session, tools, name)) is None:
+def _check_thread(codec: Codec, name: str, result: Verification, session: Session) -> None:
+    if (log := ThreadLog.find(session, codec, name)) is None:
         return
     result.threads += 1
     rows = log.checked_rows()
@@ -81,4 +81,4 @@ def _check_thread(tools: Tools, name: str, result: Verification, session: Sessio
     if checksum(rows) != log.journal_sum ^ log.state_sum or head != log.head:
         raise damaged(f"Thread {name!r}", "has lost a checkpoint or a write")
     result.blobs += log.segments.verify()
-    result.documents += len(documents.select(session, tools.sealer, "thread = ?", (log.id,)))
+    result.documents += len(documents.select(session, codec.sealer, "thread = ?", (log.id,)))

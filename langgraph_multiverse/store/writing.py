@@ -6,18 +6,16 @@ thread, or on one that was itself late.
 
 from collections.abc import Callable
 
-from langgraph_multiverse.store.codec.ids import pack_name, sort_key
 from langgraph_multiverse.store.codec.nodes import Node
-from langgraph_multiverse.store.committing import Opening, PendingWrite, Save, logger
+from langgraph_multiverse.store.committing import LockedThread, PendingWrite, Save, logger
 from langgraph_multiverse.store.db.database import Session
-from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, WRITES, Log
 from langgraph_multiverse.store.store import Store
-
-Place = tuple[bytes, bytes]
+from langgraph_multiverse.store.tables.checkpoints import Place
+from langgraph_multiverse.store.tables.log import CHECKPOINT, JOURNAL, WRITES, ThreadLog
 
 
 def put_checkpoint(
-    store: Store, name: str, place: Place, record: Node, basis: Place | None, also: Callable[[Log], None]
+    store: Store, name: str, place: Place, record: Node, basis: Place | None, also: Callable[[ThreadLog], None]
 ) -> Save[bool]:
     """Store a checkpoint unless it is late, and say whether it was stored.
 
@@ -26,12 +24,12 @@ def put_checkpoint(
     """
     shared = store.shared
 
-    def change(opening: Opening) -> bool:
-        if opening.horizon is not None and basis is not None:
-            deleted = basis[1] <= opening.horizon or shared.dropped.get((name, basis))
-            if deleted and not (opening.log and opening.log.has(*basis)):
+    def change(locked: LockedThread) -> bool:
+        if locked.horizon is not None and basis is not None:
+            deleted = basis[1] <= locked.horizon or shared.dropped.get((name, basis))
+            if deleted and not (locked.log and locked.log.has(*basis)):
                 return False
-        log = opening.create(revive=True)
+        log = locked.create(revive=True)
         assert log is not None
         also(log)
         log.add(CHECKPOINT, *place, record)
@@ -52,15 +50,15 @@ def put_writes(store: Store, name: str, place: Place, record: Node) -> Save[None
     """Store a task's writes to a checkpoint, unless they are late."""
     shared = store.shared
 
-    def change(opening: Opening) -> bool:
-        log = opening.create(revive=False)
+    def change(locked: LockedThread) -> bool:
+        log = locked.create(revive=False)
         if log is None or (log.horizon is not None and not log.has(*place)):
             # Either late, or ahead of its checkpoint, which will then take it along.
             with shared.lock:
                 early = [*(shared.early_writes.get((name, place)) or ()), record]
                 shared.early_writes.put((name, place), early, len(record.data))
             # The checkpoint may have been committed between those two looks.
-            if (log := opening.look_again()) is None or not log.has(*place):
+            if (log := locked.look_again()) is None or not log.has(*place):
                 return False
         log.add(WRITES, *place, record)
         return True
@@ -72,7 +70,7 @@ def copy_thread(store: Store, source: str, target: str) -> None:
     """Add one thread's rows to another. Large blobs are shared."""
 
     def copy(session: Session) -> None:
-        if source == target or (old := Log.find(session, store.tools, source, lock=True)) is None:
+        if source == target or (old := ThreadLog.find(session, store.codec, source, lock=True)) is None:
             return
         new = store.open(session, target, revive=True)
         assert new is not None
@@ -88,8 +86,3 @@ def copy_thread(store: Store, source: str, target: str) -> None:
 
     store.flush(source)
     store.shared.database.write(copy)
-
-
-def place_of(ns: str, checkpoint_id: str) -> Place:
-    """A checkpoint's namespace and id, as its rows hold them."""
-    return pack_name(ns), sort_key(checkpoint_id)

@@ -10,7 +10,7 @@ from ormsgpack import Ext, Fragment
 from langgraph_multiverse import LimitError, MultiverseError, Reader
 from langgraph_multiverse.exports import file_format
 from langgraph_multiverse.store.codec import nodes
-from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL
+from langgraph_multiverse.store.tables.log import CHECKPOINT, JOURNAL
 from tests.exports.test_export_safety import Loose, exported, passing_on, pointer, sample
 from tests.support.savers import processes
 

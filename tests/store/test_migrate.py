@@ -16,7 +16,7 @@ from psycopg.rows import dict_row
 from langgraph_multiverse.errors import NotFoundError, StorageError, UsageError
 from langgraph_multiverse.migrate import migrate
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.store import checkpoints
+from langgraph_multiverse.store.tables import checkpoints
 from tests.support.savers import chat, encrypted, everything_in, noise, put, say, texts, thread, values_at
 
 

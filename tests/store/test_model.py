@@ -17,7 +17,7 @@ from langgraph_multiverse.compat.checkpoints import (
     TranscriptWrite,
 )
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.store import segments
+from langgraph_multiverse.store.tables import segments
 from tests.support.savers import noise, thread
 
 threads = st.sampled_from("ab")

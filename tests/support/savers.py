@@ -18,9 +18,9 @@ from langgraph.graph import START, StateGraph, add_messages
 from langgraph.graph.message import _messages_delta_reducer
 
 from langgraph_multiverse.saver import MultiverseSaver
-from langgraph_multiverse.store import blobs
 from langgraph_multiverse.store.codec import sealing
 from langgraph_multiverse.store.db.database import is_postgres
+from langgraph_multiverse.store.tables import blobs
 from tests.support.postgres import new_database
 from tests.support.versions import TranscriptChannel
 

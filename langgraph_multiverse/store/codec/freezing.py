@@ -39,7 +39,7 @@ _SCALARS = frozenset({type(None), bool, int, float})
 EMPTY_LIST = Node(pack([]), NO_LINKS)
 
 
-class Seen(NamedTuple):
+class FreezerCaches(NamedTuple):
     """What a freezer remembers. Nothing here depends on the serializer's allow-list."""
 
     blobs: Cache[Any]
@@ -57,7 +57,7 @@ def speaks_msgpack(serde: SerializerProtocol) -> bool:
 class Freezer:
     """Cuts values into content-addressed blobs."""
 
-    def __init__(self, serde: SerializerProtocol, sealer: Sealer, seen: Seen) -> None:
+    def __init__(self, serde: SerializerProtocol, sealer: Sealer, seen: FreezerCaches) -> None:
         self._serde = serde
         self._digest = sealer.digest
         self._blobs, self._values = seen

@@ -10,12 +10,12 @@ from langgraph_multiverse.store.codec.sealing import Sealer, damaged
 from langgraph_multiverse.store.db.database import Database, Session
 
 FORMAT_VERSION = 2
-"""Format 1 has the same tables, and journal entries with fewer fields."""
+"""Format 1 has journal entries with fewer fields, and one more column in `threads`, which is left empty."""
 
 _TABLES = """
 CREATE TABLE multiverse_meta (name TEXT PRIMARY KEY, value {bytes} NOT NULL) {clustered};
 CREATE TABLE multiverse_threads (
-    id {serial}, name {bytes} NOT NULL UNIQUE, folded {bytes}, owner {bytes},
+    id {serial}, name {bytes} NOT NULL UNIQUE, owner {bytes},
     created BIGINT NOT NULL, updated BIGINT NOT NULL, mask {bytes} NOT NULL, head {bytes}, horizon {bytes},
     counter {count}, state_sum {count}, journal_sum {count}, blob_count {count}, blob_sum {count});
 CREATE INDEX multiverse_threads_owner ON multiverse_threads (owner) WHERE owner IS NOT NULL;

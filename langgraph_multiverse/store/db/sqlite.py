@@ -42,7 +42,6 @@ class _SqliteSession(Session):
         "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
         "clustered": "WITHOUT ROWID",
         "locked": "",
-        "contains": "instr({}, ?) > 0",
     }
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -141,8 +140,8 @@ class Sqlite(Database):
             self._open_writer, self._readers, self._reading, self._is_usable = None, deque(), set(), False
 
     def _make_locks(self) -> None:
-        self._line: CommitQueue[tuple[Job[Any], bool], Any] = CommitQueue()
-        self._lock = self._line.lock
+        self._queue: CommitQueue[tuple[Job[Any], bool], Any] = CommitQueue()
+        self._lock = self._queue.lock
         self._admitting = threading.Lock()  # Held while a reader takes a connection.
 
     @property
@@ -209,7 +208,7 @@ class Sqlite(Database):
             self._reading.discard(session)
 
     def _write(self, job: Job[T], durable: bool, exclusive: bool) -> T:
-        result: T = self._line.join((job, durable), self._commit)
+        result: T = self._queue.join((job, durable), self._commit)
         return result
 
     def _commit(self, writes: list[tuple[Job[Any], bool]]) -> list[Any]:

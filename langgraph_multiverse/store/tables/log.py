@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
-from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.codec.freezing import Freezer
 from langgraph_multiverse.store.codec.ids import id_of, pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import (
@@ -23,7 +22,8 @@ from langgraph_multiverse.store.codec.nodes import (
 )
 from langgraph_multiverse.store.codec.sealing import Sealer, damaged
 from langgraph_multiverse.store.db.database import Session, marks
-from langgraph_multiverse.store.segments import NUMBER_BITS, Segments
+from langgraph_multiverse.store.tables.blobs import Blobs
+from langgraph_multiverse.store.tables.segments import NUMBER_BITS, Segments
 
 CHECKPOINT, WRITES, TRANSCRIPT, JOURNAL, INDEX = range(5)
 
@@ -33,7 +33,7 @@ INDEX_SPACE, JOURNAL_SPACE, TRANSCRIPT_SPACE = b"\xfd", b"\xfe", b"\xff"
 _ROW_BYTES = 400  # A larger record would spill out of its SQLite page, so it becomes a blob.
 
 
-class LogEntry(NamedTuple):
+class ThreadRow(NamedTuple):
     """The columns of a thread's own row that a transaction starts from."""
 
     id: int
@@ -47,11 +47,11 @@ class LogEntry(NamedTuple):
     horizon: bytes | None  # The latest checkpoint of a deleted thread of this name.
 
 
-_FIND = f"SELECT {', '.join(LogEntry._fields)} FROM multiverse_threads WHERE name = ?"
-_UNCHANGED = f"SELECT 1 FROM multiverse_threads WHERE ({', '.join(LogEntry._fields[:6])}) = ({marks(6)}) FOR UPDATE"
+_FIND = f"SELECT {', '.join(ThreadRow._fields)} FROM multiverse_threads WHERE name = ?"
+_UNCHANGED = f"SELECT 1 FROM multiverse_threads WHERE ({', '.join(ThreadRow._fields[:6])}) = ({marks(6)}) FOR UPDATE"
 
 
-class Tools(NamedTuple):
+class Codec(NamedTuple):
     """What reading and writing a thread's rows needs."""
 
     sealer: Sealer
@@ -67,7 +67,7 @@ class Row(NamedTuple):
     seq: int
     kind: int
     check: int
-    record: bytes  # Its pointers hold blob numbers, so only the `Log` that read it can follow them.
+    record: bytes  # Its pointers hold blob numbers, so only the `ThreadLog` that read it can follow them.
 
     @property
     def fields(self) -> Any:
@@ -78,14 +78,14 @@ def now() -> int:
     return time.time_ns() // 1000
 
 
-class Log:
+class ThreadLog:
     """The thread's own row keeps the XOR of its rows' checksums, so that a missing row is noticed."""
 
-    def __init__(self, session: Session, tools: Tools, name: str, entry: Sequence[Any]) -> None:
+    def __init__(self, session: Session, codec: Codec, name: str, entry: Sequence[Any]) -> None:
         if {*map(type, entry[:6])} != {int}:  # In SQLite one bit can change a column's type.
             raise damaged(f"The entry of thread {name!r}", "is malformed")
         self.session = session
-        self.tools = tools
+        self.codec = codec
         self.name = name
         (
             self.id,
@@ -97,49 +97,49 @@ class Log:
             self.mask,
             self.head,
             self.horizon,
-        ) = LogEntry._make(entry)
-        self.segments = Segments(session, tools.blobs, self.id, name, self.mask, count, total)
+        ) = ThreadRow._make(entry)
+        self.segments = Segments(session, codec.blobs, self.id, name, self.mask, count, total)
         self._empty = not self.segments.count
         self._rows: list[tuple[Any, ...]] = []
         self._below_large_rows: Links = {}
 
     @classmethod
     def find(
-        cls, session: Session, tools: Tools, name: str, *, lock: bool = False, expected: LogEntry | None = None
+        cls, session: Session, codec: Codec, name: str, *, lock: bool = False, expected: ThreadRow | None = None
     ) -> Self | None:
         if expected and session.assume(_UNCHANGED, expected[:6]):
-            return cls(session, tools, name, expected)
+            return cls(session, codec, name, expected)
         found = session.query(_FIND + session.dialect["locked"] if lock else _FIND, (pack_name(name),))
-        return cls(session, tools, name, found[0]) if found else None
+        return cls(session, codec, name, found[0]) if found else None
 
     @classmethod
-    def create(cls, session: Session, tools: Tools, name: str, horizon: bytes | None) -> Self:
-        packed, folded, started = pack_name(name), name.casefold().encode(errors="surrogatepass"), now()
+    def create(cls, session: Session, codec: Codec, name: str, horizon: bytes | None) -> Self:
+        started = now()
         session.run(
-            "INSERT INTO multiverse_threads (name, folded, created, updated, mask, horizon)"
-            " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (name) DO NOTHING",
-            (packed, None if folded == packed else folded, started, started, os.urandom(16), horizon),
+            "INSERT INTO multiverse_threads (name, created, updated, mask, horizon)"
+            " VALUES (?, ?, ?, ?, ?) ON CONFLICT (name) DO NOTHING",
+            (pack_name(name), started, started, os.urandom(16), horizon),
         )
-        log = cls.find(session, tools, name, lock=True)
+        log = cls.find(session, codec, name, lock=True)
         assert log is not None
         return log
 
     @staticmethod
-    def grave(session: Session, tools: Tools, name: str) -> bytes | None:
+    def grave(session: Session, codec: Codec, name: str) -> bytes | None:
         """The horizon of a thread of this name that was deleted."""
         found = session.query(
-            "SELECT horizon FROM multiverse_graves WHERE name = ?", (tools.sealer.digest(pack_name(name)),)
+            "SELECT horizon FROM multiverse_graves WHERE name = ?", (codec.sealer.digest(pack_name(name)),)
         )
         return found[0][0] if found else None
 
-    def entry(self) -> LogEntry:
+    def thread_row(self) -> ThreadRow:
         sums = (self.state_sum, self.journal_sum, self.segments.count, self.segments.total)
-        return LogEntry(self.id, self._counter, *sums, self.mask, self.head, self.horizon)
+        return ThreadRow(self.id, self._counter, *sums, self.mask, self.head, self.horizon)
 
     def add(self, kind: int, space: bytes, item: bytes, record: Node) -> tuple[int, bytes]:
         """Add a row, to be written by `save`. Returns its number and its stored bytes."""
         # Journal entries repeat their neighbours' words, so they go where those are compressed away.
-        record = self.tools.freezer.outline(record, 0 if kind == JOURNAL else _ROW_BYTES)
+        record = self.codec.freezer.outline(record, 0 if kind == JOURNAL else _ROW_BYTES)
         if kind == CHECKPOINT and not space and (self.head is None or item > self.head):
             self.head = item
         return self._add(kind, space, item, self.segments.store(record, self._look_up, self._index))
@@ -169,16 +169,16 @@ class Log:
         """Keep only these rows. Blobs are compressed against each other, so all are written anew."""
         records = self.records(kept)
         self.clear()
-        fresh = Log(
+        fresh = ThreadLog(
             self.session,
-            self.tools,
+            self.codec,
             self.name,
-            LogEntry(self.id, self._counter, 0, 0, 0, 0, self.mask, None, self.horizon),
+            ThreadRow(self.id, self._counter, 0, 0, 0, 0, self.mask, None, self.horizon),
         )
         for row, record in records:
             fresh.add(row.kind, row.space, row.item, record)
         fresh.save(touch=False)
-        self.tools.blobs.release(self.session, self.id, keep=fresh.segments.large)
+        self.codec.blobs.release(self.session, self.id, keep=fresh.segments.large)
 
     def latest(self, space: bytes) -> bytes | None:
         found = self.session.query(
@@ -230,7 +230,7 @@ class Log:
         return self._counter
 
     def _add(self, kind: int, space: bytes, item: bytes, pieces: list[Any]) -> tuple[int, bytes]:
-        sealer, seq = self.tools.sealer, self._next()
+        sealer, seq = self.codec.sealer, self._next()
         stored, check = sealer.sign((self.name, space, item, seq, kind), sealer.encrypt(pack(pieces)), self.mask)
         if kind == JOURNAL:
             self.journal_sum ^= check
@@ -247,9 +247,9 @@ class Log:
         return rows[0].fields if rows else None
 
     def _open(self, space: bytes, item: bytes, seq: int, kind: int, stored: bytes) -> Row:
-        if (signed := self.tools.sealer.check((self.name, space, item, seq, kind), stored, self.mask)) is None:
+        if (signed := self.codec.sealer.check((self.name, space, item, seq, kind), stored, self.mask)) is None:
             raise damaged(f"{_describe(space, item, seq, kind)} of thread {self.name!r}")
-        pieces = unpack(self.tools.sealer.unseal(signed[0], "A row", bytes))
+        pieces = unpack(self.codec.sealer.unseal(signed[0], "A row", bytes))
         return Row(space, item, seq, kind, signed[1], join(pieces, lambda number: number.to_bytes(ADDRESS_BYTES)))
 
 

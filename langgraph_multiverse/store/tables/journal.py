@@ -13,7 +13,7 @@ from langgraph_multiverse.store.codec.nodes import Node, links_of, pack, unpack
 from langgraph_multiverse.store.codec.sealing import damaged
 from langgraph_multiverse.store.codec.thawing import Frozen
 from langgraph_multiverse.store.db.database import batches
-from langgraph_multiverse.store.log import JOURNAL, JOURNAL_SPACE, Log, Row, portable
+from langgraph_multiverse.store.tables.log import JOURNAL, JOURNAL_SPACE, Row, ThreadLog, portable
 
 _ROW_ENTRIES = 256  # Bounds a row, which is read whole, and still spreads its overhead thin.
 
@@ -37,7 +37,7 @@ class Batch:
         self.buffer = buffer
         self._entries = buffer.entries[:]
 
-    def add_to(self, log: Log) -> None:
+    def add_to(self, log: ThreadLog) -> None:
         # A connection can drop after the commit and before its answer. No later attempt may add those entries again.
         sql = "SELECT 1 FROM multiverse_rows WHERE thread = ? AND space = ? AND item = ? AND seq = ? AND data = ?"
         tried = self.buffer.tried
@@ -61,7 +61,7 @@ def checksum(rows: Iterable[Row]) -> int:
     return reduce(xor, (row.check for row in rows), 0)
 
 
-def read(log: Log, serde: SerializerProtocol) -> list[Any]:
+def read(log: ThreadLog, serde: SerializerProtocol) -> list[Any]:
     rows = log.rows_of(JOURNAL_SPACE, b"")
     if checksum(rows) != log.journal_sum:
         raise damaged(f"The journal of thread {log.name!r}", "has lost a row")

@@ -1,7 +1,7 @@
 """Listing threads."""
 
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from langgraph_multiverse.store.codec.ids import moment, pack_name, unpack_name
 from langgraph_multiverse.store.db.database import Session
@@ -21,11 +21,10 @@ class Selection(NamedTuple):
 
     owner: str | None = None
     roots_only: bool = False
-    search: str | None = None
     thread_id: str | None = None
 
     def page(self, session: Session, limit: int | None, offset: int) -> list[ThreadInfo]:
-        where, parameters = self._where(session)
+        where, parameters = self._where()
         rows = session.query(
             f"SELECT name, owner, created, updated FROM multiverse_threads WHERE {where}"
             " ORDER BY updated DESC, id DESC LIMIT ? OFFSET ?",
@@ -37,16 +36,13 @@ class Selection(NamedTuple):
         ]
 
     def count(self, session: Session) -> int:
-        where, parameters = self._where(session)
+        where, parameters = self._where()
         return int(session.query(f"SELECT count(*) FROM multiverse_threads WHERE {where}", parameters)[0][0])
 
-    def _where(self, session: Session) -> tuple[str, list[Any]]:
+    def _where(self) -> tuple[str, list[bytes]]:
         tests = {}
         if self.thread_id is not None:
             tests["name = ?"] = pack_name(self.thread_id)
         if self.owner is not None:
             tests["owner = ?"] = pack_name(self.owner)
-        if self.search:
-            contains = session.dialect["contains"].format("coalesce(folded, name)")
-            tests[contains] = self.search.casefold().encode(errors="surrogatepass")
         return " AND ".join(["owner IS NULL" if self.roots_only else "TRUE", *tests]), list(tests.values())

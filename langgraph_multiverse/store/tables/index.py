@@ -11,8 +11,8 @@ from langgraph_multiverse.store.codec.ids import pack_name, unpack_name
 from langgraph_multiverse.store.codec.nodes import pack, unpack
 from langgraph_multiverse.store.codec.sealing import Sealer
 from langgraph_multiverse.store.db.database import Database, Session, batches, marks
-from langgraph_multiverse.store.documents import put_in
-from langgraph_multiverse.store.threads import Selection, ThreadInfo
+from langgraph_multiverse.store.tables.documents import put_in
+from langgraph_multiverse.store.tables.threads import Selection, ThreadInfo
 
 KIND = "index"
 BATCH = 16

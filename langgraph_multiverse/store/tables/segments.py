@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from langgraph_multiverse.store.blobs import Blobs
 from langgraph_multiverse.store.codec.compression import STREAM_BYTES, Stream
 from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node, join, pack, split, unpack
 from langgraph_multiverse.store.codec.sealing import damaged
 from langgraph_multiverse.store.db.database import Session
+from langgraph_multiverse.store.tables.blobs import Blobs
 
 SEGMENT_BLOBS = 256
 SEGMENT_BYTES = 32 * 2**10
@@ -25,7 +25,7 @@ Entry = bytes | list[Any]  # A large blob's address, or a small blob's pieces.
 _serials = itertools.count(1)
 
 
-class _RecentBlobs:
+class _KnownBlobs:
     """What this process knows of a thread's numbers. Those facts are in the cache, under its keys.
 
     A thread's blobs are identified by the XOR of their rows' checksums. After a rollback, or a write by
@@ -57,7 +57,7 @@ class Segments:
         self._thread = thread
         self._label = label
         self._key = key
-        self._claimed: _RecentBlobs | None = None
+        self._claimed: _KnownBlobs | None = None
         self._read: dict[int, Entry] = {}
         self._numbers: dict[bytes, int] = {}
         self._stream: Stream | None = None
@@ -159,22 +159,22 @@ class Segments:
             raise damaged(f"Thread {self._label!r}", "has lost a blob")
         return small
 
-    def _new_memory(self) -> _RecentBlobs:
-        self._blobs.cache.put(self._thread, memory := _RecentBlobs(self.total), SEGMENT_BYTES)
+    def _new_memory(self) -> _KnownBlobs:
+        self._blobs.cache.put(self._thread, memory := _KnownBlobs(self.total), SEGMENT_BYTES)
         return memory
 
-    def _claim(self) -> _RecentBlobs:
-        memory: _RecentBlobs | None = self._blobs.cache.get(self._thread)
+    def _claim(self) -> _KnownBlobs:
+        memory: _KnownBlobs | None = self._blobs.cache.get(self._thread)
         while memory is None or not memory.tip.pop(self.total, False):
             memory = self._new_memory()
         self._claimed = memory
         return memory
 
-    def _learn(self, memory: _RecentBlobs, number: int, blob: Node) -> None:
+    def _learn(self, memory: _KnownBlobs, number: int, blob: Node) -> None:
         self._blobs.cache.put(memory.base + number, blob, len(blob.data))
         self._blobs.cache.put(memory.prefix + blob.address, number, 0)
 
-    def _append(self, memory: _RecentBlobs, blob: Node) -> int:
+    def _append(self, memory: _KnownBlobs, blob: Node) -> int:
         stream = self._stream or self._open_stream(memory)
         if blob.large:
             self.large[blob.address] = blob
@@ -188,7 +188,7 @@ class Segments:
             stream.restart()
         return number
 
-    def _open_stream(self, memory: _RecentBlobs) -> Stream:
+    def _open_stream(self, memory: _KnownBlobs) -> Stream:
         stream = self._blobs.streams.get(memory)
         if stream is None or stream.text is not memory.text:
             unfinished = self.count % SEGMENT_BLOBS

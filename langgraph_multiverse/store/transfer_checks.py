@@ -20,7 +20,7 @@ from langgraph_multiverse.store.codec.inert import InertSerializer
 from langgraph_multiverse.store.codec.nodes import NO_LINKS, Node, links_of, pack, tagged, unpack
 from langgraph_multiverse.store.codec.thawing import thaw
 from langgraph_multiverse.store.codec.untrusted import GUARDED, Schemas, UntrustedReader
-from langgraph_multiverse.store.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES
+from langgraph_multiverse.store.tables.log import CHECKPOINT, JOURNAL, TRANSCRIPT, WRITES
 from langgraph_multiverse.values.hashing import canonical, plain
 
 MAX_EXPANDED_BYTES = 512 * 2**20

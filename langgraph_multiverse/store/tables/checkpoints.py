@@ -19,6 +19,7 @@ from langgraph_multiverse.store.codec.freezing import Freezer
 from langgraph_multiverse.store.codec.ids import (
     id_of,
     pack_id,
+    pack_name,
     pack_time,
     sort_key,
     unpack_id,
@@ -28,7 +29,7 @@ from langgraph_multiverse.store.codec.ids import (
 from langgraph_multiverse.store.codec.nodes import POINTER, Links, Node, record, unpack
 from langgraph_multiverse.store.codec.sealing import damaged
 from langgraph_multiverse.store.codec.thawing import thaw
-from langgraph_multiverse.store.log import CHECKPOINT, Log, Row
+from langgraph_multiverse.store.tables.log import CHECKPOINT, Row, ThreadLog
 
 _SECRET = re.compile(
     r"((api|access|private|secret|license)[-_]?key|secret|password|passwd|token|authorization|credentials?"
@@ -36,7 +37,10 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 _names_a_secret = lru_cache(256)(_SECRET.search)
-_PAGE_ROWS = 256
+_PAGE_ROWS = 256  # Enough ancestors for most `DeltaChannel`s, in one query.
+
+Place = tuple[bytes, bytes]
+"""A checkpoint's namespace and id, as its rows hold them."""
 
 
 class CheckpointHeader(NamedTuple):
@@ -50,7 +54,7 @@ class CheckpointHeader(NamedTuple):
     ts: str
 
 
-class Fields(NamedTuple):
+class CheckpointFields(NamedTuple):
     """A checkpoint's row. What seldom changes (`shape`, `metadata`) is shared between rows as a blob."""
 
     parent: Any
@@ -71,13 +75,13 @@ class Write(NamedTuple):
     value: bytes
 
 
-class Stored(NamedTuple):
+class StoredCheckpoint(NamedTuple):
     """A checkpoint and its writes as they were read, with the values still encoded."""
 
     space: bytes
     item: bytes
     seq: int
-    fields: Fields
+    fields: CheckpointFields
     writes: list[Write]
 
     @property
@@ -92,6 +96,10 @@ class Stored(NamedTuple):
     def encoded(self) -> list[bytes]:
         fields = self.fields
         return [fields.shape, fields.metadata, *fields.values, *[write.value for write in self.writes]]
+
+
+def place_of(ns: str, checkpoint_id: str) -> Place:
+    return pack_name(ns), sort_key(checkpoint_id)
 
 
 def without_secrets(metadata: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,7 +162,7 @@ def encode_writes(freezer: Freezer, writes: Iterable[tuple[str, Any]], task_id: 
     )
 
 
-def gather(log: Log, rows: list[Row]) -> Iterator[Stored]:
+def gather(log: ThreadLog, rows: list[Row]) -> Iterator[StoredCheckpoint]:
     """Checkpoints from rows in which those of one checkpoint stand together."""
     parsed = [(row, row.fields) for row in rows]
     shapes = log.load({fields[-1] for row, fields in parsed if row.kind != CHECKPOINT})
@@ -162,7 +170,7 @@ def gather(log: Log, rows: list[Row]) -> Iterator[Stored]:
         checkpoint, writes = None, {}
         for row, fields in sorted(group):
             if row.kind == CHECKPOINT:
-                checkpoint = (row.seq, Fields(*fields))
+                checkpoint = (row.seq, CheckpointFields(*fields))
                 continue
             task, values, shape = fields
             path, channels = unpack(shapes[shape.removeprefix(POINTER)].data)
@@ -174,10 +182,10 @@ def gather(log: Log, rows: list[Row]) -> Iterator[Stored]:
                     writes[key] = ((path, *key), Write(task_id, channel, value))
         if checkpoint is not None:
             ordered = [write for _, write in sorted(writes.values())]
-            yield Stored(space, item, *checkpoint, ordered)
+            yield StoredCheckpoint(space, item, *checkpoint, ordered)
 
 
-def find(log: Log, space: bytes, checkpoint_id: str | None) -> Stored | None:
+def find(log: ThreadLog, space: bytes, checkpoint_id: str | None) -> StoredCheckpoint | None:
     """The checkpoint with this id, or else the latest."""
     item = sort_key(checkpoint_id) if checkpoint_id else log.latest(space) if space else log.head
     if item is None:
@@ -188,9 +196,9 @@ def find(log: Log, space: bytes, checkpoint_id: str | None) -> Stored | None:
     return stored
 
 
-def ancestors(log: Log, start: Stored) -> Iterator[Stored]:
+def ancestors(log: ThreadLog, start: StoredCheckpoint) -> Iterator[StoredCheckpoint]:
     """Its parent, that one's parent, and so on. They are read a page at a time."""
-    page: dict[bytes, Stored] = {}
+    page: dict[bytes, StoredCheckpoint] = {}
     visited = {start.item}
     item = start.parent
     while item is not None and item not in visited:
@@ -207,19 +215,19 @@ def ancestors(log: Log, start: Stored) -> Iterator[Stored]:
         item = page[item].parent
 
 
-def shape_of(log: Log, stored: Stored, serde: SerializerProtocol) -> dict[str, Any]:
+def shape_of(log: ThreadLog, stored: StoredCheckpoint, serde: SerializerProtocol) -> dict[str, Any]:
     shape: dict[str, Any] = thaw(stored.fields.shape, log.load([stored.fields.shape]), serde)
     return shape
 
 
-def metadata_of(stored: Stored, links: Links, serde: SerializerProtocol) -> Any:
+def metadata_of(stored: StoredCheckpoint, links: Links, serde: SerializerProtocol) -> Any:
     metadata = thaw(stored.fields.metadata, links, serde)
     if stored.fields.step is not None:
         metadata["step"] = stored.fields.step
     return metadata
 
 
-def header_of(stored: Stored, links: Links, serde: SerializerProtocol) -> CheckpointHeader:
+def header_of(stored: StoredCheckpoint, links: Links, serde: SerializerProtocol) -> CheckpointHeader:
     metadata = metadata_of(stored, links, serde)
     place = (unpack_name(stored.space), id_of(stored.item), stored.parent_id)
     return CheckpointHeader(
@@ -231,7 +239,7 @@ def config_of(thread_id: Any, ns: str, checkpoint_id: str) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
 
 
-def tuple_of(thread_id: Any, stored: Stored, links: Links, serde: SerializerProtocol) -> CheckpointTuple:
+def tuple_of(thread_id: Any, stored: StoredCheckpoint, links: Links, serde: SerializerProtocol) -> CheckpointTuple:
     fields, ns, checkpoint_id = stored.fields, unpack_name(stored.space), id_of(stored.item)
     checkpoint = thaw(fields.shape, links, serde)
     versions = iter(_from_first(fields.versions))
@@ -258,7 +266,7 @@ def tuple_of(thread_id: Any, stored: Stored, links: Links, serde: SerializerProt
 
 
 def delta_history(
-    log: Log, target: Stored, channels: Sequence[str], serde: SerializerProtocol
+    log: ThreadLog, target: StoredCheckpoint, channels: Sequence[str], serde: SerializerProtocol
 ) -> dict[str, DeltaChannelHistory]:
     """For each channel, its value in the nearest ancestor that has one, and the writes since."""
     seeds: dict[str, bytes] = {}

@@ -7,7 +7,7 @@ from langgraph_multiverse.store.codec.ids import pack_name
 from langgraph_multiverse.store.codec.nodes import unpack
 from langgraph_multiverse.store.codec.sealing import Sealer, damaged
 from langgraph_multiverse.store.db.database import Session
-from langgraph_multiverse.store.log import Log
+from langgraph_multiverse.store.tables.log import ThreadLog
 
 
 def name_of(sealer: Sealer, document_id: str) -> bytes:
@@ -15,8 +15,8 @@ def name_of(sealer: Sealer, document_id: str) -> bytes:
     return sealer.digest(document_id.encode(errors="surrogatepass"), 16)
 
 
-def put(log: Log, kind: str, document_id: str, data: bytes) -> None:
-    put_in(log.session, log.tools.sealer, (log.id, log.mask), kind, document_id, data)
+def put(log: ThreadLog, kind: str, document_id: str, data: bytes) -> None:
+    put_in(log.session, log.codec.sealer, (log.id, log.mask), kind, document_id, data)
 
 
 def put_in(

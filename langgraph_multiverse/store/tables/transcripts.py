@@ -13,15 +13,15 @@ from langgraph_multiverse.compat.checkpoints import (
     TranscriptWrite,
 )
 from langgraph_multiverse.errors import UsageError
-from langgraph_multiverse.store.checkpoints import Stored, find, shape_of
 from langgraph_multiverse.store.codec.freezing import Freezer
 from langgraph_multiverse.store.codec.ids import pack_id, sort_key, unpack_id
 from langgraph_multiverse.store.codec.nodes import record
 from langgraph_multiverse.store.codec.thawing import thaw
-from langgraph_multiverse.store.log import TRANSCRIPT, TRANSCRIPT_SPACE, Log, Row
+from langgraph_multiverse.store.tables.checkpoints import StoredCheckpoint, find, shape_of
+from langgraph_multiverse.store.tables.log import TRANSCRIPT, TRANSCRIPT_SPACE, Row, ThreadLog
 
 
-class Part(NamedTuple):
+class TranscriptPart(NamedTuple):
     """One row: the entries that one checkpoint added. Each row repeats where its transcript forked."""
 
     parent: Any
@@ -54,7 +54,7 @@ def frozen_writes(freezer: Freezer, values: Mapping[str, Any]) -> dict[str, Tran
 
 
 def add(
-    log: Log,
+    log: ThreadLog,
     space: bytes,
     checkpoint_id: str,
     parent_id: str | None,
@@ -85,7 +85,7 @@ def add(
             log.add(TRANSCRIPT, TRANSCRIPT_SPACE + space, sort_key(write.transcript_id), row)
 
 
-def read(log: Log | None, space: bytes, ref: TranscriptRef, serde: SerializerProtocol) -> Transcript:
+def read(log: ThreadLog | None, space: bytes, ref: TranscriptRef, serde: SerializerProtocol) -> Transcript:
     found: list[tuple[Any, ...]] = []
     later = False
     transcript_id: str | None = ref.transcript_id
@@ -102,7 +102,7 @@ def read(log: Log | None, space: bytes, ref: TranscriptRef, serde: SerializerPro
 
 
 def pointers(
-    log: Log, stored: Stored, serde: SerializerProtocol, channels: Collection[str] | None = None
+    log: ThreadLog, stored: StoredCheckpoint, serde: SerializerProtocol, channels: Collection[str] | None = None
 ) -> dict[str, TranscriptRef]:
     values = {
         name: value
@@ -114,7 +114,7 @@ def pointers(
     return {name: value for name, value in thawed.items() if isinstance(value, TranscriptRef)}
 
 
-def unneeded(log: Log, rows: list[Row], kept: Iterable[Stored], serde: SerializerProtocol) -> list[Row]:
+def unneeded(log: ThreadLog, rows: list[Row], kept: Iterable[StoredCheckpoint], serde: SerializerProtocol) -> list[Row]:
     """Those transcript rows that none of the kept checkpoints can read."""
     if not rows:
         return []
@@ -125,17 +125,19 @@ def unneeded(log: Log, rows: list[Row], kept: Iterable[Stored], serde: Serialize
             key = (TRANSCRIPT_SPACE + stored.space, sort_key(transcript_id))
             while key in first and heads.get(key, -1) < head:
                 heads[key] = head
-                origin, fork_seq = Part(*first[key].fields).fork
+                origin, fork_seq = TranscriptPart(*first[key].fields).fork
                 if origin is not None:
                     key, head = (key[0], sort_key(origin)), min(head, fork_seq or 0)
     return [
         row
         for row in rows
-        if row[:2] not in heads or (row is not first[row[:2]] and Part(*row.fields).base >= heads[row[:2]])
+        if row[:2] not in heads or (row is not first[row[:2]] and TranscriptPart(*row.fields).base >= heads[row[:2]])
     ]
 
 
-def _check_write(log: Log, space: bytes, write: TranscriptWrite, last: Part | None, heads: dict[str, int]) -> None:
+def _check_write(
+    log: ThreadLog, space: bytes, write: TranscriptWrite, last: TranscriptPart | None, heads: dict[str, int]
+) -> None:
     origin, fork_seq = write.parent_transcript_id, write.fork_seq
     _require((origin is None) == (fork_seq is None), write, "parent_transcript_id and fork_seq go together")
     if last:
@@ -157,7 +159,7 @@ def _check_write(log: Log, space: bytes, write: TranscriptWrite, last: Part | No
 
 
 def _check_repeat(
-    log: Log, space: bytes, stored: Mapping[str, TranscriptRef], writes: Mapping[str, TranscriptWrite]
+    log: ThreadLog, space: bytes, stored: Mapping[str, TranscriptRef], writes: Mapping[str, TranscriptWrite]
 ) -> None:
     for channel, write in writes.items():
         same = stored.get(channel) == (write.transcript_id, write.head)
@@ -174,12 +176,12 @@ def _check_repeat(
                 )
 
 
-def _parts(log: Log, space: bytes, transcript_id: str, order: str = "seq") -> list[Part]:
+def _parts(log: ThreadLog, space: bytes, transcript_id: str, order: str = "seq") -> list[TranscriptPart]:
     place = (TRANSCRIPT_SPACE + space, sort_key(transcript_id))
-    return [Part(*row.fields) for row in log.rows(f"AND space = ? AND item = ? ORDER BY {order}", place)]
+    return [TranscriptPart(*row.fields) for row in log.rows(f"AND space = ? AND item = ? ORDER BY {order}", place)]
 
 
-def _last(log: Log, space: bytes, transcript_id: str) -> Part | None:
+def _last(log: ThreadLog, space: bytes, transcript_id: str) -> TranscriptPart | None:
     return next(iter(_parts(log, space, transcript_id, "seq DESC LIMIT 1")), None)
 
 
