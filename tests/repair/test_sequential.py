@@ -58,7 +58,7 @@ def result_for_less(rate, control, rng, earlier_controls=0):
 @pytest.mark.parametrize("rate", [0.2, 0.5])
 def test_a_candidate_that_only_equals_the_control_is_called_improved_at_most_once_in_a_hundred(rate):
     rng = random.Random(0)
-    assert [result_for_less(rate, rate, rng, 10) for _ in range(600)].count("improved") <= 6
+    assert [result_for_less(rate, rate, rng, 10) for _ in range(1500)].count("improved") <= 15
 
 
 def test_a_rise_from_none_to_seven_in_twelve_is_nearly_always_called_improved():
