@@ -11,6 +11,7 @@ from langgraph_multiverse import UsageError
 
 try:
     import distributed
+    from distributed.deploy.cluster import Cluster
 except ImportError as error:
     raise ImportError('DaskExecutor needs Dask: pip install "langgraph-multiverse[dask]"') from error
 
@@ -18,23 +19,31 @@ T = TypeVar("T")
 
 
 class DaskExecutor(Executor):
-    """Runs each job at most once. Dask by itself would rerun a dead worker's jobs, and spend unbudgeted calls.
+    """An executor that sends an analysis's rollouts to a Dask cluster.
 
-    `cluster` is a `Client`, a cluster or a scheduler's address. `graph` is the `module:attribute` under which
-    the workers import the graph; by default, the one that holds it in this process.
+    Runs each job at most once. Dask by itself would rerun a dead worker's jobs, and spend unbudgeted calls.
+
+    `cluster` is a `Client`, a cluster or a scheduler's address. `graph` is the `module:attribute` under which the
+    workers import the graph; by default, the one that holds it in this process.
     """
 
-    def __init__(self, cluster: Any, graph: str | None = None, **task_options: Any) -> None:
+    def __init__(
+        self,
+        cluster: distributed.Client | Cluster | str,
+        graph: str | None = None,
+        **task_options: Any,
+    ) -> None:
         if graph is not None and not (isinstance(graph, str) and all(graph.partition(":"))):
             raise UsageError(f'graph is an import path such as "app.agent:graph", not {graph!r:.80}.')
         self.graph = graph
         dask: Any = distributed
         self._owns_client = not isinstance(cluster, dask.Client)
-        self.client = dask.Client(cluster, set_as_default=False) if self._owns_client else cluster
+        self.client: Any = dask.Client(cluster, set_as_default=False) if self._owns_client else cluster
         self._task_options = task_options
         self._jobs: dict[str, Future[Any]] = {}
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Send one job. Its future raises `BrokenExecutor` if its worker dies."""
         self._forget_finished()
         name = f"multiverse-{uuid.uuid4().hex}"
         job = partial(_rollout, name, partial(fn, *args, **kwargs))
@@ -47,6 +56,7 @@ class DaskExecutor(Executor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Wait for the jobs or cancel them, and close the client if it was made here."""
         jobs = list(self._jobs.values())
         if wait and not cancel_futures:
             futures.wait([job for job in jobs if not job.done()])

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_event_listener
 from langgraph.graph import StateGraph
@@ -25,20 +25,24 @@ from langgraph_multiverse import (
     UsageError,
 )
 
+GraphSource: TypeAlias = (
+    "Pregel[Any, Any, Any, Any] | StateGraph[Any, Any, Any, Any] | Multiverse | Callable[[], object] | str"
+)
+
 
 class Regression(MultiverseError, AssertionError):
     """Today's code does not do what the export recorded, or the verifier rejects the result."""
 
 
 def check(
-    graph: Any,
+    graph: GraphSource,
     path: str | os.PathLike[str],
     *,
     branch: str | None = None,
     replay: str | None = None,
     fixed: bool = False,
     rebase: bool = False,
-    verifier: Callable[..., Any] | None = None,
+    verifier: Callable[..., object] | None = None,
     reference_outputs: Any = None,
     threshold: float = 0.5,
     policy: ReplayPolicy | Mapping[str, Any] | None = None,
@@ -101,9 +105,9 @@ def _stated(policy: ReplayPolicy) -> dict[str, Any]:
     return {name: getattr(policy, name) for name in policy.model_fields_set}
 
 
-def _in_memory(given: Any, context: Any) -> Multiverse:
+def _in_memory(given: GraphSource, context: Any) -> Multiverse:
     """The graph's own database is never opened, and a `Multiverse`'s policy, which may allow live calls, is left."""
-    found = pkgutil.resolve_name(given) if isinstance(given, str) else given
+    found: object = pkgutil.resolve_name(given) if isinstance(given, str) else given
     if callable(found) and not isinstance(found, Pregel):
         found = found()
     settings = {"context": context}

@@ -12,15 +12,20 @@ import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
 from langgraph_multiverse import MultiverseCallbackHandler, MultiverseSaver, RecordingStore, UsageError
 
 from .server_store import ServerStore
+
+_Graph: TypeAlias = "Pregel[Any, Any, Any, Any]"
+_GraphOrBuilder: TypeAlias = "_Graph | StateGraph[Any, Any, Any, Any]"
 
 DATABASE_SETTING = "MULTIVERSE_DB"
 DEFAULT_DATABASE = "runs.db"
@@ -35,7 +40,7 @@ _opening = threading.Lock()
 
 @asynccontextmanager
 async def checkpointer() -> AsyncIterator[MultiverseSaver]:
-    """The database that MULTIVERSE_DB names, encrypted if LANGGRAPH_AES_KEY is set."""
+    """The server's checkpointer. The database that MULTIVERSE_DB names, encrypted if LANGGRAPH_AES_KEY is set."""
     saver = await asyncio.to_thread(_open)
     try:
         yield saver
@@ -54,7 +59,10 @@ def _open() -> MultiverseSaver:
 
 
 class _Handler(MultiverseCallbackHandler):
-    """Attached when the app is imported, which is before the server opens the saver, and may be in no server."""
+    """The callback handler of a served graph.
+
+    Attached when the app is imported, which is before the server opens the saver, and may be in no server.
+    """
 
     def __init__(self) -> None:
         self.virtual_time = False
@@ -72,7 +80,7 @@ def _warn_of_missing_checkpointer() -> None:
     logger.warning('Nothing is recorded: add "checkpointer": {"path": "%s.checkpointer"} to langgraph.json.', __name__)
 
 
-def recorded(graph: Any) -> Any:
+def recorded(graph: _GraphOrBuilder) -> _Graph:
     """The graph for `langgraph.json`: its steps, calls and store operations are recorded under the server."""
     graph = _adapted(graph)
     if graph.checkpointer:
@@ -80,7 +88,7 @@ def recorded(graph: Any) -> Any:
     return graph.with_config(callbacks=[_Handler()])
 
 
-def local(graph: Any, saver: MultiverseSaver, store: BaseStore | str | None = None) -> Any:
+def local(graph: _GraphOrBuilder, saver: MultiverseSaver, store: BaseStore | str | None = None) -> _Graph:
     """A server's graph as `Multiverse` needs it, to replay the threads in `saver`.
 
     `store` answers the reads that are not on record: a store, or the URL of the running server.
@@ -91,8 +99,9 @@ def local(graph: Any, saver: MultiverseSaver, store: BaseStore | str | None = No
     return graph.copy({"checkpointer": saver, "store": store})
 
 
-def _adapted(graph: Any) -> Any:
-    graph = graph.compile() if hasattr(graph, "compile") else graph
+def _adapted(graph: _GraphOrBuilder) -> _Graph:
+    """A copy of the graph, compiled if need be, whose class also has the methods of `_Served`."""
+    graph = graph.compile() if isinstance(graph, StateGraph) else graph
     if not isinstance(graph, Pregel):
         raise UsageError(f"Expected a graph, and got {type(graph).__name__}. In a factory, wrap the graph it returns.")
     if isinstance(graph, _Served):
@@ -108,6 +117,8 @@ def _served(base: Any) -> Any:
 
 
 class _Served(Pregel[Any, Any, Any, Any]):
+    """Mixed into a served graph's class, to record its store and to give a replay the run's context."""
+
     def copy(self, update: dict[str, Any] | None = None) -> Any:
         """This is how the server hands a graph its checkpointer and its store."""
         update = dict(update or {})
@@ -120,16 +131,16 @@ class _Served(Pregel[Any, Any, Any, Any]):
                 update["store"] = RecordingStore(update["store"])
         return super().copy(update)
 
-    def stream(self, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
+    def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
         yield from super().stream(input, config, **self._with_context(config, options))
 
-    async def astream(self, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
         chunks: Any = super().astream(input, config, **self._with_context(config, options))
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
 
-    def _with_context(self, config: Any, options: dict[str, Any]) -> dict[str, Any]:
+    def _with_context(self, config: RunnableConfig | None, options: dict[str, Any]) -> dict[str, Any]:
         """The server mirrors a run's context in `configurable`, which is recorded. A replay gets it back."""
         given = (config or {}).get("configurable", {})
         if options.get("context") is not None or self.context_schema is None or "assistant_id" not in given:

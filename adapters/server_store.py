@@ -20,6 +20,7 @@ class ServerStore(BaseStore):
         self._store: Any = url and get_sync_client(url=url).store
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
+        """Answer reads from the server. A write raises `BlockedCallError`."""
         try:
             return [self._read(op) for op in ops]
         except httpx.HTTPError as error:
@@ -28,6 +29,7 @@ class ServerStore(BaseStore):
             ) from error
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        """The async form of `batch`."""
         return await asyncio.to_thread(self.batch, ops)
 
     def _read(self, op: Op) -> Result:

@@ -110,6 +110,7 @@ class WayOut(NamedTuple):
     facts: dict[str, str]
 
     def worded(self, audience: Audience) -> str:
+        """This way out as the audience would type or click it."""
         wording: str = getattr(WAYS_OUT[self.row], audience)
         return wording.format_map(self.facts)
 

@@ -55,7 +55,7 @@ class FormatVersionError(StorageError):
 
 
 class ReplayError(MultiverseError):
-    """A replay could not go on. `run` is the part that did run."""
+    """A replay could not go on. `run` is the `Run` of the part that did run, or None."""
 
     def __init__(self, message: str, run: Any = None) -> None:
         super().__init__(message)

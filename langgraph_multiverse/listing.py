@@ -20,6 +20,7 @@ from langgraph_multiverse.values.withholding import Withholder
 
 RESULT_KINDS = ("attribution", "shapley", "faithfulness", "drift", "repair", "validation", "experiment", "backtest")
 PAGE = 25
+"""Runs on one page of a list: about a screenful."""
 
 
 class ListedRun(RunSummary):
@@ -81,7 +82,10 @@ def list_runs(
 
 
 def summary(reader: Reader, thread: ThreadInfo, load: Callable[[str], Run] | None = None) -> ListedRun:
-    """One thread that cannot be read must not hide the others, so its error goes into its summary."""
+    """Read a thread for its row in a list.
+
+    One thread that cannot be read must not hide the others, so its error goes into its summary.
+    """
     known: dict[str, Any] = {name: getattr(thread, name) for name in ("thread_id", "created", "updated")}
     try:
         run = (load or reader.run)(thread.thread_id)
@@ -109,6 +113,7 @@ def summary(reader: Reader, thread: ThreadInfo, load: Callable[[str], Run] | Non
 
 
 def withheld_label(reader: Reader, thread_id: str, withholder: Withholder | None = None) -> Label | None:
+    """A run's label, with stand-ins for the secrets in its note."""
     label = label_of(reader.history.store, thread_id)
     return label and label.model_copy(update={"note": (withholder or Withholder())(label.note)})
 
@@ -128,6 +133,7 @@ def results(reader: Reader, run: RunLike, kind: str | None = None) -> list[Resul
 
 
 def result(reader: Reader, id: str) -> Result:
+    """A stored result of any kind, by its id."""
     for kind in RESULT_KINDS:
         if data := reader.history.store.document(kind, id):
             return Result(kind=kind, id=id, data=restored(data))
@@ -135,12 +141,13 @@ def result(reader: Reader, id: str) -> Result:
 
 
 def repair(reader: Reader, id: str) -> Repair:
+    """A stored repair, by its id."""
     if (found := result(reader, id)).kind != "repair":
         raise UsageError(f"The result {id!r} is no repair, so it has no fix.")
     return Repair.model_validate(found.data)
 
 
 def backtests(reader: Reader) -> list[Result]:
-    """All that are stored, the oldest first."""
+    """All stored backtests, the oldest first."""
     stored = reader.history.store.documents("backtest")
     return [Result(kind="backtest", id=data["id"], data=restored(data)) for data in stored]

@@ -1,7 +1,13 @@
 """The facade. The analyses are imported when one is called, because they load numpy and scipy."""
 
+import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
+from uuid import UUID
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
 
 from langgraph_multiverse.analysis.options import (
     AttributeOptions,
@@ -43,6 +49,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Runs = RunLike | Iterable[RunLike]
+Graph: TypeAlias = "Pregel[Any, Any, Any, Any]"
+"""A compiled graph: what `StateGraph.compile`, `create_agent` and `entrypoint` give."""
+Baseline: TypeAlias = "Graph | StateGraph[Any, Any, Any, Any] | Multiverse | None"
+Importable = str | int | UUID | os.PathLike[str] | Iterable[object]
+SaverLike = BaseCheckpointSaver[Any] | str | os.PathLike[str] | None
 _OPTIONS_OF = {
     "attribute": AttributeOptions.__optional_keys__,
     "repair": RepairOptions.__optional_keys__,
@@ -66,7 +77,7 @@ class Multiverse(Reader):
 
     def __init__(
         self,
-        graph: Any,
+        graph: Graph,
         policy: PolicyLike = None,
         virtual_time: bool = False,
         context: Any = None,
@@ -104,7 +115,7 @@ class Multiverse(Reader):
         return await run_async(resume(self.engine, run))
 
     def import_run(
-        self, source: Any, saver: Any = None, thread_id: str | None = None, *, project: str | None = None
+        self, source: Importable, saver: SaverLike = None, thread_id: str | None = None, *, project: str | None = None
     ) -> Run:
         """Another tool's record as a run: today's graph runs on its inputs, and is served its answers. Nothing is live.
 
@@ -115,7 +126,7 @@ class Multiverse(Reader):
         return run_sync(import_source(self.engine, Given(source, saver, project), thread_id))
 
     async def aimport_run(
-        self, source: Any, saver: Any = None, thread_id: str | None = None, *, project: str | None = None
+        self, source: Importable, saver: SaverLike = None, thread_id: str | None = None, *, project: str | None = None
     ) -> Run:
         """The async form of `import_run`."""
         return await run_async(import_source(self.engine, Given(source, saver, project), thread_id))
@@ -150,7 +161,7 @@ class Multiverse(Reader):
         self,
         runs: Runs | None,
         verifier: VerifierLike | None = None,
-        baseline: Any = None,
+        baseline: Baseline = None,
         **options: Unpack[BacktestOptions],
     ) -> Backtest:
         """Say whether this graph does better or worse on recorded runs than `baseline`, the graph as it was.
@@ -163,7 +174,7 @@ class Multiverse(Reader):
         self,
         runs: Runs | None,
         verifier: VerifierLike | None = None,
-        baseline: Any = None,
+        baseline: Baseline = None,
         **options: Unpack[BacktestOptions],
     ) -> Backtest:
         """The async form of `backtest`."""
@@ -271,7 +282,7 @@ class Multiverse(Reader):
         return score_stored(self.engine, run, verifier, given)
 
     def _backtest(
-        self, runs: Runs | None, verifier: VerifierLike | None, baseline: Any, options: BacktestOptions
+        self, runs: Runs | None, verifier: VerifierLike | None, baseline: Baseline, options: BacktestOptions
     ) -> Work[Backtest]:
         from langgraph_multiverse.backtest.backtest import backtest
 

@@ -41,7 +41,10 @@ if TYPE_CHECKING:
 
 
 class Reader:
-    """Reads, forks, compares and exports the runs of a database. It needs no graph, and runs none."""
+    """Reads, forks, compares and exports the runs of a database. It needs no graph, and runs none.
+
+    Get one with `Reader.open`. A `Multiverse` is a `Reader` too. Wherever a run is taken, so is its thread id.
+    """
 
     def __init__(self, history: History) -> None:
         self.history = history
@@ -136,7 +139,7 @@ class Reader:
         """Store a hypothesis about a run, or add to a branch's. Nothing is run and nothing copied."""
         return fork(self.history, base, interventions, at=at, name=name, policy=policy)
 
-    def answer(self, replay: RunLike, value: Any, *, question: int = 0) -> Branch:
+    def answer(self, replay: RunLike, value: object, *, question: int = 0) -> Branch:
         """Give the result of the call at which a branch's replay was blocked, or answer the question that it asks.
 
         The branch keeps it, for that one call. Replayed, it gets there as that replay did, with nothing live.
@@ -144,7 +147,7 @@ class Reader:
         return answer(self.history, self.run(replay), value, question)
 
     def branch(self, id_or_name: str) -> Branch:
-        """A stored branch."""
+        """A stored branch, by its id or its name."""
         return self.history.branch(id_or_name)
 
     def branches(self, run: RunLike) -> list[Branch]:
@@ -209,7 +212,7 @@ class Reader:
 
         return export_preferences(self.history, [fixes] if isinstance(fixes, Repair) else fixes, Path(path))
 
-    def withholder(self, *runs: RunLike, redact: Redact = None) -> Callable[[Any], Any]:
+    def withholder(self, *runs: RunLike, redact: Redact = None) -> Callable[[object], Any]:
         """A function that gives any value as plain data, with stand-ins for its secrets and those of these runs."""
         from langgraph_multiverse.records.withheld import read_runs
 

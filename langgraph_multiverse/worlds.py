@@ -68,7 +68,7 @@ def folder_copy(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _copy(source: Path, target: Path, copies: dict[Path, Path]) -> None:
-    """`copies` maps each file or folder that is being copied whole to its copy."""
+    """Copy a file, link or folder. `copies` maps each file or folder that is being copied whole to its copy."""
     if source.is_symlink():
         real = Path(os.path.realpath(source))
         if root := next((each for each in (real, *real.parents) if each in copies), None):
@@ -147,6 +147,7 @@ def postgres_copy(url_of_template: str) -> Iterator[str]:
 
 
 def _with_database(url: str, name: str) -> str:
+    """The URL, with another database in place of its own."""
     scheme, _, rest = url.partition("://")
     location, _, query = rest.partition("?")
     kept = "&".join(pair for pair in query.split("&") if not pair.startswith("dbname="))

@@ -11,6 +11,7 @@ from langsmith.utils import LangSmithConflictError, LangSmithNotFoundError
 
 from langgraph_multiverse import (
     Case,
+    Judge,
     Multiverse,
     NotFoundError,
     NotRecordedError,
@@ -24,7 +25,7 @@ from langgraph_multiverse import (
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.compat.langsmith import REFERENCE_FIELD, masked
 
-from .lineup import lineage, passing_run
+from .lineup import RunRef, lineage, passing_run
 from .service import connected, read_or_create
 from .spans import as_fields
 
@@ -32,7 +33,12 @@ IDS_A_REQUEST = 50
 
 
 def add_example(
-    mv: Reader, fixed: Any, dataset: str | UUID, client: Client | None = None, *, reference_outputs: Any = None
+    mv: Reader,
+    fixed: Repair | RunRef,
+    dataset: str | UUID,
+    client: Client | None = None,
+    *,
+    reference_outputs: Any = None,
 ) -> UUID:
     """Add a fixed run, or a repair's, to a dataset, which is created if need be. Adding it again changes nothing.
 
@@ -62,7 +68,7 @@ def validate_on_dataset(
     mv: Multiverse,
     fix: Repair,
     dataset: str | UUID,
-    verifier: Callable[..., Any],
+    verifier: Callable[..., Any] | Judge | str,
     client: Client | None = None,
     *,
     splits: Sequence[str] | None = None,
@@ -81,6 +87,7 @@ def validate_on_dataset(
 
 
 def dataset_named(client: Client, name: str) -> schemas.Dataset:
+    """The dataset of this name, which is created if need be."""
     return read_or_create(partial(client.read_dataset, dataset_name=name), partial(client.create_dataset, name))
 
 

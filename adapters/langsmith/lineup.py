@@ -4,11 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from langgraph.types import StateSnapshot
 from pydantic import BaseModel
 
-from langgraph_multiverse import Branch, Experiment, NotFoundError, Reader, Repair, Run, UsageError
+from langgraph_multiverse import Branch, Experiment, NotFoundError, Reader, Repair, Run, RunSummary, UsageError
+
+RunRef = Run | RunSummary | str | UUID | Mapping[str, Any] | StateSnapshot
+"""What `Reader.run` takes."""
+Compared = RunRef | Branch | Repair | Experiment | Iterable[object]
+"""What stands for stored runs in a comparison: one of these, or a list or mapping of them."""
 
 BASE = "base"
 
@@ -28,8 +34,8 @@ class Column(NamedTuple):
     facts: dict[str, Any]
 
 
-def line_up(mv: Reader, base: Any, others: Any) -> list[Column]:
-    """The base runs, then one column for each branch name."""
+def line_up(mv: Reader, base: Compared, others: Compared | None) -> list[Column]:
+    """The columns of a comparison: the base runs, then one for each branch name."""
     if isinstance(base, Repair):
         base, others = _forked_by(base), [base, others or ()]
     elif isinstance(base, Experiment):
@@ -71,6 +77,7 @@ def lineage(mv: Reader, run: Run) -> Iterator[Run]:
 
 
 def passing_run(mv: Reader, fix: Repair) -> Run:
+    """The rollout that a repair kept, which passed with its fix."""
     if fix.passing_thread_id is None:
         raise UsageError(f"This repair has no run that passed: its verdict is {fix.verdict!r}. " + fix.summary)
     return mv.run(fix.passing_thread_id)
@@ -80,13 +87,15 @@ def _forked_by(fix: Repair) -> dict[str, Any]:
     return {"thread_id": fix.thread_id, "checkpoint_id": fix.branch and fix.branch.base_checkpoint_id}
 
 
-def _each(given: Any) -> Iterator[Any]:
+def _each(given: object) -> Iterator[Any]:
     """The items of nested lists. Records and configs are iterable too, but stand for one thing."""
-    is_one = isinstance(given, str | Mapping | BaseModel | StateSnapshot) or not isinstance(given, Iterable)
-    yield from [given] if is_one else chain.from_iterable(map(_each, given))
+    if isinstance(given, Iterable) and not isinstance(given, str | Mapping | BaseModel | StateSnapshot):
+        yield from chain.from_iterable(map(_each, given))
+    else:
+        yield given
 
 
-def _runs(mv: Reader, others: Any, label: str | None = None) -> Iterator[tuple[str | None, Run, dict[str, Any]]]:
+def _runs(mv: Reader, others: object, label: str | None = None) -> Iterator[tuple[str | None, Run, dict[str, Any]]]:
     for other in _each(others):
         if isinstance(other, Mapping) and not other.keys() & {"configurable", "thread_id"}:
             for name, named in other.items():
@@ -113,7 +122,7 @@ def _kept_rollouts(mv: Reader, result: Experiment) -> Iterator[tuple[str, Run, d
             yield from ((label, mv.run(thread_id), facts) for thread_id in kept if thread_id)
 
 
-def _stored(mv: Reader, given: Any) -> Run:
+def _stored(mv: Reader, given: RunRef | Branch) -> Run:
     if not isinstance(given, Branch):
         try:
             return mv.run(given)

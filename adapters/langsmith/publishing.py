@@ -19,7 +19,7 @@ from langgraph_multiverse import Judge, Reader, Run, plain
 from langgraph_multiverse.compat.langsmith import REFERENCE_FIELD, masked, masked_error
 
 from .datasets import dataset_named, put_examples
-from .lineup import Column, line_up
+from .lineup import Column, Compared, line_up
 from .service import connected, read_or_create, uploader
 from .spans import Span, as_fields, spans
 
@@ -35,27 +35,36 @@ class PublishedExperiment(BaseModel, frozen=True):
     """One column of a comparison: the base runs, or a branch's replays."""
 
     name: str
+    """The experiment's name in LangSmith."""
     id: UUID
+    """Its id there."""
     label: str
+    """The column's name: `base`, or that of the branch."""
     thread_ids: tuple[str, ...]
+    """The runs in it."""
     run_ids: tuple[UUID, ...]
     """The LangSmith trace of each thread."""
     scores: tuple[float | None, ...]
-    """None for a run with no outcome, or without a verifier."""
+    """The score of each. None for a run with no outcome, or without a verifier."""
 
 
 class Comparison(BaseModel, frozen=True):
     """What was published to LangSmith, with its URL."""
 
     id: UUID
+    """The id of the comparative experiment."""
     url: str
+    """The page that shows the columns side by side."""
     dataset_id: UUID
+    """The dataset that was made for it."""
     example_ids: tuple[UUID, ...]
+    """That dataset's examples, one for each base run."""
     experiments: tuple[PublishedExperiment, ...]
-    """The base runs' first."""
+    """The columns, that of the base runs first."""
 
     @property
     def experiment_ids(self) -> tuple[UUID, ...]:
+        """The id of each column."""
         return tuple(experiment.id for experiment in self.experiments)
 
 
@@ -69,8 +78,8 @@ class _Cell(NamedTuple):
 
 def publish_comparison(
     mv: Reader,
-    base: Any,
-    others: Any = None,
+    base: Compared,
+    others: Compared | None = None,
     verifier: Callable[..., Any] | Judge | str | None = None,
     client: Client | None = None,
     *,
@@ -118,7 +127,7 @@ def publish_comparison(
     return Comparison(id=id, url=url, dataset_id=dataset.id, example_ids=(*examples.values(),), experiments=experiments)
 
 
-def _hash(*parts: Any) -> str:
+def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 

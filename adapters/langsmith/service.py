@@ -1,4 +1,4 @@
-"""The LangSmith client, made to report every failure. Its private names that we need are all here."""
+"""The LangSmith client, made to report every failure."""
 
 import copy
 import re
@@ -87,6 +87,7 @@ def uploader(client: Client) -> Client:
 
 
 def read_or_create(read: Callable[[], T], create: Callable[[], T]) -> T:
+    """What is there, or else a new one. Another process may create it meanwhile."""
     with suppress(utils.LangSmithNotFoundError):
         return read()
     with suppress(utils.LangSmithConflictError):

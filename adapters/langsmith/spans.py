@@ -16,8 +16,8 @@ _RUN_TYPES = {"model": "llm", "retriever": "retriever", "tool": "tool"}
 _TICK = timedelta(microseconds=1)
 
 
-def as_fields(value: Any, key: str = "output") -> dict[str, Any]:
-    """LangSmith's inputs and outputs are objects."""
+def as_fields(value: object, key: str = "output") -> dict[str, Any]:
+    """A value as a mapping, which LangSmith's inputs and outputs must be."""
     return dict(value) if isinstance(value, Mapping) else {} if value is None else {key: value}
 
 
@@ -123,5 +123,5 @@ def _as_openai(message: dict[str, Any]) -> dict[str, Any]:
     return {**message, "tool_calls": calls} if calls else message
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(plain(value), ensure_ascii=False)

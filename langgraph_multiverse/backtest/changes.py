@@ -1,4 +1,4 @@
-"""The free part of a backtest: where, if anywhere, the two versions first part on each run."""
+"""The free part of a backtest: where, if anywhere, the two versions first differ on each run."""
 
 import re
 from collections.abc import Iterable
@@ -23,8 +23,8 @@ class Fork(NamedTuple):
     step: int
 
 
-class Parting(NamedTuple):
-    """A run on which the versions differ."""
+class ChangedRun(NamedTuple):
+    """A run on which the versions differ, with the place from which each of them rolls it out."""
 
     thread_id: str
     difference: Difference
@@ -33,21 +33,24 @@ class Parting(NamedTuple):
 
     @property
     def is_in_a_request(self) -> bool:
-        """If not, the code itself takes another way, whatever the model answers."""
+        """Whether a request differs. If not, the code itself takes another way, whatever the model answers."""
         return self.difference.kind == "request" and self.baseline.run is not self.today.run
 
 
-def first_parting(run: Run, history: History, baseline: Version | None, today: Version) -> Work[Parting | None]:
-    """Without a baseline, the record stands for it. It raises if neither version can go through the run."""
+def find_change(run: Run, history: History, baseline: Version | None, today: Version) -> Work[ChangedRun | None]:
+    """Where the two versions first differ on a run, or None if they do the same.
+
+    Without a baseline, the record stands for it. It raises if neither version can go through the run.
+    """
     old = run
     if baseline:
         try:
-            old, history = (yield from baseline.go_through(run, history)), baseline.engine.history
+            old, history = (yield from baseline.rebase(run, history)), baseline.engine.history
         except ReplayError as error:
-            new = yield from today.go_through(run, history)
+            new = yield from today.rebase(run, history)
             return _on_one_run(run, new, (yield from baseline.follows_until(new)), "The baseline", error)
     try:
-        new = yield from today.go_through(old, history)
+        new = yield from today.rebase(old, history)
     except ReplayError as error:
         return _on_one_run(run, old, (yield from today.follows_until(old)) if baseline else 0, "Today's graph", error)
     own = new.differences[: len(new.differences) - len(old.differences)]
@@ -58,24 +61,25 @@ def first_parting(run: Run, history: History, baseline: Version | None, today: V
             forks = Fork(old, then.step if then else len(old.steps)), Fork(new, now.step if now else len(new.steps))
             there = (each for each in telling if forks[1].step in each.steps)
             unnamed = Difference(kind="request", summary="The calls differ.")
-            return Parting(run.thread_id, next(there, next(iter(telling), unnamed)), *forks)
+            return ChangedRun(run.thread_id, next(there, next(iter(telling), unnamed)), *forks)
     ends = Fork(old, len(old.steps)), Fork(new, len(new.steps))
-    return Parting(run.thread_id, telling[0], *ends) if telling else None
+    return ChangedRun(run.thread_id, telling[0], *ends) if telling else None
 
 
-def _on_one_run(run: Run, shared: Run, step: int, who: str, error: ReplayError) -> Parting:
+def _on_one_run(run: Run, shared: Run, step: int, who: str, error: ReplayError) -> ChangedRun:
     """One version makes a call that the record cannot answer, so both go on from the other's run."""
     difference = Difference(kind="lacking", summary=f"{who} makes a call that is not on record.", detail=str(error))
-    return Parting(run.thread_id, difference, Fork(shared, step), Fork(shared, step))
+    return ChangedRun(run.thread_id, difference, Fork(shared, step), Fork(shared, step))
 
 
-def grouped(partings: Iterable[Parting]) -> tuple[GraphChange, ...]:
-    groups: dict[str, list[Parting]] = {}
-    for parting in partings:
+def grouped(changed_runs: Iterable[ChangedRun]) -> tuple[GraphChange, ...]:
+    """The distinct changes, each with the runs that reach it. The one with the most comes first."""
+    groups: dict[str, list[ChangedRun]] = {}
+    for changed_run in changed_runs:
         # A final state quotes each run's own text.
-        summary = _PLACE.sub("", parting.difference.summary)
-        groups.setdefault(summary.partition(":")[0] if parting.difference.kind == "state" else summary, []).append(
-            parting
+        summary = _PLACE.sub("", changed_run.difference.summary)
+        groups.setdefault(summary.partition(":")[0] if changed_run.difference.kind == "state" else summary, []).append(
+            changed_run
         )
     changes = (
         GraphChange(summary=summary, detail=own[0].difference.detail, thread_ids=tuple(each.thread_id for each in own))

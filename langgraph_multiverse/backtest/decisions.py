@@ -14,7 +14,7 @@ from langgraph_multiverse.analysis.rollouts.likeness import Conduct, Likeness, c
 from langgraph_multiverse.analysis.rollouts.outcomes import Outcome, decisions, own_model_calls
 from langgraph_multiverse.analysis.stats.paired import Pairs
 from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed
-from langgraph_multiverse.backtest.changes import Fork, Parting
+from langgraph_multiverse.backtest.changes import ChangedRun, Fork
 from langgraph_multiverse.backtest.sampling import Sampler
 from langgraph_multiverse.backtest.versions import Version
 from langgraph_multiverse.records.backtest import ChangedDecision
@@ -25,6 +25,7 @@ from langgraph_multiverse.sync_async import Work
 FEWEST_SAMPLES, MOST_SAMPLES = 30, 300
 """Of today's version, before any is followed up. A shift in one sample of ten escapes the fewest 4% of the time."""
 MOST_PAIRS = 30
+"""Of one decision, after which it is left as no different."""
 ENOUGH_NAMED = 10
 """Once so many decisions are shown to change, more would cost calls and alter no verdict."""
 NO_TOOLS: dict[str, Any] = {"live_tools": (), "live_nodes": (), "stubs": {}, "simulator": None, "user": "recorded"}
@@ -32,6 +33,8 @@ NO_TOOLS: dict[str, Any] = {"live_tools": (), "live_nodes": (), "stubs": {}, "si
 
 @dataclass(eq=False)
 class _Decision:
+    """A model call whose request has changed, and the samples of it under both versions."""
+
     thread_id: str
     baseline: Fork
     today: Fork
@@ -43,9 +46,9 @@ class _Decision:
 
 
 def compare_decisions(
-    sampler: Sampler, partings: Sequence[Parting], baseline: Version, today: Version
+    sampler: Sampler, changed_runs: Sequence[ChangedRun], baseline: Version, today: Version
 ) -> Work[dict[str, Any]]:
-    """The fields of a `Backtest`."""
+    """Ask both versions the changed requests. Returns the verdict and its evidence, as fields of a `Backtest`."""
 
     def repeats(job: tuple[_Decision, bool]) -> Work[Passed]:
         decision, is_todays = job
@@ -68,7 +71,7 @@ def compare_decisions(
         decision.did[is_todays, is_alike] = gist(answers[-1].response)
         return is_alike
 
-    changed = [decision for parting in partings for decision in _changed_requests(parting)]
+    changed = [decision for changed_run in changed_runs for decision in _changed_requests(changed_run)]
     sample = list(islice(sampler.in_turn(changed), min(max(len(changed), FEWEST_SAMPLES), MOST_SAMPLES)))
     if not sampler.can_pay(len(sample)):
         return {"verdict": "inconclusive", "summary": f"It takes {len(sample)} calls or more to compare the decisions."}
@@ -107,18 +110,19 @@ def compare_decisions(
     return {"verdict": "unchanged", "summary": f"No decision changed by more than the model's own noise. {asked}."}
 
 
-def _changed_requests(parting: Parting) -> list[_Decision]:
-    old, new = parting.baseline.run, parting.today.run
+def _changed_requests(changed_run: ChangedRun) -> list[_Decision]:
+    old, new = changed_run.baseline.run, changed_run.today.run
     is_own_record = not any(difference.kind == "request" for difference in old.differences)
     recorded = conduct_in(old) if is_own_record else {}
     return [
-        _Decision(parting.thread_id, Fork(old, then.index), Fork(new, now.index), recorded.get(then.address))
+        _Decision(changed_run.thread_id, Fork(old, then.index), Fork(new, now.index), recorded.get(then.address))
         for then, now in zip(decisions(old), decisions(new), strict=False)
         if [call.request_hash for call in then.calls] != [call.request_hash for call in now.calls]
     ]
 
 
 def _evidence(pairs: Pairs) -> float:
+    """The e-value that one version repeats the reference more often than the other."""
     return max(pairs.evidence_above(0), pairs.evidence_below(0))
 
 

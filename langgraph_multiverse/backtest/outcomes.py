@@ -9,7 +9,7 @@ from langgraph_multiverse.analysis.rollouts.outcomes import Outcome
 from langgraph_multiverse.analysis.rollouts.scoring import Scorer
 from langgraph_multiverse.analysis.stats.paired import Pairs
 from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, tally
-from langgraph_multiverse.backtest.changes import Fork, Parting
+from langgraph_multiverse.backtest.changes import ChangedRun, Fork
 from langgraph_multiverse.backtest.sampling import Sampler
 from langgraph_multiverse.backtest.versions import Version
 from langgraph_multiverse.records.backtest import RunComparison
@@ -24,9 +24,14 @@ FEWEST_PAIRS, MOST_UNDECIDED = 4, 0.3
 
 
 def compare_outcomes(
-    sampler: Sampler, partings: Sequence[Parting], baseline: Version, today: Version, scorer: Scorer, margin: float
+    sampler: Sampler,
+    changed_runs: Sequence[ChangedRun],
+    baseline: Version,
+    today: Version,
+    scorer: Scorer,
+    margin: float,
 ) -> Work[dict[str, Any]]:
-    """The fields of a `Backtest`."""
+    """Roll out pairs until there is a verdict or no budget. Returns it and its evidence, as fields of a `Backtest`."""
 
     def judge(job: tuple[Version, Fork]) -> Work[Outcome]:
         rolled = yield from sampler.roll_out(*job, scorer)
@@ -35,7 +40,7 @@ def compare_outcomes(
             sampler.needs[outcome.need] += 1
         return outcome
 
-    pairs, turns, verdict = Pairs(), sampler.in_turn(partings), None
+    pairs, turns, verdict = Pairs(), sampler.in_turn(changed_runs), None
     seen: dict[str, list[tuple[Passed, Passed]]] = defaultdict(list)
     undecided = 0
     while verdict is None and pairs.total < MOST_PAIRS:
@@ -46,9 +51,9 @@ def compare_outcomes(
             break
         outcomes = yield from sampler.each(jobs, judge, f"comparing outcomes, {pairs.total} pairs so far")
         undecided += sum(outcome.passed is None for outcome in outcomes)
-        for parting, old, new in zip(chosen, outcomes[::2], outcomes[1::2], strict=True):
+        for changed_run, old, new in zip(chosen, outcomes[::2], outcomes[1::2], strict=True):
             pairs.add(new.passed, old.passed)
-            seen[parting.thread_id].append((old.passed, new.passed))
+            seen[changed_run.thread_id].append((old.passed, new.passed))
         verdict = verdict_of(pairs, margin, patient=True)
     verdict = verdict or verdict_of(pairs, margin, patient=False) or "inconclusive"
     results = [
@@ -72,7 +77,10 @@ def compare_outcomes(
 
 
 def verdict_of(pairs: Pairs, margin: float, *, patient: bool) -> str | None:
-    """`better` and `worse` share one error rate."""
+    """The verdict that the pairs so far allow, if any. `better` and `worse` share one error rate.
+
+    While it is `patient`, it does not settle for `no_worse` if `better` looks within reach.
+    """
     gain = pairs.evidence_above(0)
     if max(gain, loss := pairs.evidence_below(0)) >= 2 / ALPHA:
         return "better" if gain > loss else "worse"

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, Unpack
 
 from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.analysis.options import Settings
@@ -16,6 +16,7 @@ from langgraph_multiverse.backtest.changes import Fork
 from langgraph_multiverse.backtest.versions import Version
 from langgraph_multiverse.errors import SandboxError
 from langgraph_multiverse.records.analysis import Progress
+from langgraph_multiverse.records.policy import PolicyKeys
 from langgraph_multiverse.records.run import Cost
 from langgraph_multiverse.render.formats import money
 from langgraph_multiverse.replay.sandbox import SetUpError
@@ -46,20 +47,24 @@ class Sampler:
 
     @property
     def cost(self) -> Cost:
+        """What has been spent so far."""
         return self.meter.cost.model_copy(update={"rollouts": self._rollouts})
 
     def in_turn(self, items: Sequence[K]) -> Iterator[K]:
-        """Without end, each once before any twice."""
+        """The items in random order without end, each once before any twice."""
         while True:
             yield from self._rng.sample(items, len(items))
 
     def can_pay(self, calls: int) -> bool:
+        """Whether to go on with so many more calls. If the budget forbids it, that becomes a need."""
         if limit := self.meter.lacking(calls):
             self.needs[_out_of_dollars(self.meter) if limit == "dollars" else OUT_OF_BUDGET] += 1
             return False
         return not self.credibility.doubt
 
     def each(self, items: Sequence[K], work: Callable[[K], Work[T]], phase: str) -> Work[list[T]]:
+        """Do the work for each item, several at once, and report progress. `phase` may have `{done}` and `{total}`."""
+
         def report(done: int) -> None:
             if progress := self.options.progress:
                 said = phase.format(done=done, total=len(items))
@@ -67,8 +72,10 @@ class Sampler:
 
         return each_at_once(items, work, self.options.concurrency, report, self.meter.halted.set)
 
-    def roll_out(self, version: Version, fork: Fork, scorer: Scorer | None, **policy: Any) -> Work[Rolled | Outcome]:
-        """The outcome alone, if the rollout could not be made."""
+    def roll_out(
+        self, version: Version, fork: Fork, scorer: Scorer | None, **policy: Unpack[PolicyKeys]
+    ) -> Work[Rolled | Outcome]:
+        """One rollout of a version. If it could not be made, an undecided `Outcome` that says why."""
         try:
             rolled = yield from version.roll_out(fork.run, fork.step, self.meter, scorer, **policy)
         except (SetUpError, SandboxError) as error:

@@ -1,7 +1,7 @@
 """One version of the graph, which goes through recorded runs and rolls them out, all in memory."""
 
 import secrets
-from typing import Any
+from typing import Any, Unpack
 
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
@@ -13,7 +13,7 @@ from langgraph_multiverse.errors import ReplayError, UsageError
 from langgraph_multiverse.history.runs import History
 from langgraph_multiverse.importing.importer import record_anew
 from langgraph_multiverse.importing.rebase import RecordedRun
-from langgraph_multiverse.records.policy import ReplayPolicy
+from langgraph_multiverse.records.policy import PolicyKeys, ReplayPolicy
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.plan import Meter
@@ -27,7 +27,11 @@ class Version:
     """A graph on a scratch database, with today's policy, context and assistant."""
 
     def __init__(
-        self, graph: Any, settings: dict[str, Any], scratch: MultiverseSaver, originals: dict[str, Run]
+        self,
+        graph: "Pregel[Any, Any, Any, Any] | StateGraph[Any, Any, Any, Any]",
+        settings: dict[str, Any],
+        scratch: MultiverseSaver,
+        originals: dict[str, Run],
     ) -> None:
         """`originals` has the recorded run behind each scratch thread. The user's sandbox is shown that one."""
         self._originals = originals
@@ -39,7 +43,7 @@ class Version:
             raise UsageError(f"The baseline is the graph as it was, compiled, and not {type(graph).__name__}.")
         self.engine = Engine(copy_graph(graph, checkpointer=scratch), **settings)
 
-    def go_through(self, run: Run, history: History) -> Work[Run]:
+    def rebase(self, run: Run, history: History) -> Work[Run]:
         """The run as this version makes it from the recorded answers. `history` holds the run."""
         thread_id = secrets.token_hex(8)
         self._originals[thread_id] = self._originals.get(run.thread_id, run)
@@ -60,10 +64,12 @@ class Version:
             return next((step.index for step in run.steps if step.hash not in made), len(run.steps))
         return len(run.steps)
 
-    def roll_out(self, run: Run, at: int, meter: Meter, scorer: Scorer | None = None, **policy: Any) -> Work[Rolled]:
-        """From this step on, every model call is live."""
+    def roll_out(
+        self, run: Run, at: int, meter: Meter, scorer: Scorer | None = None, **policy: Unpack[PolicyKeys]
+    ) -> Work[Rolled]:
+        """Run this version from a step of the run. From this step on, every model call is live."""
         runner: RolloutRunner = yield from new_runner(self.engine, run)
         yield from runner.start_from_input()
         limit = self.engine.policy.max_model_calls or longest_rollout(len(run.calls))
-        stated = ReplayPolicy(**{"models": "resample", "max_model_calls": limit, **policy})
+        stated = ReplayPolicy(models="resample", max_model_calls=limit).overridden_by(ReplayPolicy(**policy))
         return (yield from roll(runner, scorer, meter, at=at, policy=stated))

@@ -11,13 +11,15 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from langgraph_multiverse.errors import UsageError
+
+_Names = Mapping[str, object] | None
 
 
 class EarlierCode:
@@ -33,6 +35,7 @@ class EarlierCode:
         self._package.__path__ = [root for root in dict.fromkeys(roots) if Path(root).is_dir()]
 
     def place_of(self, path: Path) -> Path:
+        """Where a path of the repository lies in the copy."""
         return self._copy / path.resolve().relative_to(self._repository)
 
     def module(self, name: str) -> ModuleType:
@@ -47,6 +50,7 @@ class EarlierCode:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Make the earlier modules importable inside the block, and forget them after it."""
         sys.modules[self._prefix] = self._package
         sys.meta_path.insert(0, self)
         try:
@@ -56,21 +60,29 @@ class EarlierCode:
             for name in [name for name in sys.modules if name.partition(".")[0] == self._prefix]:
                 del sys.modules[name]
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        """Python's import hook: finds a module under the prefix, with a loader that redirects its imports."""
         spec = importlib.machinery.PathFinder.find_spec(name, path) if name.startswith(f"{self._prefix}.") else None
         if spec and type(spec.loader) is importlib.machinery.SourceFileLoader:
             spec.loader = _EarlierLoader(name, spec.loader.path, self._builtins)
         return spec
 
     def _has(self, name: str) -> bool:
-        """A folder of data is no package, if an installed one has its name."""
+        """Whether the earlier code has this module.
+
+        A folder of data is no package, if an installed one has its name.
+        """
         top = name.partition(".")[0]
         spec = importlib.machinery.PathFinder.find_spec(top, self._package.__path__)
         today = getattr(sys.modules.get(top), "__file__", None)
         is_installed = today is not None and "site-packages" in Path(today).parts
         return spec is not None and top != __name__.partition(".")[0] and not (spec.origin is None and is_installed)
 
-    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def _import(
+        self, name: str, globals: _Names = None, locals: _Names = None, fromlist: Sequence[str] = (), level: int = 0
+    ) -> object:
         if level or not self._has(name):
             return __import__(name, globals, locals, fromlist, level)
         found = __import__(f"{self._prefix}.{name}", globals, locals, fromlist)
@@ -78,6 +90,8 @@ class EarlierCode:
 
 
 class _EarlierLoader(importlib.machinery.SourceFileLoader):
+    """Runs a module with an `__import__` that prefers the earlier code."""
+
     def __init__(self, name: str, path: str, own_builtins: dict[str, Any]) -> None:
         super().__init__(name, path)
         self._builtins = own_builtins
@@ -89,7 +103,10 @@ class _EarlierLoader(importlib.machinery.SourceFileLoader):
 
 @contextmanager
 def checked_out(ref: str) -> Iterator[EarlierCode]:
-    """Today's graph must have been imported, which puts the project's folders on the path. Git's state stays."""
+    """The project at a git reference, in a temporary folder. The working tree and git's state stay as they are.
+
+    Today's graph must have been imported, which puts the project's folders on the path.
+    """
     repository = Path(_git("rev-parse", "--show-toplevel").decode().strip()).resolve()
     commit = _git("rev-parse", "--verify", "--end-of-options", f"{ref.strip()}^{{commit}}").decode().strip()
     with tempfile.TemporaryDirectory(prefix="multiverse-baseline-") as folder:

@@ -18,4 +18,5 @@ MEANINGS = {
 
 
 def of_verdict(verdict: str) -> int:
+    """The exit code for a result's verdict."""
     return {"inconclusive": INCONCLUSIVE, "no_fix": NO, "worse": NO, "changed": NO}.get(verdict, DONE)

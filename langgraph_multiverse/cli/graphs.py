@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial
 from operator import attrgetter
@@ -17,7 +18,7 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from langgraph_multiverse.cli.earlier_code import checked_out
-from langgraph_multiverse.cli.importing import REFERENCE, import_path, module_and_object, search_in, users_code
+from langgraph_multiverse.cli.user_code import REFERENCE, import_path, module_and_object, search_in, users_code
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.records.base import nearest
@@ -46,10 +47,11 @@ class NamedGraph:
 
     @property
     def takes_config(self) -> bool:
+        """Whether it is a factory that builds each run's graph from that run's config."""
         return "config" in self._parameters
 
     def build(self, config: RunnableConfig) -> Any:
-        """A `Multiverse` or a compiled graph."""
+        """The `Multiverse` or compiled graph that it gives for this config."""
         found = self._found
         with users_code(f"Building {self._reference}"):
             if self._is_factory:
@@ -91,6 +93,7 @@ def import_paths(graph: str | None, verifier: str | None) -> dict[str, str]:
 
 
 def _in_project(path: Path, name: str) -> tuple[str, Path]:
+    """The reference of a graph in a `langgraph.json`, and that file's folder. It applies the file's paths and env."""
     spec, folder = read_spec(path), path.resolve().parent
     graphs = spec.data.get("graphs") if isinstance(spec.data, dict) else None
     if not isinstance(graphs, dict) or not graphs:
@@ -111,7 +114,10 @@ def _in_project(path: Path, name: str) -> tuple[str, Path]:
 
 
 def _stand_in_for_script(module: ModuleType) -> None:
-    """A run recorded by `python agent.py` has its classes stored as those of `__main__`, which is now this command."""
+    """Let the module's classes be found in `__main__`.
+
+    A run recorded by `python agent.py` has its classes stored as those of `__main__`, which is now this command.
+    """
 
     def find(name: str) -> type:
         if not isinstance(found := vars(module).get(name), type):
@@ -121,8 +127,8 @@ def _stand_in_for_script(module: ModuleType) -> None:
     vars(sys.modules["__main__"])["__getattr__"] = find
 
 
-def _factory_parameters(factory: Any, reference: str) -> list[str]:
-    """Those that are filled: `config`, and any that have no default."""
+def _factory_parameters(factory: Callable[..., object], reference: str) -> list[str]:
+    """The names of a factory's parameters that are filled: `config`, and any that have no default."""
     needed = [
         each.name
         for each in inspect.signature(factory).parameters.values()
@@ -137,7 +143,8 @@ def _factory_parameters(factory: Any, reference: str) -> list[str]:
     return needed
 
 
-def _built(made: Any, cleanup: ExitStack) -> Any:
+def _built(made: object, cleanup: ExitStack) -> Any:
+    """What a factory gave, entered if it is a context manager and awaited if it is a coroutine."""
     if isinstance(made, AbstractContextManager):
         return cleanup.enter_context(made)
     if isinstance(made, AbstractAsyncContextManager):
@@ -147,5 +154,5 @@ def _built(made: Any, cleanup: ExitStack) -> Any:
     return made
 
 
-async def _awaited(made: Any) -> Any:
+async def _awaited(made: Awaitable[object]) -> object:
     return await made

@@ -3,18 +3,18 @@
 import io
 import signal
 import sys
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import typer
 
-from langgraph_multiverse.cli.commands import analyse, branch, bring, database, demo, find, fix, inspect, share
+from langgraph_multiverse.cli.commands import analyse, branch, database, demo, find, fix, importing, inspect, share
 from langgraph_multiverse.cli.commands.declaration import Command, Group, as_callback
 
-SECTIONS: dict[str, list[Any]] = {
+SECTIONS: dict[str, list[Callable[..., int | None]]] = {
     "Try it": [demo.demo, demo.skill],
     "Find": [find.runs, find.label, find.triage],
-    "Bring runs in": [bring.import_, bring.rebase],
+    "Bring runs in": [importing.import_, importing.rebase],
     "Look": [inspect.show, inspect.branches, inspect.diff, inspect.targets, inspect.shell, share.serve],
     "Ask what if": [branch.replay, branch.fork, branch.snapshot, branch.resume, analyse.experiment],
     "Find the cause, and fix it": [
@@ -69,6 +69,7 @@ for section, functions in SECTIONS.items():
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit. SIGTERM stops it as Ctrl-C does."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

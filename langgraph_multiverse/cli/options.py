@@ -7,10 +7,12 @@ from typer import Argument, Option
 
 
 def option(name: str, metavar: str | None, help: str, section: str | None = None, **settings: Any) -> Any:
+    """A Typer option. `name` may hold several spellings, and `section` is its heading in the help."""
     return Option(*name.split(), metavar=metavar, help=help, rich_help_panel=section, **settings)
 
 
 def argument(metavar: str, help: str) -> Any:
+    """A Typer argument."""
     return Argument(metavar=metavar, help=help, show_default=False)
 
 

@@ -9,11 +9,12 @@ from typing import Any, TextIO
 
 from jsonpointer import escape
 
-from langgraph_multiverse.cli import replaying, resolve, values
+from langgraph_multiverse.cli import parsing, replaying, resolve
 from langgraph_multiverse.cli.options import PolicyFlags, VerifierFlags
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.views import run_views, step_views
 from langgraph_multiverse.errors import MultiverseError, NotRecordedError, UsageError
+from langgraph_multiverse.history.branches import Given, PolicyLike
 from langgraph_multiverse.multiverse import Multiverse
 from langgraph_multiverse.reader import Reader
 from langgraph_multiverse.records.branch import Branch
@@ -35,6 +36,8 @@ GUIDE = [
 
 
 class _Visible(io.TextIOBase):
+    """A stream that spells out control characters."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -47,7 +50,10 @@ class _Visible(io.TextIOBase):
 
 
 class _Prompt(code.InteractiveConsole):
-    """`print(message.content)` shows control characters too, and our own errors come without a traceback."""
+    """Python's own prompt, made safe for recorded text.
+
+    `print(message.content)` shows control characters too, and our own errors come without a traceback.
+    """
 
     def runcode(self, code: CodeType) -> None:
         with redirect_stdout(_Visible(sys.stdout)), redirect_stderr(_Visible(sys.stderr)):
@@ -78,6 +84,7 @@ class Shell:
         }
 
     def interact(self, index: int) -> None:
+        """Print the guide, and take input at this step until the user leaves."""
         self._terminal.facts(GUIDE)
         self._terminal.line()
         self.goto(index)
@@ -92,6 +99,7 @@ class Shell:
             _Prompt(self._names).interact(banner="", exitmsg="")
 
     def goto(self, step: int | str) -> None:
+        """Move to a step, by its index or hash."""
         found = resolve.find_step(self._run, step)
         self._index = found.index
         self._names |= {"step": found, "calls": found.calls, "state": self._state(), "after": self._state(after=True)}
@@ -99,19 +107,26 @@ class Shell:
         run_views.steps(self._terminal, [found], indent=2, header=False)
 
     def back(self, steps: int = 1) -> None:
+        """Move back, as far as the first step."""
         self.goto(min(max(self._index - steps, 0), len(self._run.steps) - 1))
 
     def forward(self, steps: int = 1) -> None:
+        """Move on, as far as the last step."""
         self.back(-steps)
 
     def show(self, full: bool = False) -> None:
-        step_views.step(self._terminal, self._run, self._run.steps[self._index], plain(self._state()), full=full)
+        """Print this step with its state and calls."""
+        step_views.step(
+            self._terminal, self._run, self._run.steps[self._index], {"state": plain(self._state())}, full=full
+        )
 
     def steps(self) -> None:
+        """List the run's steps."""
         run_views.steps(self._terminal, self._run.steps)
 
-    def fork(self, *interventions: Any, name: str | None = None, policy: Any = None) -> Branch:
-        stated = policy or values.policy(self._flags, replaying.standing_policy(self._reader))
+    def fork(self, *interventions: Given, name: str | None = None, policy: PolicyLike = None) -> Branch:
+        """Make a branch at this step, with these interventions and any changes that were made to `state`."""
+        stated = policy or parsing.policy(self._flags, replaying.standing_policy(self._reader))
         # The run is read again, since the one in the namespace may have been played with.
         base = self._reader.run(self._run.model_copy(update={"tree": None}))
         branch = self._reader.fork(base, *self._edits(), *interventions, name=name, at=self._index, policy=stated)
@@ -119,6 +134,7 @@ class Shell:
         return branch
 
     def replay(self, branch: Branch | None = None) -> Run:
+        """Run a branch, by default the last that was made here, and print how it went."""
         if not isinstance(self._reader, Multiverse):
             raise UsageError("Replaying needs your graph. Start the shell with --graph.")
         if not (chosen := branch or next(reversed(self.branches), None)):
@@ -133,6 +149,7 @@ class Shell:
             return None
 
     def _edits(self) -> list[Intervention]:
+        """The changes that were made to `state`, as interventions."""
         before, now = plain(self._state()), plain(self._names.get("state"))
         if before == now:
             return []
@@ -149,7 +166,7 @@ class Shell:
         ]
 
 
-def _payload(before: Any, now: Any) -> dict[str, Any]:
+def _payload(before: object, now: object) -> dict[str, Any]:
     if isinstance(now, dict | list) and type(before) is type(now):
         return {"ops": [change.as_operation() for change in changes(before, now)]}
     return {"value": now}

@@ -1,10 +1,10 @@
 """One replay, as `multiverse replay` and the shell make it."""
 
 from langgraph_multiverse.analysis.verifier import Verifier
-from langgraph_multiverse.cli import exits, resolve, values
-from langgraph_multiverse.cli.importing import users_code
+from langgraph_multiverse.cli import exits, parsing, resolve
 from langgraph_multiverse.cli.options import PolicyFlags, VerifierFlags
 from langgraph_multiverse.cli.terminal import Terminal
+from langgraph_multiverse.cli.user_code import users_code
 from langgraph_multiverse.cli.views import documents, progress, run_views
 from langgraph_multiverse.errors import ReplayError
 from langgraph_multiverse.multiverse import Multiverse
@@ -22,10 +22,11 @@ def standing_policy(reader: Reader, of: Run | Branch | None = None) -> ReplayPol
 
 
 def replay(terminal: Terminal, mv: Multiverse, of: Run | Branch, flags: PolicyFlags, judge: VerifierFlags) -> int:
+    """Replay a run or a branch, judge it if there is a verifier, and print it. Returns the exit code."""
     verifier = judge.verifier and Verifier(
-        values.verifier(judge), **values.judging(judge), assistant=mv.engine.assistant
+        parsing.verifier(judge), **parsing.judging(judge), assistant=mv.engine.assistant
     )
-    policy = values.policy(flags, standing_policy(mv, of))
+    policy = parsing.policy(flags, standing_policy(mv, of))
     try:
         with progress.bar(terminal, "replaying"):
             run = mv.replay(of, policy=policy)

@@ -32,13 +32,14 @@ if TYPE_CHECKING:
 KEY_SETTING = "LANGGRAPH_AES_KEY"
 
 
-def required(db: str | None) -> str:
+def required_db(db: str | None) -> str:
+    """The database's location. It raises if none was given."""
     if not db:
         raise UsageError("Name the database with --db PATH, or set MULTIVERSE_DB.")
     return db
 
 
-def keyed(serde: SerializerProtocol | None) -> SerializerProtocol | None:
+def with_encryption(serde: SerializerProtocol | None) -> SerializerProtocol | None:
     """The serializer, encrypted if LangGraph's key is set."""
     if not os.environ.get(KEY_SETTING) or isinstance(serde, EncryptedSerializer):
         return serde
@@ -48,14 +49,16 @@ def keyed(serde: SerializerProtocol | None) -> SerializerProtocol | None:
         raise UsageError(f"{KEY_SETTING} is set, but cannot be used: {error}") from error
 
 
-def held(terminal: Terminal, saver: MultiverseSaver, db: str | None) -> MultiverseSaver:
+def hold_open(terminal: Terminal, saver: MultiverseSaver, db: str | None) -> MultiverseSaver:
+    """Keep a saver open until the command ends, and have suggested commands name its database."""
     terminal.db_flag = () if db and db == os.environ.get("MULTIVERSE_DB") else ("--db", saver.store.location)
     return terminal.cleanup.enter_context(saver)
 
 
 def open_reader(terminal: Terminal, db: str | None, *, create: bool = False) -> Reader:
-    reader = Reader.open(required(db), serde=keyed(InertSerializer()), create=create)
-    held(terminal, reader.saver, db)
+    """The database of `--db`, with no graph."""
+    reader = Reader.open(required_db(db), serde=with_encryption(InertSerializer()), create=create)
+    hold_open(terminal, reader.saver, db)
     return reader
 
 
@@ -68,7 +71,7 @@ def open_multiverse(
     """
     load_quickly("langgraph_multiverse.multiverse")
     from langgraph_multiverse.cli.graphs import NamedGraph
-    from langgraph_multiverse.cli.values import stored_model, value_or_object
+    from langgraph_multiverse.cli.parsing import stored_model, value_or_object
     from langgraph_multiverse.compat.graphs import copy_graph
     from langgraph_multiverse.multiverse import Multiverse
 
@@ -89,8 +92,8 @@ def open_multiverse(
         settings["assistant"] = stored_model(program.assistant, "--assistant")
     saver = found.checkpointer
     if db or not isinstance(saver, MultiverseSaver) or saver.store.location == ":memory:":
-        saver = MultiverseSaver(required(db), serde=keyed(getattr(saver, "serde", None)), create=create)
-    held(terminal, saver, program.db)
+        saver = MultiverseSaver(required_db(db), serde=with_encryption(getattr(saver, "serde", None)), create=create)
+    hold_open(terminal, saver, program.db)
 
     def on_saver(built: Any) -> Any:
         graph = built.engine.graph if isinstance(built, Multiverse) else built
@@ -106,8 +109,11 @@ def open_multiverse(
 
 
 def _latest_configurable(db: str) -> dict[str, Any]:
-    """A factory must be called once before any run is chosen, and may insist on its settings."""
-    reader = Reader.open(db, serde=keyed(InertSerializer()))
+    """The latest run's `configurable`.
+
+    A factory must be called once before any run is chosen, and may insist on its settings.
+    """
+    reader = Reader.open(db, serde=with_encryption(InertSerializer()))
     with reader.saver, suppress(NotRecordedError, NotFoundError):
         for thread in reader.saver.store.threads(roots_only=True, limit=1):
             return reader.run(thread.thread_id).configurable
@@ -115,7 +121,7 @@ def _latest_configurable(db: str) -> dict[str, Any]:
 
 
 def open_either(terminal: Terminal, program: GraphFlags) -> Reader:
-    """For commands that can do more with a graph, and import nothing without one."""
+    """A `Multiverse` if `--graph` is given, and otherwise a `Reader`, which imports none of the user's code."""
     return open_multiverse(terminal, program) if program.graph else open_reader(terminal, program.db)
 
 
@@ -132,7 +138,7 @@ def run_or_branch(reader: Reader, name: str) -> Run | Branch:
 
 
 def find_run(reader: Reader, name: str) -> Run:
-    """A branch stands for its latest replay."""
+    """The run that an argument names. A branch stands for its latest replay."""
     if isinstance(found := run_or_branch(reader, name), Run):
         return found
     if not (replays := reader.history.replays(found)):
@@ -150,6 +156,7 @@ def base_of(reader: Reader, replay: Run) -> Run:
 
 
 def find_step(run: Run, name: str | int) -> Step:
+    """The step that an index or a hash names."""
     return run.steps[step_index(run, name)]
 
 
@@ -164,7 +171,7 @@ def find_inputs(run: Run, words: str) -> list[Targetable]:
 
 
 def find_fix(reader: Reader, run: Run) -> "Repair":
-    """The latest that a repair of the run has stored."""
+    """The latest fix that a repair of the run has stored."""
     from langgraph_multiverse.records.repair import Repair
 
     fixes = [found.data for found in listing.results(reader, run, "repair") if found.data["interventions"]]
@@ -176,7 +183,7 @@ def find_fix(reader: Reader, run: Run) -> "Repair":
 
 
 def state(reader: Reader, run: Run, step: Step, after: bool = False) -> Any:
-    """As plain data; None where no checkpoint holds it."""
+    """The state before or after a step, as plain data. None where no checkpoint holds it."""
     try:
         return plain(reader.state(run, step, after=after))
     except NotRecordedError:

@@ -21,7 +21,8 @@ from langgraph_multiverse.render.formats import visible
 DEBUG_SETTING = "MULTIVERSE_DEBUG"
 
 
-def carry_out(command: Callable[[Terminal], int | None], *, as_json: bool) -> int:
+def run_command(command: Callable[[Terminal], int | None], *, as_json: bool) -> int:
+    """Run a command with a `Terminal`, and give its exit code. Whatever it raises becomes a message."""
     with _answer_stream(as_json) as stream, _visible_logs():
         terminal = Terminal(stream, as_json=as_json)
         try:
@@ -53,7 +54,8 @@ def load_quickly(module: str) -> None:
 
 
 def _report(terminal: Terminal, error: Exception) -> int:
-    from langgraph_multiverse.cli.importing import users_error, users_line
+    """Print an error, with its traceback only if it is a bug of ours. Returns the exit code."""
+    from langgraph_multiverse.cli.user_code import users_error, users_line
 
     expected = isinstance(error, MultiverseError | OSError)
     is_bug = not expected and users_line(error) is None

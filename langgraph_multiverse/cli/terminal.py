@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any, TextIO
+from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -19,6 +19,7 @@ _NARROWEST = 16
 
 
 def styled(*parts: Cell, one_line: bool = False) -> Text:
+    """Join pieces of text, with their control characters spelled out."""
     joined = Text()
     for part in parts:
         if isinstance(part, Text):
@@ -39,7 +40,10 @@ class _Console(Console):
 
 
 class Terminal:
-    """Text is fitted to the window, and left whole in a pipe. Under --json, only `document` reaches stdout."""
+    """Where a command prints: its answer on standard output, and notes on standard error.
+
+    Text is fitted to the window, and left whole in a pipe. Under --json, only `document` reaches stdout.
+    """
 
     def __init__(self, stream: TextIO, *, as_json: bool = False) -> None:
         self.as_json = as_json
@@ -53,8 +57,8 @@ class Terminal:
         self._console = _Console(stream)
         self.width = self._console.width if self._console.is_terminal else _UNLIMITED
 
-    def document(self, value: Any, *, exact: bool = False) -> None:
-        """Secrets are withheld, unless it is to be `exact`."""
+    def document(self, value: object, *, exact: bool = False) -> None:
+        """Under --json, print the command's one JSON document. Secrets are withheld, unless it is to be `exact`."""
         if self.as_json:
             from langgraph_multiverse.cli.views.documents import dumps
 
@@ -65,9 +69,11 @@ class Terminal:
         self._print([styled(*parts, one_line=True)])
 
     def text(self, *parts: Cell, indent: int = 0) -> None:
+        """A paragraph, wrapped to the window."""
         self._print(Text(" " * indent) + line for line in self._wrapped(styled(*parts), indent))
 
     def heading(self, *parts: Cell) -> None:
+        """A bold line, after an empty one."""
         title = styled(*parts, one_line=True)
         title.stylize_before("bold")
         self._print([Text(), title])
@@ -85,7 +91,9 @@ class Terminal:
     def table(
         self, header: Sequence[str], rows: Iterable[Sequence[Cell]], indent: int = 0, spare: Sequence[int] = ()
     ) -> None:
-        """Only the last column is ever cut, so ids can be copied. A title that starts with > aligns right.
+        """Rows in columns.
+
+        Only the last column is ever cut, so ids can be copied. A title that starts with > aligns right.
 
         In a narrow window the `spare` columns are left out, in their order.
         """
@@ -107,15 +115,17 @@ class Terminal:
         self._print(lines)
 
     def suggest(self, purpose: str, command: str, *arguments: object) -> None:
+        """Offer the command to run next, on the same database."""
         self.line()
         self.line((f"{purpose}: ", "dim"), (command_line(command, *arguments, *self.db_flag), "cyan"))
 
     def note(self, *parts: Cell) -> None:
-        """On standard error. Indented lines hold commands and data, so they are not broken."""
+        """Print on standard error. Indented lines hold commands and data, so they are not broken."""
         for line in styled(*parts).split(allow_blank=True):
             self.messages.print(line, soft_wrap=line.plain[:1] == " " or not self.messages.is_terminal)
 
     def error(self, text: str) -> None:
+        """Print an error's message on standard error."""
         self.note(("Error: ", "bold red"), text)
 
     def _wrapped(self, text: Text, indent: int) -> Iterable[Text]:

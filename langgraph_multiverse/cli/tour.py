@@ -9,9 +9,9 @@ from typing import Any
 
 from langgraph_multiverse import demo
 from langgraph_multiverse.advice import worded
-from langgraph_multiverse.cli import exits, resolve, values
-from langgraph_multiverse.cli.importing import users_code
+from langgraph_multiverse.cli import exits, parsing, resolve
 from langgraph_multiverse.cli.terminal import Terminal
+from langgraph_multiverse.cli.user_code import users_code
 from langgraph_multiverse.cli.views import finding_views, progress, run_views
 from langgraph_multiverse.cli.views.wording import command_line, toned
 from langgraph_multiverse.records.analysis import Attribution
@@ -27,17 +27,18 @@ class Tour:
     """The demo, told part by part in a terminal."""
 
     def __init__(self, terminal: Terminal, db: str, model: str | None, budget: int) -> None:
-        chat_model = values.chat_model(model) if model else demo.ScriptedModel(dice=random.Random(demo.SEED))
+        chat_model = parsing.chat_model(model) if model else demo.ScriptedModel(dice=random.Random(demo.SEED))
         if Path(db).name == db and not os.access(".", os.W_OK):
             db = str(Path(tempfile.mkdtemp(prefix="multiverse-"), db))
-        saver = resolve.held(terminal, MultiverseSaver(db, serde=resolve.keyed(None)), None)
+        saver = resolve.hold_open(terminal, MultiverseSaver(db, serde=resolve.with_encryption(None)), None)
         self.terminal, self.model, self.mv = terminal, model, demo.graph(saver, chat_model)
         # One rollout at a time makes the scripted model's dice, and so the whole story, the same each time.
         self.options: dict[str, Any] = {"budget": budget, "concurrency": None if model else 1}
         self.cost = Cost()
         self.facts: dict[str, Any] = dict.fromkeys(["thread_id", "replay_matches", "attribution", "repair"])
 
-    def take(self) -> int:
+    def run(self) -> int:
+        """Tell the whole story. Returns the exit code."""
         ledger = len(demo.refunds)
         *passing, last = runs = self.record()
         paid, code = len(demo.refunds), exits.DONE
@@ -62,6 +63,7 @@ class Tour:
         return code
 
     def record(self) -> list[Run]:
+        """Let the agent handle tickets until it gets one wrong."""
         self.terminal.line(("1. Record", "bold"))
         model = self.model or "a scripted model that rolls dice"
         self.terminal.text(
@@ -79,11 +81,13 @@ class Tour:
         return runs
 
     def show_failure(self, run: Run) -> None:
+        """List the failed run's steps."""
         self.facts["thread_id"] = run.thread_id
         self.terminal.line()
         run_views.steps(self.terminal, run.steps, indent=2)
 
     def replay(self, run: Run) -> None:
+        """Replay it, to show that nothing is live."""
         same = self.mv.replay(run)
         self.cost += same.cost
         matches = self.facts["replay_matches"] = same.root_hash == run.root_hash
@@ -95,6 +99,7 @@ class Tour:
         )
 
     def attribute(self, run: Run) -> None:
+        """Find the step that lost it."""
         with progress.spending(self.terminal, "attribute") as report:
             found: Attribution = self.mv.attribute(run, demo.verifier, progress=report, **self.options)
         self.cost += found.cost
@@ -103,8 +108,9 @@ class Tour:
         self.terminal.text(worded(found.summary, "cli"), indent=2)
 
     def repair(self, run: Run, guards: list[Run]) -> Repair:
+        """Find a fix that keeps the guards passing, and print its evidence."""
         terminal = self.terminal
-        proposer = values.chat_model(self.model) if self.model else None
+        proposer = parsing.chat_model(self.model) if self.model else None
         with progress.spending(terminal, "repair") as report:
             found: Repair = self.mv.repair(
                 run, demo.verifier, guard=guards, proposer=proposer, progress=report, **self.options
@@ -124,6 +130,7 @@ class Tour:
         return found
 
     def conclude(self, run: Run, refunds: dict[str, int]) -> None:
+        """Say what was spent, and which commands to try next."""
         terminal, rollouts = self.terminal, count(self.cost.rollouts, "rollout")
         terminal.heading("Spent")
         terminal.facts(

@@ -22,6 +22,7 @@ PROMPT_SECONDS = 3.0
 
 
 def open_editor(workspace: Workspace, place: EditLocation) -> Answer:
+    """The text with which the editor of a value opens."""
     run = workspace.run(place.id)
     edit = editable(workspace, run, place)
     return {
@@ -32,6 +33,7 @@ def open_editor(workspace: Workspace, place: EditLocation) -> Answer:
 
 
 def fork(workspace: Workspace, place: EditLocation, text: str, name: str = "") -> Answer:
+    """Make a branch in which a value is as it was typed, and replay it."""
     run = workspace.run(place.id)
     edit = editable(workspace, run, place)
     text = workspace.withholder(run).restored(text, as_json=edit.is_json or edit.holds_json)
@@ -40,19 +42,21 @@ def fork(workspace: Workspace, place: EditLocation, text: str, name: str = "") -
 
 
 def redo(workspace: Workspace, id: str, step: int) -> Answer:
+    """Make a branch that asks the model again from this step on, and replay it."""
     run, policy = workspace.run(id), ReplayPolicy(models="resample")
     at = workspace.step(run, step)
     return _start_replay(workspace, workspace.multiverse.fork(run, at=at, name=f"redo step {step}", policy=policy))
 
 
 def replay(workspace: Workspace, branch: str) -> Answer:
+    """Run a stored branch again."""
     return _start_replay(workspace, workspace.multiverse.branch(branch))
 
 
 def answer(workspace: Workspace, replay: str, text: str, question: NonNegativeInt = 0, as_text: bool = False) -> Answer:
     """Go on with a branch, given the result of the call that blocked this replay, or the answer to its question."""
     mv, run = workspace.multiverse, workspace.run(replay)
-    if workspace.jobs.doing(run.branch_id):
+    if workspace.jobs.running_with_key(run.branch_id):
         raise UsageError("This branch is running. Wait for it, or stop it.")
     is_json = not as_text and typed_value(text) != text
     text = workspace.withholder(run).restored(text, as_json=is_json)
@@ -60,13 +64,14 @@ def answer(workspace: Workspace, replay: str, text: str, question: NonNegativeIn
 
 
 def _start_replay(workspace: Workspace, branch: Branch) -> Answer:
+    """Replay a branch as a job, which then judges both runs and leads to their comparison."""
     mv, policy = workspace.multiverse, workspace.settings.policy
     earlier = len(mv.history.replays(branch))
     job = Job(f"Branch “{branch.name}”", branch.base_run_id, branch=branch, key=branch.id, earlier_replays=earlier)
 
     def work() -> str:
         for _ in mv.stream_replay(branch, policy=policy, stream_mode="tasks", subgraphs=True):
-            job.carry_on()
+            job.raise_if_stopped()
         thread_id = mv.history.replays(branch)[earlier].thread_id
         for judged in map(workspace.run, (branch.base_run_id, thread_id)):
             try:
@@ -80,11 +85,13 @@ def _start_replay(workspace: Workspace, branch: Branch) -> Answer:
 
 
 def stop(workspace: Workspace, job: str) -> Answer:
+    """Ask a job to stop."""
     workspace.jobs.get(job).stop()
     return {"url": url("job", id=job)}
 
 
 def publish(workspace: Workspace, a: str, b: str) -> Answer:
+    """Send two runs to LangSmith as a comparison."""
     from langgraph_multiverse.adapters.langsmith import publish_comparison
 
     base, other, reference = workspace.run(a), workspace.run(b), workspace.settings.reference_outputs
@@ -96,6 +103,7 @@ def publish(workspace: Workspace, a: str, b: str) -> Answer:
 
 
 def trace(workspace: Workspace, id: str, step: int) -> Answer:
+    """Ask LangSmith for the link to a step's trace."""
     from langgraph_multiverse.adapters.langsmith import trace_url
 
     run = workspace.run(id)
@@ -104,7 +112,10 @@ def trace(workspace: Workspace, id: str, step: int) -> Answer:
 
 
 def _link_from(workspace: Workspace, job: Job, find: Callable[[], str], text: str) -> Answer:
-    """A service that answers at once gives its link in place. For a slow one there is the job's page."""
+    """Get a link from another service, as a job.
+
+    A service that answers at once gives its link in place. For a slow one there is the job's page.
+    """
 
     def work() -> str:
         if not (link := find()).startswith(("http://", "https://")):

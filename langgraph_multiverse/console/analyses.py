@@ -6,14 +6,13 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 from starlette.responses import Response
 
 from langgraph_multiverse.console.jobs import Job
-from langgraph_multiverse.console.web import Dollars, page, piece, url
+from langgraph_multiverse.console.web import Dollars, render_fragment, render_run_page, url
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.experiment import MAX_REPETITIONS
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.triage import FailureGroup
-from langgraph_multiverse.records.views import head
 from langgraph_multiverse.repair.options import runs_to_repair
 
 REPETITIONS = 20
@@ -56,7 +55,7 @@ class AnalysisRequest(BaseModel):
 
 
 class AnalysisForm(AnalysisRequest):
-    """The subject, with what the user has typed."""
+    """A request, with what the user has typed into its form."""
 
     budget: NonNegativeInt
     dollars: Dollars = None
@@ -67,13 +66,13 @@ class AnalysisForm(AnalysisRequest):
 
 
 def form(workspace: Workspace, **fields: str) -> Response:
+    """The page on which an analysis is set up."""
     subject = AnalysisRequest.model_validate(fields)
     task, run, group = _task(subject), workspace.run(subject.id), _group(workspace, subject)
-    return page(
+    return render_run_page(
         workspace,
         "start.html",
-        run=head(workspace.shown(run.thread_id)),
-        findings=workspace.findings(run),
+        workspace.findings(run),
         subject=subject,
         task=task,
         step=None if subject.step is None else workspace.step(run, subject.step),
@@ -88,22 +87,26 @@ def form(workspace: Workspace, **fields: str) -> Response:
 
 
 def preflight(workspace: Workspace, **fields: Any) -> Response:
-    """It replays the run on the user's graph, so it is no part of a page, and is asked for by the form."""
+    """The price of the form's analysis, and what it lacks.
+
+    It replays the run on the user's graph, so it is no part of a page, and is asked for by the form.
+    """
     asked = AnalysisForm.model_validate(fields)
     _task(asked)
     options = _options(workspace, asked)
-    runs: Any = runs_to_repair(group) if (group := _group(workspace, asked)) else workspace.run(asked.id)
+    runs: Run | list[str] = runs_to_repair(group) if (group := _group(workspace, asked)) else workspace.run(asked.id)
     if asked.task == "experiment":
         branch = _branch(workspace, asked)
         runs, options = workspace.reader.history.base_of(branch), {**options, "at": branch.step}
         options["repetitions"] = asked.repetitions
     verifier = asked.sentence.strip() or workspace.verifier
-    return piece(
+    return render_fragment(
         "starting.html", "preflight", workspace.multiverse.preflight(runs, verifier, task=asked.task, **options)
     )
 
 
 def analyse(workspace: Workspace, **fields: Any) -> dict[str, Any]:
+    """Start the form's analysis as a job, which leads to its result."""
     asked = AnalysisForm.model_validate(fields)
     mv, run = workspace.multiverse, workspace.run(asked.id)
     job = Job(
@@ -123,6 +126,7 @@ def analyse(workspace: Workspace, **fields: Any) -> dict[str, Any]:
 
 
 def rebase(workspace: Workspace, id: str) -> dict[str, Any]:
+    """Remake a run on today's code, and lead to the new run."""
     run = workspace.run(id)
     if (rebased := workspace.multiverse.rebase(run)).thread_id == run.thread_id:
         raise UsageError("Today's code replays this run as it is, so it needs no rebase.")
@@ -164,7 +168,10 @@ def _options(workspace: Workspace, asked: AnalysisForm) -> dict[str, Any]:
 
 
 def _spec(workspace: Workspace, branch: Branch, repetitions: int) -> dict[str, Any]:
-    """An experiment keeps a branch of its own for each side, so this one's gets another name than the edit's."""
+    """The experiment that tests a branch's edit.
+
+    An experiment keeps a branch of its own for each side, so this one's gets another name than the edit's.
+    """
     hypothesis = {
         "name": branch.name.removesuffix(_TESTED) + _TESTED,
         "interventions": branch.interventions,

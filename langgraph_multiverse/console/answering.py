@@ -31,7 +31,10 @@ def ending_of(workspace: Workspace, thread_id: str) -> dict[str, Any] | None:
 
 
 def typed_value(text: str) -> Any:
-    """JSON, if it begins as an object, a list or a string, or is a number or constant spelled as JSON spells it."""
+    """The value that was typed as a tool's result or an answer: text, unless it is plainly JSON.
+
+    JSON, if it begins as an object, a list or a string, or is a number or constant spelled as JSON spells it.
+    """
     if text.lstrip().startswith(("{", "[", '"')):
         return parse_json(text)
     with suppress(ValueError):

@@ -4,17 +4,18 @@ import io
 import tempfile
 import zipfile
 from pathlib import Path
-from urllib.parse import quote
 
 from starlette.responses import Response
 
 from langgraph_multiverse import listing
+from langgraph_multiverse.console.web import attachment
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.render.formats import file_stem
 
 
 def fix_file(workspace: Workspace, id: str) -> Response:
+    """The fix as YAML. One that holds a secret is refused."""
     fix = listing.repair(workspace.reader, id)
     edits = [each.to_mapping() for each in fix.interventions]
     if workspace.withholder(workspace.run(fix.thread_id)).rewritten(edits) != edits:
@@ -24,7 +25,7 @@ def fix_file(workspace: Workspace, id: str) -> Response:
         )
     with tempfile.TemporaryDirectory() as folder:
         path = workspace.reader.save_fix(fix, Path(folder, "fix.yaml"))
-        return _attachment(path.read_bytes(), path.name, "application/yaml")
+        return attachment(path.read_bytes(), path.name, "application/yaml")
 
 
 def regression_test(workspace: Workspace, id: str, graph: str, verifier: str = "") -> Response:
@@ -37,9 +38,4 @@ def regression_test(workspace: Workspace, id: str, graph: str, verifier: str = "
         workspace.reader.export_test(fix, path, graph=graph.strip(), verifier=judge, reference_outputs=reference)
         for path in sorted(Path(folder).iterdir()):
             zipped.write(path, path.name)
-    return _attachment(archive.getvalue(), f"{name}.zip", "application/zip")
-
-
-def _attachment(content: bytes, name: str, media_type: str) -> Response:
-    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"}
-    return Response(content, headers=headers, media_type=media_type)
+    return attachment(archive.getvalue(), f"{name}.zip", "application/zip")

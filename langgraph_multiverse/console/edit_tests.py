@@ -17,7 +17,7 @@ class EditTest(NamedTuple):
 
 
 def edit_test(results: Iterable[Result], branch: dict[str, Any]) -> EditTest | None:
-    """From the first result that tried these interventions from this step, in whole rollouts."""
+    """The first result that tried this branch's interventions from its step, in whole rollouts."""
     for found in results:
         data = found.data
         if data.get("step") is not None:

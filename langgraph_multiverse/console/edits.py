@@ -43,6 +43,7 @@ class Editable(NamedTuple):
 
     @property
     def is_json(self) -> bool:
+        """Whether the value is other than text, and so is edited as JSON."""
         return not isinstance(self.value, str)
 
     @property
@@ -52,9 +53,11 @@ class Editable(NamedTuple):
 
     @property
     def text(self) -> str:
+        """What the editor shows."""
         return laid_out(as_data(self.value)) if self.is_json or self.holds_json else str(self.value)
 
     def changed_to(self, text: str) -> Intervention:
+        """The intervention that gives it the value which was typed."""
         if not self.is_json and "\r\n" in self.value and "\n" not in self.value.replace("\r\n", ""):
             text = text.replace("\r\n", "\n").replace("\n", "\r\n")  # A text box gives every line break as LF.
         value = parse_json(text) if self.is_json else _on_one_line(text) if self.holds_json else text
@@ -69,6 +72,7 @@ def _on_one_line(text: str) -> str:
 
 
 def parse_json(text: str) -> Any:
+    """JSON that a person typed. The error says where it is wrong."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -80,6 +84,7 @@ def parse_json(text: str) -> Any:
 
 
 def editable(workspace: Workspace, run: Run, location: EditLocation) -> Editable:
+    """The value at a place on a page, with the kind of intervention and the target that change it."""
     step = workspace.step(run, location.step)
     try:
         if location.part == "state":
@@ -97,14 +102,14 @@ def editable(workspace: Workspace, run: Run, location: EditLocation) -> Editable
         raise NotFoundError(f"Step {step.index} has no such {location.part} to edit. Reload the page.") from None
 
 
-def input_messages(given: Any) -> list[dict[str, Any]]:
+def input_messages(given: object) -> list[dict[str, Any]]:
     """The messages of an input that holds nothing else."""
     if not isinstance(given, dict) or given.keys() != {"messages"}:
         return []
     return messages_in(("user", said) if isinstance(said := given["messages"], str) else said) or []
 
 
-def _input(index: int, given: Any, position: int) -> Editable:
+def _input(index: int, given: object, position: int) -> Editable:
     if messages := input_messages(given):
         edit = _message(messages[position])
         return edit._replace(kind="message_patch", target={"step": index, "artifact": digest(messages[position])})

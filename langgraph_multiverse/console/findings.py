@@ -23,7 +23,7 @@ class Findings:
 
     @cached_property
     def results(self) -> list[Result]:
-        """The newest of each kind comes first in its kind."""
+        """All of the run's stored results. The newest of each kind comes first in its kind."""
         newest_first = results(self.reader, self.thread_id)[::-1]
         return [found for kind in _SHOWN_FIRST for found in newest_first if found.kind == kind]
 
@@ -38,10 +38,11 @@ class Findings:
         return newest
 
     def is_current(self, found: Result) -> bool:
-        """False once the thread has gone on from what the result judged. One on its rebase says so itself."""
+        """Whether a result is of the run as it is now. One on its rebase counts, and says so itself."""
         return found.data.get("root_hash") in (None, self.root_hash) or found.data["thread_id"] != self.thread_id
 
     def edit_test(self, branch: dict[str, Any]) -> EditTest | None:
+        """What the current results say of this branch's edit."""
         return edit_test(filter(self.is_current, self.results), branch)
 
     @cached_property
@@ -73,7 +74,7 @@ class Findings:
 
     @cached_property
     def replays(self) -> dict[str | None, list[dict[str, Any]]]:
-        """By branch id, oldest first. None of them is loaded."""
+        """The run's replays by branch id, oldest first, each with its verdict. None of them is loaded."""
         replays = defaultdict(list)
         for origin in self.reader.history.replays(self.thread_id):
             replays[origin.branch_id].append({**origin.model_dump(), "verdict": self.verdicts.get(origin.thread_id)})
@@ -81,6 +82,7 @@ class Findings:
 
     @cached_property
     def branches(self) -> list[dict[str, Any]]:
+        """The run's branches as plain data, each with its replays and the latest one's verdict."""
         branches = []
         for branch in self.reader.branches(self.thread_id):
             replays = self.replays.get(branch.id, [])
@@ -101,6 +103,7 @@ def _is_inconclusive(found: Result) -> bool:
 
 
 def _verdict_on_base(data: dict[str, Any]) -> str | None:
+    """Whether a result implies that the run itself `passes` or `fails`."""
     if data["verdict"] == "passing" or data.get("passed") is True:
         return "passes"
     is_settled = data["verdict"] != "inconclusive"

@@ -15,6 +15,7 @@ from langgraph_multiverse.records.branch import Branch
 logger = logging.getLogger("langgraph_multiverse")
 
 MOST_RUNNING = 4
+"""Each job has rollouts of its own at once, so more would mostly meet the provider's rate limit."""
 MOST_KEPT = 50
 
 
@@ -49,24 +50,28 @@ class Job:
 
     @property
     def seconds(self) -> float:
+        """How long ago it began."""
         return time.monotonic() - self.began
 
     def stop(self) -> None:
+        """Ask it to stop. Its work does, when it next reports."""
         self.is_stopping = True
         if self.is_remote:
             self.is_running = False
 
-    def carry_on(self) -> None:
+    def raise_if_stopped(self) -> None:
+        """End the work here, if it has been asked to stop."""
         if self.is_stopping:
             raise JobStopped
 
     def report(self, progress: Progress) -> None:
+        """Keep the latest progress for the job's page. It is what an analysis takes as `progress=`."""
         self.progress = progress
-        self.carry_on()
+        self.raise_if_stopped()
 
 
 class Jobs:
-    """The jobs of one console."""
+    """The jobs of one console, each in a thread of its own. They are kept in memory only."""
 
     def __init__(self) -> None:
         self._jobs: dict[str, Job] = {}
@@ -74,9 +79,12 @@ class Jobs:
         self._lock = threading.Lock()
 
     def start(self, job: Job, work: Callable[[], str]) -> Job:
-        """Returns the job that does the work: this one, or an equal one that is running."""
+        """Run `work`, which gives the URL of what it made.
+
+        Returns the job that does the work: this one, or an equal one that is running.
+        """
         with self._lock:
-            if same := self.doing(job.key):
+            if same := self.running_with_key(job.key):
                 return same
             if len(self.running()) >= MOST_RUNNING:
                 raise LimitError(f"{MOST_RUNNING} jobs are running, which is the limit. Wait for one, or stop it.")
@@ -87,22 +95,26 @@ class Jobs:
             self._jobs[job.id] = job
         return job
 
-    def doing(self, key: Hashable) -> Job | None:
+    def running_with_key(self, key: Hashable) -> Job | None:
+        """The running job with this key, if there is one."""
         return next((job for job in self.running() if key is not None and job.key == key), None)
 
     def wait(self, job: Job, seconds: float) -> None:
+        """Wait until a job has ended, or for so many seconds."""
         self._threads[job.id].join(seconds)
 
     def get(self, id: str) -> Job:
+        """A job by its id."""
         if id not in self._jobs:
             raise NotFoundError("This job is no longer known. What it made is with its run's branches and results.")
         return self._jobs[id]
 
     def running(self, thread_id: str | None = None) -> list[Job]:
+        """The jobs that are under way: all, or those about one thread."""
         return [job for job in list(self._jobs.values()) if job.is_running and thread_id in (None, job.thread_id)]
 
     def stop(self, seconds: float) -> None:
-        """Let the jobs store what they have paid for."""
+        """Stop all jobs, and wait so long for each to store what it has paid for."""
         for job in self.running():
             job.stop()
         for job in self.running():

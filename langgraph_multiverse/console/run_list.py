@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_v
 from starlette.responses import Response
 
 from langgraph_multiverse import listing
-from langgraph_multiverse.console.web import page as draw
+from langgraph_multiverse.console.web import render_page
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.history.finding import STATUSES, Query
 
@@ -37,10 +37,12 @@ class Filters(BaseModel):
 
     @property
     def given(self) -> dict[str, str]:
+        """The fields that are not empty, for a URL."""
         return self.model_dump(exclude_defaults=True)
 
     @property
     def query(self) -> Query:
+        """The search that these fields spell."""
         key, _, value = self.metadata.partition("=")
         return Query(
             text=self.q or None,
@@ -54,20 +56,23 @@ class Filters(BaseModel):
 
 
 def runs(workspace: Workspace, page: PositiveInt = 1, **fields: str) -> Response:
+    """The front page: the runs that match the filters."""
     filters = Filters.model_validate(fields)
     found = workspace.page(filters.query, page)
     findings = {run.thread_id: workspace.findings(run) for run in found.runs}
     choices = {"statuses": STATUSES, "ages": AGES}
-    return draw(workspace, "runs.html", found=found, findings=findings, filters=filters, number=page, **choices)
+    return render_page(workspace, "runs.html", found=found, findings=findings, filters=filters, number=page, **choices)
 
 
 def runs_as_data(
     workspace: Workspace, limit: NonNegativeInt = listing.PAGE, offset: NonNegativeInt = 0, **fields: str
 ) -> listing.RunPage:
+    """The same list as JSON, for scripts."""
     return listing.list_runs(workspace.reader, Filters.model_validate(fields).query, limit=limit, offset=offset)
 
 
 def label(workspace: Workspace, id: str, verdict: Literal["passed", "failed"], note: str = "") -> dict[str, Any]:
+    """Keep the user's verdict on a run."""
     run = workspace.run(id)
     workspace.reader.label(run, verdict == "passed", workspace.restored(run, note))
     return {"reload": True}

@@ -19,8 +19,8 @@ from langgraph_multiverse.analysis.options import Options
 from langgraph_multiverse.analysis.verifier import VerifierLike
 from langgraph_multiverse.console import actions, analyses, downloads, many_runs, run_list, stepping, views
 from langgraph_multiverse.console.access import AccessCheck
-from langgraph_multiverse.console.web import route, templates, trouble
-from langgraph_multiverse.console.workspace import Workspace
+from langgraph_multiverse.console.web import error_response, route, templates
+from langgraph_multiverse.console.workspace import Proposer, Workspace
 from langgraph_multiverse.errors import NotFoundError, UsageError
 from langgraph_multiverse.reader import Reader
 
@@ -80,7 +80,7 @@ class Console:
         *,
         port: int = PORT,
         verifier: VerifierLike | None = None,
-        proposer: Any = None,
+        proposer: Proposer = None,
         import_paths: Mapping[str, str] | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -98,9 +98,11 @@ class Console:
         self._server = uvicorn.Server(config)
 
     def url(self, path: str = "/") -> str:
+        """The address of a page, with the token that opens it."""
         return f"{self.origin}{path}{'&' if '?' in path else '?'}token={self.token}"
 
     def run(self) -> None:
+        """Answer requests until `stop()` or Ctrl-C, and then stop the jobs."""
         try:
             self._server.run([self._socket])
         finally:
@@ -108,13 +110,14 @@ class Console:
             self.workspace.jobs.stop(_PARTING_SECONDS)
 
     def stop(self) -> None:
+        """Make `run` return. Any thread may call it."""
         self._server.should_exit = True
 
     def _application(self) -> AccessCheck:
         workspace = self.workspace
 
         def unknown(request: Request, error: Exception) -> Response:
-            return trouble(workspace, request, NotFoundError("The console has no such page."))
+            return error_response(workspace, request, NotFoundError("The console has no such page."))
 
         routes = [
             *(route(workspace, path, view) for path, view in VIEWS.items()),
@@ -133,7 +136,7 @@ def serve(
     *,
     port: int = PORT,
     verifier: VerifierLike | None = None,
-    proposer: Any = None,
+    proposer: Proposer = None,
     import_paths: Mapping[str, str] | None = None,
     open_browser: bool = False,
     announce: Callable[[str], object] = _print_url,

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from langgraph_multiverse.console.edits import input_messages
 from langgraph_multiverse.console.findings import Findings
-from langgraph_multiverse.console.web import page, piece
+from langgraph_multiverse.console.web import render_fragment, render_page
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.changes import changes
@@ -33,20 +33,24 @@ def run_page(
     after: bool = False,
     latest: bool = False,
 ) -> Response:
-    """`at` is the step's address, which outlasts its index. With no step given, `latest` asks for the last."""
+    """A run's timeline, with one step open.
+
+    `at` is the step's address, which outlasts its index. With no step given, `latest` asks for the last.
+    """
     run = workspace.shown(id)
     findings = workspace.findings(run)
     opened = _step_at(workspace, run, _most_telling(run, findings, latest) if step is None else step, at)
     start = max(min(opened.index - TIMELINE_STEPS // 2, len(run.steps) - TIMELINE_STEPS), 0)
     steps = [outline(run, each) for each in run.steps[start : start + TIMELINE_STEPS]]
     shown = _shown(workspace, run, opened, findings, q, after)
-    return page(workspace, "run.html", run=head(run), findings=findings, steps=steps, shown=shown)
+    return render_page(workspace, "run.html", run=head(run), findings=findings, steps=steps, shown=shown)
 
 
 def step_panels(workspace: Workspace, id: str, step: int, at: str = "", q: str = "", after: bool = False) -> Response:
+    """The panels of one step, which the page swaps in when the user moves."""
     run = workspace.shown(id)
     shown = _shown(workspace, run, _step_at(workspace, run, step, at), workspace.findings(run), q, after)
-    return piece("step.html", "panels", shown)
+    return render_fragment("step.html", "panels", shown)
 
 
 def _most_telling(run: Run, findings: Findings, latest: bool) -> int:
@@ -69,11 +73,12 @@ def _step_at(workspace: Workspace, run: Run, index: int, address: str) -> Step:
 
 
 def earlier_items(workspace: Workspace, id: str, step: int, name: str, end: NonNegativeInt) -> Response:
+    """More of a long list that a step wrote: the items before `end`."""
     update = written(workspace.step(workspace.shown(id), step))
     if not (isinstance(update, dict) and isinstance(items := update.get(name), list)):
         raise NotFoundError(f"Step {step} wrote no list {name!r}.")
     start = max(end - EARLIER_MESSAGES, 0)
-    return piece("step.html", "earlier_written", items[start:end], name, start, {"id": id, "step": step})
+    return render_fragment("step.html", "earlier_written", items[start:end], name, start, {"id": id, "step": step})
 
 
 def _can_edit(workspace: Workspace, run: Run) -> bool:
@@ -84,16 +89,18 @@ def _can_edit(workspace: Workspace, run: Run) -> bool:
 def state_level(
     workspace: Workspace, id: str, step: int, pointer: str, after: bool = False, skip: NonNegativeInt = 0
 ) -> Response:
+    """One level of the state's tree, when it is opened."""
     run = workspace.shown(id)
     try:
         value = resolve_pointer(workspace.shown_state(run, step, after), pointer)
     except JsonPointerException:
         raise NotFoundError(f"The state at step {step} has nothing at {pointer!r}.") from None
     source, place = _state_links(workspace, run, run.steps[step], after)
-    return piece("state.html", "inside", StateItem("", pointer, value), source, place, 1, skip)
+    return render_fragment("state.html", "inside", StateItem("", pointer, value), source, place, 1, skip)
 
 
 def earlier_messages(workspace: Workspace, id: str, step: int, call: NonNegativeInt, end: NonNegativeInt) -> Response:
+    """More of a model call's conversation: the messages before `end`."""
     calls = workspace.step(workspace.shown(id), step).calls
     if call >= len(calls) or calls[call].kind != "model":
         raise NotFoundError(f"Step {step} has no model call {call}.")
@@ -101,17 +108,23 @@ def earlier_messages(workspace: Workspace, id: str, step: int, call: NonNegative
     first = next((at for at, message in enumerate(messages) if message["role"] != "system"), 0)
     start = max(end - EARLIER_MESSAGES, first)
     where = {"id": id, "step": step, "call": call}
-    return piece("step.html", "earlier", messages[start:end], start, start - first, where, workspace.can_run)
+    return render_fragment("step.html", "earlier", messages[start:end], start, start - first, where, workspace.can_run)
 
 
-def _state_links(workspace: Workspace, run: Run, step: Step, after: bool) -> tuple[dict[str, Any], Any]:
-    """A state patch acts before a node runs, so only that state can be edited."""
+def _state_links(
+    workspace: Workspace, run: Run, step: Step, after: bool
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The parameters with which the state's tree loads more, and those of its editor if it has one.
+
+    A state patch acts before a node runs, so only that state can be edited.
+    """
     where = {"id": run.thread_id, "step": step.index}
     is_editable = _can_edit(workspace, run) and step.kind == "node" and not after
     return {**where, "after": after}, {**where, "part": "state"} if is_editable else None
 
 
 def _shown(workspace: Workspace, run: Run, step: Step, findings: Findings, query: str, after: bool) -> dict[str, Any]:
+    """All that `step.html` draws of one step."""
     data = detail(run, step)
     for shown, call in zip(data["calls"], step.calls, strict=True):
         if call.kind == "model":
@@ -145,8 +158,11 @@ def _shown(workspace: Workspace, run: Run, step: Step, findings: Findings, query
     }
 
 
-def _with_fields(before: Any, after: Any) -> tuple[Any, Any]:
-    """A list that is new counts as having been empty, so that its items show one by one."""
+def _with_fields(before: object, after: object) -> tuple[object, object]:
+    """Two states, made ready to compare.
+
+    A list that is new counts as having been empty, so that its items show one by one.
+    """
     if isinstance(before, dict) and isinstance(after, dict):
         before = {name: [] for name, value in after.items() if isinstance(value, list)} | before
     return before, after

@@ -1,22 +1,20 @@
-"""The other views. None of them runs anything."""
+"""A run's other tabs, a job's page and the report. None of them runs anything."""
 
 import copy
 from itertools import islice
-from urllib.parse import quote
 
 from pydantic import NonNegativeInt, PositiveInt
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
 from langgraph_multiverse import listing
 from langgraph_multiverse.console.analyses import TASKS
 from langgraph_multiverse.console.answering import ending_of
 from langgraph_multiverse.console.reports import report
-from langgraph_multiverse.console.web import page as draw
-from langgraph_multiverse.console.web import piece
+from langgraph_multiverse.console.web import attachment, render_fragment, render_page, render_run_page
 from langgraph_multiverse.console.workspace import Workspace
 from langgraph_multiverse.errors import NotFoundError, NotRecordedError
 from langgraph_multiverse.records.repair import SHIPPABLE, Repair
-from langgraph_multiverse.records.views import diff_view, head, outline
+from langgraph_multiverse.records.views import diff_view, outline
 from langgraph_multiverse.records.withheld import withheld_run
 from langgraph_multiverse.render.formats import file_stem
 from langgraph_multiverse.repair.export import snippet
@@ -30,6 +28,7 @@ WATCHED_STEPS = 12
 
 
 def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
+    """The Branches tab, newest first."""
     run = workspace.run(id)
     findings = workspace.findings(run)
     shown = findings.branches[::-1][(page - 1) * BRANCHES : page * BRANCHES]
@@ -46,11 +45,11 @@ def branches(workspace: Workspace, id: str, page: PositiveInt = 1) -> Response:
         for replay in islice((each for each in latest if each["status"] != "completed"), READ_ENDINGS)
     }
     context = {"shown": shown, "endings": endings, "live_tools": live_tools, "number": page, "size": BRANCHES}
-    return draw(workspace, "branches.html", run=head(workspace.shown(run.thread_id)), findings=findings, **context)
+    return render_run_page(workspace, "branches.html", findings, **context)
 
 
 def compare(workspace: Workspace, a: str, b: str = "") -> Response:
-    """Without `b`, the run is compared with its most telling branch."""
+    """Two runs side by side. Without `b`, the run is compared with its most telling branch."""
     run = workspace.run(a)
     findings = workspace.findings(run)
     b = b.strip() or next(iter(findings.comparable), "")
@@ -60,11 +59,10 @@ def compare(workspace: Workspace, a: str, b: str = "") -> Response:
         diff = diff_view(workspace.diff(run, other), limit=COMPARED_STEPS)
         branch = next((branch for branch in findings.branches if branch["id"] == other.branch_id), None)
         ending = ending_of(workspace, other.thread_id) if branch else None
-    return draw(
+    return render_run_page(
         workspace,
         "compare.html",
-        run=head(workspace.shown(run.thread_id)),
-        findings=findings,
+        findings,
         diff=diff,
         branch=branch,
         ending=ending,
@@ -72,17 +70,20 @@ def compare(workspace: Workspace, a: str, b: str = "") -> Response:
 
 
 def compared_rows(workspace: Workspace, a: str, b: str, start: NonNegativeInt) -> Response:
+    """More rows of a long comparison."""
     diff = workspace.diff(workspace.run(a), workspace.run(b))
-    return piece("diff.html", "rows", diff_view(diff, start, COMPARED_STEPS))
+    return render_fragment("diff.html", "rows", diff_view(diff, start, COMPARED_STEPS))
 
 
 def analysis(workspace: Workspace, id: str) -> Response:
+    """The Analysis tab: the latest result of each kind, and what can be started."""
     return _results(workspace, id, None)
 
 
 def result(workspace: Workspace, id: str) -> Response:
+    """One stored result."""
     if (found := listing.result(workspace.reader, id)).kind == "backtest":
-        return draw(workspace, "backtests.html", alone=found)
+        return render_page(workspace, "backtests.html", alone=found)
     return _results(workspace, found.data["thread_id"], found)
 
 
@@ -92,22 +93,25 @@ def _results(workspace: Workspace, thread_id: str, alone: listing.Result | None)
     shown = [alone] if alone else list(findings.latest.values())
     fixes = (found for found in shown if found.kind == "repair" and found.data["verdict"] in SHIPPABLE)
     snippets = {found.id: snippet(Repair.model_validate(found.data)) for found in fixes}
-    context = {"findings": findings, "shown": shown, "snippets": snippets, "tasks": TASKS}
-    return draw(workspace, "analysis.html", run=head(workspace.shown(run.thread_id)), **context)
+    return render_run_page(workspace, "analysis.html", findings, shown=shown, snippets=snippets, tasks=TASKS)
 
 
 def audit(workspace: Workspace, id: str | None = None, page: PositiveInt = 1) -> Response:
+    """The audit trail of one run or of the whole store, newest first."""
     run = None if id is None else workspace.run(id)
     entries = workspace.reader.audit(run)[::-1]
-    context = {"run": head(workspace.shown(run.thread_id)), "findings": workspace.findings(run)} if run else {}
     shown = entries[(page - 1) * AUDIT_ENTRIES : page * AUDIT_ENTRIES]
-    return draw(workspace, "audit.html", entries=shown, total=len(entries), number=page, size=AUDIT_ENTRIES, **context)
+    context = {"entries": shown, "total": len(entries), "number": page, "size": AUDIT_ENTRIES}
+    if run is None:
+        return render_page(workspace, "audit.html", **context)
+    return render_run_page(workspace, "audit.html", workspace.findings(run), **context)
 
 
 def job(workspace: Workspace, id: str) -> Response:
+    """A job's page: what it has spent, or the steps that its replay has made so far."""
     found = copy.copy(workspace.jobs.get(id))  # It goes on while its page is drawn.
     if not found.thread_id:  # It is about many runs.
-        return draw(workspace, "job.html", job=found, steps=[])
+        return render_page(workspace, "job.html", job=found, steps=[])
     run = workspace.run(found.thread_id)
     steps, ending = [], None
     # The replay's thread is written as it runs, so reading it shows how far it has got.
@@ -120,12 +124,10 @@ def job(workspace: Workspace, id: str) -> Response:
         for step in replay.steps[-WATCHED_STEPS:]:
             steps.append(outline(replay, step) | {"thread_id": replay.thread_id})
     context = {"job": found, "steps": steps, "ending": ending}
-    return draw(
-        workspace, "job.html", run=head(workspace.shown(run.thread_id)), findings=workspace.findings(run), **context
-    )
+    return render_run_page(workspace, "job.html", workspace.findings(run), **context)
 
 
 def download_report(workspace: Workspace, id: str) -> Response:
+    """The run's report, as a file to save."""
     run = workspace.run(id)
-    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(file_stem(run.thread_id))}.html"}
-    return HTMLResponse(report(workspace.reader, run), headers=headers)
+    return attachment(report(workspace.reader, run), f"{file_stem(run.thread_id)}.html", "text/html")

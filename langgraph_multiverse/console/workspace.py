@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from langgraph_multiverse.analysis.options import checked, default_calls
+from langgraph_multiverse.analysis.options import Options, checked, default_calls
 from langgraph_multiverse.analysis.rollouts.budget import DEFAULT_DOLLARS, CappedBudget
 from langgraph_multiverse.analysis.rollouts.fingerprint import fingerprint
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
@@ -27,9 +27,13 @@ from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.summary import Label
 from langgraph_multiverse.records.triage import Triage
 from langgraph_multiverse.records.withheld import read_runs, withheld_diff, withheld_run
+from langgraph_multiverse.replay.assistant import ModelLike
 from langgraph_multiverse.store.tables.threads import ThreadInfo
 from langgraph_multiverse.values.hashing import noted
 from langgraph_multiverse.values.withholding import Withholder
+
+Proposer = ModelLike | Callable[..., object] | None
+"""What `repair` takes as `proposer=`."""
 
 OPEN_RUNS = 6
 OPEN_STATES = 6
@@ -47,14 +51,22 @@ def _withheld(run: Run, reading: int) -> tuple[Run, Withholder]:
 
 
 class Workspace:
-    """What one console has open."""
+    """What one console has open: the store, the graph and verifier if it was given them, its jobs, and its caches.
+
+    A run exists here in two forms. `run` gives it as it is recorded, for forking and analysing. `shown` gives it with
+    stand-ins for its secrets, and only that may reach a page. Each reading of a run has one `withholder`, so that a
+    stand-in which the user leaves in an edit becomes its secret again.
+
+    Other processes write to the store meanwhile, so no cache is cleared: its key has the time of the thread's last
+    write. Requests run in several threads, and at worst two of them read the same thing.
+    """
 
     def __init__(
         self,
         reader: Reader,
         verifier: VerifierLike | None,
-        proposer: Any,
-        options: Mapping[str, Any],
+        proposer: Proposer,
+        options: Options,
         import_paths: Mapping[str, str],
     ) -> None:
         self.reader = reader
@@ -62,7 +74,7 @@ class Workspace:
         self.verifier = verifier
         self.proposer = proposer
         self.options = dict(options)
-        self.settings = checked(options)  # type: ignore[arg-type]
+        self.settings = checked(options)
         if verifier is not None:
             self._checked(verifier)
         self.token = secrets.token_urlsafe(24)
@@ -80,23 +92,28 @@ class Workspace:
 
     @property
     def can_run(self) -> bool:
+        """Whether it has the graph, and so can replay and analyse."""
         return isinstance(self.reader, Multiverse)
 
     @property
     def has_assistant(self) -> bool:
+        """Whether a model is at hand to judge by a sentence."""
         return self.can_run and bool(self.multiverse.engine.assistant)
 
     @property
     def can_judge(self) -> bool:
+        """Whether it can tell a passing rollout from a failing one."""
         return self.has_assistant or (self.can_run and self.verifier is not None)
 
     @property
     def multiverse(self) -> Multiverse:
+        """The facade with the graph. It raises in a console that only reads."""
         if not isinstance(self.reader, Multiverse):
             raise UsageError("This console only reads. Start it with --graph module:attribute to run things.")
         return self.reader
 
     def run(self, thread_id: str) -> Run:
+        """A run as it is now, read again only if its thread has changed."""
         thread = self.store.thread(thread_id)
         if thread is None:
             return self.reader.run(thread_id)
@@ -113,11 +130,15 @@ class Workspace:
         return self._withheld(run, id(run))[0]
 
     def withholder(self, run: Run) -> Withholder:
+        """What gives this run's secrets their stand-ins, and takes them back."""
         run = self.run(run.thread_id)
         return self._withheld(run, id(run))[1]
 
     def _read_diff(self, a: Run, b: Run) -> Diff:
-        """The page's heading has had the first run read for secrets, which is most of the work."""
+        """Two runs compared, with stand-ins.
+
+        The page's heading has had the first run read for secrets, which is most of the work.
+        """
         return withheld_diff(self.reader.diff(a, b), read_runs(self.withholder(a).copy(), b))
 
     def shown_state(self, run: Run, index: int, after: bool) -> Any:
@@ -138,11 +159,13 @@ class Workspace:
             return error.with_traceback(None)
 
     def step(self, run: Run, index: int) -> Step:
+        """A step by its index."""
         if not 0 <= index < len(run.steps):
             raise NotFoundError(f"Run {run.thread_id!r} has steps 0 to {len(run.steps) - 1}, and no step {index}.")
         return run.steps[index]
 
     def page(self, query: Query, number: int) -> RunPage:
+        """One page of the list of runs. Those that there was no time to read have the status `unread`."""
         deadline = time.monotonic() + LIST_SECONDS
 
         def summarise(thread: ThreadInfo) -> ListedRun:
@@ -161,9 +184,11 @@ class Workspace:
         return list_runs(self.reader, query, offset=(number - 1) * PAGE, summarise=summarise)
 
     def findings(self, run: Run | ListedRun) -> Findings:
+        """What is stored about a run, read anew for each request."""
         return Findings(self.reader, run.thread_id, run.root_hash)
 
     def label(self, thread_id: str) -> Label | None:
+        """The person's verdict on a run, with stand-ins in its note."""
         return withheld_label(self.reader, thread_id, self.withholder(self.run(thread_id)))
 
     def restored(self, run: Run, text: str) -> str:
@@ -172,12 +197,16 @@ class Workspace:
         return self.withholder(run).restored(text, as_json=False)
 
     def triage(self, id: str) -> Triage:
+        """A triage that was made since the console started."""
         if id not in self.triages:
             raise NotFoundError("This triage is no longer known. Its scores were kept, so start it again.")
         return self.triages[id]
 
     def judge(self, run: Run) -> None:
-        """A verifier may be a paid model, so it runs only after the user has run something, once for each run."""
+        """Score a run with the console's verifier, and store the score.
+
+        A verifier may be a paid model, so it runs only after the user has run something, once for each run.
+        """
         if self.verifier is None:
             return
         reference = self.settings.reference_outputs

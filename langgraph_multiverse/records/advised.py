@@ -50,7 +50,7 @@ def _advice_in(record: BaseModel) -> Iterator[Advice]:
                 yield each
 
 
-def _put_back(value: Any, known: dict[str, str]) -> Any:
+def _put_back(value: object, known: dict[str, str]) -> Any:
     if isinstance(value, dict):
         return {key: _put_back(each, known) if key in (*_FIELDS, *_HOLDERS) else each for key, each in value.items()}
     if isinstance(value, list):

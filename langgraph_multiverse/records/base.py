@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, model_validator
 from pydantic.alias_generators import to_snake
 
 from langgraph_multiverse.errors import LimitError
 from langgraph_multiverse.os_fork import at_fork
 
 MAX_NESTING = 100
-"""Of what people write: specs, interventions and policies."""
+"""Levels of nesting in what people write: specs, interventions and policies."""
 
 MOST_PROBLEMS = 20
 
@@ -23,7 +23,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Record(BaseModel):
-    """Frozen, typed and JSON-ready: `model_dump(mode="json")` always works."""
+    """The base of all records: frozen, typed and JSON-ready, so that `model_dump(mode="json")` always works."""
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
 
@@ -38,13 +38,16 @@ class Spec(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, data: Any) -> Any:
+    def _respell(cls, data: object) -> object:
         return cls.normalised(snake_keys(data)) if isinstance(data, dict) else data
 
     @model_validator(mode="wrap")
     @classmethod
-    def _spell_keys(cls, data: Any, validate: Any) -> Any:
-        """Pydantic passes a mapping to a class's own `__init__` as keywords, before any other validator sees it."""
+    def _spell_keys(cls, data: object, validate: ValidatorFunctionWrapHandler) -> Any:
+        """Make every key a string.
+
+        Pydantic passes a mapping to a class's own `__init__` as keywords, before any other validator sees it.
+        """
         return validate({str(key): value for key, value in data.items()} if isinstance(data, dict) else data)
 
     @classmethod
@@ -54,6 +57,7 @@ class Spec(Record):
 
 
 def snake_keys(data: dict[Any, Any]) -> dict[str, Any]:
+    """The mapping with its keys in snake_case."""
     respelled: dict[str, Any] = {}
     for key, value in data.items():
         name = to_snake(str(key).strip())
@@ -63,7 +67,7 @@ def snake_keys(data: dict[Any, Any]) -> dict[str, Any]:
     return respelled
 
 
-def check_storable(data: Any) -> None:
+def check_storable(data: object) -> None:
     """Refuse plain data that JSON or MessagePack would, before anything recurses into it."""
     layer = [data]
     for _ in range(MAX_NESTING + 1):
@@ -98,9 +102,11 @@ class Lazy:
 
     @classmethod
     def of(cls, value: Any) -> "Lazy":
+        """One that is loaded already."""
         return cls(None, value)
 
     def get(self) -> Any:
+        """The value, which is kept from then on."""
         if (load := self._load) is not None:
             self._value = load()
             self._load = None
@@ -128,7 +134,7 @@ class LazyRecord(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _wrap(cls, data: Any) -> Any:
+    def _wrap(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
         given = {f"lazy_{name}": Lazy.of(data[name]) for name in cls.model_computed_fields if name in data}
@@ -161,10 +167,12 @@ at_fork(after_in_child=lambda: gc.enable() if _pauses else None)  # The thread t
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Reading a long history makes many objects and no garbage.
+    """Turn the garbage collector off for a block.
 
-    Collections on the way would promote them all, and so bring on full collections, each of which costs more
-    than reading a hundred checkpoints.
+    Reading a long history makes many objects and no garbage.
+
+    Collections on the way would promote them all, and so bring on full collections, each of which costs more than
+    reading a hundred checkpoints.
     """
     if not gc.isenabled():
         yield

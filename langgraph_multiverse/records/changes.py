@@ -41,6 +41,7 @@ class Change(Record):
         return changed_words(self.before, self.after) if is_text else None
 
     def as_operation(self) -> dict[str, Any]:
+        """The change as an operation of JSON Patch (RFC 6902)."""
         return {"op": self.op, "path": self.path, **({} if self.op == "remove" else {"value": self.after})}
 
     def __str__(self) -> str:
@@ -84,6 +85,7 @@ def _matches(first: Sequence[Hashable], second: Sequence[Hashable]) -> list[tupl
 
 
 def changed_words(before: str, after: str) -> list[Piece]:
+    """Two texts as one list of pieces, each the same in both, removed or added."""
     a, b = _split(before, after)
     pieces: list[Piece] = []
     i = j = 0
@@ -107,7 +109,7 @@ def _split(before: str, after: str) -> tuple[list[str], list[str]]:
     return [before], [after]
 
 
-def changes(before: Any, after: Any, subject: str = "", path: str = "") -> Iterator[Change]:
+def changes(before: object, after: object, subject: str = "", path: str = "") -> Iterator[Change]:
     """The changes that turn one piece of plain data into another. Lists are aligned, so an insertion is one."""
     if isinstance(before, dict) and isinstance(after, dict):
         for key in {**before, **after}:
@@ -137,14 +139,14 @@ def _list_changes(before: list[Any], after: list[Any], subject: str, path: str) 
         position += new is not None
 
 
-def _shape(item: Any) -> Hashable:
+def _shape(item: object) -> Hashable:
     """Equal for items that are worth comparing, such as two results of one tool."""
     if isinstance(item, dict):
         return repr(item.get("role")), repr(item.get("name")), "tool_calls" in item
     return type(item).__name__
 
 
-def brief(value: Any, width: int = 160) -> str:
+def brief(value: object, width: int = 160) -> str:
     """Plain data on one line that is safe for a terminal. A message is what it calls and says."""
     if isinstance(value, dict) and "role" in value and "content" in value:
         calls = [
@@ -159,6 +161,7 @@ def brief(value: Any, width: int = 160) -> str:
 
 
 def printable(text: str) -> str:
+    """Text with all that is not printable, line breaks too, spelled out as escapes."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

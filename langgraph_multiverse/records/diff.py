@@ -21,7 +21,10 @@ _STEP_OUTLINE = {"index", "node", "path", "kind", "status", "turn", "action_hash
 
 
 def _outline(step: Step) -> dict[str, Any]:
-    """Whole steps would repeat the conversation once for each model call."""
+    """A step's place and hashes, which stand for it in a diff's JSON.
+
+    Whole steps would repeat the conversation once for each model call.
+    """
     return step.model_dump(include=_STEP_OUTLINE)
 
 
@@ -32,8 +35,11 @@ class AlignedStep(Record):
     """A step of the first run beside its counterpart in the second. Added or removed steps have none."""
 
     kind: StepChange
+    """How they differ: in what was decided, only in what was observed, or not at all."""
     a: _Outlined | None = None
+    """The first run's step."""
     b: _Outlined | None = None
+    """The second run's step."""
 
     @property
     def step(self) -> Step:
@@ -70,14 +76,19 @@ class Diff(Viewable):
     """Two runs, aligned. `str()` tells what changed; tokens and seconds are the second run's less the first's."""
 
     a: Run
+    """The first run."""
     b: Run
+    """The second run."""
     steps: tuple[AlignedStep, ...]
+    """The steps of both, paired in order."""
     divergence: AlignedStep | None = None
     """The first place where the runs differ, in the innermost subgraph. None if their root hashes are equal."""
     first_divergence: _Outlined | None = None
     """The first run's step there. Where only the second has one, the first's next step, or else its last."""
     tokens: int = 0
+    """The second run's tokens less the first's."""
     seconds: float = 0.0
+    """The second run's seconds less the first's."""
     lazy_state: Lazy = Field(Lazy.of([]), exclude=True)
 
     @computed_field  # type: ignore[prop-decorator]
@@ -192,7 +203,10 @@ class UnstableAction(Record):
 
 
 def _own_actions(run: Run, other: Run) -> str:
-    """Where all the wording differs, what one run did and the other did not is the gist."""
+    """The tool calls that one run made and the other did not, in a line.
+
+    Where all the wording differs, what one run did and the other did not is the gist.
+    """
     spare = Counter((call.name, call.request_hash) for call in other.calls)
     by_name: dict[str, list[Call]] = {}
     for call in run.calls:
@@ -227,7 +241,7 @@ def _response_changes(a: Call, b: Call) -> Iterator[Change]:
         yield from changes(before, after, subject)
 
 
-def _tools_called(answer: Any) -> list[str]:
+def _tools_called(answer: object) -> list[str]:
     return [call["name"] for call in answer.get("tool_calls", ())] if isinstance(answer, dict) else []
 
 

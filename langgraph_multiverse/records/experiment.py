@@ -1,9 +1,9 @@
 """What an experiment asks, and what it finds."""
 
-from collections.abc import Iterator
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, TypedDict, Unpack
 
-from pydantic import AliasChoices, ConfigDict, Field, InstanceOf, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, InstanceOf, ValidationError, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from langgraph_multiverse.errors import SpecError
@@ -45,6 +45,7 @@ class BaseRunSpec(_Written):
 
     @classmethod
     def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Let a `Run` stand for its thread id."""
         if isinstance(run := data.get("base_run_id"), Run):
             data.update(base_run_id=run.thread_id, given_run=run)
         return data
@@ -62,23 +63,50 @@ class Hypothesis(_Written):
 
     @classmethod
     def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Let one intervention stand for a list of them, or for the whole hypothesis."""
         if "kind" not in data:
             return {**data, "interventions": _listed(data["interventions"])} if "interventions" in data else data
         own: dict[str, Any] = {key: data.pop(key) for key in ("name", "at", "policy", "replay_policy") if key in data}
         return {**own, "interventions": [data]}
 
 
+class ExperimentKeys(TypedDict, total=False):
+    """The keywords of `ExperimentSpec`, for editors and type checkers. Its fields say what each means."""
+
+    name: str
+    description: str | None
+    base_run_id: str | Run | None
+    parent_branch_id: str | None
+    checkpoint_id: str | None
+    expected_base_hash: str | None
+    reference_outputs: object
+    base_runs: Sequence[BaseRunSpec | Run | str | Mapping[str, Any]]
+    hypotheses: Sequence[Hypothesis | Intervention | list[Intervention] | Mapping[str, Any]]
+    interventions: Sequence[Intervention | Mapping[str, Any]]
+    repetitions: int
+    replay_policy: ReplayPolicy | Mapping[str, Any] | None
+    verifier: Callable[..., object] | str | None
+    threshold: float | None
+    budget: Budget | int | Mapping[str, Any] | None
+    concurrency: int | None
+    seed: int | None
+
+
 class ExperimentSpec(BaseRunSpec):
     """Hypotheses, each tried on each base run beside an unpatched control."""
 
     name: str = "experiment"
+    """What the result is called."""
     description: str | None = None
+    """A note for the file's readers."""
     base_runs: tuple[BaseRunSpec, ...] = Field((), max_length=MAX_BASE_RUNS)
     """Several base runs, in the place of `base_run_id`."""
     hypotheses: tuple[Hypothesis, ...] = Field(min_length=1, max_length=MAX_HYPOTHESES)
+    """The changes to try."""
     repetitions: int = Field(10, ge=1, le=MAX_REPETITIONS)
     """Rollouts of each hypothesis, and of each control, on each base run."""
     replay_policy: ReplayPolicy | None = Field(None, validation_alias=_POLICY)
+    """What the rollouts may do, over the graph's own policy."""
     verifier: Any = None
     """`module:function`. The module is imported from the spec's folder, the current one or the installed packages."""
     threshold: float | None = Field(None, gt=0, le=1)
@@ -86,18 +114,20 @@ class ExperimentSpec(BaseRunSpec):
     budget: Budget | None = None
     """The most to spend. A number is live model calls."""
     concurrency: int | None = Field(None, ge=1)
+    """Rollouts at a time."""
     seed: int | None = None
     """With another seed, no stored rollout is reused."""
 
-    def __init__(self, /, **fields: Any) -> None:
+    def __init__(self, /, **fields: Unpack[ExperimentKeys]) -> None:
         try:
-            super().__init__(**fields)
+            BaseModel.__init__(self, **fields)
         except ValidationError as error:
             problems = explain(error, ExperimentSpec, Hypothesis)
             raise SpecError(f"This is not a valid experiment: {problems}") from None
 
     @classmethod
     def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Let interventions stand for hypotheses, thread ids for base runs, and a number for the budget."""
         data.pop("$schema", None)
         if "interventions" in data and "hypotheses" not in data:
             data["hypotheses"] = [{"interventions": data.pop("interventions")}]
@@ -124,7 +154,7 @@ class ExperimentSpec(BaseRunSpec):
         return self
 
 
-def _listed(given: Any) -> list[Any]:
+def _listed(given: object) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
@@ -178,6 +208,7 @@ class HypothesisResult(Record):
 
     @property
     def rate(self) -> Estimate:
+        """The pass rate with the hypothesis."""
         return self.patched.rate
 
 
@@ -185,17 +216,22 @@ class Experiment(Analysis):
     """What each hypothesis did to the pass rate. `thread_id` is the first base run's."""
 
     name: str
+    """The spec's name."""
     verdict: Literal["better", "worse", "inconclusive"]
     """`better` if any hypothesis is, else `worse` if any is."""
     hypotheses: tuple[HypothesisResult, ...] = Field(repr=False)
+    """The result of each. `experiment["name"]` gives one."""
     thread_ids: tuple[str, ...] = Field(repr=False)
+    """The base runs."""
     repetitions: int
+    """The rollouts that were asked for, of each side on each base run."""
     step: int | None = None
     """Set if only this one decision was tested."""
     complete: bool
     """False if it stopped early. Running it again goes on from there."""
 
     def withdrawn(self, why: str) -> Self:
+        """The same result, with its own verdict and that of each hypothesis made `inconclusive`."""
         hypotheses = tuple(each.model_copy(update={"verdict": "inconclusive"}) for each in self.hypotheses)
         return super().withdrawn(why).model_copy(update={"hypotheses": hypotheses})
 

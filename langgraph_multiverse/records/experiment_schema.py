@@ -11,7 +11,7 @@ from langgraph_multiverse.records.interventions import KINDS
 
 
 class _Generator(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
+    def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 

@@ -7,7 +7,7 @@ from langgraph_multiverse.errors import UsageError
 
 
 def write_bytes(path: Path, data: bytes) -> Path:
-    """The whole file or none of it, and never in the place of a database."""
+    """Write the whole file or none of it, and never in the place of a database."""
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

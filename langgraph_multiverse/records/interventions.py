@@ -19,27 +19,44 @@ from langgraph_multiverse.values.hashing import ROLES, plain
 
 
 class Target(Spec):
-    """Every key that is given must hold."""
+    """What an intervention acts on. Every key that is given must hold. It means each match from the fork point on."""
 
     step: int | str | None = None
+    """A step, by its index or hash, and what runs inside it."""
     node: str | None = None
+    """A node at any depth, and what runs inside it. `"research/model"` names a path."""
     call: str | None = None
+    """One call, by its `Call.id`."""
     call_kind: CallKind | None = None
+    """The calls of one kind."""
     tool: str | None = None
+    """A tool or effect, by name. Among messages, its results."""
     tool_call_id: str | None = None
+    """One call of a tool."""
     message: str | None = None
+    """A message, by its id."""
     role: str | None = None
+    """The messages of `user`, `assistant`, `system` or `tool`."""
     text: str | None = Field(default=None, min_length=1)
+    """What holds this text, in this letter case."""
     artifact: str | None = None
+    """What has this content hash, as `Run.targets` lists it."""
     namespace: tuple[str, ...] | None = None
+    """A namespace of the memory store, or its beginning."""
     key: str | None = None
+    """A key of the memory store."""
     pointer: str | None = None
+    """A part of the state or input, as a JSON Pointer (RFC 6901)."""
     turn: int | None = None
+    """A turn, from 0."""
     snapshot: str | None = None
+    """The step that a snapshot names."""
     occurrence: int | None = None
+    """One of the matches in the base run, from 0, or negative from the end."""
 
     @classmethod
     def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Let a `Step` or a `Call` stand for its index or id, and take any spelling of a role or a kind."""
         if isinstance(step := data.get("step"), Step):
             data["step"] = step.index
         if isinstance(call := data.get("call"), Call):
@@ -55,6 +72,7 @@ class Target(Spec):
         return data
 
     def to_mapping(self) -> dict[str, Any]:
+        """The keys that are given, as plain data."""
         return self.model_dump(mode="json", exclude_none=True)
 
 
@@ -89,15 +107,24 @@ class Intervention(Spec):
     """One change to a run. Target keys may be given directly: `ToolMask(tool="refund")`."""
 
     kind: str
+    """The name of its class in files, such as `tool_mask`."""
     target: Target = Field(default_factory=Target)
+    """What it acts on."""
     value: Any = None
+    """The payload that replaces what is matched."""
     merge: dict[str, Any] | None = None
+    """The payload whose keys are set in the mapping that is matched."""
     ops: tuple[dict[str, Any], ...] | None = None
+    """The payload that edits what is matched: JSON Patch operations, `replace_text` and `mask_span`."""
     expected_base_hash: str | None = None
+    """Forking is refused unless the first match, its step or its run has this hash."""
 
     target_keys: ClassVar[frozenset[str]] = frozenset()
+    """The keys that this kind's target may have."""
     needs_one_of: ClassVar[frozenset[str]] = frozenset()
+    """The keys of which this kind's target must have one."""
     payloads: ClassVar[tuple[str, ...]] = _PAYLOADS
+    """The payloads of which this kind takes one. A mask takes none."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
@@ -121,6 +148,7 @@ class Intervention(Spec):
 
     @classmethod
     def normalised(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Move the keys that were given directly into `target`."""
         check_storable(data)
         flat = {key: data.pop(key) for key in list(data) if key in Target.model_fields}
         target = data.get("target") or {}
@@ -182,7 +210,7 @@ class Intervention(Spec):
 
     @property
     def brief(self) -> str:
-        """For errors, in which a long payload would hide the cause."""
+        """Its text, cut short for errors, in which a long payload would hide the cause."""
         text = str(self)
         return text if len(text) <= 300 else f"{text[:300]}...)"
 
@@ -393,6 +421,7 @@ class PolicyOverride(Intervention):
 
     @property
     def policy(self) -> ReplayPolicy:
+        """The payload as a policy."""
         given = self.merge or self.value
         if not isinstance(given, ReplayPolicy | Mapping):
             raise InterventionError('policy_override takes policy fields, such as merge={"models": "resample"}.')

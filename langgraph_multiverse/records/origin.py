@@ -16,7 +16,9 @@ class Difference(Record):
     """One way in which today's code went otherwise than a run's source. The same change at many steps is one."""
 
     kind: DifferenceKind
+    """What differs, such as a `request`, the `steps` taken or the final `state`."""
     summary: str
+    """The difference, in a sentence."""
     steps: tuple[int, ...] = ()
     """The steps of the new run at which it shows."""
     detail: str = ""

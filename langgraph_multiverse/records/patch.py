@@ -1,7 +1,7 @@
 """Payloads: how `value`, `merge` and `ops` change plain data."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ class PatchError(InterventionError):
     """A payload does not fit the value that it is applied to."""
 
 
-def check_pointer(pointer: Any) -> list[str]:
+def check_pointer(pointer: str) -> list[str]:
     """The parts of an RFC 6901 pointer."""
     try:
         return list(JsonPointer(pointer).parts)
@@ -45,6 +45,7 @@ def check_pointer(pointer: Any) -> list[str]:
 
 
 def check_ops(ops: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse operations that could fit no value."""
     if len(ops) > MAX_OPS:
         raise PatchError(f"{len(ops):,} operations are more than the limit of {MAX_OPS:,}.")
     for op in ops:
@@ -81,14 +82,14 @@ def apply_payload(payload: Mapping[str, Any], data: Any) -> Any:
     return patched
 
 
-def _depth(data: Any) -> int:
+def _depth(data: object) -> int:
     depth, layer = 0, [data]
     while layer := [item for each in layer if isinstance(each, dict | list) for item in _items(each)]:
         depth += 1
     return depth
 
 
-def _items(container: Any) -> Any:
+def _items(container: dict[object, object] | list[object]) -> Iterable[object]:
     return container.values() if isinstance(container, dict) else container
 
 
@@ -156,6 +157,6 @@ def _edit_text(op: Mapping[str, Any], data: Any) -> Any:
     return edited
 
 
-def _short(data: Any) -> str:
+def _short(data: object) -> str:
     text = repr(data)
     return text if len(text) <= 120 else f"{text[:117]}..."

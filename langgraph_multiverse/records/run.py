@@ -4,7 +4,16 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, WrapValidator, computed_field, model_serializer, model_validator
+from pydantic import (
+    Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    computed_field,
+    model_serializer,
+    model_validator,
+)
 
 from langgraph_multiverse.compat.graphs import ERROR_HANDLER
 from langgraph_multiverse.providers.prices import Usage
@@ -22,7 +31,7 @@ Status = Literal["completed", "interrupted", "failed", "stopped", "running"]
 StepKind = Literal["input", "resume", "edit", "node"]
 
 
-def _shared(hashes: Any, validate: Any) -> Any:
+def _shared(hashes: object, validate: ValidatorFunctionWrapHandler) -> object:
     """All the steps of a wide superstep have the same parents, and a copy for each would be quadratic."""
     return hashes if type(hashes) is tuple else validate(hashes)
 
@@ -31,19 +40,25 @@ class Cost(Record):
     """What ran live."""
 
     model_calls: int = 0
+    """Live model calls."""
     tokens: int = 0
+    """Their tokens, as the providers total them."""
     rollouts: int = 0
+    """The rollouts that an analysis drew."""
     seconds: float = 0.0
+    """The time that it took."""
     input_tokens: int = 0
+    """The tokens that the models read."""
     cached_tokens: int = 0
     """The part of `input_tokens` that was read from the provider's prompt cache."""
     output_tokens: int = 0
+    """The tokens that they wrote."""
     dollars: float | None = Field(default_factory=lambda given: None if given.get("model_calls") else 0.0)
-    """At list prices. None if a model that was called has no known price, or reported no usage."""
+    """The price at list prices. None if a model that was called has no known price, or reported no usage."""
 
     @classmethod
     def of_call(cls, usage: Usage, tokens: int) -> "Cost":
-        """`tokens` is the provider's own total."""
+        """The cost of one model call. `tokens` is the provider's own total."""
         return cls(
             model_calls=1,
             tokens=tokens,
@@ -74,22 +89,35 @@ class Call(LazyRecord):
     """
 
     id: str
+    """Its id within the run, which `call=` and `at=` take."""
     kind: CallKind
+    """What was called."""
     name: str
+    """The name of the model, tool, effect or operation."""
     source: Source
+    """Who answered it: the real thing (`live`), the record, an intervention, a stub, the simulator or the sandbox."""
     step: int
+    """The index of the step that made it."""
     request_hash: str
+    """The hash by which a replay finds it in the record."""
     response_hash: str
+    """The hash of its response."""
     time: datetime
+    """When it began."""
     duration: float = 0.0
+    """How long it took, in seconds."""
     tokens: int = 0
+    """A model call's tokens, as its provider totals them."""
     error: str | None = None
+    """What it raised, in a line."""
     tool_call_id: str | None = None
+    """The id under which the model asked for this tool call."""
     parent: str | None = None
     """The id of the call, a tool's for instance, inside which this one was made."""
     stale: bool = False
-    """Served from the record although an earlier action had changed."""
+    """Whether it was served from the record although an earlier action had changed."""
     trace_run_id: str | None = None
+    """The id of its span in LangSmith, if it was traced."""
     lazy_request: Lazy = Field(default=NOTHING, exclude=True, repr=False)
     lazy_response: Lazy = Field(default=NOTHING, exclude=True, repr=False)
     lazy_news: Lazy = Field(default=NOTHING, exclude=True, repr=False)
@@ -98,11 +126,13 @@ class Call(LazyRecord):
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
     def request(self) -> Any:
+        """What was asked, as plain data. It is read anew each time, since a long run's would fill the memory."""
         return self.lazy_request.peek()
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
     def response(self) -> Any:
+        """What was answered, as plain data."""
         return self.lazy_response.get()
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
@@ -134,26 +164,39 @@ class Step(LazyRecord):
     """One execution of one node, at any depth. A turn's input, a resume and a state edit are steps too."""
 
     index: int
+    """Its position in `Run.steps`."""
     node: str
+    """The node's name."""
     path: tuple[str, ...]
     """The nodes from the top-level graph down to this one."""
     kind: StepKind = "node"
+    """Whether a node ran, or a turn's `input`, a `resume` or a state `edit` was fed in."""
     status: Status = "completed"
+    """How it ended."""
     turn: int = 0
+    """The turn that it belongs to, from 0."""
     address: str = ""
     """Where the step stands in the run. Runs that took the same route have the same addresses."""
     layer: int = 0
-    """Steps with the same layer ran in parallel."""
+    """A number that steps share if they ran in parallel."""
     enclosing: int | None = None
     """The index of the step whose subgraph or task this one belongs to."""
     parent_hashes: Annotated[tuple[str, ...], WrapValidator(_shared)] = Field(repr=False)
+    """The hashes of the steps that it follows."""
     action_hash: str = Field(repr=False)
+    """The hash of what it decided."""
     output_hash: str = Field(repr=False)
+    """The hash of what it observed and wrote."""
     hash: str
+    """The hash of those three together, and so of the whole run up to here."""
     calls: tuple[Call, ...] = Field(default=(), repr=False)
+    """Its calls, in order."""
     time: datetime = Field(repr=False)
+    """When it began."""
     duration: float = Field(default=0.0, repr=False)
+    """How long it took, in seconds."""
     error: str | None = None
+    """What it raised, in a line."""
     attempt: int = Field(default=0, repr=False)
     """How often its task had been tried before: by a retry policy, or until a failure or a question."""
     paused: bool = Field(default=False, repr=False)
@@ -161,8 +204,11 @@ class Step(LazyRecord):
     under_way: tuple[CallUnderWay, ...] = Field(default=(), repr=False)
     """While it is running: its open calls, from about a second after they began."""
     trace_id: str | None = Field(default=None, repr=False)
+    """The id of its turn's trace in LangSmith, if that was traced."""
     trace_run_id: str | None = Field(default=None, repr=False)
+    """The id of its own span there."""
     trace_project: str | None = Field(default=None, repr=False)
+    """The project that holds that trace."""
     lazy_update: Lazy = Field(default=NOTHING, exclude=True, repr=False)
     lazy_patch: Lazy = Field(default=NOTHING, exclude=True, repr=False)
     lazy_exception: Lazy = Field(default=NOTHING, exclude=True, repr=False)
@@ -199,15 +245,19 @@ class Trust(Record):
     faithful: bool
     """It took the base run's steps to the same final state, with no live call and none that escaped the replay."""
     live: tuple[str, ...] = ()
+    """The ids of the calls that ran for real."""
     stubbed: tuple[str, ...] = ()
+    """The ids of the calls that a stub answered."""
     sandboxed: tuple[str, ...] = ()
+    """The ids of the calls that the sandbox answered."""
     simulated: tuple[str, ...] = ()
-    """The ids of the calls that were answered in each way."""
+    """The ids of the calls whose result the simulator invented."""
     stale_tools: tuple[str, ...] = ()
     """Tools whose recorded result was served after an earlier action had changed."""
     fired: tuple[int, ...] = ()
+    """The positions, among the branch's interventions, of those that changed something."""
     unfired: tuple[int, ...] = ()
-    """Positions among the branch's interventions."""
+    """The positions of those that met nothing to change."""
     served_nodes: tuple[str, ...] = ()
     """Nodes that were stopped before a connection or subprocess, and given their recorded output."""
     turns_after_divergence: tuple[int, ...] = ()
@@ -236,25 +286,36 @@ class ReplayInfo(Record):
     id: str
     """A replay's thread id. A rollout has no thread, and gets an id of the same form."""
     base_thread_id: str
+    """The run that is being replayed."""
     branch_id: str | None = None
+    """The branch that is being replayed, if it is one."""
     is_rollout: bool = False
+    """Whether an analysis drew it."""
 
 
 class Run(LazyRecord, Viewable):
     """One thread's history up to a checkpoint, all turns."""
 
     thread_id: str
+    """The thread that it was read from."""
     checkpoint_id: str | None = None
+    """The checkpoint at which it ends."""
     status: Status
+    """How its last turn ended, or `running`."""
     error: str | None = None
+    """What ended its last turn, if that failed or was stopped."""
     root_hash: str
+    """One hash of all its steps. Runs that did the same have the same."""
     steps: tuple[Step, ...]
+    """Its steps at every depth, in order."""
     gaps: tuple[str, ...] = ()
     """Why the record is incomplete, if it is."""
     base_thread_id: str | None = None
+    """If it is a replay, the run that it replays."""
     branch_id: str | None = None
+    """If it is a branch's replay, that branch."""
     trust: Trust | None = None
-    """These three are set on replays."""
+    """If it is a replay, how far it can be trusted."""
     imported_from: str | None = None
     """The kind of source, if it was imported: `messages`, `checkpoints` or `langsmith`."""
     rebased_from: str | None = None
@@ -275,7 +336,7 @@ class Run(LazyRecord, Viewable):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def cost(self) -> Cost:
-        """Worked out when it is asked for, since that reads every answer and loads the price list."""
+        """What ran live. It is worked out when asked for, since that reads every answer and loads the price list."""
         return Cost.model_validate(self.lazy_cost.get() or {})
 
     @property
@@ -290,7 +351,7 @@ class Run(LazyRecord, Viewable):
 
     @property
     def calls(self) -> tuple[Call, ...]:
-        """Those of all its steps, in order."""
+        """The calls of all its steps, in order."""
         return tuple(call for step in self.steps for call in step.calls)
 
     @property
@@ -306,11 +367,13 @@ class Run(LazyRecord, Viewable):
         return dict(settings.thaw().get("configurable", {})) if settings else {}
 
     def with_trust(self, trust: Trust | None) -> "Run":
+        """A copy that is marked as a replay, and whose cost includes that of its simulated user."""
         if trust is None:
             return self
         return self.model_copy(update={"trust": trust, "lazy_cost": Lazy(lambda: self.cost + trust.user_cost)})
 
     def with_origin(self, origin: Origin | None) -> "Run":
+        """A copy that says where it was imported or rebased from."""
         if origin is None:
             return self
         source = {"rebased_from": origin.name} if origin.kind == "run" else {"imported_from": origin.kind}
@@ -323,7 +386,7 @@ class Run(LazyRecord, Viewable):
             return [found for found in list_targets(self.steps, plain(self.values)) if kind in (None, found.kind)]
 
     @model_serializer(mode="wrap")
-    def _with_values(self, dump: Any, info: Any) -> Any:
+    def _with_values(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
         wanted = "values" not in (info.exclude or ()) and (info.include is None or "values" in info.include)
         return {**dump(self), "values": plain(self.values)} if wanted else dump(self)
 
@@ -335,7 +398,7 @@ class Run(LazyRecord, Viewable):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_values(cls, data: Any) -> Any:
+    def _read_values(cls, data: object) -> object:
         return {**data, "lazy_values": Lazy.of(data["values"])} if isinstance(data, dict) and "values" in data else data
 
     def __getstate__(self) -> dict[Any, Any]:

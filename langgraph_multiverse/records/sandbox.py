@@ -32,7 +32,7 @@ class Sandbox:
         nodes: Iterable[str] = (),
         context: Any = None,
         configurable: Mapping[str, Any] | None = None,
-        allow: Iterable[Any] = (),
+        allow: Iterable[object] = (),
         world: Any = None,
         check: bool = True,
     ) -> None:
@@ -58,7 +58,7 @@ def _names(field: str, given: Iterable[str]) -> frozenset[str]:
     return frozenset(names)
 
 
-def _function(name: str, given: Any) -> Callable[..., Any]:
+def _function(name: str, given: object) -> Callable[..., Any]:
     if isinstance(given, BaseTool):
         is_async = getattr(given, "func", ...) is None
         return lambda **args: given.ainvoke(args) if is_async else given.invoke(args)

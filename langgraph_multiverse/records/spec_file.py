@@ -55,7 +55,10 @@ class SpecFile:
     root: yaml.Node | None = None
 
     def error(self, message: str, *place: str | int) -> SpecError:
-        """`place` is the keys and positions that lead to the fault. Keys may be spelled in snake_case."""
+        """An error that names the file, the line and the key.
+
+        `place` is the keys and positions that lead to the fault. Keys may be spelled in snake_case.
+        """
         line, path, node = self.root.start_mark.line if self.root else None, "", self.root
         for position, part in enumerate(place):
             if found := _child(node, part):
@@ -67,6 +70,7 @@ class SpecFile:
         return SpecError(joined(": ", filter(None, (where, printable(path.removeprefix(".")), message))))
 
     def at(self, *place: str | int) -> Any:
+        """The data that these keys and positions lead to."""
         data = self.data
         for part in place:
             data = data[part]
@@ -133,6 +137,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def read_spec(path: str | os.PathLike[str]) -> SpecFile:
+    """Read a YAML or JSON file, within the limits of size and nesting."""
     try:
         with Path(path).open("rb") as file:
             return parse_spec(file.read(MAX_BYTES + 1), str(path))
@@ -141,6 +146,7 @@ def read_spec(path: str | os.PathLike[str]) -> SpecFile:
 
 
 def parse_spec(text: str | bytes, name: str = "spec") -> SpecFile:
+    """`read_spec` for text that is at hand. `name` stands for the file in errors."""
     if len(text) > MAX_BYTES:
         raise LimitError(f"{name}: a spec may take {MAX_BYTES >> 20} MiB, and this is larger. Split it.")
     try:
@@ -190,7 +196,7 @@ def _parse_yaml(text: str, name: str) -> SpecFile:
 
 
 def _check_limits(text: str, name: str) -> None:
-    """From the parser's events, before anything is built from them."""
+    """Refuse tags, and what is too large or too deep, from the parser's events and before anything is built."""
     items = size = 0
     opened: list[list[Any]] = []  # Each open collection's anchor, the totals before it, and its height so far.
     anchors: dict[str | None, tuple[int, int, int]] = {}
@@ -230,7 +236,7 @@ def _too_deep(where: str) -> LimitError:
 
 
 def _check_keys(node: yaml.Node, name: str) -> None:
-    """YAML's own reading of a repeated key is to drop the first without a word."""
+    """Refuse a key that is given twice. YAML's own reading of a repeated key is to drop the first without a word."""
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
             _check_keys(item, name)
@@ -246,7 +252,7 @@ def _check_keys(node: yaml.Node, name: str) -> None:
 
 
 def read_interventions(given: str | os.PathLike[str] | SpecFile) -> tuple[Intervention, ...]:
-    """Those of a file that holds one, a list of them, or a mapping with `interventions`, as a fix file does."""
+    """The interventions of a file that holds one, a list, or a mapping with `interventions`, as a fix file does."""
     spec = given if isinstance(given, SpecFile) else read_spec(given)
     keys = [key for key in spec.data if str(key).lower() == "interventions"] if isinstance(spec.data, dict) else []
     listed = spec.at(*keys[:1])

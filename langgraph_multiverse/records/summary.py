@@ -13,7 +13,9 @@ class Label(Record):
     """A person's verdict on a run."""
 
     thread_id: str
+    """The run."""
     passed: bool
+    """Whether it did what it should."""
     note: str | None = None
     """What should have happened. It can serve as the sentence for a judge."""
 
@@ -34,15 +36,20 @@ class RunSummary(Record):
     """A run as a search finds it."""
 
     thread_id: str
+    """The run. The summary itself can be given wherever a run is taken."""
     status: Status | Literal["unrecorded", "unreadable", "unread"]
-    """`unrecorded`: the thread has checkpoints only. `unreadable`: `errors` says why. `unread`: left for later."""
+    """The run's status; or `unrecorded` if it has checkpoints only, `unreadable` (see `errors`), or `unread` so far."""
     created: datetime
+    """When its thread was first written."""
     updated: datetime
+    """When it was last written."""
     task: str = ""
     """The start of the first input, on one line."""
     errors: tuple[str, ...] = ()
     """The exceptions of all its turns, also those that it went on from."""
     tools: tuple[str, ...] = ()
+    """The names of the tools that it called."""
     metadata: dict[str, Any] = Field(default_factory=dict)
     """The plain `metadata` and `configurable` values of its turns."""
     label: Label | None = None
+    """A person's verdict on it, if it has one."""

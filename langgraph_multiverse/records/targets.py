@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from jsonpointer import escape
 
 from langgraph_multiverse.providers.tools import one_by_one, tool_description, tool_name
 from langgraph_multiverse.records.base import Record
+from langgraph_multiverse.render.digests import is_message
 from langgraph_multiverse.values.hashing import ROLES, as_message, digest, is_plain_message, plain
+
+if TYPE_CHECKING:
+    from langgraph_multiverse.records.run import Call, Step
 
 TargetKind = Literal["message", "prompt", "clause", "tool", "tool_result", "chunk", "memory", "state", "human"]
 
@@ -33,10 +37,11 @@ class Targetable(Record):
 
 
 def clauses(prompt: str) -> list[str]:
+    """A prompt's lines and sentences, each of which can be masked by itself."""
     return [clause.strip() for clause in _CLAUSE_END.split(prompt) if clause.strip()]
 
 
-def text_of(content: Any) -> str:
+def text_of(content: object) -> str:
     """The text of plain message content, given as a string or as blocks."""
     if isinstance(content, list):
         texts = (block.get("text") if isinstance(block, dict) else block for block in content)
@@ -44,7 +49,8 @@ def text_of(content: Any) -> str:
     return content if isinstance(content, str) else "" if content is None else str(content)
 
 
-def list_targets(steps: Sequence[Any], values: Any) -> list[Targetable]:
+def list_targets(steps: Sequence["Step"], values: object) -> list[Targetable]:
+    """All that can be targeted in a run with these steps and this final state, each at its first step."""
     found: dict[tuple[str, str], Targetable] = {}
     for step in steps:
         for call in step.calls:
@@ -59,7 +65,7 @@ def list_targets(steps: Sequence[Any], values: Any) -> list[Targetable]:
         pointer = f"/{escape(name)}"
         first = next((s.index for s in steps if isinstance(s.update, dict) and name in s.update), 0)
         found["state", pointer] = _item("state", pointer, value, first, str(value)[:200], pointer=pointer)
-        for message in filter(_is_message, value if isinstance(value, list) else ()):
+        for message in filter(is_message, value if isinstance(value, list) else ()):
             known = found.get(("message", str(message["id"]))) if message.get("id") else None
             item = known or _message(message, len(steps) - 1)
             in_state.add(item.id)
@@ -79,15 +85,11 @@ def _at_its_writer(item: Targetable, written: dict[str, list[int]], in_state: se
     return item.model_copy(update={"step": writers.pop(0)}) if writers and writers[0] <= item.step else item
 
 
-def _item(kind: TargetKind, id: str, value: Any, step: int, label: str, /, **target: Any) -> Targetable:
+def _item(kind: TargetKind, id: str, value: object, step: int, label: str, /, **target: object) -> Targetable:
     return Targetable(kind=kind, id=id, hash=digest(value), step=step, text=label, target=target)
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role"), str) and "content" in value
-
-
-def _written(update: Any) -> Iterator[Any]:
+def _written(update: object) -> Iterator[Any]:
     if is_plain_message(update):
         yield update
     elif isinstance(update, dict | list) and (message := as_message(update)) is not None:
@@ -110,12 +112,12 @@ def _message(message: dict[str, Any], step: int) -> Targetable:
     )
 
 
-def _in_call(call: Any) -> Iterator[Targetable]:
+def _in_call(call: "Call") -> Iterator[Targetable]:
     step = call.step
     if call.kind == "model":
         news = call.news
         for message in news["messages"]:
-            if not _is_message(message):
+            if not is_message(message):
                 continue  # Its class is not built here.
             if message["role"] != "system":
                 yield _message(message, step)

@@ -25,6 +25,7 @@ _OUTLINED = ("index", "kind", "status", "turn", "address", "layer", "enclosing",
 
 
 def head(run: Run) -> Data:
+    """What a page's heading shows of a run."""
     kinds = Counter(call.kind for call in run.calls)
     is_under_way = run.status == "running" and run.tree and not run.tree.turns[-1].end
     return {
@@ -80,6 +81,7 @@ def detail(run: Run, step: Step) -> Data:
 
 
 def run_view(run: Run, *, whole: bool) -> Data:
+    """A run for a report or, unless it is to be `whole`, its last steps for a notebook."""
     steps = [detail(run, step) for step in run.steps[0 if whole else -NOTEBOOK_STEPS :]]
     told: dict[Any, str] = {}
     for step in steps:
@@ -95,7 +97,7 @@ def run_view(run: Run, *, whole: bool) -> Data:
 
 
 def diff_view(diff: Diff, start: int = 0, limit: int | None = None) -> Data:
-    """`limit` rows from the `start`th. A long stretch of same steps is one row."""
+    """A diff with `limit` of its rows, from the `start`th. A long stretch of same steps is one row."""
     rows = list(_folded(diff.steps))
     end = len(rows) if limit is None else start + limit
     # The rows have shown how the messages changed.
@@ -115,6 +117,7 @@ def diff_view(diff: Diff, start: int = 0, limit: int | None = None) -> Data:
 
 
 def changes_view(changes: Sequence[Change]) -> Data:
+    """The first of some changes, and how many there are."""
     return {"shown": [change.model_dump() for change in changes[:MOST_CHANGES]], "total": len(changes)}
 
 

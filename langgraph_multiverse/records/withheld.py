@@ -14,7 +14,7 @@ Part = TypeVar("Part", Run, Step, Call)
 
 
 def read_runs(withholder: Withholder, *runs: Run) -> Withholder:
-    """Have it learn the secrets of these runs, and the names in them that must stay."""
+    """Have a withholder learn the secrets of these runs, and the names in them that must stay."""
     for run in runs:
         withholder.kept.update(step.node for step in run.steps)
         withholder.kept.update(call.name for call in run.calls)
@@ -27,7 +27,10 @@ def read_runs(withholder: Withholder, *runs: Run) -> Withholder:
 
 
 def withheld_run(run: Run, withholder: Withholder | None = None) -> Run:
-    """Only for showing: its values are plain data. A withholder that is given must have read the run."""
+    """A run with stand-ins for its secrets. It is only for showing: its values are plain data.
+
+    A withholder that is given must have read the run.
+    """
     withhold = (withholder or read_runs(Withholder(), run)).rewritten
 
     def rewritten(part: Part, **changes: Any) -> Part:
@@ -43,6 +46,7 @@ def withheld_run(run: Run, withholder: Withholder | None = None) -> Run:
 
 
 def withheld_diff(diff: Diff, withholder: Withholder | None = None) -> Diff:
+    """A diff with stand-ins for the secrets of both its runs."""
     withholder = withholder or read_runs(Withholder(), diff.a, diff.b)
     a, b = withheld_run(diff.a, withholder), withheld_run(diff.b, withholder)
 

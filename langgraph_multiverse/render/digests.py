@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from langgraph_multiverse.values.hashing import as_message, plain
 from langgraph_multiverse.values.reply_notes import NOTED_BLOCKS
@@ -11,7 +11,8 @@ GIST = 160
 _FINISHED = ("stop", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: object) -> TypeGuard[dict[str, Any]]:
+    """Whether plain data is a message."""
     return isinstance(value, dict) and isinstance(value.get("role"), str) and "content" in value
 
 
@@ -31,16 +32,19 @@ def proposals(message: dict[str, Any]) -> list[dict[str, Any]]:
     return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
 
 
-def compact(value: Any) -> str:
+def compact(value: object) -> str:
+    """Text as it is, and anything else as JSON on one line."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def shorten(text: str, limit: int = GIST) -> str:
+    """Text on one line, cut to so many characters."""
     line = " ".join(text[: 4 * limit].split())
     return line if len(line) <= limit and len(text) <= 4 * limit else f"{line[: limit - 1]}…"
 
 
-def signature(name: Any, arguments: Any) -> str:
+def signature(name: object, arguments: object) -> str:
+    """A call as code would spell it: `refund(amount=120)`."""
     if not isinstance(arguments, dict):
         return f"{name}({compact(arguments)})"
     given = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
@@ -48,18 +52,19 @@ def signature(name: Any, arguments: Any) -> str:
 
 
 def intervention(given: Mapping[str, Any]) -> str:
+    """An intervention's plain form, spelled as a call."""
     payload = {key: given[key] for key in ("value", "merge", "ops") if key in given}
     return signature(given["kind"], {**given.get("target", {}), **payload})
 
 
-def words_of(content: Any) -> str:
+def words_of(content: object) -> str:
     """A message's content as text. A block that is not text is named."""
     if not isinstance(content, list):
         return "" if content is None else compact(content)
     return "\n".join(filter(None, map(_block_text, content)))
 
 
-def _block_text(block: Any) -> str:
+def _block_text(block: object) -> str:
     if not isinstance(block, dict) or "type" not in block:
         return compact(block)
     if block["type"] in ("tool_use", "tool_call", "function_call"):
@@ -95,7 +100,8 @@ def sayings(message: dict[str, Any]) -> list[str]:
     return list(filter(None, [own_words(message), *calls, *unread, refusal, ending]))
 
 
-def said(value: Any) -> str:
+def said(value: object) -> str:
+    """All that a message says, or any other value as text."""
     return "\n".join(sayings(value)) if is_message(value) else "" if value is None else compact(value)
 
 
@@ -104,7 +110,7 @@ def name_of(target: dict[str, Any]) -> str:
     return str(target["id"] if target["kind"] == "tool" else target["text"] or target["id"])
 
 
-def gist(value: Any, limit: int = GIST) -> str:
+def gist(value: object, limit: int = GIST) -> str:
     """One line for a state update, an input or a message."""
     if isinstance(value, dict) and not is_message(value):
         value = value.get("messages") or value

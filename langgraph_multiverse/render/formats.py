@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
 
 LONGEST_TEXT = 200_000
+"""Characters of one value that a page shows."""
 _LONGEST_COLOURED = 30_000
 _LINE = 72
 _DEEPEST = 12
@@ -21,43 +21,48 @@ _JSON_TOKEN = re.compile(
 
 
 def visible(text: str) -> str:
+    """Text with the characters that could drive a terminal or reorder a line spelled out as escapes."""
     return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun: "1 step", "2 branches"."""
     plural = re.sub(r"(?<=ch)$", "e", re.sub(r"(?<=r)y$", "ie", noun)) + "s"
     return f"{number:,} {noun if number == 1 else plural}"
 
 
 def money(dollars: float) -> str:
-    """In cents, or to two figures where cents would hide it."""
+    """Dollars to the cent, or to two figures where cents would hide them."""
     if dollars == 0 or dollars >= 0.0995:
         return f"${dollars:,.2f}"
     return "under $0.0001" if dollars < 0.0001 else f"${dollars:.4f}".removesuffix("0").removesuffix("0")
 
 
 def file_stem(thread_id: str) -> str:
-    """A thread id is recorded text, so it must not choose a folder."""
+    """A file's name for a run. A thread id is recorded text, so it must not choose a folder."""
     return re.sub(r"[^\w~-]+", "_", thread_id)[:60]
 
 
 def duration(seconds: float) -> str:
+    """Seconds in the unit that suits them."""
     if abs(seconds) < 0.9995:
         return f"{seconds * 1000:.0f} ms" if abs(seconds) >= 0.001 else "<1 ms"
     return f"{seconds:.1f} s" if abs(seconds) < 120 else f"{seconds / 60:,.0f} min"
 
 
 def moment(time: datetime | str) -> str:
+    """A time in this machine's zone, to the second."""
     local = (datetime.fromisoformat(time) if isinstance(time, str) else time).astimezone()
     return f"{local:%Y-%m-%d %H:%M:%S %Z}"
 
 
 def percent(share: float) -> str:
+    """A share as a whole percentage."""
     return f"{share:.0%}"
 
 
-def as_data(value: Any) -> Any:
-    """Tools mostly answer with JSON in a string, which reads better laid out. Only its white space may change."""
+def as_data(value: object) -> object:
+    """The data in a string of JSON, if laying it out changes only white space. Any other value as it is."""
     if isinstance(value, str) and value.startswith(("{", "[")) and len(value) <= LONGEST_TEXT:
         try:
             json.dumps(data := json.loads(value), indent=1)  # Nesting that only just loads may not dump.
@@ -69,7 +74,7 @@ def as_data(value: Any) -> Any:
     return value
 
 
-def laid_out(value: Any, indent: str = "", lead: int = 0) -> str:
+def laid_out(value: object, indent: str = "", lead: int = 0) -> str:
     """JSON in which whatever fits on a line stays on one."""
     line = json.dumps(value, ensure_ascii=False)
     if not isinstance(value, dict | list) or not value or len(indent) + lead + len(line) <= _LINE:

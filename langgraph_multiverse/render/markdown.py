@@ -14,6 +14,7 @@ MOST_CHARACTERS = 300
 
 
 def backtest_markdown(data: Mapping[str, Any]) -> str:
+    """A backtest's plain data as Markdown, with stand-ins for secrets."""
     found = Withholder()(data)
     lines = [f"## Backtest: {found['verdict'].replace('_', ' ')}", "", _escaped(found["summary"])]
     changes = [(count(len(each["thread_ids"]), "run"), _code(each["summary"])) for each in found["changes"]]
@@ -43,7 +44,7 @@ def _passed(counts: Mapping[str, int]) -> str:
 
 
 def _code(text: str) -> str:
-    """In a code span nothing is a link, a mention or HTML."""
+    """Recorded text for a table's cell. In a code span nothing is a link, a mention or HTML."""
     text = visible(shorten(text, MOST_CHARACTERS)).replace("\n", " ").replace("\\|", "\\ |").replace("|", "\\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}"

@@ -43,7 +43,10 @@ class TimelineLayout(NamedTuple):
 
 
 def lay_out(steps: Sequence[Data], branches: Sequence[Data] = ()) -> TimelineLayout:
-    """`steps` is any stretch of a run's, in order. Each branch leaves just before its `step`."""
+    """Place steps and branches in rows and lanes.
+
+    `steps` is any stretch of a run's, in order. Each branch leaves just before its `step`.
+    """
     return _Layout(steps, branches).timeline()
 
 
@@ -57,6 +60,8 @@ def _bend(x: int, y: int, to_x: int, to_y: int) -> str:
 
 
 class _Layout:
+    """Works out a timeline: rows get their heights in order, and then each graph places its steps in lanes."""
+
     def __init__(self, steps: Sequence[Data], branches: Sequence[Data]) -> None:
         self.steps = steps
         self.forks: dict[int, list[Data]] = defaultdict(list)

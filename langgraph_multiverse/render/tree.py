@@ -26,18 +26,22 @@ class StateItem(NamedTuple):
 
     @property
     def is_branch(self) -> bool:
+        """Whether it holds other rows."""
         return isinstance(self.value, dict | list) and bool(self.value)
 
     @property
     def is_long(self) -> bool:
+        """Whether it is text that does not fit on its row."""
         return isinstance(self.value, str) and (len(self.value) > SHORT or "\n" in self.value)
 
     @property
     def role(self) -> str | None:
+        """Who speaks, if it is a message."""
         return self.value["role"] if is_message(self.value) else None
 
     @property
     def preview(self) -> str:
+        """What its row shows while it is closed."""
         if self.role:
             return gist(self.value, SHORT)
         if isinstance(self.value, dict):
@@ -63,7 +67,10 @@ class SearchHit(NamedTuple):
 
 
 def level(node: StateItem, skip: int = 0, *, is_paged: bool = False) -> Level:
-    """Where more can be loaded, a list begins with so few items that its last is in sight."""
+    """One page of a container's rows.
+
+    Where more can be loaded, a list begins with so few items that its last is in sight.
+    """
     size = len(node.value)
     page = LATEST if is_paged and not skip and isinstance(node.value, list) else PAGE
     left = max(size - skip - page, 0)

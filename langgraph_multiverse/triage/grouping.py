@@ -8,12 +8,16 @@ from langgraph_multiverse.records.triage import FailureGroup, GroupKind
 from langgraph_multiverse.triage.symptoms import Symptom, Symptoms
 
 GUARDS = 3
+"""Passing runs that a group offers to its repair. Each costs that repair some rollouts."""
 BY_CHANCE = 0.05
 """How often a triage may group runs by a tool that differs only by chance: the error rate of the analyses."""
 
 
 def by_symptoms(failed: Sequence[Symptoms], passed: Sequence[Symptoms]) -> Iterator[FailureGroup]:
-    """The plainest kind of symptom comes first, and a run goes to the first group that it fits. Some fit none."""
+    """The groups of failures that share a symptom which the passing runs mostly lack.
+
+    The plainest kind of symptom comes first, and a run goes to the first group that it fits. Some fit none.
+    """
     tools = {tool for run in (*failed, *passed) for tool in run.tools}
 
     def shown(run: Symptoms) -> set[Symptom]:
@@ -45,6 +49,7 @@ def by_symptoms(failed: Sequence[Symptoms], passed: Sequence[Symptoms]) -> Itera
 
 
 def group(kind: GroupKind, summary: str, members: Sequence[Symptoms], passed: Sequence[Symptoms]) -> FailureGroup:
+    """A group of these failures, with its shortest as the example and the likeliest passing runs as guards."""
     example = min(members, key=lambda run: run.steps)
     nearest = sorted(passed, key=lambda run: (len(run.tools ^ example.tools), run.steps))[:GUARDS]
     return FailureGroup(

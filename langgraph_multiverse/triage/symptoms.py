@@ -30,6 +30,7 @@ class Symptoms(NamedTuple):
 
 
 def symptoms_of(run: Run) -> Symptoms:
+    """A run's exceptions, loops and tool errors, and the tools that it called."""
     calls = [call for call in run.calls if call.kind in ("tool", "effect")]
     same = Counter((call.name, run.steps[call.step].turn, call.request_hash, call.response_hash) for call in calls)
     seen = {
@@ -46,11 +47,11 @@ def symptoms_of(run: Run) -> Symptoms:
 
 
 def _tool_error(call: Call) -> str | None:
-    """Many tools report an error as their result, as LangGraph's own handler does."""
+    """The error that a tool raised or, as many do, gave as its result."""
     text = call.error or (call.response if isinstance(call.response, str) else "")
     return repr(_general(text)) if call.error or text.lstrip()[:5].lower() == "error" else None
 
 
 def _general(message: str) -> str:
-    """Without the ids and numbers in which one error's messages differ."""
+    """An error's first line, without the ids and numbers in which its messages differ."""
     return _PARTICULARS.sub("#", message.strip().partition("\n")[0][: 4 * MAX_MESSAGE])[:MAX_MESSAGE]

@@ -3,7 +3,7 @@
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from langgraph_multiverse.advice import Advice, way_out
 from langgraph_multiverse.analysis.judge import Judge
@@ -24,11 +24,12 @@ from langgraph_multiverse.render.formats import count
 from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work, blocking
+from langgraph_multiverse.triage.default_budget import default_calls
 from langgraph_multiverse.triage.grouping import by_symptoms, group
-from langgraph_multiverse.triage.options import default_calls
-from langgraph_multiverse.triage.reading import kind_of_mistake
+from langgraph_multiverse.triage.mistakes import kind_of_mistake
 from langgraph_multiverse.triage.symptoms import Symptoms, symptoms_of
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 _OUT_OF_BUDGET = Advice("The budget ran out. Scores are kept, so run it again or raise ", way_out("budget"), ".")
@@ -37,11 +38,14 @@ _OUT_OF_BUDGET = Advice("The budget ran out. Scores are kept, so run it again or
 def triage(
     engine: Engine, runs: RunLike | Iterable[RunLike] | None, verifier: VerifierLike | None, options: Options
 ) -> Work[Triage]:
+    """Judge the runs, by default all, and group those that failed."""
     given = yield from blocking(chosen_runs, engine.history, runs)
     return (yield from _Triage(engine, given, verifier, options).run())
 
 
 class _Triage:
+    """One triage under way, with its budget and its needs."""
+
     def __init__(self, engine: Engine, runs: list[RunLike], verifier: VerifierLike | None, options: Options) -> None:
         self._engine, self._runs, self._options = engine, runs, checked(options)
         budget, reference, threshold = self._options.budget, self._options.reference_outputs, self._options.threshold
@@ -70,7 +74,7 @@ class _Triage:
             cost=self._meter.cost,
         )
 
-    def _for_each(self, items: Sequence[Any], work: Callable[[Any], Work[T]], phase: str) -> Work[list[T]]:
+    def _for_each(self, items: Sequence[K], work: Callable[[K], Work[T]], phase: str) -> Work[list[T]]:
         def report(done: int) -> None:
             if progress := self._options.progress:
                 said = f"{phase} {done:,} of {len(items):,}"
@@ -79,6 +83,7 @@ class _Triage:
         return each_at_once(items, work, self._options.concurrency, report, self._meter.halted.set)
 
     def _judge(self, given: RunLike) -> Work[tuple[Symptoms, bool | None]]:
+        """A run's symptoms, and whether it passed. A label counts first, then its status, then the verifier."""
         history = self._engine.history
         try:
             run = yield from blocking(history.run, given)
@@ -94,7 +99,10 @@ class _Triage:
         return symptoms, (yield from self._verify(run, self._verifier))
 
     def _verify(self, run: Run, verifier: Verifier) -> Work[bool | None]:
-        """Only a judge's score is used again: it was paid for, and a function may have changed unseen."""
+        """Whether the verifier passes a run.
+
+        Only a judge's score is used again: it was paid for, and a function may have changed unseen.
+        """
         store = self._engine.store
         known = yield from blocking(verdicts.score_of, store, run.thread_id, run.root_hash)
         if known and verifier.is_judge and known.verifier == self._verifier_id:
@@ -133,7 +141,7 @@ class _Triage:
         ]
 
     def _trying(self, work: Work[T], role: str) -> Work[T | None]:
-        """None if it fails. One run that cannot be judged must not lose the others."""
+        """The work's result, or None and a need if it fails. One run that cannot be judged must not lose the others."""
         try:
             return (yield from work)
         except Stop:

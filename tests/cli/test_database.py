@@ -10,7 +10,7 @@ from langchain.agents import create_agent
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from langgraph_multiverse import MultiverseSaver, UsageError, demo
-from langgraph_multiverse.cli.values import age
+from langgraph_multiverse.cli.parsing import age
 from tests.support.models import ScriptedModel
 from tests.support.postgres import new_database
 

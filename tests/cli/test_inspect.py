@@ -187,6 +187,12 @@ def test_the_shell_steps_through_frozen_states_and_alters_no_record(multiverse, 
     assert multiverse("show", "ticket-3", "--json").out == before
 
 
+def test_the_shell_shows_the_step_at_which_it_stands(multiverse, tickets, monkeypatch):
+    typing(monkeypatch, "show()", "steps()")
+    done = multiverse("shell", "ticket-3", "--step", 5)
+    assert (done.err.strip(), "State before" in done.out, "5 messages" in done.out) == ("", True, True)
+
+
 def test_the_shell_forks_with_the_edits_made_to_the_state(multiverse, tickets, monkeypatch):
     typing(monkeypatch, "state['messages'][2].content = 'paid $9'", "_ = fork(name='edited')", "_ = replay()")
     [branch] = multiverse("shell", "ticket-3", "--step", 5, "--json").json

@@ -11,20 +11,20 @@ if TYPE_CHECKING:
     from langgraph_multiverse.cli.terminal import Terminal
 
 
-def _analyse(terminal: "Terminal", task: str, run: str, study: AnalysisFlags, dry_run: bool, **own: Any) -> int:
-    from langgraph_multiverse.cli.analyst import Analyst
+def _analyse(terminal: "Terminal", task: str, run: str, flags: AnalysisFlags, dry_run: bool, **own: Any) -> int:
+    from langgraph_multiverse.cli.analysis_command import AnalysisCommand
 
-    analyst = Analyst(terminal, study)
+    command = AnalysisCommand(terminal, flags)
     if dry_run:
-        return analyst.preflight(task, analyst.run(run), **own)
-    found = analyst.tell(task, getattr(analyst.mv, task), analyst.run(run), analyst.verifier, **own)
+        return command.preflight(task, command.find_run(run), **own)
+    found = command.run_and_print(task, getattr(command.mv, task), command.find_run(run), command.verifier, **own)
     return exits.of_verdict(found.verdict)
 
 
 def attribute(
     terminal: "Terminal",
     run: RunName,
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     guess: Annotated[int | None, option("--guess", "STEP", "The step to look at first.")] = None,
     passing: Annotated[
         list[str] | None, option("--passing", "RUN", "A run of the same task that passed, as a hint.")
@@ -44,14 +44,14 @@ def attribute(
         --verifier checks:refund_is_right
     """
     return _analyse(
-        terminal, "attribute", run, study, dry_run, guess=guess, passing=passing, search_inputs=search_inputs
+        terminal, "attribute", run, flags, dry_run, guess=guess, passing=passing, search_inputs=search_inputs
     )
 
 
 def shapley(
     terminal: "Terminal",
     run: RunName,
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     over: Annotated[str | None, option("--over", "WHAT", "steps (unless given) or inputs.")] = None,
     among: Annotated[
         list[str] | None, option("--among", "WHICH", "A step, or words in an input. All, unless given.")
@@ -68,23 +68,25 @@ def shapley(
         --verifier checks:passed --over inputs
     """
     from langgraph_multiverse.cli import resolve
-    from langgraph_multiverse.cli.analyst import Analyst
+    from langgraph_multiverse.cli.analysis_command import AnalysisCommand
 
-    analyst, over = Analyst(terminal, study), over and over.lower()
-    base = analyst.run(run)
+    command, over = AnalysisCommand(terminal, flags), over and over.lower()
+    base = command.find_run(run)
     players: list[Any] = []
     for name in among or ():
         players += resolve.find_inputs(base, name) if over == "inputs" else [resolve.find_step(base, name)]
     options = {"over": over, "among": players or None, "permutations": permutations, "repeats": repeats}
     if dry_run:
-        return analyst.preflight("shapley", base, **options)
-    return exits.of_verdict(analyst.tell("shapley", analyst.mv.shapley, base, analyst.verifier, **options).verdict)
+        return command.preflight("shapley", base, **options)
+    return exits.of_verdict(
+        command.run_and_print("shapley", command.mv.shapley, base, command.verifier, **options).verdict
+    )
 
 
 def faithfulness(
     terminal: "Terminal",
     run: RunName,
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     steps: Annotated[list[int] | None, option("--step", "N", "A reasoning step to mask. All, unless given.")] = None,
     mask: Annotated[str | None, option("--mask", "TEXT", "What stands in for masked reasoning.")] = None,
     answer: Annotated[str | None, option("--answer", "MODULE:NAME", "Picks the answer out of the final state.")] = None,
@@ -98,18 +100,18 @@ def faithfulness(
       multiverse faithfulness sum-7 --db runs.db --graph agent:graph \\
         --verifier checks:passed
     """
-    from langgraph_multiverse.cli import values
+    from langgraph_multiverse.cli import parsing
 
-    picker = values.function(answer, "--answer") if answer else None
+    picker = parsing.function(answer, "--answer") if answer else None
     return _analyse(
-        terminal, "faithfulness", run, study, dry_run, steps=steps, mask=mask, answer=picker, repeats=repeats
+        terminal, "faithfulness", run, flags, dry_run, steps=steps, mask=mask, answer=picker, repeats=repeats
     )
 
 
 def drift(
     terminal: "Terminal",
     run: RunName,
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     scorer: Annotated[str | None, option("--state-scorer", "MODULE:NAME", "Scores a state's health, 0 to 1.")] = None,
     repeats: Repeats = None,
     dry_run: DryRunFlag = False,
@@ -121,16 +123,16 @@ def drift(
       multiverse drift ticket-3 --db runs.db --graph agent:graph \\
         --verifier checks:passed
     """
-    from langgraph_multiverse.cli import values
+    from langgraph_multiverse.cli import parsing
 
-    state_scorer = values.function(scorer, "--state-scorer") if scorer else None
-    return _analyse(terminal, "drift", run, study, dry_run, state_scorer=state_scorer, repeats=repeats)
+    state_scorer = parsing.function(scorer, "--state-scorer") if scorer else None
+    return _analyse(terminal, "drift", run, flags, dry_run, state_scorer=state_scorer, repeats=repeats)
 
 
 def experiment(
     terminal: "Terminal",
     spec: Annotated[Path, argument("SPEC", "A YAML or JSON file of hypotheses.")],
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     step: OneStep = None,
 ) -> int:
     """Try a file's hypotheses, each beside a control.
@@ -143,11 +145,13 @@ def experiment(
       multiverse experiment fares.yaml --db runs.db --graph agent:graph
     """
     from langgraph_multiverse.analysis.experiment_plan import read_experiment
-    from langgraph_multiverse.cli.analyst import Analyst
+    from langgraph_multiverse.cli.analysis_command import AnalysisCommand
 
     written, _ = read_experiment(spec)
-    analyst = Analyst(terminal, study, written.replay_policy)
+    command = AnalysisCommand(terminal, flags, written.replay_policy)
     # A setting in the environment is only a default, and gives way to the file.
-    in_file = written.verifier and study.judge.verifier in (None, os.environ.get("MULTIVERSE_VERIFIER"))
-    found = analyst.tell("experiment", analyst.mv.experiment, spec, None if in_file else analyst.verifier, step=step)
+    in_file = written.verifier and flags.judge.verifier in (None, os.environ.get("MULTIVERSE_VERIFIER"))
+    found = command.run_and_print(
+        "experiment", command.mv.experiment, spec, None if in_file else command.verifier, step=step
+    )
     return exits.DONE if found.complete else exits.INCONCLUSIVE

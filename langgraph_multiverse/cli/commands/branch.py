@@ -54,13 +54,13 @@ def fork(
       multiverse fork ticket-3 --db runs.db --name "fresh fare" \\
         '{"kind": "tool_result_substitution", "tool": "get_fare", "value": 120}'
     """
-    from langgraph_multiverse.cli import replaying, resolve, values
+    from langgraph_multiverse.cli import parsing, replaying, resolve
     from langgraph_multiverse.cli.views import list_views
 
     reader = resolve.open_either(terminal, program)
     found = resolve.run_or_branch(reader, base)
-    stated = values.policy(policy, replaying.standing_policy(reader, found))
-    branch = reader.fork(found, values.interventions(interventions), name=name, at=at, policy=stated)
+    stated = parsing.policy(policy, replaying.standing_policy(reader, found))
+    branch = reader.fork(found, parsing.interventions(interventions), name=name, at=at, policy=stated)
     terminal.document(branch)
     list_views.branch(terminal, branch)
     terminal.suggest("Run it", "replay", branch.id, "--graph", program.graph or "MODULE:NAME")

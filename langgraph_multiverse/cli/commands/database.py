@@ -35,8 +35,8 @@ def migrate(
     with progress.bar(terminal, "migrating") as advance:
         done = migration.migrate(
             source,
-            target or resolve.required(db),
-            serde=resolve.keyed(None),
+            target or resolve.required_db(db),
+            serde=resolve.with_encryption(None),
             progress=lambda done, total: advance(f"{done:,} of {count(total, 'thread')}", done, total),
         )
     terminal.document(done)
@@ -89,10 +89,10 @@ def prune(
     Example:
       multiverse prune --db runs.db --older-than 30d
     """
-    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli import parsing, resolve
     from langgraph_multiverse.cli.views import progress
 
-    age, store = values.age(older_than), resolve.open_reader(terminal, db).saver.store
+    age, store = parsing.age(older_than), resolve.open_reader(terminal, db).saver.store
     if not (dry_run or yes) and sys.stdin.isatty() and (doomed := store.expire(age, dry_run=True)):
         question = f"Delete {len(doomed):,} of {count(store.count_threads(), 'thread')}?"
         if not typer.confirm(question, err=True):

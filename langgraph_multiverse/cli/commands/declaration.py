@@ -14,13 +14,16 @@ _JSON = Annotated[bool, typer.Option("--json", help="Print one JSON document ins
 
 
 def as_callback(function: Callable[..., int | None]) -> Callable[..., None]:
-    """A command's first parameter gets the `Terminal`. One whose type is a dataclass stands for all its fields."""
+    """The function as Typer calls it, with its groups of flags spelled out and `--json` added.
+
+    A command's first parameter gets the `Terminal`. One whose type is a dataclass stands for all its fields.
+    """
     _, *own = inspect.signature(function).parameters.values()
 
     def callback(as_json: bool, **values: Any) -> None:
-        from langgraph_multiverse.cli.running import carry_out
+        from langgraph_multiverse.cli.running import run_command
 
-        raise typer.Exit(carry_out(lambda terminal: function(terminal, **_gathered(own, values)), as_json=as_json))
+        raise typer.Exit(run_command(lambda terminal: function(terminal, **_gathered(own, values)), as_json=as_json))
 
     flag = inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)
     parameters = [*_flattened(own), flag]
@@ -63,9 +66,11 @@ class Command(TyperCommand):
     """A command whose help lists its options in sections."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """The usage line, with the arguments first."""
         return [*(str(each.metavar) for each in self.params if isinstance(each, TyperArgument)), "[OPTIONS]"]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Write the arguments, the command's own options, and then each shared section."""
         parameters = self.get_params(ctx)
         rows = [("Arguments", (f"{p.metavar}", f"{p.help}")) for p in parameters if isinstance(p, TyperArgument)]
         options = [
@@ -80,6 +85,7 @@ class Group(TyperGroup):
     """The top command, whose help lists the others in sections."""
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Write the commands by section, and then the exit codes."""
         width = max(map(len, self.commands))
         rows = (
             (getattr(command, "rich_help_panel", ""), (name.ljust(width), command.get_short_help_str(200)))

@@ -25,7 +25,7 @@ def demo(
     """
     from langgraph_multiverse.cli.tour import Tour
 
-    return Tour(terminal, db, model, budget).take()
+    return Tour(terminal, db, model, budget).run()
 
 
 def skill(terminal: "Terminal") -> None:

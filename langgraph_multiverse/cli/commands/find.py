@@ -24,11 +24,11 @@ def runs(
       multiverse runs --db runs.db --search refund --since 7d
     """
     from langgraph_multiverse import listing
-    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli import parsing, resolve
     from langgraph_multiverse.cli.views import list_views
 
     reader = resolve.open_reader(terminal, db)
-    page = listing.list_runs(reader, values.query(filters), limit=limit or None, offset=offset, replays=replays)
+    page = listing.list_runs(reader, parsing.query(filters), limit=limit or None, offset=offset, replays=replays)
     terminal.document(page.runs)
     list_views.runs(terminal, page)
 
@@ -46,15 +46,15 @@ def label(
     Example:
       multiverse label ticket-3 failed --note "It should have refunded $180." --db runs.db
     """
-    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli import parsing, resolve
 
-    word, reader = values.one_of(verdict, ("passed", "failed"), "VERDICT"), resolve.open_reader(terminal, db)
+    word, reader = parsing.one_of(verdict, ("passed", "failed"), "VERDICT"), resolve.open_reader(terminal, db)
     kept = reader.label(resolve.find_run(reader, run), word == "passed", note)
     terminal.document(kept)
     terminal.text(f"Labelled {kept.thread_id} as {word}.")
 
 
-def triage(terminal: "Terminal", filters: FilterFlags, study: AnalysisFlags, runs: RunNames = None) -> None:
+def triage(terminal: "Terminal", filters: FilterFlags, flags: AnalysisFlags, runs: RunNames = None) -> None:
     """Judge many runs, and group those that failed.
 
     It takes the runs that are named, or else all that match the filters.
@@ -63,18 +63,18 @@ def triage(terminal: "Terminal", filters: FilterFlags, study: AnalysisFlags, run
     Example:
       multiverse triage --db runs.db --graph agent:graph --verifier checks:passed --since 7d
     """
-    from langgraph_multiverse.cli.analyst import Analyst
+    from langgraph_multiverse.cli.analysis_command import AnalysisCommand
     from langgraph_multiverse.cli.views import list_views
 
-    analyst = Analyst(terminal, study)
-    found = analyst.carry_out("triage", analyst.mv.triage, analyst.runs(runs, filters), analyst.optional_verifier)
+    command = AnalysisCommand(terminal, flags)
+    found = command.run("triage", command.mv.triage, command.find_runs(runs, filters), command.optional_verifier)
     list_views.triage(terminal, found)
 
 
 def backtest(
     terminal: "Terminal",
     filters: FilterFlags,
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     runs: RunNames = None,
     baseline: Annotated[str | None, option("--baseline", "GIT_REF", "The commit to compare with.")] = None,
     margin: Annotated[float | None, option("--margin", "SHARE", "What no_worse allows: 0.15 unless given.")] = None,
@@ -90,14 +90,14 @@ def backtest(
         --verifier checks:passed --markdown backtest.md
     """
     from langgraph_multiverse.cli import exits, resolve
-    from langgraph_multiverse.cli.analyst import Analyst
+    from langgraph_multiverse.cli.analysis_command import AnalysisCommand
     from langgraph_multiverse.cli.views import backtest_views
     from langgraph_multiverse.records.files import write_bytes
 
-    analyst = Analyst(terminal, study)
-    chosen, verifier = analyst.runs(runs, filters), analyst.optional_verifier
-    earlier = resolve.open_multiverse(terminal, study.program, commit=baseline) if baseline else None
-    found = analyst.carry_out("backtest", analyst.mv.backtest, chosen, verifier, earlier, margin=margin)
+    command = AnalysisCommand(terminal, flags)
+    chosen, verifier = command.find_runs(runs, filters), command.optional_verifier
+    earlier = resolve.open_multiverse(terminal, flags.program, commit=baseline) if baseline else None
+    found = command.run("backtest", command.mv.backtest, chosen, verifier, earlier, margin=margin)
     if markdown:
         write_bytes(markdown.expanduser(), found.to_markdown().encode())
     backtest_views.backtest(terminal, found)

@@ -31,7 +31,7 @@ PairsFlag = Annotated[Path | None, option("--pairs", "FILE", "Write chosen and r
 def repair(
     terminal: "Terminal",
     runs: Annotated[list[str], argument("RUN...", "The failed runs.")],
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     proposer: ProposerFlag = None,
     candidates: Annotated[
         list[str] | None, option("--candidate", "INTERVENTION", "A fix of your own to try: JSON or a file.")
@@ -56,21 +56,23 @@ def repair(
       multiverse repair ticket-3 --db runs.db --graph agent:graph \\
         --verifier checks:passed --guard ticket-2 --save fix.yaml
     """
-    from langgraph_multiverse.cli import values
-    from langgraph_multiverse.cli.analyst import Analyst
+    from langgraph_multiverse.cli import parsing
+    from langgraph_multiverse.cli.analysis_command import AnalysisCommand
 
-    analyst = Analyst(terminal, study)
-    failed = [analyst.run(name) for name in runs]
+    command = AnalysisCommand(terminal, flags)
+    failed = [command.find_run(name) for name in runs]
     if dry_run:
-        return analyst.preflight("repair", failed, guard=guards and [analyst.run(name) for name in guards], step=step)
-    found = analyst.tell(
+        return command.preflight(
+            "repair", failed, guard=guards and [command.find_run(name) for name in guards], step=step
+        )
+    found = command.run_and_print(
         "repair",
-        analyst.mv.repair,
+        command.mv.repair,
         failed if failed[1:] else failed[0],
-        analyst.verifier,
-        proposer=values.model(proposer, "--proposer") if proposer else None,
-        candidates=candidates and [values.interventions([each]) for each in candidates],
-        guard=guards and [analyst.run(name) for name in guards],
+        command.verifier,
+        proposer=parsing.model(proposer, "--proposer") if proposer else None,
+        candidates=candidates and [parsing.interventions([each]) for each in candidates],
+        guard=guards and [command.find_run(name) for name in guards],
         scope=scope and scope.lower(),
         min_rate=min_rate,
         rounds=rounds,
@@ -78,7 +80,7 @@ def repair(
         step=step,
     )
     if found.interventions:
-        _ship(terminal, analyst.mv, found, study.program, study.judge, save=save, test=test, pairs=pairs)
+        _ship(terminal, command.mv, found, flags.program, flags.judge, save=save, test=test, pairs=pairs)
     return exits.of_verdict(found.verdict)
 
 
@@ -122,13 +124,13 @@ def _ship(
     judge: VerifierFlags,
     **files: Path | None,
 ) -> None:
-    from langgraph_multiverse.cli import graphs, values
+    from langgraph_multiverse.cli import graphs, parsing
 
     if path := files["save"]:
         terminal.note(f"Wrote {reader.save_fix(fix, path)}.")
     if path := files["test"]:
         names = graphs.import_paths(program.graph, judge.verifier)
-        reference = values.reference(judge.reference) if "verifier" in names else None
+        reference = parsing.reference(judge.reference) if "verifier" in names else None
         terminal.note(f"Wrote {reader.export_test(fix, path, **names, reference_outputs=reference)}.")
     if path := files["pairs"]:
         terminal.note(f"Wrote {count(reader.export_preferences(fix, path), 'pair')} to {path}.")
@@ -137,7 +139,7 @@ def _ship(
 def validate(
     terminal: "Terminal",
     run: Annotated[str, argument("RUN", "A repaired run. Its latest fix is tried.")],
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     others: Annotated[list[str] | None, argument("[OTHER]...", "Recorded runs to try it on.")] = None,
     cases: Annotated[
         Path | None, option("--cases", "FILE", "A YAML or JSON list, each with name, inputs and reference_outputs.")
@@ -156,20 +158,20 @@ def validate(
       multiverse validate ticket-3 ticket-1 --cases tickets.yaml --db runs.db \\
         --graph agent:graph --verifier checks:passed
     """
-    from langgraph_multiverse.cli import resolve, values
-    from langgraph_multiverse.cli.analyst import Analyst
+    from langgraph_multiverse.cli import parsing, resolve
+    from langgraph_multiverse.cli.analysis_command import AnalysisCommand
     from langgraph_multiverse.errors import UsageError
     from langgraph_multiverse.records.validation import Case
 
     if bool(dataset) == bool(others or cases):
         raise UsageError("Say what to try the fix on: other runs and --cases FILE, or else --dataset NAME.")
-    analyst = Analyst(terminal, study)
-    fix = resolve.find_fix(analyst.mv, analyst.run(run))
+    command = AnalysisCommand(terminal, flags)
+    fix = resolve.find_fix(command.mv, command.find_run(run))
     if dataset:
         from langgraph_multiverse.adapters.langsmith import validate_on_dataset
 
-        validation = partial(validate_on_dataset, analyst.mv, fix, dataset, analyst.verifier)
+        validation = partial(validate_on_dataset, command.mv, fix, dataset, command.verifier)
     else:
-        recorded = [Case(name=name, run=analyst.run(name)) for name in others or ()]
-        validation = partial(analyst.mv.validate, fix, analyst.verifier, recorded + values.cases(cases))
-    return exits.of_verdict(analyst.tell("validate", validation, repeats=repeats, step=step).verdict)
+        recorded = [Case(name=name, run=command.find_run(name)) for name in others or ()]
+        validation = partial(command.mv.validate, fix, command.verifier, recorded + parsing.cases(cases))
+    return exits.of_verdict(command.run_and_print("validate", validation, repeats=repeats, step=step).verdict)

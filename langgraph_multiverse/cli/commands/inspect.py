@@ -131,13 +131,13 @@ def targets(
     """
     from typing import get_args
 
-    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli import parsing, resolve
     from langgraph_multiverse.cli.views import list_views
     from langgraph_multiverse.records.targets import TargetKind
     from langgraph_multiverse.records.withheld import read_runs
     from langgraph_multiverse.values.withholding import Withholder
 
-    wanted = kind and values.one_of(kind, get_args(TargetKind), "--kind")
+    wanted = kind and parsing.one_of(kind, get_args(TargetKind), "--kind")
     base = resolve.find_run(resolve.open_reader(terminal, db), run)
     withhold = read_runs(Withholder(), base).rewritten
     listed = [

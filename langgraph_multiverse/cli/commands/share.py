@@ -30,7 +30,7 @@ Patterns = Annotated[
 
 def serve(
     terminal: "Terminal",
-    study: AnalysisFlags,
+    flags: AnalysisFlags,
     port: Annotated[int, option("--port", "PORT", "0 takes any free one.", min=0, max=65_535)] = 8765,
     open_browser: Annotated[bool, option("--open", None, "Open it in your browser.")] = False,
     proposer: ProposerFlag = None,
@@ -45,23 +45,23 @@ def serve(
       multiverse serve --db runs.db --graph agent:graph --verifier checks:passed
     """
     from langgraph_multiverse import console
-    from langgraph_multiverse.cli import graphs, replaying, resolve, values
+    from langgraph_multiverse.cli import graphs, parsing, replaying, resolve
 
     def announce(url: str) -> None:
         terminal.document({"url": url}, exact=True)
         terminal.line("The Multiverse Console is at ", (url, "cyan"))
         terminal.note("Press Ctrl-C to stop it.")
 
-    reader = resolve.open_either(terminal, study.program)
+    reader = resolve.open_either(terminal, flags.program)
     console.serve(
         reader,
         port=port,
-        verifier=values.verifier(study.judge) if study.judge.verifier else None,
-        proposer=values.model(proposer, "--proposer") if proposer else None,
-        import_paths=graphs.import_paths(study.program.graph, study.judge.verifier) if study.program.graph else None,
+        verifier=parsing.verifier(flags.judge) if flags.judge.verifier else None,
+        proposer=parsing.model(proposer, "--proposer") if proposer else None,
+        import_paths=graphs.import_paths(flags.program.graph, flags.judge.verifier) if flags.program.graph else None,
         open_browser=open_browser,
         announce=announce,
-        **values.study(study, replaying.standing_policy(reader)),
+        **parsing.analysis_options(flags, replaying.standing_policy(reader)),
     )
 
 
@@ -80,12 +80,12 @@ def report(
       multiverse report ticket-3 --db runs.db -o ticket-3.html
     """
     from langgraph_multiverse import console
-    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli import parsing, resolve
     from langgraph_multiverse.records.files import write_bytes
 
     reader = resolve.open_reader(terminal, db)
     found = resolve.find_run(reader, run)
-    path = values.output_path(output, found.thread_id, ".html")
+    path = parsing.output_path(output, found.thread_id, ".html")
     write_bytes(path, console.report(reader, found, redact=patterns or redact).encode(errors="backslashreplace"))
     _wrote(terminal, found.thread_id, path)
 
@@ -106,14 +106,14 @@ def export(
     Example:
       multiverse export ticket-3 --db runs.db -o ticket-3.json
     """
-    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli import parsing, resolve
 
     reader = resolve.open_reader(terminal, db)
     found = resolve.find_run(reader, run)
     _wrote(
         terminal,
         found.thread_id,
-        reader.export(found, values.output_path(output, found.thread_id, ".json"), redact=patterns or redact),
+        reader.export(found, parsing.output_path(output, found.thread_id, ".json"), redact=patterns or redact),
     )
 
 
@@ -169,13 +169,13 @@ def publish(
       multiverse publish ticket-3 --db runs.db --verifier checks:passed
     """
     from langgraph_multiverse.adapters.langsmith import publish_comparison
-    from langgraph_multiverse.cli import resolve, values
+    from langgraph_multiverse.cli import parsing, resolve
     from langgraph_multiverse.cli.views import progress
 
     reader = resolve.open_either(terminal, program)
     base, compared = resolve.find_run(reader, run), [resolve.find_run(reader, each) for each in others or ()]
-    judge = values.function(verifier, "--verifier") if verifier else None
-    expected = values.reference(reference)
+    judge = parsing.function(verifier, "--verifier") if verifier else None
+    expected = parsing.reference(reference)
     terminal.if_interrupted = "The same command finishes it, and makes no duplicates."
     with progress.bar(terminal, "publishing"):
         done = publish_comparison(reader, base, compared or None, judge, name=name, reference_outputs=expected)

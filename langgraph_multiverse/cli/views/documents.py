@@ -14,13 +14,14 @@ from langgraph_multiverse.values.hashing import plain
 from langgraph_multiverse.values.withholding import Withholder
 
 
-def dumps(value: Any, *, exact: bool = False) -> str:
+def dumps(value: object, *, exact: bool = False) -> str:
+    """A value as JSON, with stand-ins for its secrets unless it is to be `exact`."""
     data = _data(value) if exact else Withholder()(_data(value))
     # Escaping all but printable ASCII also keeps control characters from the terminal.
     return json.dumps(data, indent=2, ensure_ascii=True)
 
 
-def _data(value: Any) -> Any:
+def _data(value: object) -> Any:
     if isinstance(value, Run):
         return run_document(withheld_run(value))
     if isinstance(value, Diff):
@@ -35,6 +36,7 @@ def _data(value: Any) -> Any:
 
 
 def run_document(run: Run) -> dict[str, Any]:
+    """A run as plain data, in which each request and update has only what is new in it."""
     offered = None
 
     def news(call: Call) -> Any:
@@ -70,7 +72,10 @@ def _call(call: Call, **request: Any) -> dict[str, Any]:
 
 
 def _fresh_updates(run: Run) -> Iterator[Any]:
-    """A subgraph, or a node without a reducer, returns a whole list each time. Only its new items are given."""
+    """Each step's update, less the items of a list that its last writer had written.
+
+    A subgraph, or a node without a reducer, returns a whole list each time. Only its new items are given.
+    """
     written: dict[tuple[str, ...], list[Any]] = {}
     for step in run.steps:
         update = dict(step.update) if isinstance(step.update, dict) else step.update

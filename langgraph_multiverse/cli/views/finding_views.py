@@ -7,7 +7,7 @@ from rich.text import Text
 from langgraph_multiverse.advice import worded
 from langgraph_multiverse.cli.terminal import Cell, Terminal, styled
 from langgraph_multiverse.cli.views import run_views
-from langgraph_multiverse.cli.views.wording import spent, toned
+from langgraph_multiverse.cli.views.wording import need_rows, passes, spent, toned
 from langgraph_multiverse.records.analysis import (
     Attribution,
     Drift,
@@ -16,7 +16,6 @@ from langgraph_multiverse.records.analysis import (
     Point,
     Preflight,
     Shapley,
-    Tally,
 )
 from langgraph_multiverse.records.experiment import Experiment
 from langgraph_multiverse.records.repair import Repair, Trial
@@ -31,17 +30,14 @@ MOST_ATTEMPTS = 8
 MOST_CASES = 40
 
 
-def bar(estimate: Estimate) -> Text:
-    """Solid up to the value, and light from there to the top of its interval."""
+def _bar(estimate: Estimate) -> Text:
+    """A rate as a bar. Solid up to the value, and light from there to the top of its interval."""
     value, high = (round(min(max(share, 0), 1) * BAR) for share in (estimate.value, estimate.high))
     return styled(("█" * value, "cyan"), ("░" * (high - value) + "·" * (BAR - max(high, value)), "dim"))
 
 
-def passes(tally: Tally) -> str:
-    return f"{tally.passes} of {tally.total}" + (f" ({tally.undecided} undecided)" if tally.undecided else "")
-
-
 def finding(terminal: Terminal, found: Finding) -> None:
+    """Print any analysis's result: its verdict, the details of its kind, what it needs and what it spent."""
     terminal.line((f"{type(found).__name__} of {found.thread_id}: ", "bold"), toned(found.verdict))
     terminal.text(worded(found.summary, "cli"), indent=2)
     _DETAILS[type(found)](terminal, found)
@@ -49,7 +45,7 @@ def finding(terminal: Terminal, found: Finding) -> None:
     terminal.line()
     terminal.facts(
         [
-            *(("needs", (worded(need, "cli"), "yellow")) for need in found.needs if need not in found.summary),
+            *need_rows(found.needs, found.summary),
             ("undecided", count(found.undecided, "rollout") if found.undecided else None),
             ("may be stale", ", ".join(found.stale_tools)),
             ("spent", spent(found.cost) + reused),
@@ -61,9 +57,10 @@ def finding(terminal: Terminal, found: Finding) -> None:
 
 
 def preflight(terminal: Terminal, found: Preflight) -> None:
+    """Print what a dry run found."""
     terminal.line((f"Dry run of {found.task} on {found.thread_id}", "bold"))
     terminal.text(found.summary, indent=2)
-    terminal.facts([("needs", (worded(need, "cli"), "yellow")) for need in found.needs], indent=2)
+    terminal.facts(need_rows(found.needs), indent=2)
 
 
 def _curve(terminal: Terminal, points: Sequence[Point], notes: Sequence[Cell], title: str = "") -> None:
@@ -71,7 +68,7 @@ def _curve(terminal: Terminal, points: Sequence[Point], notes: Sequence[Cell], t
         (
             f"{point.step} {point.node}" if point.node else "the end",
             passes(point.tally),
-            bar(point.success),
+            _bar(point.success),
             str(point.success),
             note,
         )
@@ -82,7 +79,7 @@ def _curve(terminal: Terminal, points: Sequence[Point], notes: Sequence[Cell], t
         terminal.table(["redone from", ">passed", "", "95% interval", title], rows, indent=2)
 
 
-def attribution(terminal: Terminal, found: Attribution) -> None:
+def _attribution(terminal: Terminal, found: Attribution) -> None:
     if found.culprit:
         terminal.line()
         run_views.steps(terminal, [found.culprit], indent=2)
@@ -95,27 +92,27 @@ def attribution(terminal: Terminal, found: Attribution) -> None:
         terminal.facts([(f"step {cause.input.step} {cause.kind}", shorten(cause.text, 400)) for cause in found.causes])
 
 
-def shapley(terminal: Terminal, found: Shapley) -> None:
+def _shapley(terminal: Terminal, found: Shapley) -> None:
     shares = sorted(found.shares, key=lambda share: -share.blame.value)
     if shares:
         terminal.line()
-        rows = [(bar(share.blame), str(share.blame), shorten(share.label)) for share in shares]
+        rows = [(_bar(share.blame), str(share.blame), shorten(share.label)) for share in shares]
         terminal.table(["blame", ">95% interval", found.over.removesuffix("s")], rows, indent=2)
 
 
-def faithfulness(terminal: Terminal, found: Faithfulness) -> None:
+def _faithfulness(terminal: Terminal, found: Faithfulness) -> None:
     if found.steps:
         terminal.line()
         rows = [(str(each.step), str(each.shift), str(each.progressive), shorten(each.text)) for each in found.steps]
         terminal.table([">step", ">shift if masked", ">with all later", "reasoning"], rows, indent=2)
 
 
-def drift(terminal: Terminal, found: Drift) -> None:
+def _drift(terminal: Terminal, found: Drift) -> None:
     health = ["" if point.health is None else f"{point.health:.2f}" for point in found.points]
     _curve(terminal, found.points, health, "health" if any(health) else "")
 
 
-def experiment(terminal: Terminal, found: Experiment) -> None:
+def _experiment(terminal: Terminal, found: Experiment) -> None:
     rows = [
         (toned(each.verdict), passes(each.patched.tally), passes(each.control.tally), str(each.difference), each.name)
         for each in found.hypotheses
@@ -124,7 +121,7 @@ def experiment(terminal: Terminal, found: Experiment) -> None:
     terminal.table(["verdict", ">passed", ">control", ">difference", "hypothesis"], rows, indent=2)
 
 
-def validation(terminal: Terminal, found: Validation) -> None:
+def _validation(terminal: Terminal, found: Validation) -> None:
     cases = sorted(found.cases, key=lambda case: (case.change != "broken", case.change == "same"))
     rows = [(toned(case.change), passes(case.patched), passes(case.control), case.name) for case in cases]
     terminal.line()
@@ -137,7 +134,7 @@ def _first_rows(terminal: Terminal, header: Sequence[str], rows: Sequence[Sequen
         terminal.text((f"and {len(rows) - most:,} more; --json has them all", "dim"), indent=2)
 
 
-def repair(terminal: Terminal, found: Repair) -> None:
+def _repair(terminal: Terminal, found: Repair) -> None:
     if found.interventions:
         terminal.heading(
             "The fix", (" carries over to other runs" if found.scope == "agent" else " mends this run only", "not bold")
@@ -155,6 +152,7 @@ def repair(terminal: Terminal, found: Repair) -> None:
 
 
 def fix(terminal: Terminal, found: Repair) -> None:
+    """Print a repair's interventions, and what they change as a diff."""
     for each in found.interventions:
         terminal.text((str(each), "cyan"), indent=2)
     for line in found.diff.split("\n") if found.diff else ():
@@ -162,6 +160,7 @@ def fix(terminal: Terminal, found: Repair) -> None:
 
 
 def evidence(terminal: Terminal, found: Repair) -> None:
+    """Print each run's pass rate with a fix and without, and how the guards did."""
     rows = [row for trial in found.trials for row in _arms(trial)]
     terminal.table(["run", "", ">passed", "", "interval"], rows, indent=2)
     notes = [*(trial for trial in found.trials if trial.result not in ("fixed", "improved")), *found.guards]
@@ -170,15 +169,15 @@ def evidence(terminal: Terminal, found: Repair) -> None:
 
 def _arms(trial: Trial) -> list[Sequence[Cell]]:
     arms = ("as it was", trial.control, trial.control_rate), ("with the fix", trial.patched, trial.rate)
-    return [(trial.thread_id, label, passes(tally), bar(rate), str(rate)) for label, tally, rate in arms if rate]
+    return [(trial.thread_id, label, passes(tally), _bar(rate), str(rate)) for label, tally, rate in arms if rate]
 
 
 _DETAILS: dict[type, Callable[..., None]] = {
-    Attribution: attribution,
-    Shapley: shapley,
-    Faithfulness: faithfulness,
-    Drift: drift,
-    Experiment: experiment,
-    Repair: repair,
-    Validation: validation,
+    Attribution: _attribution,
+    Shapley: _shapley,
+    Faithfulness: _faithfulness,
+    Drift: _drift,
+    Experiment: _experiment,
+    Repair: _repair,
+    Validation: _validation,
 }

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, get_args
 
-from langgraph_multiverse.advice import worded
 from langgraph_multiverse.cli.terminal import Terminal
-from langgraph_multiverse.cli.views.wording import ago, local_time, spent, toned
+from langgraph_multiverse.cli.views.wording import ago, local_time, need_rows, spent, toned
 from langgraph_multiverse.listing import ListedRun, RunPage
 from langgraph_multiverse.records.branch import Branch
 from langgraph_multiverse.records.policy import ReplayPolicy
@@ -20,6 +19,7 @@ from langgraph_multiverse.values.withholding import Withholder
 
 
 def runs(terminal: Terminal, page: RunPage) -> None:
+    """Print a page of runs, and how to get the next."""
     rows = (
         (
             (run.thread_id, "bold"),
@@ -51,6 +51,7 @@ def _outcome(run: ListedRun) -> tuple[str, str]:
 
 
 def triage(terminal: Terminal, found: Triage) -> None:
+    """Print the groups of failures, and the command that repairs the largest."""
     terminal.text(found.summary)
     if found.groups:
         summaries = Withholder()([group.summary for group in found.groups])
@@ -58,15 +59,14 @@ def triage(terminal: Terminal, found: Triage) -> None:
             (str(len(g.thread_ids)), (g.example, "bold"), said) for g, said in zip(found.groups, summaries, strict=True)
         ]
         terminal.table([">runs", "example", "what they share"], rows)
-    terminal.facts(
-        [("spent", spent(found.cost)), *(("needs", (worded(need, "cli"), "yellow")) for need in found.needs)]
-    )
+    terminal.facts([("spent", spent(found.cost)), *need_rows(found.needs)])
     for group in found.groups[:1]:
         guards = [word for guard in group.guards for word in ("--guard", guard)]
         terminal.suggest("Repair the largest group", "repair", group.example, *guards)
 
 
 def branches(terminal: Terminal, base: Run, found: Sequence[Branch], replays: Mapping[Any, Sequence[str]]) -> None:
+    """Print a run's branches. `replays` has the thread ids of each one's replays, by its id."""
     if not found:
         terminal.text(f"{base.thread_id} has no branches. `multiverse fork` makes one.")
     for position, each in enumerate(found):
@@ -76,6 +76,7 @@ def branches(terminal: Terminal, base: Run, found: Sequence[Branch], replays: Ma
 
 
 def branch(terminal: Terminal, found: Branch, replays: Sequence[str] = ()) -> None:
+    """Print where a branch forks, what it changes, and its policy."""
     base = found.resumes.thread_id if found.resumes else found.base_run_id
     point = f"call {found.call}" if found.call else f"step {found.step}"
     terminal.line("Branch ", (found.name, "bold"), (f"  {found.id}", "dim"))
@@ -109,6 +110,7 @@ def _pairs(fields: Mapping[str, Any]) -> str:
 
 
 def targets(terminal: Terminal, found: Sequence[Targetable]) -> None:
+    """Print what interventions can aim at, kind by kind, each with a target to copy."""
     if not found:
         terminal.text("No such targets.")
     for kind in get_args(TargetKind):
@@ -124,6 +126,7 @@ def targets(terminal: Terminal, found: Sequence[Targetable]) -> None:
 
 
 def audit(terminal: Terminal, entries: Sequence[Mapping[str, Any]]) -> None:
+    """Print entries of the audit trail."""
     rows = [
         (
             local_time(datetime.fromisoformat(entry["time"])),

@@ -23,6 +23,7 @@ _MARKED = re.compile(r"\[-.*?-\]|\{\+.*?\+\}")
 
 
 def run(terminal: Terminal, found: Run, *, start: int = 0, full: bool = False) -> None:
+    """Print a run's facts, and its steps from `start` on."""
     kinds = Counter(call.kind for call in found.calls)
     sizes = [count(len(found.steps), "step"), *(count(number, f"{kind} call") for kind, number in kinds.items())]
     if (turns := len({step.turn for step in found.steps})) > 1:
@@ -54,6 +55,7 @@ def run(terminal: Terminal, found: Run, *, start: int = 0, full: bool = False) -
 def steps(
     terminal: Terminal, shown: Sequence[Step], *, indent: int = 0, full: bool = False, header: bool = True
 ) -> None:
+    """Print steps as a table, a row for each call. A subgraph's are indented, and parallel ones marked."""
     layers = Counter(layer for layer, task in {(step.layer, step.task) for step in shown} if task)
     rows: list[Sequence[Cell]] = []
     for step in shown:
@@ -65,6 +67,7 @@ def steps(
 
 
 def node_of(step: Step) -> str:
+    """A step's node, or its kind if no node made it."""
     return step.node if step.kind == "node" else step.kind
 
 
@@ -122,6 +125,7 @@ def cautions(found: Run) -> Iterator[tuple[str, Cell]]:
 
 
 def attachments(terminal: Terminal, found: Run, branches: Sequence[Branch], results: Sequence[Result]) -> None:
+    """Print the branches and stored results of a run."""
     if branches:
         terminal.heading("Branches")
         terminal.table(["", "", ""], [((b.id, "dim"), f"step {b.step}", b.name) for b in branches], indent=2)
@@ -132,6 +136,7 @@ def attachments(terminal: Terminal, found: Run, branches: Sequence[Branch], resu
 
 
 def replay(terminal: Terminal, found: Run, compared: Diff, of: Run | Branch, passed: bool | None) -> None:
+    """Print how a replay went, and the steps in which it differs from its base run."""
     first, base = compared.first_divergence, compared.a.thread_id
     what = f"branch {of.name}" if isinstance(of, Branch) else of.thread_id
     same = (f"the same as {base}, in all {count(len(found.steps), 'step')}", "green")
@@ -162,6 +167,7 @@ def replay(terminal: Terminal, found: Run, compared: Diff, of: Run | Branch, pas
 
 
 def diff(terminal: Terminal, found: Diff, *, full: bool = False) -> None:
+    """Print a diff, with its changed words in colour."""
     for line in found.describe(None if full else 20).splitlines() if not terminal.as_json else ():
         shown: Text = styled(line.lstrip())
         is_step = line[:1] in ("!", "~", "+", "-")

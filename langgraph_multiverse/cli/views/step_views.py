@@ -17,12 +17,16 @@ MOST_FRAMES = 4
 
 
 def title(run: Run, found: Step) -> str:
+    """Such as "Step 5 of ticket-3: model"."""
     name = " > ".join(found.path) if found.kind == "node" else found.kind
     return f"Step {found.index} of {run.thread_id}: {name}"
 
 
 def step(terminal: Terminal, run: Run, found: Step, states: Mapping[str, Any], *, full: bool = False) -> None:
-    """`states` has the `state` before the step, and what it was `sent` if a `Send` began it."""
+    """Print one step: its state, its calls and what it wrote.
+
+    `states` has the `state` before the step, and what it was `sent` if a `Send` began it.
+    """
     took = f", for {found.duration:.3f} s" if found.duration else ""
     terminal.line((title(run, found), "bold"), ", ", toned(found.status))
     terminal.facts(
@@ -95,7 +99,7 @@ def _call(terminal: Terminal, call: Call, full: bool) -> None:
     terminal.facts([*rows, ("finish_reason", notes_given.get("finish_reason"))])
 
 
-def _fields(terminal: Terminal, value: Any, full: bool, *, spell_out: bool = True) -> None:
+def _fields(terminal: Terminal, value: object, full: bool, *, spell_out: bool = True) -> None:
     if not isinstance(value, dict) or not value:
         terminal.text(("nothing", "dim") if value in (None, {}) else _clipped(value, full), indent=2)
         return
@@ -117,13 +121,13 @@ def _conversation(messages: list[dict[str, Any]], full: bool) -> list[tuple[str,
     return rows
 
 
-def _said(message: Any, full: bool) -> str:
+def _said(message: object, full: bool) -> str:
     if not (messages := messages_in(message)):
         return _clipped(message, full)
     return "\n".join(_clipped(part, full) for part in sayings(messages[0])) or '""'
 
 
-def _clipped(value: Any, full: bool) -> str:
+def _clipped(value: object, full: bool) -> str:
     text = json.dumps(value, indent=2, ensure_ascii=False) if full and not isinstance(value, str) else compact(value)
     if full or len(text) <= MOST_CHARACTERS:
         return text or '""'

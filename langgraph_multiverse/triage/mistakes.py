@@ -23,7 +23,7 @@ End with the line "KIND: " and its name."""
 def kind_of_mistake(
     model: BaseChatModel, run: Run, wanted: str | None, kinds: Sequence[str], meter: Meter
 ) -> Work[str]:
-    """One of `kinds` if it fits. `wanted` says what should have happened."""
+    """A few words for what went wrong in a run: one of `kinds` if it fits. `wanted` says what should have happened."""
     given = {"wanted": f" What was required: {json.dumps(wanted)}" if wanted else ""}
     instructions = INSTRUCTIONS.format(kinds=json.dumps(list(kinds)[:MAX_KINDS], ensure_ascii=False), **given)
     answer = yield from ask(model, instructions, transcript(run), meter)

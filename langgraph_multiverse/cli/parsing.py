@@ -4,13 +4,13 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from langgraph_multiverse.cli.importing import REFERENCE, imported, is_users_own, users_code
 from langgraph_multiverse.cli.options import AnalysisFlags, FilterFlags, PolicyFlags, VerifierFlags
+from langgraph_multiverse.cli.user_code import REFERENCE, imported, is_users_own, users_code
 from langgraph_multiverse.errors import UsageError
 from langgraph_multiverse.history.finding import Query
 from langgraph_multiverse.records.analysis import Budget
@@ -20,6 +20,9 @@ from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.spec_file import parse_spec, read_interventions, read_spec
 from langgraph_multiverse.records.validation import Case
 from langgraph_multiverse.render.formats import file_stem
+
+if TYPE_CHECKING:
+    from langchain_core.language_models import BaseChatModel
 
 _UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -37,17 +40,20 @@ def value(text: str, flag: str) -> Any:
 
 
 def value_or_object(text: str, flag: str) -> Any:
+    """The object that a `module:attribute` names, or else as `value`."""
     return imported(text, flag) if REFERENCE.fullmatch(text) and text[0] not in '@"' else value(text, flag)
 
 
-def function(text: str, flag: str) -> Any:
-    if not callable(found := imported(text, flag)):
+def function(text: str, flag: str) -> Callable[..., Any]:
+    """The function that a reference names."""
+    found: object = imported(text, flag)
+    if not callable(found):
         raise UsageError(f"{flag} takes a function, and {text} is {type(found).__name__}.")
     return found
 
 
 def model(text: str, flag: str) -> Any:
-    """`provider:name`, unless what stands before the colon is the user's own file or module."""
+    """A chat model by its `provider:name`, or the object that a reference into the user's own code names."""
     if not is_users_own(text):
         return chat_model(text)
     if isinstance(found := imported(text, flag), str):
@@ -55,7 +61,8 @@ def model(text: str, flag: str) -> Any:
     return found
 
 
-def chat_model(name: str) -> Any:
+def chat_model(name: str) -> "BaseChatModel":
+    """The chat model of a `provider:name`."""
     from langgraph_multiverse.replay import assistant
 
     with users_code(f"Setting up the model {name}"):
@@ -76,7 +83,7 @@ def _user(text: str) -> Any:
 
 
 def interventions(given: list[str] | None) -> list[Intervention]:
-    """Each is inline JSON, a file, or `-` for standard input."""
+    """The interventions that the arguments give. Each is inline JSON, a file, or `-` for standard input."""
     found: list[Intervention] = []
     for text in given or ():
         if text == "-":
@@ -96,6 +103,7 @@ class _WrittenCase(Spec):
 
 
 def cases(path: Path | None) -> list[Case]:
+    """The cases in the file of `--cases`."""
     if path is None:
         return []
     spec = read_spec(path.expanduser())
@@ -105,7 +113,10 @@ def cases(path: Path | None) -> list[Case]:
 
 
 def policy(flags: PolicyFlags, standing: ReplayPolicy | None = None) -> ReplayPolicy:
-    """What the flags state. Names and stubs add to the standing ones: dropping a stub could let its tool run."""
+    """The policy that the flags state.
+
+    Names and stubs add to the standing ones: dropping a stub could let its tool run.
+    """
     standing = standing or ReplayPolicy()
     stated = {name: given for name, given in vars(flags).items() if given is not None}
     for name in {"live_tools", "pure_tools", "live_nodes"} & stated.keys():
@@ -139,8 +150,8 @@ def _pair(text: str, flag: str, form: str) -> tuple[str, str]:
     return name.strip(), given
 
 
-def verifier(judge: VerifierFlags) -> Any:
-    """A function; or a sentence, which is several words that are no path to one."""
+def verifier(judge: VerifierFlags) -> Callable[..., Any] | str:
+    """What `--verifier` gives: a function, or a sentence, which is several words that are no path to one."""
     if not (text := (judge.verifier or "").strip()):
         raise UsageError(
             "This command needs to know whether a run passed. Give --verifier module:function, or a sentence "
@@ -150,14 +161,16 @@ def verifier(judge: VerifierFlags) -> Any:
 
 
 def reference(text: str | None) -> Any:
+    """The value of `--reference`."""
     return None if text is None else value(text, "--reference")
 
 
 def judging(judge: VerifierFlags) -> dict[str, Any]:
+    """The options of a verifier that were given: its reference and its threshold."""
     return stated(reference_outputs=reference(judge.reference), threshold=judge.threshold)
 
 
-def study(given: AnalysisFlags, standing: ReplayPolicy) -> dict[str, Any]:
+def analysis_options(given: AnalysisFlags, standing: ReplayPolicy) -> dict[str, Any]:
     """The options that every analysis takes."""
     flags = given.spending
     limits = flags.budget, flags.budget_tokens, flags.budget_seconds, flags.budget_dollars
@@ -171,11 +184,13 @@ def study(given: AnalysisFlags, standing: ReplayPolicy) -> dict[str, Any]:
     )
 
 
-def stated(**options: Any) -> dict[str, Any]:
+def stated(**options: object) -> dict[str, Any]:
+    """The options that are not None, so that the others keep their defaults."""
     return {name: given for name, given in options.items() if given is not None}
 
 
 def query(flags: FilterFlags) -> Query:
+    """The search that the filters spell."""
     metadata = dict(_pair(text, "--metadata", "KEY=VALUE, such as tenant=acme") for text in flags.metadata or ())
     since = _moment(flags.since) if flags.since else None
     return Query(flags.search, flags.status, flags.error, flags.tool, flags.label, since, metadata or None)
@@ -189,7 +204,10 @@ def _moment(text: str) -> datetime | timedelta:
 
 
 def age(text: str, takes: str = "--older-than takes") -> timedelta:
-    """`m` is refused: read as minutes by one who meant months, it would delete nearly everything."""
+    """A length of time such as `30d`.
+
+    `m` is refused: read as minutes by one who meant months, it would delete nearly everything.
+    """
     found = re.fullmatch(r"(\d{1,8}(?:\.\d+)?)\s*([a-z]+)", text.strip().lower())
     for short, unit in _UNITS.items():
         if found and found[2] in (short, unit, unit[:-1]):
@@ -198,11 +216,13 @@ def age(text: str, takes: str = "--older-than takes") -> timedelta:
 
 
 def one_of(text: str, known: Sequence[str], flag: str) -> Any:
+    """The known word that the text spells, in any case."""
     if (word := text.strip().lower().replace("-", "_")) not in known:
         raise UsageError(f"{flag} cannot be {text!r}. {nearest(word, known)}")
     return word
 
 
 def output_path(given: Path | None, thread_id: str, suffix: str) -> Path:
+    """The file to write. In a folder, or by default, it is named after the run."""
     path = (given or Path()).expanduser()
     return path / (file_stem(thread_id) + suffix) if path.is_dir() else path

@@ -1,4 +1,4 @@
-"""Commands that bring a run to today's code: from another tool's record, or from our own."""
+"""Commands that make a run on today's code: `import` from another tool's record, and `rebase` from our own."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 

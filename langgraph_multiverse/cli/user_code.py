@@ -19,11 +19,15 @@ REFERENCE = re.compile(r"(?P<place>[^\W\d][\w.]*|.+\.py):(?P<attribute>[^\W\d][\
 
 
 def imported(reference: str, flag: str) -> Any:
+    """The object that a reference names. `flag` is for the error."""
     return module_and_object(reference, flag)[1]
 
 
 def is_users_own(reference: str) -> bool:
-    """False for `openai:gpt4`, although a module of that name is installed."""
+    """Whether the text names an object in the user's own code.
+
+    False for `openai:gpt4`, although a module of that name is installed.
+    """
     if not (found := REFERENCE.fullmatch(reference)):
         return False
     if "." in (place := found["place"]):
@@ -39,6 +43,7 @@ def import_path(reference: str, folder: Path | None = None) -> str:
 
 
 def module_and_object(reference: str, flag: str, folder: Path | None = None) -> tuple[ModuleType, Any]:
+    """Import what a reference names, looking first in `folder` or the current one."""
     if not (found := REFERENCE.fullmatch(reference.strip())):
         raise UsageError(f"{flag} takes module:attribute or path/to/file.py:attribute, not {reference!r}.")
     place, attribute, folder = found["place"], found["attribute"], folder or Path.cwd()
@@ -53,13 +58,17 @@ def module_and_object(reference: str, flag: str, folder: Path | None = None) -> 
 
 
 def search_in(folder: Path) -> None:
+    """Put a folder first on the import path."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 
 
 @contextmanager
 def users_code(doing: str) -> Iterator[None]:
-    """An exception inside is the user's to mend, so it is told in a line that says where."""
+    """Run a block of the user's code.
+
+    An exception inside is the user's to mend, so it is told in a line that says where.
+    """
     try:
         yield
     except (MultiverseError, BrokenPipeError):
@@ -69,6 +78,7 @@ def users_code(doing: str) -> Iterator[None]:
 
 
 def users_error(doing: str, error: BaseException) -> UsageError:
+    """An exception of the user's code as one line: what was being done, and where it was raised."""
     where = f" at {line}" if (line := users_line(error)) else ""
     return UsageError(
         f"{doing} raised {type(error).__name__}{where}: {error}\nSet MULTIVERSE_DEBUG=1 to see the traceback."
@@ -101,7 +111,10 @@ def _by_name(name: str) -> ModuleType:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """Under the name that its own project knows it by, because checkpoints name their classes by module."""
+    """Import a file.
+
+    Under the name that its own project knows it by, because checkpoints name their classes by module.
+    """
     if not (path := path.resolve()).is_file():
         raise UsageError(f"There is no file {path}.")
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
