@@ -89,10 +89,13 @@ def migrate(
 
 
 def _identity(location: Location) -> object:
+    """What is equal for two names of one database."""
     return location if is_postgres(location) else Path(location).expanduser().resolve()
 
 
 class _Copier:
+    """Copies threads a page at a time, and reads each page back through a second store to compare it."""
+
     def __init__(self, new: Store, checker: Store) -> None:
         self._new, self._checker = new, checker
         self.result = Migration()
@@ -109,6 +112,7 @@ class _Copier:
     def _write(
         self, name: str, found: list[StockCheckpoint], session: Session
     ) -> tuple[list[StockCheckpoint], int, int]:
+        """Add what the target lacks. Gives the checkpoints to compare, and how many checkpoints and writes were new."""
         store, freezer = self._new, self._new.codec.freezer
         # What was deleted from the target after an earlier run stays deleted.
         horizon = ThreadLog.grave(session, store.codec, name) or b""
@@ -137,6 +141,7 @@ class _Copier:
         return found, added, writes
 
     def _open(self, session: Session, name: str) -> ThreadLog:
+        """The target's thread, marked as a migrated one. It refuses one that has a history of its own."""
         log = self._new.open(session, name, revive=True)
         assert log is not None
         ours = (pack_name("migration"), log.id)
@@ -160,7 +165,10 @@ class _Copier:
                 )
 
     def _sides(self, original: StockCheckpoint, stored: StoredCheckpoint, log: ThreadLog) -> tuple[Any, Any]:
-        """Either side may have gone on since an earlier run, adding writes or replacing its interrupt."""
+        """A checkpoint and its copy, each as the data to compare.
+
+        Either side may have gone on since an earlier run, adding writes or replacing its interrupt.
+        """
         copy = checkpoints.tuple_of(log.name, stored, log.load(stored.encoded()), self._checker.serde)
         theirs = [(write.task_id, write.channel, write.value) for write in original.writes]
         shared = {write[:2] for write in theirs}
@@ -176,7 +184,7 @@ def _metadata(found: StockCheckpoint) -> dict[str, Any]:
     return checkpoints.without_secrets(found.metadata, {})
 
 
-def _same(expected: Any, actual: Any, serde: SerializerProtocol) -> bool:
+def _same(expected: object, actual: object, serde: SerializerProtocol) -> bool:
     try:
         if expected == actual:
             return True

@@ -13,9 +13,11 @@ from weakref import WeakSet
 class ForkAware(Protocol):
     """An object that holds something which two processes cannot share."""
 
-    def before_fork(self) -> None: ...
+    def before_fork(self) -> None:
+        """Get ready, in the thread that is about to fork."""
 
-    def after_fork(self, *, in_child: bool) -> None: ...
+    def after_fork(self, *, in_child: bool) -> None:
+        """Go on, in the parent or in the child."""
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

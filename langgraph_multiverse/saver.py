@@ -79,6 +79,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         await self.store.shared.offload(self.close)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """The checkpoint that the config names, or else its thread's latest, with its pending writes."""
         store, (name, ns) = self.store, _thread(config)
 
         def read(log: ThreadLog) -> tuple[StoredCheckpoint, Links] | None:
@@ -100,6 +101,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
+        """Checkpoints, latest first, of one thread or of all. They are read as they are asked for."""
         place = (config or {}).get("configurable", {})
         return listing.checkpoints(
             self.store, place, filter or {}, get_checkpoint_id(before) if before else None, limit
@@ -112,16 +114,19 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        """Store a checkpoint, synced to the disk, and return its config."""
         return self.store.write(self._put(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """Store what one task wrote, synced to the disk."""
         self.store.write(self._put_writes(config, writes, task_id, task_path))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
+        """For each `DeltaChannel`, its last whole value before this checkpoint, and the writes since."""
         store, (name, ns) = self.store, _thread(config)
 
         def read(log: ThreadLog) -> dict[str, DeltaChannelHistory] | None:
@@ -131,6 +136,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         return store.read(name, read) or {channel: {"writes": []} for channel in channels}
 
     def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+        """The entries of a `TranscriptChannel`, up to where a checkpoint points."""
         store, (name, ns) = self.store, _thread(config)
         return store.shared.database.read(
             lambda session: transcripts.read(
@@ -145,6 +151,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         return (current or 0) + 1
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copy a thread's checkpoints, writes and recorded calls to another id."""
         writing.copy_thread(self.store, str(source_thread_id), str(target_thread_id))
 
     def delete_thread(self, thread_id: str) -> None:
@@ -152,7 +159,10 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         self.prune([thread_id], strategy="delete")
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        """`keep_latest` leaves a thread that has branches whole, since they stand on its history."""
+        """Delete the threads' old checkpoints and recorded calls, or with `strategy="delete"` the threads themselves.
+
+        `keep_latest` leaves a thread that has branches whole, since they stand on its history.
+        """
         if strategy not in ("keep_latest", "delete"):
             raise UsageError(f"There is no pruning strategy {strategy!r}. Use 'keep_latest' or 'delete'.")
         store = self.store
@@ -171,6 +181,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
         store.shared.database.scrub()
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Delete the checkpoints, writes and recorded calls of the runs whose metadata has one of these `run_id`s."""
         store = self.store
         runs = {run for run_id in _names(run_ids) if (run := store.run_key(run_id))}
 
@@ -282,6 +293,7 @@ class MultiverseSaver(BaseCheckpointSaver[Any]):
 
 
 def _thread(config: RunnableConfig) -> tuple[str, str]:
+    """The thread and the namespace that a config names."""
     place = config.get("configurable", {})
     if "thread_id" not in place:
         raise UsageError("A checkpointer needs a thread: pass config={'configurable': {'thread_id': ...}}.")

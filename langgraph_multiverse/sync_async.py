@@ -1,4 +1,10 @@
-"""Logic written once, as a generator, and run either synchronously or on an event loop."""
+"""Logic written once, as a generator, and run either synchronously or on an event loop.
+
+A `Work[T]` is a generator that yields a `Twin` wherever it would wait, and returns a `T`. It calls other work with
+`yield from`. `run_sync` drives it by calling each twin's sync form, and `run_async` by awaiting the other, and either
+sends the result back or throws the exception in. Work that streams also yields `Emit`s, and is driven by `iterate_sync`
+or `iterate_async`.
+"""
 
 import asyncio
 import inspect
@@ -28,6 +34,7 @@ Work: TypeAlias = Generator[Twin, Any, T]
 
 
 _IS_AWAITED = Twin(lambda: False, partial(asyncio.sleep, 0, True))
+"""Yielded to learn which kind of driver runs the work."""
 
 
 def twin(sync: Callable[..., T], awaitable: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Work[T]:
@@ -45,7 +52,8 @@ class Emit(Twin):
     """Not an operation but an item for whoever iterates over the work."""
 
     @classmethod
-    def of(cls, item: Any) -> "Emit":
+    def of(cls, item: object) -> "Emit":
+        """Hand this item to the reader."""
         return cls(lambda: item, partial(asyncio.sleep, 0, item))
 
 
@@ -54,6 +62,7 @@ class Abandoned(BaseException):
 
 
 def sleep(seconds: float) -> Work[None]:
+    """Wait, without blocking an event loop."""
     return twin(time.sleep, asyncio.sleep, seconds)
 
 
@@ -86,6 +95,8 @@ def _lasting_loop() -> asyncio.AbstractEventLoop:
 
 
 def _wait_for(coroutine: Coroutine[Any, Any, T], context: Context) -> T:
+    """Run a coroutine to its end for a sync caller."""
+
     async def in_context() -> T:
         return await asyncio.create_task(coroutine, context=context)
 
@@ -134,6 +145,7 @@ class Entered:
         self._tokens: list[Token[Any]] = []
 
     def open(self, manager: AbstractContextManager[T] | AbstractAsyncContextManager[T]) -> Work[T]:
+        """Enter the manager, and give its value."""
         if isinstance(manager, AbstractContextManager) and not (yield _IS_AWAITED):
             value = manager.__enter__()
             self._close = partial(complete, manager.__exit__, None, None, None)
@@ -148,6 +160,7 @@ class Entered:
         return value
 
     def close(self) -> Work[None]:
+        """Leave the manager, if it was entered."""
         while self._tokens:
             with suppress(ValueError):  # A stream may be read from one task after another.
                 (token := self._tokens.pop()).var.reset(token)
@@ -164,6 +177,7 @@ class _Holder:
         self._task: asyncio.Task[None] | None = None
 
     async def open(self) -> tuple[Any, Context]:
+        """Start the task. Gives the manager's value, and the context as entering left it."""
         entered: asyncio.Future[tuple[Any, Context]] = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._hold(entered))
         either: list[asyncio.Future[Any]] = [entered, self._task]
@@ -174,6 +188,7 @@ class _Holder:
         return entered.result()
 
     async def close(self) -> None:
+        """Let the task leave the manager, and wait for that even if this one is cancelled."""
         self._release.set()
         if self._task:
             try:
@@ -204,6 +219,7 @@ class _Holder:
 
 
 def iterate_sync(work: Work[Any]) -> Iterator[Any]:
+    """Run work in this thread, and give the items that it emits."""
     try:
         while (item := run_sync(_until_emit(work))) is not None:
             yield item.sync()
@@ -213,6 +229,7 @@ def iterate_sync(work: Work[Any]) -> Iterator[Any]:
 
 
 async def iterate_async(work: Work[Any]) -> AsyncGenerator[Any, None]:
+    """Run work on the event loop, and give the items that it emits."""
     try:
         while (item := await run_async(_until_emit(work))) is not None:
             yield item.sync()
@@ -222,6 +239,7 @@ async def iterate_async(work: Work[Any]) -> AsyncGenerator[Any, None]:
 
 
 def _until_emit(work: Work[Any], thrown: BaseException | None = None) -> Work[Emit | None]:
+    """The work up to its next item, which is the result. None if it ends first."""
     try:
         operation = work.throw(thrown) if thrown else next(work)
         while not isinstance(operation, Emit):
@@ -237,6 +255,7 @@ def _until_emit(work: Work[Any], thrown: BaseException | None = None) -> Work[Em
 
 
 def run_sync(work: Work[T]) -> T:
+    """Run work to its end in this thread."""
     try:
         operation = next(work)
         while True:
@@ -252,6 +271,7 @@ def run_sync(work: Work[T]) -> T:
 
 
 async def run_async(work: Work[T]) -> T:
+    """Run work to its end on the event loop."""
     try:
         operation = next(work)
         while True:

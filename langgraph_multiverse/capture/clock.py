@@ -6,9 +6,8 @@ import secrets
 import time
 import uuid
 from datetime import UTC, datetime, tzinfo
-from typing import Any
 
-from langgraph_multiverse.capture.frames import current_frame
+from langgraph_multiverse.capture.frames import Frame, current_frame
 from langgraph_multiverse.compat.stack import in_model_or_handler
 
 
@@ -33,20 +32,24 @@ def rng() -> random.Random:
     return generator
 
 
-def draw_time(frame: Any) -> float:
+def draw_time(frame: Frame | None) -> float:
+    """The time, recorded in the frame if there is one."""
     return time.time() if frame is None else float(frame.draw("time", time.time))
 
 
-def draw_uuid(frame: Any) -> uuid.UUID:
+def draw_uuid(frame: Frame | None) -> uuid.UUID:
+    """A random id, recorded in the frame if there is one."""
     data = os.urandom(16) if frame is None else frame.draw("uuid", lambda: os.urandom(16))
     return uuid.UUID(bytes=data, version=4)
 
 
-def draw_seed(frame: Any) -> int:
+def draw_seed(frame: Frame) -> int:
+    """A seed for a random generator, recorded in the frame."""
     return int(frame.draw("seed", lambda: secrets.randbits(63)))
 
 
-def _drawing_frame() -> Any:
+def _drawing_frame() -> Frame | None:
+    """The frame in which the calling code's draws are recorded, if any."""
     frame = current_frame()
     # A resampled model needs real randomness, and how often a handler runs depends on the stream mode.
     return None if frame is None or in_model_or_handler() else frame

@@ -72,14 +72,17 @@ def effect(function: Any = None, /, *, name: str | None = None) -> Any:
     return called
 
 
-def _run(function: Any, bound: inspect.BoundArguments, change: Callable[[Any, str], Any] | None = None) -> Work[Any]:
-    """`change(value, name)` is how a sandbox puts its own ids in the arguments."""
+def _run(
+    function: Callable[..., Any], bound: inspect.BoundArguments, change: Callable[[Any, str], Any] | None = None
+) -> Work[Any]:
+    """Call an effect's function. `change(value, name)` is how a sandbox puts its own ids in the arguments."""
     if change:
         bound.arguments = {name: change(value, name) for name, value in bound.arguments.items()}
     return twin(function, function, *bound.args, **bound.kwargs)
 
 
 def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
+    """A call's arguments by name, with those of `**kwargs` among them."""
     arguments: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
@@ -89,7 +92,7 @@ def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
     return arguments
 
 
-def _carried(function: Any, is_local: bool) -> dict[str, Any]:
+def _carried(function: object, is_local: bool) -> dict[str, Any]:
     """What a function brings with it. One that was defined inside a node closes over the run's data."""
     if isinstance(function, partial):
         return {f"argument {position}": value for position, value in enumerate(function.args)} | function.keywords
@@ -106,6 +109,7 @@ def _carried(function: Any, is_local: bool) -> dict[str, Any]:
 
 
 def _noting_changes(frame: CallFrame, withheld: Withheld, live: Callable[..., Work[Any]], *args: Any) -> Work[Any]:
+    """Make the call, and then note which of its withheld parts it changed."""
     try:
         return (yield from live(*args))
     finally:
@@ -114,6 +118,7 @@ def _noting_changes(frame: CallFrame, withheld: Withheld, live: Callable[..., Wo
 
 
 def _rebind(bound: inspect.BoundArguments, changes: dict[str, Any]) -> None:
+    """Set some of a call's arguments, named as `_by_name` names them."""
     parameters = bound.signature.parameters
     rest = next((name for name, p in parameters.items() if p.kind is inspect.Parameter.VAR_KEYWORD), "")
     for name, value in changes.items():

@@ -5,7 +5,6 @@ LangChain's `Embeddings` classes. Outside a recorded node, a wrapper only calls 
 """
 
 import inspect
-import threading
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -15,6 +14,7 @@ from langchain_core.embeddings import Embeddings
 from langgraph_multiverse.capture.exchanges import exchange, start_exchange
 from langgraph_multiverse.capture.frames import StepFrame, current_frame
 from langgraph_multiverse.compat.stack import in_model_or_handler
+from langgraph_multiverse.os_fork import module_lock
 from langgraph_multiverse.sync_async import Work, run_async, run_sync, twin
 from langgraph_multiverse.values.hashing import is_first_edition
 
@@ -23,7 +23,7 @@ MAX_TEXTS = 1000
 
 _METHODS = ("embed_query", "embed_documents", "aembed_query", "aembed_documents")
 _SETTINGS = ("model", "model_name", "model_id", "dimensions", "output_dimensionality", "size", "task_type")
-_lock = threading.Lock()
+_lock = module_lock()
 _wrappers: set[Callable[..., Any]] = set()
 
 
@@ -41,7 +41,7 @@ def _on_subclass(kind: type[Embeddings], /, **options: Any) -> None:
     _wrap_with_subclasses(kind)
 
 
-def _wrap_with_subclasses(kind: Any) -> None:
+def _wrap_with_subclasses(kind: type[object]) -> None:
     for name in _METHODS:
         method = inspect.getattr_static(kind, name, None)
         if inspect.isfunction(method) and method not in _wrappers:
@@ -52,18 +52,20 @@ def _wrap_with_subclasses(kind: Any) -> None:
 
 
 def _recorded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(owner: StepFrame, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
+    """A method of an `Embeddings` class, wrapped so that a node's calls to it are recorded."""
+
+    def call(owner: StepFrame, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[Any]:
         live: Callable[[], Work[Any]] = partial(twin, method, method, model, *args, **kwargs)
         request = _request(name, model, args, kwargs)
         return exchange(owner, request and start_exchange(owner, "embedding", name, request), request, live)
 
     @wraps(method)
-    def called(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def called(model: object, /, *args: Any, **kwargs: Any) -> Any:
         owner = _asking_step()
         return run_sync(call(owner, model, args, kwargs)) if owner else method(model, *args, **kwargs)
 
     @wraps(method)
-    async def awaited(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    async def awaited(model: object, /, *args: Any, **kwargs: Any) -> Any:
         owner = _asking_step()
         return await (run_async(call(owner, model, args, kwargs)) if owner else method(model, *args, **kwargs))
 
@@ -71,13 +73,13 @@ def _recorded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _asking_step() -> StepFrame | None:
-    """None inside another call, such as a retriever's, which answers for all that it does."""
+    """The step whose own code is calling. None inside another call, such as a retriever's, which answers for it."""
     frame = current_frame()
     return frame if isinstance(frame, StepFrame) and not (is_first_edition() or in_model_or_handler()) else None
 
 
-def _request(name: str, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """None for a call that cannot be recorded."""
+def _request(name: str, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An embedding call's request as it goes on record. None for a call that cannot be recorded."""
     subject, options = "text" if name == "embed_query" else "texts", dict(kwargs)
     given = args[0] if args else options.pop(subject, None)
     if not isinstance(given, str) and not (isinstance(given, list | tuple) and len(given) <= MAX_TEXTS):

@@ -1,7 +1,7 @@
 """Recording the calls that fire no LangChain callback: effects and store operations."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from langgraph_multiverse.capture.frames import EFFECT, CallFrame, Frame
 from langgraph_multiverse.records.run import CallKind
@@ -10,7 +10,8 @@ from langgraph_multiverse.sync_async import Work
 T = TypeVar("T")
 
 
-def start_exchange(owner: Frame, kind: CallKind, name: str, request: Any) -> CallFrame | None:
+def start_exchange(owner: Frame, kind: CallKind, name: str, request: object) -> CallFrame | None:
+    """Open a call's frame. None if it cannot be recorded, and then the run is marked incomplete."""
     try:
         frame = owner.recorder.start_call(owner, None, kind, name, request)
     except Exception as error:
@@ -19,7 +20,8 @@ def start_exchange(owner: Frame, kind: CallKind, name: str, request: Any) -> Cal
     return frame
 
 
-def end_exchange(frame: CallFrame | None, result: Any, error: BaseException | None = None) -> Work[None]:
+def end_exchange(frame: CallFrame | None, result: object, error: BaseException | None = None) -> Work[None]:
+    """Record a call's outcome, and write it out if the call really ran."""
     if frame is None:
         return
     try:
@@ -30,7 +32,7 @@ def end_exchange(frame: CallFrame | None, result: Any, error: BaseException | No
         frame.recorder.note_gap(f"the result of {frame.name}", failure)
 
 
-def exchange(owner: Frame, frame: CallFrame | None, request: Any, live: Callable[[], Work[T]]) -> Work[T]:
+def exchange(owner: Frame, frame: CallFrame | None, request: object, live: Callable[[], Work[T]]) -> Work[T]:
     """Make one call, or have a replay answer it, and record the outcome."""
     if frame is None:
         return (yield from live())

@@ -30,13 +30,17 @@ class Frame:
         self.recorder = recorder
         self.run_id = run_id
         self.step = step
+        """The step that it is, or is in. None for a turn."""
         self.label = label
+        """Of a call, its name within its step."""
         self.began = time.perf_counter()
         self.scopes: dict[UUID | None, int] = {}
         self.scratch: dict[Any, Any] = {}
+        """Room for what other modules keep while it runs, such as its random generator."""
 
     @property
     def virtual_time(self) -> bool:
+        """Whether the standard clock and `random` are recorded here."""
         return self.recorder.virtual_time
 
     def draw(self, kind: str, fresh: Callable[[], T]) -> T:
@@ -55,6 +59,7 @@ class LatestSteps(dict[str, list["StepFrame"]]):
     """By namespace, the steps of a graph's latest superstep. They are also in `LATEST_STEPS` meanwhile."""
 
     def add(self, step: "StepFrame") -> None:
+        """Add a step, and forget those of its graph's earlier superstep."""
         steps = self.setdefault(step.entry.ns, [])
         if steps and steps[0].entry.superstep != step.entry.superstep:
             self._forget(steps)
@@ -62,6 +67,7 @@ class LatestSteps(dict[str, list["StepFrame"]]):
         LATEST_STEPS[step.run_id] = step
 
     def forget_all(self) -> None:
+        """Take all these steps, and those inside them, out of `LATEST_STEPS`."""
         for steps in self.values():
             self._forget(steps)
 
@@ -83,6 +89,7 @@ class StepFrame(Frame):
         self.ns = ns
         self.path = path
         self.identical: dict[tuple[str, str], int] = {}
+        """How many calls it has made with each name and request hash."""
         self.open_calls: dict[int, CallFrame] = {}
         self.claimed = 0
         """How many of the task's channel writes belong to tool calls that have ended."""
@@ -157,6 +164,7 @@ class CallFrame(Frame):
 
     @property
     def is_live(self) -> bool:
+        """Whether it really ran, so that its result must survive a crash."""
         return self.source in (None, "live")
 
     def take_request_of(self, recorded: CallEntry) -> None:
@@ -165,20 +173,24 @@ class CallFrame(Frame):
 
 
 FRAMES: dict[UUID, Frame] = {}
+"""For each LangChain run that is being recorded, the frame that it began or runs in."""
 LATEST_STEPS: dict[UUID | None, StepFrame] = {}
 """Steps that may have ended, since a `@task` that its step did not wait for can start after that."""
 EFFECT: ContextVar[tuple[Frame, CallFrame] | None] = ContextVar("multiverse_effect", default=None)
 """An `@effect` has no LangChain run, so the calls made inside it find it here, beside the frame it began in."""
 
 wall_clock = time.time
+"""The real clock, taken before `virtual_time` can replace it."""
 _tokens = random.SystemRandom()
 
 
 def new_token() -> bytes:
+    """A random name for a turn. It is drawn from the system, which no seed affects."""
     return _tokens.randbytes(5)
 
 
 def frame_under(parent_run_id: UUID | None) -> Frame | None:
+    """The frame in which a run with this parent starts. None if that is not being recorded."""
     if parent_run_id is None:
         return current_frame()  # Code that passes callbacks of its own cuts the run off from its parent.
     frame = FRAMES.get(parent_run_id) or _frame_around_traced(parent_run_id)
@@ -187,7 +199,10 @@ def frame_under(parent_run_id: UUID | None) -> Frame | None:
 
 
 def _frame_around_traced(run_id: UUID) -> Frame | None:
-    """While LangSmith traces, a `@traceable` function is a parent that no callback has seen. Middleware is one."""
+    """The frame around a `@traceable` function, such as middleware.
+
+    While LangSmith traces, such a function is a parent that no callback has seen.
+    """
     tree = get_current_run_tree()
     # A step that has ended is no such function: a `@task` that starts late is that step's, and not the graph's.
     if tree is None or tree.id != run_id or run_id in LATEST_STEPS:

@@ -51,7 +51,10 @@ F = TypeVar("F", bound=Callable[..., None])
 
 
 def _start_event(event: F) -> F:
-    """A failure to record is logged and marks the run incomplete. It never reaches the user's run."""
+    """Wrap a start callback: it is given the frame that it starts in as `owner`, and it never raises.
+
+    A failure to record is logged, and marks the run incomplete.
+    """
 
     @wraps(event)
     def guarded(self: Any, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any) -> None:
@@ -77,16 +80,17 @@ class _EndEvent:
     """
 
     def __init__(self, outcome: Callable[..., tuple[Any, BaseException | None]]) -> None:
+        """`outcome(result, details)` gives the value and the error with which the run ended."""
         self.outcome = outcome
 
-    def __get__(self, handler: Any, owner: Any = None) -> Callable[..., Any]:
+    def __get__(self, handler: object, owner: object = None) -> Callable[..., Any]:
         return self._awaited if sys._getframe(1).f_code.co_flags & inspect.CO_COROUTINE else self._called
 
-    def _called(self, result: Any, *, run_id: UUID, **kwargs: Any) -> None:
+    def _called(self, result: object, *, run_id: UUID, **kwargs: Any) -> None:
         if recorder := _end(run_id, result, partial(self.outcome, result, kwargs)):
             run_sync(_flush(recorder))
 
-    async def _awaited(self, result: Any, *, run_id: UUID, **kwargs: Any) -> None:
+    async def _awaited(self, result: object, *, run_id: UUID, **kwargs: Any) -> None:
         if recorder := _end(run_id, result, partial(self.outcome, result, kwargs)):
             await run_async(_flush(recorder))
 
@@ -98,13 +102,14 @@ def _is_dispatched_async() -> bool:
 
 
 def _flush(recorder: Recorder) -> Work[None]:
+    """Write the recorder's entries. A failure marks the run incomplete, and is not raised."""
     try:
         yield from recorder.flush()
     except Exception as error:
         recorder.note_gap("the journal", error)
 
 
-def _end(run_id: UUID, result: Any, outcome: Callable[[], tuple[Any, BaseException | None]]) -> Recorder | None:
+def _end(run_id: UUID, result: object, outcome: Callable[[], tuple[Any, BaseException | None]]) -> Recorder | None:
     """End the frame that this run began. Returns its recorder if something now has to be made durable."""
     frame = FRAMES.get(run_id)
     if frame is None:
@@ -132,6 +137,7 @@ def _end(run_id: UUID, result: Any, outcome: Callable[[], tuple[Any, BaseExcepti
 
 
 def _start_model_call(run_id: UUID, messages: Sequence[BaseMessage], event: Mapping[str, Any]) -> None:
+    """Open the frame of a model's call, if a recorded step makes it."""
     metadata, reported, owner = event.get("metadata") or {}, event.get("invocation_params") or {}, event["owner"]
     if owner is None or owner.step is None or RELAYED in metadata:
         return
@@ -156,6 +162,7 @@ def replies_of(result: LLMResult) -> list[BaseMessage]:
 
 
 def _as_message(generation: Generation, output: Mapping[str, Any]) -> AIMessage:
+    """A text-completion model's answer as a message, with its token counts."""
     info = plain(generation.generation_info or {})
     usage = info.pop("usage_metadata", None)
     # OpenAI's and Bedrock's clients give the counts for the whole call, and Ollama's with each answer.
@@ -168,11 +175,13 @@ def _as_message(generation: Generation, output: Mapping[str, Any]) -> AIMessage:
 
 
 def _reply(result: LLMResult) -> Any:
+    """What goes on record as a model's response: its message, or a list if it gave several."""
     messages = replies_of(result)
     return messages[0] if len(messages) == 1 else messages
 
 
 def _model_failure(error: BaseException, details: Mapping[str, Any]) -> tuple[Any, BaseException | None]:
+    """The outcome of a model's call that raised. If the node only left the stream, it is the answer so far."""
     partial_result = details.get("response")
     if isinstance(error, GeneratorExit) and partial_result and any(partial_result.generations):
         return _reply(partial_result), None  # The node stopped reading the stream.
@@ -180,17 +189,24 @@ def _model_failure(error: BaseException, details: Mapping[str, Any]) -> tuple[An
 
 
 class RecordingHandler(GraphCallbackHandler):
-    """Records the runs under a frame that is open already."""
+    """Records the runs under a frame that is open already.
+
+    LangChain reports a tree of runs, each with its parent's id. A run that starts a node or a call gets a frame of its
+    own in `FRAMES`, and any other run is entered there under its parent's frame, so one look-up finds where an event
+    belongs. The handler itself holds no state, and so serves any number of turns at once. It runs inline, because it
+    looks at the stack for what the events leave out.
+    """
 
     run_inline = True
 
-    def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
-        """A run has begun outside any turn."""
+    def open_turn(self, run_id: UUID, outer: Frame | None, inputs: object, metadata: Mapping[str, Any]) -> None:
+        """Called when a run begins outside any turn. Here it does nothing, as a replay opens its own turns."""
 
     @_start_event
     def on_chain_start(
-        self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
+        self, serialized: object, inputs: object, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
+        """Open a turn or a step, or else file the run under the frame that it starts in."""
         owner, metadata = kwargs["owner"] or LATEST_STEPS.get(parent_run_id), kwargs.get("metadata") or {}
         if owner is None or owner.recorder.may_only_wrap():
             self.open_turn(run_id, owner, inputs, metadata)
@@ -205,16 +221,17 @@ class RecordingHandler(GraphCallbackHandler):
 
     @_start_event
     def on_chat_model_start(
-        self, serialized: Any, messages: Sequence[Sequence[BaseMessage]], *, run_id: UUID, **kwargs: Any
+        self, serialized: object, messages: Sequence[Sequence[BaseMessage]], *, run_id: UUID, **kwargs: Any
     ) -> None:
         _start_model_call(run_id, messages[0], kwargs)
 
     @_start_event
-    def on_llm_start(self, serialized: Any, prompts: Sequence[str], *, run_id: UUID, **kwargs: Any) -> None:
+    def on_llm_start(self, serialized: object, prompts: Sequence[str], *, run_id: UUID, **kwargs: Any) -> None:
         if not is_first_edition():
             _start_model_call(run_id, [HumanMessage(prompts[0])], kwargs)
 
-    def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
+    def on_llm_new_token(self, token: object, *, run_id: UUID, **kwargs: Any) -> None:
+        """Note how a model's stream is divided."""
         frame = FRAMES.get(run_id)
         if isinstance(frame, CallFrame) and frame.recorder.handler is self:
             frame.pieces.append(text_length(token))
@@ -233,12 +250,13 @@ class RecordingHandler(GraphCallbackHandler):
             owner.recorder.enter(run_id, frame)
 
     @_start_event
-    def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **kwargs: Any) -> None:
+    def on_retriever_start(self, serialized: object, query: str, *, run_id: UUID, **kwargs: Any) -> None:
         if (owner := kwargs["owner"]) and owner.step:
             name = kwargs.get("name") or "retriever"
             owner.recorder.enter(run_id, owner.recorder.start_call(owner, run_id, "retriever", name, {"query": query}))
 
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
+        """Note that the root graph has paused."""
         if event.run_id and (frame := FRAMES.get(event.run_id)) and frame.step is None:
             frame.recorder.paused = True
 
@@ -251,7 +269,7 @@ class RecordingHandler(GraphCallbackHandler):
 class _RunningHandler:
     """Gives LangChain the handler of the step under way, for calls whose own `callbacks` replace the graph's."""
 
-    def get(self) -> Any:
+    def get(self) -> object:
         frame = current_frame()
         return frame and frame.recorder.handler
 
@@ -272,7 +290,8 @@ class MultiverseCallbackHandler(RecordingHandler):
         self.virtual_time = virtual_time
         watch_embeddings()
 
-    def open_turn(self, run_id: UUID, outer: Frame | None, inputs: Any, metadata: Mapping[str, Any]) -> None:
+    def open_turn(self, run_id: UUID, outer: Frame | None, inputs: object, metadata: Mapping[str, Any]) -> None:
+        """Start a recorder for the run. It records once the saver shows that the run is a graph's."""
         thread_id = metadata.get("thread_id", "")  # LangGraph leaves out one that is false.
         if outer is not None and isinstance(outer.recorder, LiveRecorder):
             outer.recorder.mark_as_wrapper()

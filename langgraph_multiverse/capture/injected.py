@@ -22,14 +22,14 @@ class InjectedContainers:
         self._containers = {path: (container, container.copy()) for path, container in found}
 
     @classmethod
-    def of(cls, given: Any, visible: Mapping[str, Any]) -> "InjectedContainers | None":
-        """None for a tool that is given no more than its callbacks show."""
+    def of(cls, given: object, visible: Mapping[str, Any]) -> "InjectedContainers | None":
+        """Copy the containers in a tool's input that its callbacks do not show. None if there are no such arguments."""
         if not isinstance(given, dict) or len(given) <= len(visible):
             return None
         return cls({name: runtime_state(value) for name, value in given.items() if name not in visible})
 
     def changes(self) -> list[list[Any]]:
-        """Each is `[path, operation, value]`."""
+        """What has changed since the copies were made, each as `[path, operation, value]`."""
         return [
             [list(path), *change]
             for path, (now, before) in self._containers.items()
@@ -37,6 +37,7 @@ class InjectedContainers:
         ]
 
     def apply(self, changes: list[list[Any]]) -> None:
+        """Make recorded `changes` to this call's containers."""
         for path, operation, value in changes:
             # The state is as recorded, or the tool would not be served. If not, the final state shows it.
             with suppress(LookupError, TypeError, AttributeError):
@@ -44,7 +45,7 @@ class InjectedContainers:
 
 
 def _containers(roots: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
-    """The shallowest first."""
+    """Each list, dict and set below the roots with its path, the shallowest first."""
     level: list[tuple[Path, Any]] = [((), roots)]
     seen: set[int] = set()
     for _ in range(_MAX_DEPTH):
@@ -59,6 +60,7 @@ def _containers(roots: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
 
 
 def _changes(before: Any, now: Any) -> Iterator[tuple[str, Any]]:
+    """The operations that turn one container's earlier copy into what it holds now."""
     if type(now) is dict:
         yield from (("delete", key) for key in before if key not in now)
         yield from (
@@ -74,7 +76,7 @@ def _changes(before: Any, now: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _apply(container: Any, operation: str, value: Any) -> None:
-    """Twice does no more than once: tools that overlapped have each seen the other's change."""
+    """Make one change. Twice does no more than once, as tools that overlapped have each seen the other's change."""
     if operation == "extend":
         start, items = value
         container[start : start + len(items)] = items

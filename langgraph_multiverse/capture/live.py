@@ -17,24 +17,25 @@ from langgraph_multiverse.capture.recording_store import RecordingStore
 from langgraph_multiverse.compat.graphs import DURABILITY, RUNTIME, is_default_recursion_limit
 from langgraph_multiverse.errors import StorageError
 from langgraph_multiverse.journal.entries import Ending, Entry
-from langgraph_multiverse.journal.requests import Conversation, without_secrets
+from langgraph_multiverse.journal.requests import Conversations, without_secrets
 from langgraph_multiverse.journal.search_terms import SearchTerms
 from langgraph_multiverse.journal.sinks import JournalSink
 from langgraph_multiverse.journal.tracing import trace_of
 from langgraph_multiverse.os_fork import at_fork, module_lock
 from langgraph_multiverse.store import Store
 from langgraph_multiverse.store.db.leases import Release
+from langgraph_multiverse.store.shared import SharedState
 from langgraph_multiverse.store.tables.index import Addition
 from langgraph_multiverse.sync_async import Work, twin
 
 MAX_LINGERING = 256
+"""How many cancelled runs keep their frames. It is far more than a loop has threads in which they can go on."""
 MAX_REMEMBERED_THREADS = 256
+"""With `MAX_REMEMBERED_BYTES`, it bounds `_RecentRequests`. A thread that is forgotten is hashed anew, once."""
 MAX_REMEMBERED_BYTES = 64 * 2**20
 _NOT_SETTINGS = frozenset({"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id"})
 # The last two would file a replay's trace under the real conversation.
 _OTHERS_METADATA = ("ls_", "lc_", "langgraph_", "multiverse_", "session_id", "conversation_id")
-
-Conversations = dict[tuple[str, ...], Conversation]
 
 
 class _RecentRequests:
@@ -46,12 +47,14 @@ class _RecentRequests:
         self.lock = threading.Lock()
 
     def take(self, thread_id: str) -> Conversations:
+        """A thread's last requests, for one turn alone to use."""
         with self.lock:
             conversations, weight = self.threads.pop(thread_id, ({}, 0))
             self.weight -= weight
             return conversations
 
     def put_back(self, thread_id: str, conversations: Conversations) -> None:
+        """Remember a thread's last requests, and forget the oldest threads' beyond the limits."""
         weight = sum(conversation.weight for conversation in list(conversations.values()))
         with self.lock:
             self.weight += weight - self.threads.pop(thread_id, ({}, 0))[1]
@@ -62,14 +65,20 @@ class _RecentRequests:
 
 _lingering: deque[UUID] = deque()
 _lingering_lock = module_lock()
-_RECENT_REQUESTS: WeakKeyDictionary[Any, _RecentRequests] = WeakKeyDictionary()
+_RECENT_REQUESTS: WeakKeyDictionary[SharedState, _RecentRequests] = WeakKeyDictionary()
 at_fork(after_in_child=_RECENT_REQUESTS.clear)  # Another thread may have held the lock of one.
 
 
 class LiveRecorder(Recorder):
-    """Callbacks do not say whether a run is a graph, nor how it is configured. The saver's first read does."""
+    """Records one turn of a real thread.
 
-    def __init__(self, store: Store, thread_id: str, run_id: UUID, fed: Any, *, virtual_time: bool) -> None:
+    Callbacks do not say whether a run is a graph, nor how it is configured. The saver's first read does. So one of
+    these is made for each outermost run, and watches its thread: at `loaded` it takes the thread's lease and starts the
+    turn. If that never comes, the run was no graph, and nothing is recorded. Its entries wait in the store's buffer for
+    the next checkpoint, but are flushed after each live call and at the end.
+    """
+
+    def __init__(self, store: Store, thread_id: str, run_id: UUID, fed: object, *, virtual_time: bool) -> None:
         self.journal = JournalSink(store, thread_id)
         super().__init__(store, self.journal, {}, virtual_time=virtual_time)
         self.thread_id = thread_id
@@ -87,10 +96,11 @@ class LiveRecorder(Recorder):
         return self._awaits_graph
 
     def mark_as_wrapper(self) -> None:
-        """This run only wraps others, one of which may be the graph."""
+        """Note that this run only wraps others, one of which may be the graph. It then never starts a turn."""
         self._is_wrapper = True
 
     def loaded(self, config: RunnableConfig, checkpoint_id: str | None) -> None:
+        """Start the turn, if this is the first time that a running graph reads the thread."""
         runtime = config["configurable"].get(RUNTIME)
         if not self._awaits_graph or self._is_wrapper or runtime is None:
             return
@@ -120,10 +130,11 @@ class LiveRecorder(Recorder):
         super().emit(entry)
         self._terms.add_entry(entry)
 
-    def note_text(self, value: Any) -> None:
+    def note_text(self, value: object) -> None:
         self._terms.add(value)
 
     def _index(self) -> None:
+        """Add the turn's terms to the search index. If in doubt it adds nothing, and a search reads the run."""
         mask, checksum = self.store.last_seen(self.thread_id)
         # The process may have forgotten the thread's row, and a later turn must not pass for its first.
         is_known = bool(self._checksum) != self._terms.has_first_turn
@@ -147,7 +158,10 @@ class LiveRecorder(Recorder):
             self._release()
 
     def abandon(self, run_id: UUID) -> None:
-        """A sync node that is cancelled goes on in its thread. A resume must not repeat what it still does."""
+        """Keep a cancelled run's frame for a while.
+
+        A sync node that is cancelled goes on in its thread, and a resume must not repeat what it still does.
+        """
         self.run_ids.discard(run_id)
         with _lingering_lock:
             _lingering.append(run_id)
@@ -212,7 +226,8 @@ def settings_of(config: RunnableConfig) -> dict[str, Any]:
     return settings
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
+    """Whether a setting is data, rather than a client or a function."""
     if isinstance(value, Mapping):
         return all(map(_is_plain, value.values()))
     if isinstance(value, list | tuple):

@@ -21,7 +21,10 @@ _FIELDS = """
 
 
 def model_settings(model: Any, reported: Mapping[str, Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`reported` is what callbacks are told of the model, and `options` what else this call was given."""
+    """The settings of one call to a model.
+
+    `reported` is what callbacks are told of the model, and `options` what else this call was given.
+    """
     if is_first_edition():
         return reported
     settings = {name: value for name, value in {**reported, **options}.items() if name not in _DELIVERY}
@@ -35,4 +38,5 @@ def model_settings(model: Any, reported: Mapping[str, Any], options: Mapping[str
 
 @lru_cache(maxsize=256)
 def _fields_of(kind: type) -> tuple[str, ...]:
+    """Those of `_FIELDS` that a model's class has."""
     return tuple(name for name in _FIELDS.split() if issubclass(kind, BaseModel) and name in kind.model_fields)

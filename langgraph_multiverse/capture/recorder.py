@@ -33,7 +33,7 @@ from langgraph_multiverse.journal.entries import (
     TurnKind,
     TurnStart,
 )
-from langgraph_multiverse.journal.requests import Conversation
+from langgraph_multiverse.journal.requests import Conversation, Conversations
 from langgraph_multiverse.journal.search_terms import SEARCHED_CALLS
 from langgraph_multiverse.journal.sinks import JournalSink, Sink
 from langgraph_multiverse.journal.tracing import index_trace
@@ -48,13 +48,21 @@ logger = logging.getLogger("langgraph_multiverse")
 
 
 class Recorder:
-    """Records one turn. `LiveRecorder` does so for a real thread, and `ReplayRecorder` for a replay."""
+    """Records one turn. `LiveRecorder` does so for a real thread, and `ReplayRecorder` for a replay.
+
+    Each `start_` method returns a frame, which its caller hands to the matching `end_` method. A step makes an entry at
+    both ends, and a call only at its end. Values are frozen and hashed at once, since a node may change them
+    afterwards. Parallel steps call in from several threads.
+
+    Calls that fire no callback, and readings of the clock, pass through `exchange` and `draw`. Here those only let them
+    happen; a replay overrides them to answer from its record.
+    """
 
     def __init__(
         self,
         store: Store,
         sink: Sink,
-        conversations: dict[tuple[str, ...], Conversation],
+        conversations: Conversations,
         *,
         virtual_time: bool = False,
     ) -> None:
@@ -63,35 +71,42 @@ class Recorder:
         self.conversations = conversations
         self.virtual_time = virtual_time
         self.turn = new_token()
+        """The random token that all of this turn's entries carry."""
         self.ids = itertools.count()
         self.lock = threading.RLock()
         self.gaps: list[str] = []
+        """What could not be recorded."""
         self.traced = False
         self.unindexed_trace: Sequence[Any] = ()
         self.paused = False
         self.awaited = False
         self.had_context = False
         self.checkpoint_ids: list[str] = []
+        """The first and the last that the turn wrote."""
         self.handler: object = None
         self.run_ids: set[UUID] = set()
+        """Its runs that are in `FRAMES`."""
         self.latest = LatestSteps()
 
     def emit(self, entry: Entry) -> None:
+        """Put an entry on record."""
         self.sink.append(entry)
 
-    def note_text(self, value: Any) -> None:
-        """Something that the run should be found by."""
+    def note_text(self, value: object) -> None:
+        """Note a value by whose text the run should be found."""
 
     def enter(self, run_id: UUID, frame: Frame) -> None:
+        """Make a frame the one to which this LangChain run's events belong."""
         FRAMES[run_id] = frame
         self.run_ids.add(run_id)
 
     def leave(self, run_id: UUID) -> None:
+        """Forget a run that has ended."""
         FRAMES.pop(run_id, None)
         self.run_ids.discard(run_id)
 
     def abandon(self, run_id: UUID) -> None:
-        """Nothing waits for this run any more, though its code may still be going."""
+        """Forget a run that nothing waits for any more, though its code may still be going."""
         self.leave(run_id)
 
     def may_only_wrap(self) -> bool:
@@ -103,18 +118,19 @@ class Recorder:
         yield from ()
 
     def index_trace(self, journal: JournalSink) -> Work[None]:
+        """Make the turn findable by its LangSmith trace, once."""
         trace, self.unindexed_trace = self.unindexed_trace, ()
         if trace:
             yield from blocking(index_trace, journal.store, journal.thread_id, trace)
 
     def note_gap(self, what: str, error: Exception) -> None:
-        """Note a failure of ours. It must never reach the user's run."""
+        """Note that something could not be recorded. Such a failure of ours must never reach the user's run."""
         logger.warning("Could not record %s; the run is marked incomplete.", what, exc_info=error)
         self.gaps.append(f"{what} could not be recorded ({type(error).__name__}: {error})")
 
     def start_turn(
         self,
-        fed: Any,
+        fed: object,
         checkpoint_id: str | None,
         settings: Mapping[str, Any],
         *,
@@ -122,6 +138,7 @@ class Recorder:
         trace: Sequence[Any] = (),
         sources: Mapping[str | None, Source] | None = None,
     ) -> None:
+        """Record the turn's input. `sources` says who gave each answer of a resume, by interrupt id."""
         kind: TurnKind = "continue" if fed is None else "resume" if isinstance(fed, Command) else "input"
         answers = []
         if isinstance(fed, Command) and fed.resume is not None:
@@ -152,9 +169,11 @@ class Recorder:
         )
 
     def saved(self, checkpoint_id: str) -> None:
+        """Note that the turn wrote this checkpoint."""
         self.checkpoint_ids[1:] = [checkpoint_id] * (1 if self.checkpoint_ids else 2)
 
     def end_turn(self, error: BaseException | None) -> Ending:
+        """Record how the turn ended, and forget its frames."""
         status: Ending = _ending(error) if error else "interrupted" if self.paused else "completed"
         first, last = (self.checkpoint_ids[0], self.checkpoint_ids[-1]) if self.checkpoint_ids else (None, None)
         described = self.describe(error) if error else ()
@@ -166,11 +185,13 @@ class Recorder:
         return status
 
     def describe(self, error: BaseException) -> Sequence[Any]:
+        """An error as the journal holds it."""
         return failures.describe(error)
 
     def start_step(
-        self, owner: Frame, run_id: UUID, graph_run_id: UUID | None, metadata: Mapping[str, Any], state: Any
+        self, owner: Frame, run_id: UUID, graph_run_id: UUID | None, metadata: Mapping[str, Any], state: object
     ) -> StepFrame:
+        """Record that a node has begun. `metadata` is LangGraph's, and `state` the node's input."""
         ns, node, path = (
             metadata["langgraph_checkpoint_ns"],
             metadata["langgraph_node"],
@@ -197,7 +218,8 @@ class Recorder:
             (outer or self).latest.add(frame)
         return frame
 
-    def end_step(self, frame: StepFrame, update: Any, error: BaseException | None) -> StepEnd:
+    def end_step(self, frame: StepFrame, update: object, error: BaseException | None) -> StepEnd:
+        """Record a node's update, error or questions, and end the calls that it left open."""
         raised = isinstance(error, ParentCommand)
         if isinstance(error, ParentCommand):
             update, error = error.args[0], None
@@ -245,17 +267,20 @@ class Recorder:
         params: Mapping[str, Any],
         model: object,
     ) -> CallFrame:
+        """Open a model's call. Only what is new since the node's last request is frozen and hashed."""
         assert owner.step is not None
         conversation = self.conversations.setdefault(owner.step.path, Conversation())
         return CallFrame(owner, run_id, "model", name, *conversation.keep(self.sink, messages, params))
 
-    def start_call(self, owner: Frame, run_id: UUID | None, kind: CallKind, name: str, request: Any) -> CallFrame:
+    def start_call(self, owner: Frame, run_id: UUID | None, kind: CallKind, name: str, request: object) -> CallFrame:
+        """Open a call of any other kind. `run_id` is None for one that fires no callback."""
         # An effect's objects may be clients, so it compares them by the marks that `redaction` makes.
         shown, request_hash = _request(request) if kind == "effect" else counting_every_object(_request, request)
         self.note_text(shown if kind in SEARCHED_CALLS else None)
         return CallFrame(owner, run_id, kind, name, [self.sink.freeze(shown)], request_hash)
 
     def end_call(self, frame: CallFrame, response: Any, error: BaseException | None = None) -> None:
+        """Record a call with its outcome. One that was cut off from outside leaves no entry."""
         assert frame.step is not None
         if isinstance(error, ParentCommand):
             response, error, frame.extra["raised"] = error.args[0], None, True
@@ -320,7 +345,7 @@ class Recorder:
         """An effect's arguments, which a replay may patch, and what that replay wants to know again in `exchange`."""
         return arguments, None
 
-    def exchange(self, frame: CallFrame, request: Any, live: Callable[[], Work[T]]) -> Work[T]:
+    def exchange(self, frame: CallFrame, request: object, live: Callable[[], Work[T]]) -> Work[T]:
         """Answer an `@effect` or a store operation. A replay answers from its record instead."""
         return live()
 
@@ -329,6 +354,7 @@ class Recorder:
         return False
 
     def draw(self, frame: Frame, kind: str, fresh: Callable[[], T]) -> T:
+        """Take a value that differs from run to run, such as the time, and record it."""
         assert frame.step is not None
         value = fresh()
         try:
@@ -337,7 +363,8 @@ class Recorder:
             self.note_gap(f"a {kind} value", error)
         return value
 
-    def _keep_state(self, value: Any) -> Kept | None:
+    def _keep_state(self, value: object) -> Kept | None:
+        """A snapshot of an input or an update, in plain form if the serializer refuses it."""
         if value is None:
             return None
         try:
@@ -347,18 +374,23 @@ class Recorder:
             return self.sink.freeze({"$plain": plain(value)})
 
     def _keep_changes(self, changes: list[Any]) -> Kept | None:
+        """A snapshot of what a tool changed in place. None if the serializer refuses it."""
         try:
             return self.sink.freeze(changes)
         except TypeError:
             return None  # A live object in an untracked channel, which no final state holds.
 
-    def _keep_artifact(self, response: Any) -> Kept | None:
-        """A serialised message turns the objects in its artifact, such as documents, into dicts."""
+    def _keep_artifact(self, response: object) -> Kept | None:
+        """A snapshot of a tool's artifact, if its message would not keep that whole.
+
+        A serialised message turns the objects in its artifact, such as documents, into dicts.
+        """
         if isinstance(response, ToolMessage) and response.artifact is not None and not _is_plain(response.artifact):
             return self.sink.freeze(response.artifact)
         return None
 
     def _questions(self, error: BaseException | None) -> Sequence[Any]:
+        """`[id, question, its hash]` for each `interrupt()` that an error carries."""
         if not isinstance(error, GraphInterrupt) or not error.args or not error.args[0]:
             return ()
         return [[asked.id, self.sink.freeze(asked.value), digest(asked.value)] for asked in error.args[0]]
@@ -373,7 +405,8 @@ class Recorder:
         yield from ([channel, value] for channel, value in written[start:] if channel != RESUME)
 
 
-def _request(request: Any) -> tuple[Any, str]:
+def _request(request: object) -> tuple[Any, str]:
+    """A call's arguments as plain data, and their hash."""
     return plain(request), request_digest(request)
 
 
@@ -382,18 +415,21 @@ def repeatable(call: CallEntry) -> dict[str, Any]:
     return {name: value for name, value in (call.extra or {}).items() if name not in ("paid", "usage", "stale")}
 
 
-def tokens_of(response: Any) -> int:
+def tokens_of(response: object) -> int:
+    """How many tokens a model's response says that its call took."""
     message = response[0] if isinstance(response, list) and response else response
     return int((getattr(message, "usage_metadata", None) or {}).get("total_tokens", 0))
 
 
 def _is_plain(value: Any) -> bool:
+    """Whether a serialised message keeps this artifact as it is."""
     if type(value) in (dict, list, tuple):
         return all(map(_is_plain, value.values() if type(value) is dict else value))
     return value is None or type(value) in (str, bytes, int, float, bool)
 
 
 def _ending(error: BaseException) -> Ending:
+    """The status of a turn or a step that raised this."""
     if isinstance(error, GraphInterrupt):
         return "interrupted"
     # The second is what a node gets from a `@task` that was cancelled because something else failed.
@@ -401,7 +437,8 @@ def _ending(error: BaseException) -> Ending:
     return "stopped" if cut_off else "failed"
 
 
-def _outcome_hash(value: Any, error: Sequence[Any], questions: Sequence[Any]) -> str:
+def _outcome_hash(value: object, error: Sequence[Any], questions: Sequence[Any]) -> str:
+    """The hash of how a step or a call ended: with questions, an error or a value."""
     if questions:
         return link("asked", *sorted(question[2] for question in questions))
     return failures.failure_hash(error) if error else digest(value)

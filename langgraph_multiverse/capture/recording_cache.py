@@ -14,7 +14,7 @@ _KIND = "cache"
 
 
 class RecordingCache(BaseCache[Any]):
-    """The graph's cache, for one turn."""
+    """The graph's cache of node results, wrapped for one turn so that each look-up is recorded."""
 
     def __init__(self, inner: BaseCache[Any], run_id: UUID) -> None:
         super().__init__(serde=inner.serde)
@@ -49,12 +49,16 @@ class RecordingCache(BaseCache[Any]):
 
 
 def name_of(key: FullKey) -> str:
-    """The node and the hash of its input. The rest of the namespace says where its code was imported from."""
+    """A cache key's name on record: the node and the hash of its input.
+
+    The rest of the namespace says where its code was imported from.
+    """
     namespace, input_hash = key
     return f"{namespace[-1]} {input_hash}"
 
 
 def note_lookups(recorder: Recorder, keys: Sequence[FullKey], found: Mapping[FullKey, Any]) -> None:
+    """Record for each key the writes that the cache had, or that it had none."""
     for key in keys:
         writes = recorder.sink.freeze([list(write) for write in found[key]]) if key in found else None
         recorder.emit(Draw(recorder.turn, -1, _KIND, [name_of(key), writes]))

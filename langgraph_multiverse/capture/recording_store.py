@@ -1,4 +1,4 @@
-"""The store fires no callbacks, so `mv.graph` wraps it."""
+"""Recording LangGraph's memory store. It fires no callbacks, so `mv.graph` wraps it."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -31,9 +31,11 @@ class WrappedStore(BaseStore):
         return await run_async(self.perform(list(ops)))
 
     def perform(self, ops: list[Op]) -> Work[list[Result]]:
+        """Answer a batch of operations. Subclasses override this."""
         return twin(self.inner.batch, self.inner.abatch, ops)
 
     def real(self, op: Op) -> Work[Any]:
+        """Have the inner store answer one operation."""
         results = yield from twin(self.inner.batch, self.inner.abatch, [op])
         return results[0]
 
@@ -53,6 +55,7 @@ class RecordingStore(WrappedStore):
         return results
 
     def _live(self, op: Op, frame: CallFrame | None) -> Work[Any]:
+        """Make one operation for real, and before a write note the value that it replaces."""
         if isinstance(op, PutOp) and frame is not None:
             # A branch that does not make this write must still see what it replaced.
             try:
@@ -64,7 +67,7 @@ class RecordingStore(WrappedStore):
 
 
 def reads_first(ops: list[Op]) -> list[int]:
-    """In a batch, LangGraph's stores answer the reads before they apply the writes."""
+    """The positions of a batch's operations, in the order in which LangGraph's stores make them."""
     return sorted(range(len(ops)), key=lambda position: isinstance(ops[position], PutOp))
 
 

@@ -44,11 +44,12 @@ class WithheldPart(NamedTuple):
 
     @property
     def is_scalar(self) -> bool:
+        """Whether it is a single value, with no parts of its own."""
         return isinstance(self.value, _SCALARS + _SECRETS + (type,))
 
 
 class Marks(NamedTuple):
-    """As a call's `extra["withheld"]` holds them."""
+    """The keyed hashes of what was withheld from one call, by which a replay tells whether it is the same."""
 
     key: bytes
     """Tells whether two calls' marks were made with the same secret."""
@@ -58,10 +59,12 @@ class Marks(NamedTuple):
     """The parts that the call itself changed, such as a client's count of requests."""
 
     def stored(self) -> list[Any]:
+        """As a call's `extra["withheld"]` holds them."""
         return [self.key, [name + value for name, value in self.values.items()], self.changed]
 
     @classmethod
     def read(cls, stored: Any) -> "Marks":
+        """The inverse of `stored`. A call that withheld nothing has empty marks."""
         key, pairs, changed = stored or (b"", (), [])
         return cls(key, {pair[:_NAME_BYTES]: pair[_NAME_BYTES:] for pair in pairs}, changed)
 
@@ -76,6 +79,7 @@ class Withheld:
         self.marks = Marks(self._digest(b"withheld", _NAME_BYTES), self._marks(self.parts), [])
 
     def after_the_call(self) -> Marks:
+        """The marks from before the call, with the parts that have changed since."""
         before, after = self.marks.values, self._marks(self._parts())
         return self.marks._replace(changed=[name for name in before | after if before.get(name) != after.get(name)])
 
@@ -92,11 +96,11 @@ class Withheld:
             for name, part in parts.items()
         }
 
-    def _mark(self, value: Any, size: int) -> bytes:
+    def _mark(self, value: object, size: int) -> bytes:
         return self._digest(ascii(value).encode(), size)
 
 
-def shown(value: Any, withheld: dict[str, Any], path: str = "") -> Any:
+def shown(value: object, withheld: dict[str, Any], path: str = "") -> Any:
     """The value as it may be recorded: itself, if it holds no secret. What that leaves untold goes to `withheld`."""
     if isinstance(value, str) and "@" in value and (found := URL_PASSWORD.findall(value)):
         withheld[f"{path}.credentials"] = "".join(found)
@@ -120,14 +124,15 @@ def shown(value: Any, withheld: dict[str, Any], path: str = "") -> Any:
     return value
 
 
-def _spread(name: str, value: Any) -> list[tuple[str, Any]]:
+def _spread(name: str, value: object) -> list[tuple[str, Any]]:
+    """An object as its class and its fields, each a part with a name. Any other value is one part."""
     fields = {} if isinstance(value, _SCALARS + _SECRETS + _COLLECTIONS) else _fields(value)
     if not 0 < len(fields) <= MAX_PARTS:
         return [(name, value)]
     return [(name, type(value)), *((f"{name}.{key}", item) for key, item in fields.items())]
 
 
-def _leaves(value: Any, objects: int = _OBJECT_DEPTH, depth: int = _MAX_DEPTH) -> Iterator[Any]:
+def _leaves(value: object, objects: int = _OBJECT_DEPTH, depth: int = _MAX_DEPTH) -> Iterator[Any]:
     """The scalars in a value, and the names that tell where each stands, as 1-tuples."""
     if isinstance(value, _SECRETS):
         yield value.get_secret_value()
@@ -144,11 +149,12 @@ def _leaves(value: Any, objects: int = _OBJECT_DEPTH, depth: int = _MAX_DEPTH) -
             yield from _leaves(item, objects if is_data else objects - 1, depth - 1)
 
 
-def _is_code(value: Any) -> bool:
+def _is_code(value: object) -> bool:
     return inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value)
 
 
-def _fields(value: Any) -> dict[Any, Any]:
+def _fields(value: object) -> dict[Any, Any]:
+    """The fields of an object, or the items of a dict, read without running its code."""
     if _is_code(value):
         return {}
     if isinstance(value, dict):  # Any other mapping may fetch its items from elsewhere.

@@ -22,8 +22,11 @@ def text_field(block: Any) -> str | None:
     return next((name for name in names if isinstance(block.get(name), str) and block[name]), None)
 
 
-def text_length(content: Any) -> int:
-    """Only lengths are recorded, since a secret that is cut into chunks could not be found and withheld later."""
+def text_length(content: object) -> int:
+    """How much text a chunk of a model's stream holds.
+
+    Only lengths are recorded, since a secret that is cut into chunks could not be found and withheld later.
+    """
     if not isinstance(content, list):
         return len(content) if isinstance(content, str) else 0
     return sum(len(block[name]) for block in content if (name := text_field(block)))
@@ -46,10 +49,12 @@ def watch_custom_chunks(config: Mapping[str, Any]) -> None:
 
 
 class _NotingWriter:
+    """A task's stream writer, which also notes each chunk on the call that wrote it."""
+
     def __init__(self, write: Callable[[Any], None]) -> None:
         self._write = write
 
-    def __call__(self, chunk: Any) -> None:
+    def __call__(self, chunk: object) -> None:
         frame = current_frame()
         if isinstance(frame, CallFrame) and frame.served is None:
             with suppress(Exception):  # A chunk that cannot be stored changes no outcome.
@@ -58,7 +63,7 @@ class _NotingWriter:
 
 
 def _note(frame: CallFrame, chunk: object) -> None:
-    """On the calls around it too, since nothing inside a served call runs."""
+    """Note a chunk on a call, and on the calls around it, since nothing inside a served call runs."""
     if len(noted := frame.scratch.setdefault("custom", [])) < MAX_CUSTOM_CHUNKS:
         noted.append(chunk)
     for outer in list(frame.step.open_calls.values()) if frame.step and frame.inside else ():

@@ -8,7 +8,6 @@ import contextvars
 import logging
 import threading
 import time
-from typing import Any
 
 from langgraph_multiverse.capture.frames import FRAMES, StepFrame
 from langgraph_multiverse.capture.recorder import Recorder
@@ -20,6 +19,9 @@ logger = logging.getLogger("langgraph_multiverse")
 SLOW_SECONDS = 0.5
 """How often the thread looks, and how long a step has run before it is told of. A reader hardly notices less."""
 _THREAD_NAME = "multiverse-under-way"
+
+_Told = tuple[list[int], list[OpenCall]]
+"""The ids of a turn's running steps, and their calls."""
 
 _lock = module_lock()
 _turns: dict[Recorder, str] = {}
@@ -40,12 +42,14 @@ def follow(recorder: Recorder, thread_id: str) -> None:
 
 
 def forget(recorder: Recorder) -> None:
+    """Stop reporting on a turn."""
     with _lock:
         _turns.pop(recorder, None)
 
 
 def _report() -> None:
-    told: dict[bytes, Any] = {}
+    """The reporting thread's loop. It ends when no turn is left."""
+    told: dict[bytes, _Told | None] = {}
     while True:
         threading.Event().wait(SLOW_SECONDS)
         with _lock:
@@ -55,7 +59,7 @@ def _report() -> None:
         told = {each.turn: _tell(each, thread_id, told.get(each.turn)) for each, thread_id in turns.items()}
 
 
-def _tell(recorder: Recorder, thread_id: str, told: Any) -> Any:
+def _tell(recorder: Recorder, thread_id: str, told: _Told | None) -> _Told | None:
     """Write what is under way if it is slow and is not what was `told` last. Returns what has been told by now."""
     frames = map(FRAMES.get, list(recorder.run_ids))
     steps = {frame.entry.id: frame for frame in frames if isinstance(frame, StepFrame)}

@@ -16,7 +16,7 @@ from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
 from typing import Any
 
 from langgraph_multiverse.capture.clock import draw_seed, draw_time, draw_uuid
-from langgraph_multiverse.capture.frames import current_frame
+from langgraph_multiverse.capture.frames import Frame, current_frame
 from langgraph_multiverse.compat.stack import in_model_or_handler, is_user_code, is_user_module, module_of
 from langgraph_multiverse.os_fork import module_lock
 
@@ -36,12 +36,16 @@ def install() -> None:
 
 
 def install_clock() -> None:
-    """Only the clock's, which every replay needs. A clock that a test has frozen is left as it is."""
+    """Put the stand-ins for `time` and `datetime` in place, as every replay needs.
+
+    A clock that a test has frozen is left as it is.
+    """
     if type(time.time) is BuiltinFunctionType and sys.implementation.name == "cpython":
         _install(_replace_time, _replace_datetime)
 
 
 def _install(*replacements: Callable[[], None]) -> None:
+    """Make those replacements that are not made yet, and carry them into users' modules."""
     with _lock:
         if not (missing := [replace for replace in replacements if replace not in _installed]):
             return  # A module that is imported later gets the stand-ins by itself.
@@ -59,13 +63,14 @@ def _is_users(name: str, names: dict[str, Any]) -> bool:
 
 
 def _rebind(names: dict[str, Any]) -> None:
+    """In a module's names, put each stand-in in the place of its real function."""
     for name, value in list(names.items()):
         if type(value) in (BuiltinFunctionType, MethodType):
             # Compared, not looked up: a bound method's hash would run its owner's code.
             names[name] = next((new for old, new in _stand_ins.items() if old == value), value)
 
 
-def _virtual_frame(depth: int = 2, *, is_clock: bool = False) -> Any:
+def _virtual_frame(depth: int = 2, *, is_clock: bool = False) -> Frame | None:
     """The recording frame, if the code that many levels up is to get virtual values."""
     frame = current_frame()
     if frame is None or not (frame.virtual_time or is_clock):
@@ -81,13 +86,17 @@ def _virtual_frame(depth: int = 2, *, is_clock: bool = False) -> Any:
     return frame if is_virtual and not in_model_or_handler() else None
 
 
-def _read_clock(frame: Any) -> float:
+def _read_clock(frame: Frame) -> float:
+    """The time as a frame sees it."""
     # Without the option the base run has no such readings, and these must not use up those of `now()`.
     return draw_time(frame) if frame.virtual_time else float(frame.draw("clock", time.time))
 
 
 class _StandIn:
-    """Not a function, which would become a method where a class keeps it, as `logging.Formatter` does."""
+    """Takes the place of a module's function, and calls its virtual form for recorded code.
+
+    It is not a function, which would become a method where a class keeps it, as `logging.Formatter` does.
+    """
 
     def __init__(self, module: ModuleType, name: str, virtual: Function) -> None:
         self._real, self._virtual, self._name = getattr(module, name), virtual, name
@@ -111,10 +120,10 @@ class _StandIn:
 def _replace_time() -> None:
     localtime, strftime, asctime = time.localtime, time.strftime, time.asctime
 
-    def at_seconds(real: Function, frame: Any, seconds: float | None = None) -> Any:
+    def at_seconds(real: Function, frame: Frame, seconds: float | None = None) -> Any:
         return real(_read_clock(frame) if seconds is None else seconds)
 
-    def moment(frame: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    def moment(frame: Frame, given: tuple[Any, ...]) -> tuple[Any, ...]:
         return given or (localtime(_read_clock(frame)),)
 
     _StandIn(time, "time", _read_clock)
@@ -162,10 +171,10 @@ def _replace_uuid4() -> None:
 class _StepRandom(random.Random):
     """The `random` module as one step sees it. Every distribution rests on `random` and `getrandbits`."""
 
-    def __new__(cls, frame: Any) -> "_StepRandom":
+    def __new__(cls, frame: Frame) -> "_StepRandom":
         return super().__new__(cls)
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self.gauss_next = None
         self.draws = 0
@@ -187,6 +196,7 @@ class _StepRandom(random.Random):
         return random.getstate()
 
     def _own(self) -> random.Random | None:
+        """Count a draw, and give the step's own generator if its numbers are not recorded one by one."""
         self.draws += 1
         if self.own is None and self.draws > EXACT_DRAWS:
             self.own = random.Random(self.frame.draw("seed", lambda: random.getrandbits(63)))
@@ -205,7 +215,7 @@ class _StepRandom(random.Random):
 
 
 def _replace_random() -> None:
-    def virtual(name: str, frame: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def virtual(name: str, frame: Frame, /, *args: Any, **kwargs: Any) -> Any:
         if "random" not in frame.scratch:
             frame.scratch["random"] = _StepRandom(frame)
         return getattr(frame.scratch["random"], name)(*args, **kwargs)

@@ -29,7 +29,10 @@ EXT_TRANSCRIPT_REF = 8
 
 
 def _tuple_class(name: str, fields: str, optional: int = 0) -> Any:
-    """A library that lacks the class makes no such value, but a database may hold one."""
+    """The checkpoint library's named tuple, or else a like one.
+
+    A library that lacks the class makes no such value, but a database may hold one.
+    """
     own = namedtuple(name, fields, defaults=[None] * optional)  # type: ignore[misc]
     return find(f"langgraph.checkpoint.serde.types:{name}", own)
 
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
     from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
     from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
     from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+    from langgraph.pregel import Pregel
 else:
     DeltaSnapshot = _tuple_class("_DeltaSnapshot", "value")
     Transcript = _tuple_class("_Transcript", "transcript_id entries has_later_entries")
@@ -58,7 +62,7 @@ def is_graph_run(config: RunnableConfig) -> bool:
     return key in config["configurable"]
 
 
-def schema_classes(graph: Any) -> frozenset[tuple[str, ...]]:
+def schema_classes(graph: "Pregel[Any]") -> frozenset[tuple[str, ...]]:
     """The classes that the schemas of a graph and its subgraphs name, as LangGraph's strict mode collects them."""
     build_serde_allowlist = find("langgraph._internal._serde:build_serde_allowlist", lambda **_: set())
     found: set[tuple[str, ...]] = set()
@@ -71,8 +75,8 @@ def schema_classes(graph: Any) -> frozenset[tuple[str, ...]]:
     return frozenset(found)
 
 
-def _response_schemas(graph: Any) -> list[Any]:
-    """`create_agent` keeps its `response_format` nowhere but in its model node's closure."""
+def _response_schemas(graph: object) -> list[Any]:
+    """The class of an agent's `response_format`, which `create_agent` keeps only in its model node's closure."""
     function: Any = getattr(getattr(getattr(graph, "nodes", {}).get("model"), "bound", None), "func", None)
     names = getattr(getattr(function, "__code__", None), "co_freevars", ())
     if "initial_response_format" not in names:
@@ -80,7 +84,7 @@ def _response_schemas(graph: Any) -> list[Any]:
     return [getattr(function.__closure__[names.index("initial_response_format")].cell_contents, "schema", None)]
 
 
-def listed_classes(serde: Any) -> frozenset[tuple[str, ...]]:
+def listed_classes(serde: object) -> frozenset[tuple[str, ...]]:
     """The classes that a serializer was given by name, as `allowed_msgpack_modules`."""
     listed = getattr(serde, "_allowed_msgpack_modules", None)
     return frozenset(listed) if isinstance(listed, set | tuple) else frozenset()

@@ -4,13 +4,17 @@ Its graph runtime is imported within functions, because reading a database has n
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.runnables.config import RunnableConfig, var_child_runnable_config
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
 from langgraph_multiverse.compat.upstream import find, need
+
+if TYPE_CHECKING:
+    from langgraph.pregel import Pregel
 
 START = "__start__"
 END = "__end__"
@@ -22,7 +26,7 @@ PULL, NS_SEP, NS_END, NULL_TASK_ID = "__pregel_pull", "|", ":", "00000000-0000-0
 
 
 def _constant(name: str, last_known: str) -> str:
-    """Recording goes on with the last known value. A replay checks for the name."""
+    """A private constant of LangGraph's, or its last known value. Recording makes do with that; a replay does not."""
     return str(find(f"langgraph._internal._constants:{name}", last_known))
 
 
@@ -34,12 +38,13 @@ _CHECKPOINTER = _constant("CONFIG_KEY_CHECKPOINTER", "__pregel_checkpointer")
 _SEND = _constant("CONFIG_KEY_SEND", "__pregel_send")
 
 
-def is_interrupt_id(key: Any) -> bool:
+def is_interrupt_id(key: object) -> bool:
+    """Whether a key of a resume value has the form of an interrupt's id."""
     return isinstance(key, str) and re.fullmatch(r"[0-9a-f]{32}", key) is not None
 
 
-def is_default_recursion_limit(limit: Any) -> bool:
-    """LangGraph 1.3 marks its default by a class of its own."""
+def is_default_recursion_limit(limit: object) -> bool:
+    """Whether the user left the limit unset. LangGraph 1.3 marks its default by a class of its own."""
     default = find("langgraph._internal._config:DEFAULT_RECURSION_LIMIT")
     return limit is None or (type(limit) is type(default) and limit == default)
 
@@ -78,14 +83,17 @@ def current_task_writes() -> Any:
     return getattr(config.get("configurable", {}).get(_SEND), "__self__", None)
 
 
-def restore_channels(specs: Mapping[str, Any], saved: Any, saver: Any) -> Mapping[str, Any]:
+def restore_channels(
+    specs: Mapping[str, Any], saved: CheckpointTuple, saver: BaseCheckpointSaver[Any]
+) -> Mapping[str, Any]:
+    """A graph's channels, holding the state of a checkpoint."""
     restore = need("langgraph.pregel._checkpoint:channels_from_checkpoint", "Reading a step's state")
     channels: Mapping[str, Any] = restore(specs, saved.checkpoint, saver=saver, config=saved.config)[0]
     return channels
 
 
-def is_transcript(channel: Any) -> bool:
-    """LangGraph 1.2 has no such channel."""
+def is_transcript(channel: object) -> bool:
+    """Whether it is a `TranscriptChannel`, a class that LangGraph 1.2 lacks."""
     return any(kind.__name__ == "TranscriptChannel" for kind in type(channel).__mro__)
 
 
@@ -107,19 +115,20 @@ def storable_values(channels: Mapping[str, Any], versions: Mapping[str, Any]) ->
 
 
 def graph_values(channels: Mapping[str, Any], keys: str | Sequence[str]) -> Any:
+    """The values of some channels as a graph returns them: a dict, or for a single key its value."""
     from langgraph.pregel._io import read_channels
 
     return None if isinstance(keys, str) and not channels[keys].is_available() else read_channels(channels, keys)
 
 
 def copy_graph(graph: Any, **changes: Any) -> Any:
-    """`Pregel.copy` forgets which classes a strict serializer may build."""
+    """A copy of a graph with some fields changed. Unlike `Pregel.copy`, it keeps the serializer's allow-list."""
     duplicate = graph.copy(changes)
     duplicate._serde_allowlist = getattr(graph, "_serde_allowlist", None)
     return duplicate
 
 
-def saver_of(graph: Any) -> Any:
+def saver_of(graph: "Pregel[Any]") -> Any:
     """The graph's checkpointer as its runs see it, with the graph's own types on its allow-list."""
     return getattr(graph, "_apply_checkpointer_allowlist", lambda saver: saver)(graph.checkpointer)
 
@@ -131,13 +140,13 @@ def node_class() -> Any:
     return RunnableSeq
 
 
-def wrap_own_resources(replace: Any) -> None:
+def wrap_own_resources(replace: Callable[..., Sequence[object]]) -> None:
     """Pass the checkpointer, store and cache of each graph that inherits none through `replace(graph, config, ...)`."""
     from langgraph.pregel import Pregel
 
     original = Pregel._defaults
 
-    def defaults(graph: Any, config: Any, **options: Any) -> Any:
+    def defaults(graph: "Pregel[Any]", config: RunnableConfig, **options: Any) -> Any:
         chosen = original(graph, config, **options)
         if _CHECKPOINTER in config.get("configurable", {}):
             return chosen
@@ -153,7 +162,8 @@ def count_body_steps(sequence: Any) -> int | None:
     return next((i for i, step in enumerate(sequence.steps) if ChannelWrite.is_writer(step)), None)
 
 
-def lacks_sync_form(runnable: Any) -> bool:
+def lacks_sync_form(runnable: object) -> bool:
+    """Whether a node's function or its router can only be awaited."""
     from langgraph._internal._runnable import RunnableCallable
 
     if not isinstance(runnable, RunnableCallable):
@@ -162,6 +172,6 @@ def lacks_sync_form(runnable: Any) -> bool:
     return runnable.func is None or (router is not None and lacks_sync_form(router))
 
 
-def with_durability(config: Any, of_subgraphs: str) -> Any:
+def with_durability(config: RunnableConfig, of_subgraphs: str) -> RunnableConfig:
     """A task's config, with the durability that the graphs which it calls will inherit."""
     return {**config, "configurable": {**config["configurable"], DURABILITY: of_subgraphs}}

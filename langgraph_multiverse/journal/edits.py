@@ -11,17 +11,17 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, copy
 from langgraph.checkpoint.base.id import uuid6
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot
-from langgraph_multiverse.journal.state import bare, is_field, self_contained_values
+from langgraph_multiverse.journal.state import bare, is_field, merge_messages, self_contained_values
 from langgraph_multiverse.values.hashing import digest, in_edition
 
 Saver = BaseCheckpointSaver[Any]
 
 
 def read_edit(saver: Saver, before: CheckpointTuple, after: CheckpointTuple) -> dict[str, Any]:
-    """What changed, in a form that also fits a state which has since diverged.
+    """What an `update_state` changed, in a form that also fits a state which has since diverged.
 
-    `values` maps a field to `[how, what]`, `control` holds scheduling channels, and `seen` the pending tasks that
-    the edit cleared.
+    `values` maps a field to `[how, what]`, `control` holds scheduling channels, and `seen` the pending tasks that the
+    edit cleared.
     """
     old, new = (self_contained_values(saver, saved, None) for saved in (before, after))
     versions, earlier = after.checkpoint["channel_versions"], before.checkpoint["channel_versions"]
@@ -52,10 +52,12 @@ def read_edit(saver: Saver, before: CheckpointTuple, after: CheckpointTuple) -> 
 
 
 def edited_values(edit: Mapping[str, Any]) -> dict[str, Any]:
+    """For each field that an edit changed, what it wrote."""
     return {name: change[1] for name, change in edit["values"].items()}
 
 
 def edit_hash(edit: Mapping[str, Any]) -> str:
+    """The hash of what an edit wrote and scheduled."""
     scheduled = {name: value for name, value in edit["control"].items() if value}
     with in_edition(0):  # It is worked out on reading, so later rules would change a stored run's hash.
         return digest([edited_values(edit), scheduled])
@@ -96,19 +98,19 @@ def make_edit(saver: Saver, config: RunnableConfig, edit: Mapping[str, Any], spe
 
 
 def _delta_writes(saver: Saver, saved: CheckpointTuple, name: str) -> list[Any]:
+    """The writes to a `DeltaChannel` since its last snapshot before this checkpoint."""
     history = saver.get_delta_channel_history(config=saved.config, channels=[name])
     return [write[2] for write in history[name]["writes"]]
 
 
-def _change(old: Any, new: Any) -> list[Any]:
-    from langgraph.graph.message import add_messages  # Late: it loads the whole runtime.
-
+def _change(old: object, new: object) -> list[Any]:
+    """`[how, what]` turns the old value into the new: by messages, by appending, by merging or by setting it."""
     if isinstance(old, list) and isinstance(new, list):
         if old and all(isinstance(message, BaseMessage) and message.id for message in (*old, *new)):
             known, kept = {message.id: message for message in old}, {message.id for message in new}
             removed = [RemoveMessage(id=id) for id in known if id not in kept]
             updates = [*removed, *(message for message in new if known.get(message.id) != message)]
-            if add_messages(old, updates) == new:
+            if merge_messages(old, updates) == new:
                 return ["messages", updates]
         if new[: len(old)] == old and old:
             return ["append", new[len(old) :]]
@@ -118,11 +120,10 @@ def _change(old: Any, new: Any) -> list[Any]:
 
 
 def _changed(value: Any, how: str, what: Any) -> Any:
+    """A value after a change that `_change` described."""
     if how == "messages":
-        from langgraph.graph.message import add_messages
-
         present = {message.id for message in value or ()}
-        return add_messages(value or [], [m for m in what if m.id in present or not isinstance(m, RemoveMessage)])
+        return merge_messages(value or [], [m for m in what if m.id in present or not isinstance(m, RemoveMessage)])
     if how == "append":
         return [*(value or ()), *what]
     return {**(value or {}), **what} if how == "merge" else what

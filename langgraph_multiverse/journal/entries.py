@@ -140,6 +140,7 @@ class Draw(NamedTuple):
 Entry: TypeAlias = TurnStart | TurnEnd | StepStart | StepEnd | CallEntry | Draw
 
 _TYPES: tuple[Any, ...] = (TurnStart, TurnEnd, StepStart, StepEnd, CallEntry, Draw)
+"""An entry's type is stored as its position here."""
 _TAGS = {kind: tag for tag, kind in enumerate(_TYPES)}
 _HASHES = [[i for i, name in enumerate(kind._fields) if name.endswith("_hash")] for kind in _TYPES]
 _DEFAULTS = [[kind._field_defaults.get(name, ...) for name in kind._fields] for kind in _TYPES]
@@ -159,6 +160,7 @@ def encode(entry: Entry) -> list[Any]:
 
 
 def decode(row: Sequence[Any]) -> Entry:
+    """The inverse of `encode`."""
     try:
         tag, *fields = row
         for position in _HASHES[tag]:

@@ -62,8 +62,11 @@ def attributes_of(error: BaseException, message: str) -> Iterator[tuple[str, str
             yield name, text
 
 
-def encode(name: str, value: Any, message: str = "") -> str | None:
-    """None if it cannot be kept. `message` is the error's, which is on record already."""
+def encode(name: str, value: object, message: str = "") -> str | None:
+    """One attribute as JSON, without its secrets.
+
+    None if it cannot be kept. `message` is the error's, which is on record already.
+    """
     with suppress(Exception):
         fields = _Encoder(message).fields({name: value})
         if len(text := json.dumps(fields[name])) <= MAX_ATTRIBUTE:
@@ -72,6 +75,7 @@ def encode(name: str, value: Any, message: str = "") -> str | None:
 
 
 def restore(error: BaseException, attributes: Mapping[str, str]) -> None:
+    """Give a rebuilt error the attributes that `attributes_of` kept."""
     import httpx  # Late: it takes a tenth of a second, and few runs hold an error.
 
     for name, text in _public(attributes).items():
@@ -91,6 +95,7 @@ def _public(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _decode(fields: dict[str, Any]) -> Any:
+    """The object for which a JSON object stands, if `_Encoder` marked it as one."""
     import httpx
 
     match fields:
@@ -113,6 +118,7 @@ class _Encoder:
         self._values = 0
 
     def fields(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Those fields that have a plain form and are no secret."""
         kept = {}
         for name, value in fields.items():
             if name == "headers" and hasattr(value, "items"):
@@ -122,7 +128,7 @@ class _Encoder:
                     kept[name] = self._value(value)
         return kept
 
-    def _value(self, value: Any) -> Any:
+    def _value(self, value: object) -> Any:
         self._values += 1
         if self._values > MAX_ATTRIBUTE:
             raise ValueError("too large")
@@ -148,7 +154,7 @@ class _Encoder:
         raise TypeError
 
     def _http(self, value: Any, *names: str) -> dict[str, Any]:
-        """Of a request or a response. A request's body is never kept."""
+        """The named fields, the headers and the URL of a request or a response. A request's body is never kept."""
         kept = self.fields({"headers": {}} | {n: getattr(value, n) for n in (*names, "headers") if hasattr(value, n)})
         with suppress(AttributeError, RuntimeError):
             url = URL_PASSWORD.sub("", str(value.url))

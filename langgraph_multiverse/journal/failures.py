@@ -33,7 +33,10 @@ _VALIDATION = "_validation"  # Pydantic's `[title, errors()]`.
 
 
 def describe(error: BaseException) -> list[Any]:
-    """`[class name, message, repr, "module:class" of it and its bases, attributes as JSON]`."""
+    """An error as the journal holds it.
+
+    That is `[class name, message, repr, "module:class" of it and its bases, attributes as JSON]`.
+    """
     described = _describe_alone(error)
     if origins := [failure_hash(_describe_alone(origin)) for origin in islice(_origins(error), _MAX_ORIGINS)]:
         described[4][_ORIGINS] = json.dumps(origins)
@@ -63,7 +66,7 @@ def _handled(error: BaseException) -> BaseException | None:
 
 
 def _traceback(error: BaseException) -> list[str]:
-    """Without the lines' source, in which a secret may be spelled out."""
+    """Where an error was raised, without the lines' source, in which a secret may be spelled out."""
     return [
         f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -88,6 +91,7 @@ def _origins(error: BaseException) -> Iterator[BaseException]:
 
 
 def _describe_alone(error: BaseException, *, is_held: bool = False) -> list[Any]:
+    """`describe`, without the errors that it holds or passes on."""
     classes = [f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__[:-1]]
     message, shown = (CREDENTIAL.sub("***", text) for text in (str(error), repr(error)))
     if is_held:  # No hash stands on its text, so more can be left out.
@@ -103,6 +107,7 @@ def _describe_alone(error: BaseException, *, is_held: bool = False) -> list[Any]
 
 
 def _validation(error: ValidationError) -> str | None:
+    """The problems of a pydantic error as JSON, without inputs that are secret or too large."""
     problems: list[Any] = error.errors()
     without = [{**problem, "input": None} for problem in problems]
     safe = [b if any(map(names_a_secret, a["loc"])) else a for a, b in zip(problems, without, strict=True)]
@@ -110,6 +115,7 @@ def _validation(error: ValidationError) -> str | None:
 
 
 def summary(described: Sequence[Any], status: str = "failed") -> str | None:
+    """A described error in one line. None if there was no error."""
     if not described:
         return None
     name, message = described[:2]
@@ -119,7 +125,7 @@ def summary(described: Sequence[Any], status: str = "failed") -> str | None:
 
 
 def details(described: Sequence[Any], status: str = "failed") -> dict[str, Any] | None:
-    """As `Step.exception` has it."""
+    """A described error with its traceback and the errors inside it, as `Step.exception` has it."""
     if not described:
         return None
     found = [_details_alone(described) | {"error": summary(described, status)}]
@@ -139,11 +145,12 @@ def _details_alone(described: Sequence[Any]) -> dict[str, Any]:
 
 
 def failure_hash(described: Sequence[Any]) -> str:
+    """The hash of an error's class and message, without the addresses and ids in that."""
     return link(described[0], _RANDOM.sub("", described[1]))
 
 
 def failure_hashes(described: Sequence[Any]) -> list[str]:
-    """That of an error, and those of the errors that it passes on."""
+    """The `failure_hash` of an error, and those of the errors that it passes on."""
     return [failure_hash(described), *json.loads(described[4].get(_ORIGINS, "[]"))]
 
 
@@ -170,6 +177,7 @@ def rebuild(described: Sequence[Any]) -> Exception:
 
 
 def _holding(described: Sequence[Any], held: list[tuple[str, Exception]]) -> Exception:
+    """A rebuilt error with the rebuilt errors that it holds, each under its name. A group's members have none."""
     error = _rebuild_alone(described, [member for name, member in held if not name])
     for name, other in held:
         if name == "__cause__":
@@ -180,6 +188,7 @@ def _holding(described: Sequence[Any], held: list[tuple[str, Exception]]) -> Exc
 
 
 def _rebuild_alone(described: Sequence[Any], members: list[Exception]) -> Exception:
+    """An instance of the nearest class that is loaded, or of a subclass made so that it prints as recorded."""
     name, message, shown, classes, attributes = described
     looks = {"__str__": lambda _: message, "__repr__": lambda _: shown}
     for kind in filter(None, map(imported_exception, classes)):
@@ -211,9 +220,12 @@ def _blank(kind: Any, message: str, attributes: Mapping[str, str], members: list
 
 
 def _validation_error(kind: Any, stored: str) -> Exception:
-    """Pydantic would word each problem anew, from a context that is not all on record. This one repeats them."""
+    """A pydantic error that repeats the recorded problems.
 
-    def errors(_: Any, **include: bool) -> list[dict[str, Any]]:
+    Pydantic would word each problem anew, from a context that is not all on record.
+    """
+
+    def errors(_: object, **include: bool) -> list[dict[str, Any]]:
         parts = {"url": "include_url", "ctx": "include_context", "input": "include_input"}
         return [
             {
@@ -236,6 +248,6 @@ def _validation_error(kind: Any, stored: str) -> Exception:
 
 
 def _subclasses(kind: type) -> list[type]:
-    """Newest first: a function that is called twice defines its local classes twice."""
+    """A class's subclasses, newest first: a function that is called twice defines its local classes twice."""
     children: list[type] = kind.__subclasses__()
     return [found for child in reversed(children) for found in (child, *_subclasses(child))]

@@ -1,4 +1,8 @@
-"""A tree as the public `Run`: Merkle steps with their calls."""
+"""A tree as the public `Run`: Merkle steps with their calls.
+
+A step's hash covers its parents' hashes, what it asked for and decided (its action), and what it saw and wrote (its
+output). So two runs have the same `root_hash` only if they did the same throughout.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -37,6 +41,7 @@ class Answer(NamedTuple):
 
 
 def answers_of(turn: Turn) -> list[Answer]:
+    """The questions that a turn's resume answered, in the order of the steps that asked."""
     asked: Any = turn.previous.open_questions() if turn.previous and turn.start.answers else {}
     answers = []
     for id, *answer in turn.start.answers:
@@ -46,6 +51,7 @@ def answers_of(turn: Turn) -> list[Answer]:
 
 
 def build_run(tree: RunTree, thread_id: str, values: Callable[[], Any], **fields: Any) -> Run:
+    """The `Run` of a tree. `values` reads its final state when that is asked for, and `fields` are set as given."""
     last = tree.turns[-1]
     builder = _Builder(tree)
     tips: tuple[str, ...] = ()
@@ -72,14 +78,17 @@ def build_run(tree: RunTree, thread_id: str, values: Callable[[], Any], **fields
 
 
 def thaw(kept: Kept | None) -> Any:
+    """A kept value as fresh objects, or None where nothing was kept."""
     return None if kept is None else kept.thaw()
 
 
 def exact_input(start: TurnStart) -> Any:
+    """A turn's input as the graph was given it, tuples and all."""
     return restore_tuples(thaw(start.input), start.tuples)
 
 
 def exact_update(end: StepEnd) -> Any:
+    """A step's update as its node returned it."""
     update = restore_tuples(thaw(end.update), end.tuples)
     if not end.is_final:
         return update
@@ -89,25 +98,26 @@ def exact_update(end: StepEnd) -> Any:
 
 
 def exact_response(call: CallEntry) -> Any:
+    """A call's response as its caller got it."""
     response, extra = thaw(call.response), call.extra or {}
     if "artifact" in extra:
         response.artifact = extra["artifact"].thaw()
     return restore_tuples(response, extra.get("tuples"))
 
 
-def result_of(response: Any) -> Any:
+def result_of(response: object) -> Any:
     """A call's response as its reader wants it: of a tool's message, the content."""
     return response.content if isinstance(response, ToolMessage) else response
 
 
 def call_usage(call: CallEntry) -> Usage:
-    """Of a model's call. One whose answer was then edited, or a simulator's, has it beside the response."""
+    """The tokens that a model's call used. One whose answer was edited, or a simulator's, has them in `extra`."""
     kept = (call.extra or {}).get("usage")
     return Usage(*kept) if kept else usage_of(thaw(call.response))
 
 
 def _paid_calls(tree: RunTree) -> list[tuple[CallEntry, int]]:
-    """Each with its tokens."""
+    """The calls that a model was really asked for, each with its tokens."""
     calls = (entry for entry in tree.entries if type(entry) is CallEntry and entry.source != "recorded")
     spent = (
         (call, call.tokens if call.kind == "model" and call.source == "live" else (call.extra or {}).get("paid"))
@@ -117,6 +127,7 @@ def _paid_calls(tree: RunTree) -> list[tuple[CallEntry, int]]:
 
 
 def _seconds(tree: RunTree) -> float:
+    """How long the run's turns took, without the pauses between them."""
     turns = [(start, turn.ends.get(start.turn)) for turn in tree.turns for start in turn.starts]
     return sum(end.time - start.time for start, end in turns if end)
 
@@ -153,12 +164,15 @@ def _uuid(raw: bytes | None) -> str | None:
 
 
 def _trace(start: TurnStart, run_id: bytes | None) -> dict[str, Any]:
+    """A step's fields that link it to LangSmith, if its turn was traced."""
     if not start.trace:
         return {}
     return {"trace_id": _uuid(start.trace[0]), "trace_run_id": _uuid(run_id), "trace_project": start.trace[2]}
 
 
 class _Builder:
+    """Makes a tree's `Step`s in order, since each one's hash stands on its parents'."""
+
     def __init__(self, tree: RunTree) -> None:
         self.turns = {start.turn: start for turn in tree.turns for start in turn.starts}
         self.steps: dict[int, Step] = {}
@@ -167,6 +181,7 @@ class _Builder:
         self.pauses = {index for turn in tree.turns for index in _pauses(turn)}
 
     def turn(self, turn: Turn, parents: tuple[str, ...]) -> tuple[str, ...]:
+        """Build a turn's input step and all that follows it, and return the hashes of its last layer."""
         start = turn.start
         node = TURN_NODES[start.kind]
         routed = [call for step in turn.root.layers.get(0, {}).get(((), START), ()) for call in step.calls]
@@ -211,6 +226,7 @@ class _Builder:
         return parents
 
     def step(self, ran: TreeStep, parents: tuple[str, ...], linked: str, layer: int, attempt: int) -> Step:
+        """Build one step and its subgraphs. `linked` is the one hash of its `parents`."""
         start, end = ran.start, ran.end
         calls = _calls(ran.calls, ran.index)
         inner = sorted(link(*self.scope(scope, parents)) for scope in ran.scopes.values() if scope.layers)
@@ -244,6 +260,7 @@ class _Builder:
         return step
 
     def _human_calls(self, turn: Turn) -> Iterator[Call]:
+        """A resume's answers, each as a call to a person."""
         for position, answer in enumerate(answers_of(turn)):
             yield Call(
                 id=f"{turn.index}.{position}",
@@ -260,11 +277,13 @@ class _Builder:
 
 
 def _fed(start: TurnStart) -> Any:
+    """A turn's input, or an edit's values, as plain data."""
     fed = thaw(start.input)
     return plain(edited_values(fed) if start.kind == "edit" else fed)
 
 
 def _update(ran: TreeStep) -> Any:
+    """A step's update, or its questions, as plain data."""
     if ran.end and ran.end.questions:
         return {"__interrupt__": [plain(question[1].thaw()) for question in ran.end.questions]}
     update = plain(thaw(ran.end.update)) if ran.end else None
@@ -272,6 +291,7 @@ def _update(ran: TreeStep) -> Any:
 
 
 def _calls(calls: Sequence[TreeCall], index: int) -> tuple[Call, ...]:
+    """A step's calls as public `Call`s. `index` is that step's."""
     ids = {call.label: f"{index}.{position}" for position, call in enumerate(calls)}
     return tuple(_call(call.entry, ids[call.label], index, ids.get(call.entry.inside)) for call in calls)
 
@@ -302,9 +322,11 @@ def _call(entry: CallEntry, id: str, index: int, parent: str | None) -> Call:
 
 # Calls within a step may be concurrent, so their order is left out of both hashes.
 def _action_hash(node: str, calls: Sequence[Call]) -> str:
+    """The hash of what a step did: its node, its requests, and what its models answered."""
     decided = (f"{c.kind} {c.name} {c.request_hash} {c.response_hash if c.kind == 'model' else ''}" for c in calls)
     return link(node, *sorted(decided))
 
 
 def _observations(calls: Sequence[Call]) -> list[str]:
+    """The hashes of what a step learnt from all calls but its models'."""
     return sorted(call.request_hash + call.response_hash for call in calls if call.kind != "model")

@@ -39,7 +39,7 @@ def map_updates(update: Any, change: Callable[[str, Any], Any]) -> Any:
     return update if update is None else change("__root__", update)
 
 
-def map_messages(value: Any, change: Callable[[BaseMessage], BaseMessage], *, loose: bool) -> Any:
+def map_messages(value: object, change: Callable[[BaseMessage], BaseMessage], *, loose: bool) -> Any:
     """One write with its messages changed. `loose` takes a bare string for a user's message."""
     if isinstance(value, Overwrite):
         changed = map_messages(value.value, change, loose=loose)
@@ -54,11 +54,13 @@ def map_messages(value: Any, change: Callable[[BaseMessage], BaseMessage], *, lo
 
 
 def _map_items(items: Any, change: Callable[[Any], Any]) -> Any:
+    """The items changed one by one. It is the same object if none changed."""
     changed = [change(item) for item in items]
     return items if all(new is old for new, old in zip(changed, items, strict=True)) else changed
 
 
-def messages_in(value: Any) -> Iterator[BaseMessage]:
+def messages_in(value: object) -> Iterator[BaseMessage]:
+    """Every message object inside a value."""
     if isinstance(value, BaseMessage):
         yield value
     elif isinstance(value, Command):
@@ -69,7 +71,7 @@ def messages_in(value: Any) -> Iterator[BaseMessage]:
                 yield from messages_in(item)
 
 
-def map_own_result(result: Any, change: Callable[[ToolMessage], BaseMessage]) -> Any:
+def map_own_result(result: object, change: Callable[[ToolMessage], BaseMessage]) -> Any:
     """A tool's result with its own message changed. A history that it hands on holds older ones before that."""
     own = [message for message in messages_in(result) if isinstance(message, ToolMessage)][-1:]
 
@@ -82,6 +84,7 @@ def map_own_result(result: Any, change: Callable[[ToolMessage], BaseMessage]) ->
 
 
 def _written_by(entry: Entry) -> Any:
+    """The input or the update that an entry holds, if any."""
     if type(entry) is TurnStart:
         return exact_input(entry)
     return exact_update(entry) if type(entry) is StepEnd else None
@@ -92,9 +95,14 @@ def _is_uuid(id: str | None) -> bool:
 
 
 class KnownIds:
-    """The ids of a run's messages, by content, in the order in which they appeared."""
+    """The ids of a run's messages, by content, in the order in which they appeared.
 
-    def __init__(self, tree: RunTree, final: Any, state_before: Callable[[Turn | TreeStep], Any]) -> None:
+    The journal often lacks a message's id, because the reducer gave it one after the write was recorded. So ids are
+    learnt from wherever they show: in writes, in the state just before a removal, in requests to models, and in the
+    final state. `fields` are the state's fields that hold messages.
+    """
+
+    def __init__(self, tree: RunTree, final: object, state_before: Callable[[Turn | TreeStep], Any]) -> None:
         self.fields = {"messages"}
         self.by_content: dict[str, list[str]] = {}
         self.all: set[str] = set()
@@ -125,7 +133,9 @@ class KnownIds:
         self._learn_state(final)
         self._pair_rewritten(rewritten, state_before)
 
-    def _note_nameless(self, update: Any) -> None:
+    def _note_nameless(self, update: object) -> None:
+        """Note the messages that an update writes as strings, tuples or mappings."""
+
         def note(message: BaseMessage) -> BaseMessage:
             self._nameless.append((message.type, digest(message)))
             return message
@@ -141,7 +151,10 @@ class KnownIds:
         rewritten: list[tuple[BaseMessage, Turn | TreeStep | None]],
         state_before: Callable[[Turn | TreeStep], Any],
     ) -> None:
-        """A message that a node rewrote, as a PII filter does, shows its id only beside its new content."""
+        """Give the id of each rewritten message to the content that it was first written with.
+
+        A message that a node rewrote, as a PII filter does, shows its id only beside its new content.
+        """
         first_contents = {content for _, content in self._nameless}
         lost = [(kind, content) for kind, content in self._nameless if content not in self.by_content]
         for message, writer in rewritten:
@@ -157,14 +170,14 @@ class KnownIds:
                 self.by_content.setdefault(original[1], []).append(message.id)
 
     def _learn_requests(self, tree: RunTree) -> None:
-        """With no checkpoint to tell what a removal removed, a model may have seen it."""
+        """Learn ids from requests to models, where no checkpoint tells what a removal removed."""
         if not self._has_read_requests:
             self._has_read_requests = True
             for entry in tree.entries:
                 if type(entry) is CallEntry and entry.kind == "model":
                     self._learn(m for m in request_messages(entry, only_new=True) if m.type == "human")
 
-    def _learn_state(self, state: Any) -> None:
+    def _learn_state(self, state: object) -> None:
         for name, value in state.items() if isinstance(state, dict) else [("__root__", state)]:
             if isinstance(value, list) and value and all(isinstance(m, BaseMessage) and m.id for m in value):
                 self.fields.add(name)
@@ -192,10 +205,11 @@ class IdAssigner:
         self.taken.update(message.id for message in messages_in(list(map(bare, channel_values.values()))) if message.id)
 
     def stop(self) -> None:
-        """From here on messages are new, whatever their content."""
+        """Give no more ids. From here on messages are new, whatever their content."""
         self.is_assigning = False
 
-    def assign(self, update: Any) -> Any:
+    def assign(self, update: object) -> Any:
+        """An update or an input in which each new message has the id that its content had in the base run."""
         if not self.is_assigning:
             return update
         renamed: dict[str, str] = {}
@@ -208,11 +222,12 @@ class IdAssigner:
         # A node may note its new message's id in another field.
         return map_updates(assigned, lambda _, value: _rename(value, renamed)) if renamed else assigned
 
-    def as_written(self, update: Any) -> Any:
-        """What was assigned ids, before its strings and tuples became messages."""
+    def as_written(self, update: object) -> Any:
+        """The update that `assign` was given for this result, before its strings and tuples became messages."""
         return self._written.get(id(update), (None, update))[1]
 
     def _with_id(self, renamed: dict[str, str], message: BaseMessage) -> BaseMessage:
+        """The message with the first unused id of its content, unless it has an id that must stay."""
         id = message.id
         is_new = not id or ((is_automatic_id(id) or _is_uuid(id)) and id not in self.taken and id not in self.known.all)
         content = digest(message) if is_new else ""
@@ -227,11 +242,12 @@ class IdAssigner:
         return message
 
 
-def mentions_old_messages(fed: Any) -> bool:
+def mentions_old_messages(fed: object) -> bool:
+    """Whether an input names messages by id that only an earlier turn can have written."""
     return any(message.id and message.type != "human" for message in messages_in(fed))
 
 
-def retarget(fed: Any, then: Any, now: Any) -> Any:
+def retarget(fed: object, then: object, now: object) -> Any:
     """A turn that removes, replaces or repeats messages of the state `then`, made to fit the state `now`."""
     old, new = ({m.id: m for m in messages_in(state) if m.id} for state in (then, now))
     old_ids, new_ids = list(old), list(new)
@@ -244,7 +260,7 @@ def retarget(fed: Any, then: Any, now: Any) -> Any:
                 twins[id] = twin
                 del spare[spare.index(twin) :]
 
-    def fitted(value: Any) -> Any:
+    def fitted(value: object) -> Any:
         if isinstance(value, list):
             return [fitted(item) for item in value if not _is_moot(item, old, twins)]
         if not isinstance(value, BaseMessage) or value.id not in old:
@@ -257,14 +273,15 @@ def retarget(fed: Any, then: Any, now: Any) -> Any:
     return map_updates(fed, lambda _, value: fitted(value))
 
 
-def _is_moot(value: Any, old: Mapping[str, BaseMessage], twins: Mapping[str, str]) -> bool:
+def _is_moot(value: object, old: Mapping[str, BaseMessage], twins: Mapping[str, str]) -> bool:
     """Whether it removes or merely repeats a message that the replay never wrote."""
     if not isinstance(value, BaseMessage) or not value.id or value.id not in old or value.id in twins:
         return False
     return isinstance(value, RemoveMessage) or value == old[value.id]
 
 
-def _rename(value: Any, renamed: dict[str, str]) -> Any:
+def _rename(value: object, renamed: dict[str, str]) -> Any:
+    """A value with each text that is a renamed id replaced by the new one."""
     if type(value) is list:
         return _map_items(value, lambda item: _rename(item, renamed))
     if type(value) is dict:

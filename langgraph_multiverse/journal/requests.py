@@ -15,10 +15,11 @@ from langgraph_multiverse.values.secret_names import URL_PASSWORD, names_a_secre
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings without those that are named like a credential, and without the passwords in URLs."""
     return {key: _scrub(value) for key, value in settings.items() if not names_a_secret(key)}
 
 
-def _scrub(value: Any) -> Any:
+def _scrub(value: object) -> Any:
     if isinstance(value, dict):
         return without_secrets(value)
     if isinstance(value, list):
@@ -30,6 +31,8 @@ _known_settings: Cache[tuple[dict[str, Any], str]] = Cache(4 * 2**20)
 
 
 class _Part(NamedTuple):
+    """The settings, the system messages or the other messages of a request. `packed` tells if the next repeats it."""
+
     packed: bytes | memoryview
     size: int
     hash: str
@@ -46,6 +49,7 @@ class Conversation:
 
     @property
     def weight(self) -> int:
+        """About how many bytes it holds."""
         return sum(len(part.packed) for part in self._last if part)
 
     def keep(self, sink: Sink, messages: Sequence[BaseMessage], params: Mapping[str, Any]) -> tuple[list[Any], str]:
@@ -62,11 +66,16 @@ class Conversation:
         return request, link(settings.hash, system.hash if system else "", rest.hash)
 
 
+Conversations = dict[tuple[str, ...], Conversation]
+"""By the path of a node, its last request to a model."""
+
+
 def _without_random_id(message: BaseMessage) -> BaseMessage:
     return message.model_copy(update={"id": None}) if is_automatic_id(message.id) else message
 
 
-def _pack(data: Any) -> bytes:
+def _pack(data: object) -> bytes:
+    """Bytes that are the same only for the same data, and are quick to get."""
     try:
         return ormsgpack.packb(data, default=plain, option=ormsgpack.OPT_NON_STR_KEYS)
     except ormsgpack.MsgpackEncodeError:
@@ -74,6 +83,7 @@ def _pack(data: Any) -> bytes:
 
 
 def _settings(sink: Sink, params: Mapping[str, Any], last: _Part | None) -> _Part:
+    """A request's settings, which are read and hashed only if they have not been seen."""
     packed = _pack(params)
     if last and last.packed == packed:
         return last
@@ -84,6 +94,7 @@ def _settings(sink: Sink, params: Mapping[str, Any], last: _Part | None) -> _Par
 
 
 def _read_settings(params: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """A request's tools and parameters as they go on record, and their hash."""
     given = {k: v for k, v in params.items() if v is not None and not k.startswith(("stream", "ls_"))}
     schemas: dict[str, Any] = {key: plain(given.pop(key)) for key in ("response_format", "functions") if key in given}
     tools = plain(given.pop("tools", []))
@@ -92,6 +103,7 @@ def _read_settings(params: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
 
 
 def _messages(sink: Sink, messages: Sequence[BaseMessage], last: _Part | None) -> tuple[_Part, int]:
+    """Some of a request's messages, and how many of them repeat the `last`, and so need no freezing or hashing."""
     # Nodes edit old messages in place, so identity says nothing about content.
     whole = _pack([message.__dict__ for message in messages])
     header = {0xDC: 3, 0xDD: 5}.get(whole[0], 1)
@@ -112,6 +124,7 @@ def request_messages(call: CallEntry, *, only_new: bool = False) -> list[BaseMes
 
 
 def plain_request(call: CallEntry, *, only_new: bool = False) -> Any:
+    """Any call's request as plain data. `only_new` is as in `request_messages`."""
     if call.kind != "model":
         return plain(call.request[0].thaw())
     return {"messages": plain(request_messages(call, only_new=only_new)), **call.request[0].thaw()}

@@ -20,6 +20,7 @@ SEARCHED_CALLS = ("model", "tool", "effect", "retriever")
 MAX_WORD = 300
 """A longer run of ASCII with no space in it is encoded data, and no word."""
 MAX_ERROR = 300
+"""Characters of an error's text: its class and its first sentences."""
 MAX_ITEMS = 200_000
 """Of one value. It also ends the walk through one that holds itself."""
 
@@ -35,19 +36,22 @@ class SearchTerms:
         self._task = ""
         self.has_first_turn = False
 
-    def add_turn(self, fed: Any, settings: Mapping[str, Any], *, is_first: bool) -> None:
+    def add_turn(self, fed: object, settings: Mapping[str, Any], *, is_first: bool) -> None:
+        """Take a turn's input and settings. The input of a thread's first turn is also its task."""
         self.add(fed)
         self._metadata |= plain({**settings.get("configurable", {}), **settings.get("metadata", {})})
         if is_first:
             self._task, self.has_first_turn = gist(plain(fed)), True
 
     def add_entry(self, entry: Entry) -> None:
+        """Take the name of an entry's tool, and its error."""
         if isinstance(entry, CallEntry) and entry.kind in ("tool", "effect"):
             self._tools[entry.name] = None
         if isinstance(entry, CallEntry | StepEnd | TurnEnd) and (error := failures.summary(entry.error)):
             self._errors[error[:MAX_ERROR]] = None
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
+        """Take every text and number inside a value."""
         waiting, texts = [value], self._texts
         for _ in range(MAX_ITEMS):
             if not waiting:
@@ -70,16 +74,19 @@ class SearchTerms:
                 waiting += vars(value).values()
 
     def entry(self, status: str) -> IndexEntry:
+        """All that was taken, as the index holds it."""
         words = dict.fromkeys(words_of(" ".join([*self._texts, *self._errors])))
         kept = " ".join(word for word in words if len(word) <= MAX_WORD or not word.isascii())[:MAX_WORDS]
         return IndexEntry(kept, [*self._tools], [*self._errors], status, self._metadata, self._task)
 
 
 def words_of(text: str) -> list[str]:
+    """A text's words as the index holds them, in lower case."""
     return text.encode(errors="replace").decode().casefold().split()
 
 
 def terms_of(tree: RunTree, *, with_words: bool = True) -> SearchTerms:
+    """The terms of a whole run. Without `with_words` its values are not read, which is far quicker."""
     terms = SearchTerms()
     for entry in tree.entries:
         terms.add_entry(entry)
@@ -92,6 +99,7 @@ def terms_of(tree: RunTree, *, with_words: bool = True) -> SearchTerms:
 
 
 def _values_in(entry: Entry) -> list[Kept | None]:
+    """An entry's values whose text is searched."""
     if isinstance(entry, CallEntry) and entry.kind in SEARCHED_CALLS:
         return [entry.response, None if entry.kind == "model" else entry.request[0]]
     if isinstance(entry, TurnStart):

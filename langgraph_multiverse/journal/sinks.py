@@ -19,11 +19,14 @@ _IMMUTABLE = frozenset({str, TextAccessor, int, float, bool, bytes, type(None)})
 class Sink(Protocol):
     """Takes a recorder's entries, and keeps snapshots of their values."""
 
-    def freeze(self, value: Any) -> Kept: ...
+    def freeze(self, value: object) -> Kept:
+        """A snapshot of a value as it is now."""
 
-    def extend(self, kept: Any, items: Sequence[Any]) -> Kept: ...
+    def extend(self, kept: object, items: Sequence[Any]) -> Kept:
+        """A snapshot of a list that this sink has kept, with more items."""
 
-    def append(self, entry: Entry) -> None: ...
+    def append(self, entry: Entry) -> None:
+        """Take the next entry."""
 
 
 class JournalSink:
@@ -34,7 +37,7 @@ class JournalSink:
         self.thread_id = thread_id
         self.run_id: str | None = None
 
-    def freeze(self, value: Any) -> Kept:
+    def freeze(self, value: object) -> Kept:
         return self.store.freeze(value)
 
     def extend(self, kept: Any, items: Sequence[Any]) -> Kept:
@@ -50,7 +53,7 @@ class AdoptingSink(JournalSink):
     def append(self, entry: Entry) -> None:
         self.store.append(self.thread_id, self._adopt(encode(entry)), run_id=self.run_id)
 
-    def _adopt(self, data: Any) -> Any:
+    def _adopt(self, data: object) -> Any:
         if isinstance(data, Held):
             return self.freeze(data.thaw())
         if isinstance(data, list | tuple):
@@ -73,7 +76,7 @@ class Held:
 class MemorySink:
     """Keeps values as copies in memory, and stores nothing."""
 
-    def freeze(self, value: Any) -> Kept:
+    def freeze(self, value: object) -> Kept:
         return Held(clone(value))
 
     def extend(self, kept: Any, items: Sequence[Any]) -> Kept:

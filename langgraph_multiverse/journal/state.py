@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
-from langgraph.types import Overwrite
+from langgraph.types import Overwrite, StateSnapshot
 
 from langgraph_multiverse.compat.checkpoints import DeltaSnapshot, TranscriptRef
 from langgraph_multiverse.compat.graphs import END, restore_channels, storable_values
 from langgraph_multiverse.errors import MultiverseError, UsageError
 from langgraph_multiverse.values.hashing import as_message
+
+if TYPE_CHECKING:
+    from langgraph.pregel import Pregel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +25,12 @@ class UnknownValue:
     snapshot: Any
     writes: list[Any]
 
-    def __getitem__(self, key: Any) -> NoReturn:
+    def __getitem__(self, key: object) -> NoReturn:
         raise UsageError(f"{self.unknown} Read the run with its graph: Multiverse(graph), or --graph.")
 
 
 def address(thread_id: str, checkpoint_id: str | None = None, ns: str = "") -> RunnableConfig:
+    """The config that names a checkpoint, or a thread's latest."""
     place = {"thread_id": thread_id, "checkpoint_ns": ns}
     return {"configurable": {**place, "checkpoint_id": checkpoint_id} if checkpoint_id else place}
 
@@ -70,30 +74,44 @@ def self_contained_values(
 def state_of(
     saver: BaseCheckpointSaver[Any], saved: CheckpointTuple, specs: Mapping[str, Any] | None, *, guess: bool = False
 ) -> Any:
+    """A checkpoint's state as a node would see it. `specs` are the graph's channels, if it is at hand."""
     values = self_contained_values(saver, saved, specs, guess=guess)
     fields = {name: bare(value) for name, value in values.items() if is_field(name)}
     return fields.get("__root__", fields.get(END, fields))
 
 
-def snapshot_of(graph: Any, thread_id: str, checkpoint_id: str | None = None) -> Any:
-    """`get_state`, which would fail as the run did if a reducer refused the last writes."""
+def snapshot_of(graph: "Pregel[Any]", thread_id: str, checkpoint_id: str | None = None) -> StateSnapshot:
+    """A graph's `get_state`. If a reducer refuses the last writes, as it did in the run, the state before them."""
     try:
         return graph.get_state(address(thread_id, checkpoint_id))
     except MultiverseError:
         raise
     except Exception:
         # Given a checkpoint's id, LangGraph leaves its pending writes unapplied.
-        if checkpoint_id or (saved := graph.checkpointer.get_tuple(address(thread_id))) is None:
+        saver = graph.checkpointer
+        if (
+            checkpoint_id
+            or not isinstance(saver, BaseCheckpointSaver)
+            or not (saved := saver.get_tuple(address(thread_id)))
+        ):
             raise
         return graph.get_state(saved.config)
 
 
-def bare(value: Any) -> Any:
+def bare(value: object) -> Any:
+    """A channel's value without the wrapping of a `DeltaChannel`'s snapshot."""
     return value.value if isinstance(value, DeltaSnapshot) else value
 
 
+def merge_messages(old: list[Any], updates: list[Any]) -> object:
+    """What LangGraph's `add_messages` makes of them."""
+    from langgraph.graph.message import add_messages  # Late: it loads the whole runtime, which few reads need.
+
+    return add_messages(old, updates)
+
+
 def _sum(value: Any, writes: Iterable[Any]) -> Any:
-    """A `DeltaChannel`'s reducer is in the graph. Without it, assume the usual one for the type written."""
+    """A guess at a `DeltaChannel`'s value without its reducer: the usual one for the type written is assumed."""
     pending: list[Any] = []
     for write in writes:
         items = write if isinstance(write, list) else [write]
@@ -105,8 +123,4 @@ def _sum(value: Any, writes: Iterable[Any]) -> Any:
             value = {key: item for key, item in {**(value or {}), **write}.items() if item is not None}
         else:
             value = [*(value or ()), *items]
-    if not pending:
-        return value
-    from langgraph.graph.message import add_messages  # Late: it loads the whole runtime.
-
-    return add_messages(value or [], pending)
+    return merge_messages(value or [], pending) if pending else value

@@ -10,35 +10,43 @@ from langgraph_multiverse.journal.entries import Entry, StepStart, TurnEnd, Turn
 from langgraph_multiverse.journal.state import address
 from langgraph_multiverse.journal.tree import Checkpoints
 from langgraph_multiverse.saver import MultiverseSaver
-
-Header = Any
+from langgraph_multiverse.store import CheckpointHeader
 
 
 class Timeline:
-    """The checkpoints from a thread's first to a given one, and the entries that belong between them."""
+    """The checkpoints from a thread's first to a given one, and the entries that belong between them.
+
+    The journal holds every turn in the order of time, while time travel makes the checkpoints a tree. `chain` is the
+    one line through that tree. `entries` walks the turns from the last to the first, takes each that began on the line
+    and whose checkpoints are on it, and cuts it where the line leaves it. A checkpoint on the line that no turn wrote
+    is an edit, or else a gap in the record.
+    """
 
     def __init__(self, saver: MultiverseSaver, thread_id: str, checkpoint_id: str | None) -> None:
         self.saver = saver
         self.thread_id = thread_id
-        self.headers: list[Header] = saver.store.lineage(thread_id)
+        self.headers: list[CheckpointHeader] = saver.store.lineage(thread_id)
         self.to_head = checkpoint_id is None
         roots = {header.id: header for header in self.headers if not header.ns}
         if checkpoint_id is not None and checkpoint_id not in roots:
             raise NotFoundError(f"Thread {thread_id!r} has no checkpoint {checkpoint_id!r}; it may have been pruned.")
-        self.chain: list[Header] = []
+        self.chain: list[CheckpointHeader] = []
         header = roots.get(checkpoint_id or next(reversed(roots), ""))
         while header is not None:
             self.chain.append(header)
             header = roots.pop(header.parent_id or "", None)
         self.chain.reverse()
         self.positions: dict[str | None, int] = {None: -1, **{h.id: i for i, h in enumerate(self.chain)}}
+        """Each checkpoint's place in `chain`. A first turn starts from None, at -1."""
         self.gaps: list[str] = []
 
     @property
     def checkpoint_id(self) -> str | None:
+        """The checkpoint at which the line ends."""
         return self.chain[-1].id if self.chain else None
 
     def add_checkpoints(self, known: Checkpoints) -> None:
+        """Add where this line's checkpoints, and those of subgraphs, are stored."""
         nested = [header for header in reversed(self.headers) if header.ns]
         for header in (*reversed(self.chain), *nested):
             place = self.thread_id, header.id, header.ns
@@ -46,7 +54,10 @@ class Timeline:
             known.setdefault(header.id, place)
 
     def entries(self, last_turn: str | None = None) -> list[Entry]:
-        """`last_turn` leaves out later turns, which a checkpoint cannot do for those that wrote none."""
+        """The entries of the turns and edits on this line, in order.
+
+        `last_turn` leaves out later turns, which a checkpoint cannot do for those that wrote none.
+        """
         turns: dict[bytes, list[Entry]] = {}
         for entry in map(decode, self.saver.store.journal(self.thread_id)):
             if type(entry) is TurnStart or entry.turn in turns:
@@ -70,6 +81,7 @@ class Timeline:
         return self._with_nested_edits([entry for part in reversed(selected) for entry in part])
 
     def _superseded(self, end: TurnEnd | None, position: int, limit: int, following: TurnStart | None) -> bool:
+        """Whether a turn that began on the line is no part of it, because another went on from the same place."""
         if end is None:
             # A turn that crashed before its first checkpoint, and was then fed again.
             return position == limit and following is not None and following.kind != "continue"
@@ -98,10 +110,11 @@ class Timeline:
         if (whole and not rewound) or own < 0:
             return turn
         kept: list[Entry] = []
+        last_step = self.chain[own].step or 0
         dropped: set[int | None] = set()
         for entry in turn:
             if type(entry) is StepStart and (
-                entry.enclosing in dropped or (entry.enclosing is None and entry.superstep > self.chain[own].step)
+                entry.enclosing in dropped or (entry.enclosing is None and entry.superstep > last_step)
             ):
                 dropped.add(entry.id)
             elif type(entry) is TurnEnd and not (whole and entry.status == "completed"):
@@ -111,7 +124,7 @@ class Timeline:
         return kept
 
     def _between(self, own: int, limit: int) -> Iterator[Entry]:
-        """Checkpoints that no recorded turn wrote: edits, or turns that ran without the handler."""
+        """The entries for checkpoints that no recorded turn wrote. Those that are no edits are noted as a gap."""
         for header in self.chain[own + 1 : limit + 1]:
             if header.source == "update":
                 yield from self._edit(header)
@@ -122,7 +135,8 @@ class Timeline:
         """Every `update_state` of the thread, on any line. The journal has none of them."""
         return [entry for header in self.headers if header.source == "update" for entry in self._edit(header)]
 
-    def _edit(self, header: Header) -> Sequence[Entry]:
+    def _edit(self, header: CheckpointHeader) -> Sequence[Entry]:
+        """The start and the end of the `update_state` that wrote a checkpoint. Nothing if its parent was pruned."""
         before, after = (
             self.saver.get_tuple(address(self.thread_id, id, header.ns)) for id in (header.parent_id, header.id)
         )
@@ -135,7 +149,7 @@ class Timeline:
         return start, TurnEnd(token, "completed", time, *own)
 
     def _with_nested_edits(self, entries: list[Entry]) -> list[Entry]:
-        """Edits made inside an interrupted subgraph, placed by their time."""
+        """The entries with the edits that were made inside an interrupted subgraph, placed by their time."""
         spaces = {entry.ns for entry in entries if type(entry) is StepStart}
         recorded = {e.checkpoint_id for e in entries if type(e) is TurnStart and e.kind == "edit"}
         for header in self.headers:

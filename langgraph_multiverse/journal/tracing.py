@@ -21,6 +21,7 @@ DOCUMENT = "trace"
 MAX_SHARERS = 5
 """How many threads are noted for a trace that spans several. Two are enough to know that it is ambiguous."""
 MAX_REFERENCE_LENGTH = 20_000
+"""Characters of a URL that are searched for ids. LangSmith's own are far shorter."""
 
 _ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _sharing = module_lock()

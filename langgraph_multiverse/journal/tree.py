@@ -37,14 +37,16 @@ class TreeCall:
         self.label = call_label(entry.name, entry.request_hash, entry.nth)
 
     def holds(self, scope_or_label: str) -> bool:
+        """Whether a subgraph's scope, or a call's label, is one of this call's own."""
         return scope_or_label.partition("/")[0] == self.label
 
     @property
     def has_subgraph(self) -> bool:
+        """Whether a graph ran inside it, as in a tool that is a sub-agent."""
         return any(map(self.holds, self.step.scopes)) or any(call.has_subgraph for call in self.inner_calls)
 
     def namespaces(self) -> Iterator[str]:
-        """Those of the subgraphs that it invoked in its own step's task."""
+        """The checkpoint namespaces of the subgraphs that it invoked in its own step's task."""
         for label, scope in self.step.scopes.items():
             if self.holds(label) and (first := next(scope.walk(), None)) and not first.is_task:
                 yield first.start.ns
@@ -53,6 +55,7 @@ class TreeCall:
 
     @property
     def inner_calls(self) -> list["TreeCall"]:
+        """The calls that its own code made."""
         return [call for call in self.step.calls if call.entry.inside == self.label]
 
     def nested_calls(self) -> Iterator["TreeCall"]:
@@ -64,6 +67,7 @@ class TreeCall:
             yield from step.calls
 
     def nested_steps(self) -> Iterator["TreeStep"]:
+        """The steps of the subgraphs that it invoked, at any depth."""
         for label, scope in self.step.scopes.items():
             if self.holds(label):
                 yield from scope.walk()
@@ -108,6 +112,7 @@ class TreeStep:
 
     @property
     def status(self) -> Ending:
+        """How it ended. One with no end on record was stopped."""
         return self.end.status if self.end else "stopped"
 
     @property
@@ -119,9 +124,11 @@ class TreeStep:
 
     @property
     def is_shown(self) -> bool:
+        """Whether it is among the run's steps. LangGraph's `__start__` node is only if it made calls in a subgraph."""
         return self.start.node != START or (self.outer is not None and bool(self.calls))
 
     def walk(self) -> Iterator["TreeStep"]:
+        """This step, and then those of its subgraphs."""
         yield self
         for label in sorted(self.scopes, key=lambda label: self.scopes[label].first_id):
             yield from self.scopes[label].walk()
@@ -149,12 +156,14 @@ class Scope:
         return self._numbers.get(superstep, len(self._numbers) + 1)
 
     def ordered_layers(self) -> Iterator[list[list[TreeStep]]]:
+        """Each layer's tasks, each as its attempts, in an order that does not depend on timing."""
         for number in sorted(self.layers):
             layer = self.layers[number]
             if tasks := [layer[task] for task in sorted(layer, key=_handlers_last) if layer[task]]:
                 yield tasks
 
     def walk(self) -> Iterator[TreeStep]:
+        """Every step in it and in its subgraphs, in the run's order."""
         for layer in self.ordered_layers():
             for attempts in layer:
                 for step in attempts:
@@ -162,6 +171,7 @@ class Scope:
 
     @property
     def depth(self) -> int:
+        """How many supersteps it has run."""
         return len(self._numbers)
 
 
@@ -187,10 +197,12 @@ class Turn:
 
     @property
     def end(self) -> TurnEnd | None:
+        """The end of its last invocation, if that is on record."""
         return self.ends.get(self.starts[-1].turn)
 
     @property
     def status(self) -> Ending:
+        """How it ended. An edit leaves the run as the turn before it did."""
         if self.start.kind == "edit" and len(self.starts) == 1:
             return self.previous.status if self.previous else "completed"
         return self.end.status if self.end else "stopped"
@@ -209,7 +221,13 @@ class Turn:
 
 
 class RunTree:
-    """A run's journal entries as a tree: turns hold steps, which hold calls and subgraphs."""
+    """A run's journal entries as a tree: turns hold steps, which hold calls and subgraphs.
+
+    It grows an entry at a time, so a replay keeps one of its own as it runs. Each step gets its address as it starts,
+    and the step at the same address in the base run is its counterpart. Indices come only once the tree is whole, from
+    `steps`, since parallel steps start in any order. A step that runs again after a crash takes the place of the one
+    that was lost, and keeps that among its `leftovers`.
+    """
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries: list[Entry] = []
@@ -228,6 +246,7 @@ class RunTree:
             self.add(entry)
 
     def step_of(self, turn: bytes, id: int) -> TreeStep:
+        """The step that has this id within the turn of this token."""
         return self._steps[turn, id]
 
     def retime(self, start: StepStart, time: float) -> StepStart:
@@ -236,6 +255,7 @@ class RunTree:
         return start
 
     def add(self, entry: Entry) -> None:
+        """Add the next entry. One whose turn or step is not in the tree is only listed in `entries`."""
         self.entries.append(entry)
         if type(entry) is TurnStart:
             self._add_turn(entry)
@@ -266,6 +286,7 @@ class RunTree:
         self._turns[start.turn] = self.turns[-1]
 
     def scope_in(self, outer: TreeStep | None, label: str, first_id: int = 0) -> Scope:
+        """The scope of a subgraph that a step invokes, made if need be. With no step, that of the last turn."""
         if outer is None:
             return self.turns[-1].root
         return outer.scopes.get(label) or outer.scopes.setdefault(label, Scope(f"{outer.address}/{label}", first_id))
@@ -285,7 +306,7 @@ class RunTree:
 
     @cached_property
     def steps(self) -> list[TreeStep]:
-        """In the order of the run's steps, which this numbers. Only for a tree that is whole."""
+        """All steps in the run's order. Reading it numbers them, so it is only for a tree that is whole."""
         steps, index = [], 0
         for turn in self.turns:
             turn.index = index
@@ -305,17 +326,20 @@ class RunTree:
         return len(self.by_index) + len(self.turns)
 
     def turn_at(self, index: int) -> Turn:
+        """The turn to which the step with this index belongs."""
         return self.turns[bisect_right(self.turns, index, key=lambda turn: turn.index) - 1]
 
 
 def _handlers_last(task: tuple[tuple[int, ...], str]) -> tuple[object, ...]:
-    """A node's error handler runs in the same superstep as the node."""
+    """The order of a layer's tasks. A node's error handler runs in the same superstep, and comes after it."""
     return task[1].startswith(ERROR_HANDLER), task
 
 
 def attempt_address(first: str, earlier_attempts: int) -> str:
+    """The address of a task's attempt, from that of its first."""
     return f"{first}#{earlier_attempts}" if earlier_attempts else first
 
 
 def _was_lost(attempts: list[TreeStep], turn: bytes) -> bool:
+    """Whether a task runs again because an earlier invocation's attempt was lost, and not as a retry."""
     return bool(attempts) and attempts[-1].start.turn != turn and attempts[-1].status in ("completed", "stopped")

@@ -1,4 +1,7 @@
-"""Serializers turn tuples into lists. Code can tell: rows print differently, and `("user", "hi")` is one message."""
+"""Noting where a value holds tuples, to put them back after a serializer has turned them into lists.
+
+Code can tell the difference: rows print differently, and `("user", "hi")` is one message.
+"""
 
 import dataclasses
 from typing import Any
@@ -13,6 +16,7 @@ _CONTAINERS = frozenset({dict, list, tuple, Command, ToolMessage})
 
 
 def find_tuples(value: Any) -> Places:
+    """Where a value holds tuples. None if nowhere."""
     kind = type(value)
     if kind not in _CONTAINERS:
         return None
@@ -26,7 +30,8 @@ def find_tuples(value: Any) -> Places:
     return [kind is tuple, *inner] if inner or kind is tuple else None
 
 
-def restore_tuples(value: Any, places: Places) -> Any:
+def restore_tuples(value: object, places: Places) -> Any:
+    """A freshly thawed value with its tuples back. It may be changed in place."""
     if not places:
         return value
     if isinstance(value, Command):

@@ -1,5 +1,6 @@
 """A run as it reads while its last turn is still going."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -20,8 +21,11 @@ class OpenCall(NamedTuple):
     time: float
 
 
-def as_running(run: Run, document: Any) -> Run:
-    """The journal cannot tell a step that is under way from one that a crash cut off, but the caller can."""
+def as_running(run: Run, document: Mapping[str, Any] | None) -> Run:
+    """The run with its unfinished steps shown as running, and with the calls that its `UNDER_WAY` document names.
+
+    The journal cannot tell a step that is under way from one that a crash cut off, but the caller can.
+    """
     tree: RunTree = run.tree
     token = tree.turns[-1].starts[-1].turn
     calls = [OpenCall(*call) for call in document["calls"]] if document and document["turn"] == token.hex() else []

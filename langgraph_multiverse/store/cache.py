@@ -9,7 +9,7 @@ _ENTRY_BYTES = 300  # About what a key and its places in the tables take.
 
 
 class _Generation(Generic[T]):
-    """Sizes have a table of their own: a pair for each entry would be one more object for the garbage collector."""
+    """Entries of one age. Sizes are kept apart, as a pair for each would be more work for the garbage collector."""
 
     __slots__ = ("sizes", "used", "values")
 
@@ -20,9 +20,10 @@ class _Generation(Generic[T]):
 
 
 class Cache(Generic[T]):
-    """Two generations: when the young one is full the old one is dropped, and a hit moves to the young one.
+    """A cache of about twice `generation_bytes`, which forgets what has not been used lately.
 
-    It needs no lock, since a race can only lose an entry.
+    It has two generations: when the young one is full the old one is dropped, and a hit moves to the young one. It
+    needs no lock, since a race can only lose an entry.
     """
 
     def __init__(self, generation_bytes: int) -> None:
@@ -39,6 +40,7 @@ class Cache(Generic[T]):
         return None
 
     def put(self, key: Hashable, value: T, size: int) -> None:
+        """Remember a value that takes about `size` bytes."""
         if (young := self._young).used > self._capacity:
             self._old, self._young = young, _Generation()
             young = self._young

@@ -21,13 +21,15 @@ from langgraph_multiverse.store.tables.log import CHECKPOINT, ThreadLog
 Key = tuple[bytes, bytes, bytes]  # Thread, namespace, checkpoint.
 
 _FIRST_PAGE, _LAST_PAGE = 4, 64
+"""Pages double in size, since most callers want only the first few checkpoints."""
 _THAW_SECONDS = 0.2
+"""The longest that the garbage collector stays paused at a time."""
 
 
 def checkpoints(
     store: Store, place: Mapping[str, Any], wanted: Mapping[str, Any], before: str | None, limit: int | None
 ) -> Iterator[CheckpointTuple]:
-    """Those in the place that `configurable` names, whose metadata has the wanted values, latest first."""
+    """The checkpoints in the place that `configurable` names, whose metadata has the wanted values, latest first."""
     database = store.shared.database
     keys = database.read(lambda session: _keys(session, place, before, None if wanted else limit))
     remaining = len(keys) if limit is None else limit
@@ -42,6 +44,7 @@ def checkpoints(
 
 
 def _thaw_some(store: Store, loaded: deque[tuple[str, StoredCheckpoint, Links]]) -> list[CheckpointTuple]:
+    """Build the objects of the next loaded checkpoints, for as long as the collector may be paused."""
     deadline = time.monotonic() + _THAW_SECONDS
     with collector_paused():
         thawed = [tuple_of(*loaded.popleft(), store.serde)]
@@ -51,6 +54,7 @@ def _thaw_some(store: Store, loaded: deque[tuple[str, StoredCheckpoint, Links]])
 
 
 def _keys(session: Session, place: Mapping[str, Any], before: str | None, limit: int | None) -> list[Key]:
+    """The keys of the checkpoints in a place, latest first."""
     tests = {}
     if place.get("thread_id") is not None:
         tests["thread = (SELECT id FROM multiverse_threads WHERE name = ?)"] = pack_name(place["thread_id"])
@@ -74,6 +78,7 @@ def _keys(session: Session, place: Mapping[str, Any], before: str | None, limit:
 def _load(
     store: Store, keys: Sequence[Key], wanted: Mapping[str, Any], session: Session
 ) -> list[tuple[str, StoredCheckpoint, Links]]:
+    """One page's checkpoints that match, each with its thread's name and its blobs."""
     loaded = {}
     for (thread, space), group in groupby(sorted(keys), lambda key: key[:2]):
         if (log := ThreadLog.find(session, store.codec, unpack_name(thread))) is None:
@@ -97,8 +102,8 @@ def _matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     return all(_has(metadata, key, value) for key, value in wanted.items())
 
 
-def _has(metadata: Any, key: str, value: Any) -> bool:
-    """As in LangGraph's SQLite saver, `a.b` also names the key `b` inside `a`."""
+def _has(metadata: Mapping[str, Any], key: str, value: Any) -> bool:
+    """Whether the metadata has this value. As in LangGraph's SQLite saver, `a.b` also names the key `b` inside `a`."""
     if key not in metadata:
         outer, dot, inner = key.partition(".")
         if dot and isinstance(metadata.get(outer), dict):

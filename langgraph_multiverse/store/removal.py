@@ -24,7 +24,7 @@ def family(session: Session, name: str) -> dict[str, int]:
 
 
 def delete_threads(session: Session, codec: Codec, names: Iterable[str]) -> None:
-    """No row is decoded here, so a damaged thread can be deleted too."""
+    """Delete threads, leaving a grave for each. No row is decoded, so a damaged thread can be deleted too."""
     for name in names:
         if (log := ThreadLog.find(session, codec, name)) is None:
             continue
@@ -45,7 +45,10 @@ def delete_threads(session: Session, codec: Codec, names: Iterable[str]) -> None
 
 
 def keep_latest(log: ThreadLog, serde: SerializerProtocol) -> None:
-    """Keep each namespace's latest checkpoint, and the ancestors that its `DeltaChannel`s need."""
+    """Keep each namespace's latest checkpoint, and the ancestors that its `DeltaChannel`s need.
+
+    A thread that has branches or replays is left whole.
+    """
     if log.session.query(
         "SELECT 1 FROM multiverse_documents WHERE thread = ? AND kind = ?"
         " UNION SELECT 1 FROM multiverse_threads WHERE owner = ?",
@@ -59,6 +62,7 @@ def keep_latest(log: ThreadLog, serde: SerializerProtocol) -> None:
 
 
 def delete_runs(log: ThreadLog, runs: Collection[bytes], serde: SerializerProtocol) -> None:
+    """Delete the checkpoints, writes and journal entries of these runs, unless later state is built on them."""
     rows, checkpoints = _read(log)
     keep = {place for place, stored in checkpoints.items() if stored.fields.run not in runs}
     if needed := _delta_ancestors(log, checkpoints, keep, serde) - keep:
@@ -82,6 +86,7 @@ def _read(log: ThreadLog) -> tuple[list[Row], dict[Place, StoredCheckpoint]]:
 def _delta_ancestors(
     log: ThreadLog, checkpoints: dict[Place, StoredCheckpoint], kept: Iterable[Place], serde: SerializerProtocol
 ) -> set[Place]:
+    """The checkpoints from which the kept ones rebuild their `DeltaChannel`s."""
     links = log.load(stored.fields.metadata for stored in checkpoints.values())
     deltas: dict[bytes, set[str]] = {}
     for stored in checkpoints.values():
@@ -110,6 +115,7 @@ def _remove(
     entries: list[Row],
     serde: SerializerProtocol,
 ) -> None:
+    """Rewrite a thread without these journal rows, the checkpoints that are not kept, and what only those needed."""
     # Writes whose checkpoint has not arrived yet belong to a run in progress, and stay.
     gone = checkpoints.keys() - keep
     doomed = {*entries, *(row for row in rows if row[:2] in gone)}

@@ -37,6 +37,7 @@ logger = logging.getLogger("langgraph_multiverse")
 
 CACHE_BYTES = 12 * 2**20  # Of each generation of each of the two caches.
 WORKERS = 8
+"""One for each of PostgreSQL's connections."""
 REPLAY_KEY = "__multiverse_replay"
 """In the `configurable` of a graph that a replay runs."""
 _NO_HANDLER = (
@@ -49,9 +50,11 @@ _NO_HANDLER = (
 class Watcher(Protocol):
     """Is told when a thread's checkpoint is loaded or saved. A recorder is one."""
 
-    def loaded(self, config: RunnableConfig, checkpoint_id: str | None, /) -> None: ...
+    def loaded(self, config: RunnableConfig, checkpoint_id: str | None, /) -> None:
+        """The root graph's checkpoint was read with this config. The id is None for a thread that has none."""
 
-    def saved(self, checkpoint_id: str, /) -> None: ...
+    def saved(self, checkpoint_id: str, /) -> None:
+        """A checkpoint of the root graph was stored."""
 
 
 class SharedState:
@@ -80,12 +83,17 @@ class SharedState:
         self.buffers: dict[str, Buffer] = {}
         self.unindexed: dict[str, list[Addition]] = {}
         self.queues: WeakValueDictionary[str, CommitQueue[Any, bool]] = WeakValueDictionary()
+        """The writers of each thread that is being written now."""
         self.watchers: dict[str, tuple[Watcher, ...]] = {}
-        # The rest tells a new run on a deleted thread's id from the old run's late writes.
+        # The next four tell a new run on a deleted thread's id from the old run's late writes.
         self.unloaded: set[str] = set()
+        """Threads with a turn that has not read its checkpoint yet."""
         self.restarted: set[str] = set()
+        """Threads whose turn found no checkpoint, and so may bring a deleted id back into use."""
         self.dropped: Cache[bool] = Cache(2**20)
+        """Checkpoints that were late, so that those built on them are too."""
         self.early_writes: Cache[list[Node]] = Cache(2**16)
+        """Writes whose checkpoint has not come. They are stored if it does."""
         self._has_warned = False
         self.has_marked_format = False
         self._workers = ThreadPoolExecutor(WORKERS, "multiverse")
@@ -93,7 +101,7 @@ class SharedState:
         os_fork.watch(self)
 
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Run on threads of our own: the loop's may all be busy with nodes that wait for us."""
+        """Run a blocking function on our own workers: the loop's may all be busy with nodes that wait for us."""
         if self.database.closed:  # The threads are gone, and the function says what is wrong.
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
@@ -118,6 +126,7 @@ class SharedState:
                 self.watchers.pop(self.unloaded.pop(), None)
 
     def loaded(self, name: str, config: RunnableConfig, checkpoint_id: str | None) -> None:
+        """Tell a thread's watchers that its checkpoint was read. If a turn starts with none, warn, once."""
         if name in self.unloaded:
             self.unloaded.discard(name)
             if checkpoint_id is None:
@@ -139,6 +148,7 @@ class SharedState:
         self.thread_rows.put(name, None, 0)
 
     def close(self) -> None:
+        """Close the connections and let the workers end."""
         self.database.close()
         self.database.leases.close()
         self._workers.shutdown(wait=False)
@@ -154,6 +164,7 @@ def _is_unrecorded_turn(config: RunnableConfig) -> bool:
 
 
 def connect(location: DatabaseLocation, mode: Mode) -> Database:
+    """Open the database at a location, whichever kind it is. `mode` applies to SQLite."""
     os_fork.watch(database := _database(location, mode))
     return database
 

@@ -18,6 +18,7 @@ from langgraph_multiverse.store.db.database import Database, Session, batches
 
 _MESSAGES = {(kind.__module__, kind.__name__): kind for kind in MESSAGE_CLASSES}
 _PAGE = 32
+"""Checkpoints to a transaction. Each may hold a whole conversation."""
 _PLACE = "thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?"
 
 
@@ -41,7 +42,7 @@ class VerbatimSerializer:
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
         return unpack(data[1], self._build) if data[0] == "msgpack" else self._serde.loads_typed(data)
 
-    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+    def dumps_typed(self, obj: object) -> tuple[str, bytes]:
         if not isinstance(obj, bytearray):
             try:
                 return "msgpack", pack(obj, default=self._encode)
@@ -49,7 +50,7 @@ class VerbatimSerializer:
                 pass
         return self._serde.dumps_typed(obj)
 
-    def _encode(self, value: Any) -> Ext | Fragment:
+    def _encode(self, value: object) -> Ext | Fragment:
         if type(value) is Unbuilt:
             return Ext(value.code, value.payload)
         if type(value) is DeltaSnapshot:
@@ -92,7 +93,7 @@ class StockCheckpoint(NamedTuple):
 
 
 def thread_ids(session: Session) -> list[str]:
-    """In order of last use."""
+    """The ids of a stock saver's threads, the most recently used last."""
     sql = "SELECT thread_id FROM checkpoints GROUP BY thread_id ORDER BY max(checkpoint_id)"
     return [thread_id for (thread_id,) in session.query(sql)]
 
@@ -145,7 +146,10 @@ class StockDatabase:
         rows = sorted(session.query(self._writes_sql, place))
         return [StockWrite._make((*row, self._serde.loads_typed((kind, data)))) for *row, kind, data in rows]
 
-    def _add_values(self, session: Session, thread_id: str, ns: str, parent_id: str | None, checkpoint: Any) -> None:
+    def _add_values(
+        self, session: Session, thread_id: str, ns: str, parent_id: str | None, checkpoint: dict[str, Any]
+    ) -> None:
+        """Fill in a checkpoint's channel values, which the PostgreSQL saver keeps in a table of their own."""
         values = checkpoint["channel_values"] = checkpoint.get("channel_values") or {}
         versions = checkpoint["channel_versions"]
         for channel, kind, data in session.query(

@@ -27,11 +27,19 @@ from langgraph_multiverse.store.tables.threads import Selection, ThreadInfo
 from langgraph_multiverse.store.verification import Verification, verify
 
 _GRAVE_LIFE = timedelta(days=7)
+"""How long a deleted thread's late writes are still known as such. It is meant to outlast any run."""
 _EXPIRE_BATCH = 100
+"""Threads to a transaction. It holds up all other writers, so it is kept short."""
 
 
 class Store:
-    """One database, as seen through one serializer."""
+    """One database, as seen through one serializer.
+
+    It holds what LangGraph's saver interface has no place for: each thread's journal and documents, the search index,
+    leases and the audit trail. Journal entries and index entries wait in memory, so that recording adds few
+    transactions of its own, and every read of them writes them out first. All state is in `shared`, since LangGraph
+    copies a saver for each allow-list and each copy has a `Store` of its own. Any thread may call any method.
+    """
 
     def __init__(self, shared: SharedState, serde: SerializerProtocol) -> None:
         if isinstance(serde, EncryptedSerializer) != (shared.cipher is not None):
@@ -43,7 +51,8 @@ class Store:
         self.codec = Codec(shared.sealer, shared.blobs, Freezer(self.serde, shared.sealer, shared.seen))
         self._database = shared.database
 
-    def freeze(self, value: Any) -> Frozen:
+    def freeze(self, value: object) -> Frozen:
+        """A snapshot of a value as it is now, which a journal entry can hold."""
         return Frozen(self.codec.freezer.freeze(value), self.serde)
 
     def extend(self, frozen: Frozen, items: Iterable[Any]) -> Frozen:
@@ -69,10 +78,12 @@ class Store:
             self.write(self._flush(name))
 
     def flush_all(self) -> None:
+        """Write the buffered entries of every thread."""
         for name in list(self.shared.buffers):
             self.flush(name)
 
     async def aflush(self, thread_id: str) -> None:
+        """`flush`, without blocking the event loop."""
         if (name := str(thread_id)) in self.shared.buffers:
             await self.awrite(self._flush(name))
 
@@ -82,12 +93,14 @@ class Store:
         return self.read(thread_id, lambda log: journal.read(log, self.serde)) or []
 
     def watch(self, thread_id: str, watcher: Watcher) -> None:
+        """Tell the watcher whenever the thread's checkpoint is loaded or saved, until `unwatch`."""
         name, watchers = str(thread_id), self.shared.watchers
         with self.shared.lock:
             watchers[name] = (*watchers.get(name, ()), watcher)
             self.shared.unloaded.add(name)
 
     def unwatch(self, thread_id: str, watcher: Watcher) -> None:
+        """End a `watch`."""
         name, watchers = str(thread_id), self.shared.watchers
         with self.shared.lock:
             if others := tuple(other for other in watchers.get(name, ()) if other is not watcher):
@@ -102,10 +115,11 @@ class Store:
         return self._database.leases.shared(self._lease_key(thread_id))
 
     def lease_alone(self, thread_id: str) -> Release | None:
-        """The same, unless it is running already."""
+        """Take the thread's lease unless it is running already, and then return None."""
         return self._database.leases.exclusive(self._lease_key(thread_id))
 
     def is_running(self, thread_id: str) -> bool:
+        """Whether any process holds a lease on the thread."""
         return self._database.leases.is_held(self._lease_key(thread_id))
 
     def _lease_key(self, thread_id: str) -> int:
@@ -136,14 +150,16 @@ class Store:
     def threads(
         self, *, owner: str | None = None, roots_only: bool = False, limit: int | None = 50, offset: int = 0
     ) -> list[ThreadInfo]:
-        """Threads, the most recently written first."""
+        """Threads, the most recently written first: all, those of an `owner`, or with `roots_only` those with none."""
         selection = Selection(owner, roots_only)
         return self._database.read(lambda session: selection.page(session, limit, offset))
 
     def count_threads(self, *, owner: str | None = None, roots_only: bool = False) -> int:
+        """How many threads `threads` would list without a limit."""
         return self._database.read(Selection(owner, roots_only).count)
 
     def thread(self, thread_id: str) -> ThreadInfo | None:
+        """One thread's owner and times. None if there is no such thread."""
         found = self._database.read(lambda session: Selection(thread_id=thread_id).page(session, 1, 0))
         return found[0] if found else None
 
@@ -153,6 +169,7 @@ class Store:
         return (entry.mask, entry.journal_sum ^ entry.state_sum) if entry else (b"", 0)
 
     def add_to_index(self, thread_id: str, addition: index.Addition) -> None:
+        """Note what a turn can be found by. It is written with the next batch, or before the next search."""
         with self.shared.lock:
             (own := self.shared.unindexed.setdefault(thread_id, [])).append(addition)
             is_due = max(len(self.shared.unindexed), len(own)) >= index.BATCH
@@ -160,7 +177,10 @@ class Store:
             self.write_index()
 
     def write_index(self) -> None:
-        """What fails to be written is made again by the next search, so a database may be one that can only be read."""
+        """Write the index entries that are waiting.
+
+        What fails to be written is made again by the next search, so a database may be one that can only be read.
+        """
         with self.shared.lock:
             waiting, self.shared.unindexed = self.shared.unindexed, {}
         if waiting:
@@ -168,13 +188,17 @@ class Store:
                 index.write(self._database, self.codec.sealer, waiting)
 
     def indexed(self, *, replays: bool) -> Iterator[index.Indexed]:
+        """Every thread with its index entry, the most recently written first."""
         self.write_index()
         return index.scan(self._database, self.codec.sealer, replays=replays)
 
     def put_document(
-        self, kind: str, id: str, thread_id: str, data: Any, *, create: bool = False, touch: bool = True
+        self, kind: str, id: str, thread_id: str, data: object, *, create: bool = False, touch: bool = True
     ) -> None:
-        """With `create`, the thread need not have been written yet. With `touch`, it counts as written now."""
+        """Store plain data under a kind and an id, in the place of any that was there. It is deleted with its thread.
+
+        With `create`, the thread need not have been written yet. With `touch`, it counts as written now.
+        """
         if len(packed := pack(data)) > MAX_VALUE_BYTES:
             raise LimitError(f"A {kind} may take {MAX_VALUE_BYTES >> 20} MiB, not {len(packed) >> 20} MiB.")
 
@@ -188,20 +212,24 @@ class Store:
         self._database.write(put)
 
     def document(self, kind: str, id: str) -> Any:
+        """The data of one document. None if there is none."""
         found = self._documents("kind = ? AND name = ?", pack_name(kind), documents.name_of(self.codec.sealer, id))
         return found[0] if found else None
 
     def documents(self, kind: str, thread_id: str | None = None) -> list[Any]:
+        """The data of all documents of a kind, of one thread or of all, oldest first."""
         if thread_id is None:
             return self._documents("kind = ?", pack_name(kind))
         where = "kind = ? AND thread = (SELECT id FROM multiverse_threads WHERE name = ?)"
         return self._documents(where, pack_name(kind), pack_name(thread_id))
 
     def audit(self, action: str, thread_id: str | None, details: dict[str, Any]) -> None:
+        """Add to the audit trail that this user did something now."""
         entry = audit.entry(action, None if thread_id is None else str(thread_id), details)
         self._database.write(partial(audit.add, sealer=self.codec.sealer, new=entry, tried=[]))
 
     def audit_trail(self, thread_id: str | None = None) -> list[dict[str, Any]]:
+        """The audit trail's entries, of one thread or of all, oldest first."""
         name = None if thread_id is None else str(thread_id)
         return self._database.read(lambda session: audit.trail(session, self.codec.sealer, name))
 
@@ -234,6 +262,7 @@ class Store:
         return expired
 
     def close(self) -> None:
+        """Write what is waiting in memory, and close the database."""
         try:
             if not self._database.closed:
                 self.flush_all()
@@ -244,9 +273,12 @@ class Store:
     # The rest is for the saver.
 
     def run_key(self, run_id: object) -> bytes | None:
+        """The keyed hash under which a LangChain `run_id` is stored, for `delete_for_runs`."""
         return None if run_id is None else self.codec.sealer.digest(pack(str(run_id)), 10)
 
     def read(self, thread_id: object, reader: Callable[[ThreadLog], T]) -> T | None:
+        """Run a reader on one snapshot of a thread. None if there is no such thread."""
+
         def job(session: Session) -> T | None:
             if (log := ThreadLog.find(session, self.codec, str(thread_id))) is None:
                 return None
@@ -261,9 +293,11 @@ class Store:
         return LockedThread(session, self.codec, name).create(revive=revive)
 
     def write(self, save: Save[T]) -> T:
+        """Run a save in this thread, and return once it is committed."""
         return write(self.shared, self.codec, save)
 
     async def awrite(self, save: Save[T]) -> T:
+        """Run a save off the event loop, and return once it is committed."""
         return await awrite(self.shared, self.codec, save)
 
     def _flush(self, name: str) -> Save[None]:

@@ -27,8 +27,10 @@ from langgraph_multiverse.store.tables.log import CHECKPOINT, JOURNAL, WRITES, T
 from langgraph_multiverse.store.transfer_checks import Inspector
 
 _RUN_FIELD = {CHECKPOINT: 3, JOURNAL: 0}
+"""Where in each kind of record the key of its LangChain run stands."""
 
 PackedRow = tuple[int, bytes, bytes, bytes]
+"""A `PortableRow` whose record is bytes."""
 
 
 class PortableRow(NamedTuple):
@@ -60,6 +62,7 @@ class Thread(NamedTuple):
 
 
 def rows_of(store: Store, name: str) -> list[PortableRow]:
+    """All of a thread's rows, in the order in which they were written."""
     store.flush(name)
     if (rows := store.read(name, _rows)) is None:
         raise NotFoundError(f"Thread {name!r} is no longer in {store.location}.")
@@ -71,7 +74,10 @@ def _rows(log: ThreadLog) -> list[PortableRow]:
 
 
 def packed(threads: Iterable[list[PortableRow]]) -> tuple[list[bytes], list[list[PackedRow]]]:
-    """The blobs, and each thread's rows. A pointer holds a blob's position, since addresses are keyed."""
+    """Threads as a file holds them: the blobs, and each thread's rows.
+
+    A pointer there holds a blob's position, since addresses are keyed with one database's secret.
+    """
     threads = list(threads)
     blobs = _blobs_below(row.record for rows in threads for row in rows)
     numbers = {address: number.to_bytes(ADDRESS_BYTES) for number, address in enumerate(blobs)}
@@ -84,7 +90,7 @@ def packed(threads: Iterable[list[PortableRow]]) -> tuple[list[bytes], list[list
 
 
 def _without_run(row: PortableRow) -> Node:
-    """The key of the LangChain run that wrote a row means something to its own database alone."""
+    """A row's record without the key of its LangChain run, which means something to its own database alone."""
     if row.kind not in _RUN_FIELD or fields_of(row.record.data)[_RUN_FIELD[row.kind]] is None:
         return row.record
     fields = unpack(row.record.data, lambda _, data: Node(data, NO_LINKS))
@@ -186,7 +192,10 @@ def add(store: Store, threads: Sequence[Thread]) -> None:
 
 
 def _missing(store: Store, log: ThreadLog, thread: Thread, *, may_grow: bool) -> list[PortableRow]:
-    """A thread that was itself loaded may grow by a later export. No other is ever added to."""
+    """The rows that the store's thread lacks. It raises if that thread is a different one of the same name.
+
+    A thread that was itself loaded may grow by a later export. No other is ever added to.
+    """
     present = _rows(log)
     same = all(_identity(ours) == _identity(theirs) for ours, theirs in zip(present, thread.rows, strict=False))
     missing = thread.rows[len(present) :]
@@ -201,6 +210,9 @@ def _missing(store: Store, log: ThreadLog, thread: Thread, *, may_grow: bool) ->
 
 
 def _identity(row: PortableRow) -> Any:
-    """Checkpoint ids and turn tokens are random, so two threads share them only if one is a copy of the other."""
+    """What tells a row from those of any other thread.
+
+    Checkpoint ids and turn tokens are random, so two threads share them only if one is a copy of the other.
+    """
     entries = fields_of(row.record.data)[1:] if row.kind == JOURNAL else ()
     return row[:3], [entry[:2] for entry in entries]

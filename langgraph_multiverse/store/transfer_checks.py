@@ -34,7 +34,7 @@ _FIELD_COUNTS = {nodes.MESSAGE: 3, nodes.SEND: 2, nodes.COMMAND: 4, nodes.OVERWR
 
 
 class _Extension:
-    """Left closed while the data around it is decoded, so that depth is checked before each descent."""
+    """A MessagePack extension, left closed at first so that depth is checked before each descent."""
 
     __slots__ = ("encoded", "payload", "tag")
 
@@ -45,6 +45,8 @@ class _Extension:
 
 
 class _Value(NamedTuple):
+    """A value that has been checked, with its size and depth once its shared parts are spelled out."""
+
     node: Node
     size: int
     depth: int
@@ -67,7 +69,9 @@ _SHAPES: dict[int, TypeAdapter[Any]] = {kind: TypeAdapter(row, config=_CONFIG) f
 
 
 class Inspector:
-    """Takes blobs in order. A pointer in them holds the position of an earlier one.
+    """Checks the blobs and rows of a file, and encodes them for this store.
+
+    Takes blobs in order. A pointer in them holds the position of an earlier one.
 
     `spend` is told how many objects a reader will build, before any is, and raises if that is too many.
     """
@@ -82,10 +86,12 @@ class Inspector:
         self._messages: dict[bytes, _Value] = {}
 
     def blob(self, data: bytes) -> None:
+        """Check the next blob, and keep it for the later ones that point at it."""
         value = self._value(data, 0, is_blob=True)
         self._blobs.append(value._replace(node=self._freezer.outline(value.node, 0)))
 
     def row(self, kind: int, data: bytes) -> Node:
+        """Check a row's record, and return it with this store's addresses."""
         fields, parts = unpack(data, _Extension), []
         _SHAPES[kind].validate_python(fields)
         _require(kind != JOURNAL or fields[0] is None, "a journal row names a run of another database")
@@ -100,6 +106,7 @@ class Inspector:
         return Node(_repacked(fields), links_of(parts))
 
     def _value(self, data: bytes, above: int, *, is_blob: bool = False) -> _Value:
+        """Check an encoded value that has `above` containers around it."""
         tree = unpack(data, _Extension)
         if type(tree) is _Extension:
             value = self._list(tree.payload) if is_blob and tree.tag == nodes.LIST else self._extension(tree, above)
@@ -108,7 +115,7 @@ class Inspector:
         _check_limits(value, above)
         return value
 
-    def _tree(self, tree: Any, size: int, above: int) -> _Value:
+    def _tree(self, tree: object, size: int, above: int) -> _Value:
         extensions, depth, objects = _walk(tree)
         _check_depth(above + depth)
         parts = []
@@ -168,6 +175,7 @@ class Inspector:
         )
 
     def _opaque(self, kind: str, data: bytes, above: int) -> _Value:
+        """Check an object of a serializer's. Unless the file is trusted, it is marked as guarded, or refused."""
         _require(type(kind) is str and type(data) is bytes, "a serialized object has no type")
         depth, objects = 0, 0.0
         if kind == GUARDED or (kind == "msgpack" and not self._trusted):
@@ -184,7 +192,10 @@ class Inspector:
 
 
 def _serialized_parts(data: bytes, above: int) -> Iterator[tuple[int, float]]:
-    """LangGraph writes an object as an extension that holds its class and then its fields."""
+    """The depth and the number of objects of each level of a serialized object.
+
+    LangGraph writes an object as an extension that holds its class and then its fields.
+    """
     waiting = [(data, above)]
     while waiting:
         data, above = waiting.pop()
@@ -194,7 +205,7 @@ def _serialized_parts(data: bytes, above: int) -> Iterator[tuple[int, float]]:
         waiting += [(extension.payload, above + max(level, 1)) for extension, level in extensions]
 
 
-def _walk(tree: Any) -> tuple[list[tuple[_Extension, int]], int, float]:
+def _walk(tree: object) -> tuple[list[tuple[_Extension, int]], int, float]:
     """The extensions in decoded data, each with the number of containers around it; its depth; and its objects."""
     extensions, layer, depth, objects = [], [tree], 0, 0.0
     while True:
@@ -214,12 +225,12 @@ def _walk(tree: Any) -> tuple[list[tuple[_Extension, int]], int, float]:
         layer, depth = below, depth + 1
 
 
-def _repacked(tree: Any) -> bytes:
+def _repacked(tree: object) -> bytes:
     return pack(tree, default=attrgetter("encoded"))
 
 
 def _check_message(message: BaseMessage) -> None:
-    """One that its class refuses is built all the same, as LangGraph would. It must still be fit to read."""
+    """Require a message to be fit to read. One that its class refuses is built all the same, as LangGraph would."""
     names = (message.id, message.name, getattr(message, "role", None))
     _require(all(isinstance(name, str | None) for name in names), "a message's id, name or role is no text")
     _require(isinstance(message.content, str | list), "a message has no content")

@@ -27,10 +27,12 @@ class Verification:
 
     @property
     def ok(self) -> bool:
+        """Whether nothing is damaged."""
         return not self.problems
 
 
 def verify(database: Database, codec: Codec) -> Verification:
+    """Check the files, the audit trail and each thread. Damage to one does not stop the checks of the others."""
     result = Verification()
 
     def attempt(check: Callable[[Session], None], thread: str | None = None) -> None:

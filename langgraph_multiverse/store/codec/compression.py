@@ -20,7 +20,9 @@ _RAW, _WHOLE, _OPENS, _CONTINUES = b"\0", b"\1", b"\2", b"\3"
 STREAM_BYTES = 2**19  # About what an open stream takes in memory.
 
 _WORTH_A_STREAM = 100
+"""Bytes. Less is stored raw, unless a frame is open already."""
 _SMALL_BYTES = 2**15
+"""Up to this size, that of a segment, bytes are compressed against the built-in dictionary."""
 _FRAME: dict[str, Any] = {"format": FORMAT_ZSTD1_MAGICLESS, "write_content_size": True}
 # Small tables, because setting them up costs more than compressing a message does.
 _SMALL = ZstdCompressionParameters.from_level(
@@ -29,6 +31,7 @@ _SMALL = ZstdCompressionParameters.from_level(
 
 
 def compress(data: bytes) -> bytes:
+    """Bytes on their own, compressed if that makes them smaller."""
     if len(data) <= _SMALL_BYTES:
         smaller = _compressor(b"").compress(data)
     else:
@@ -38,6 +41,7 @@ def compress(data: bytes) -> bytes:
 
 
 def decompress(stored: bytes) -> bytes:
+    """The inverse of `compress`."""
     form, data = stored[:1], stored[1:]
     if form == _RAW:
         return data
@@ -63,9 +67,11 @@ class Stream:
         self._reader: Any = None
 
     def restart(self) -> None:
+        """Forget the pieces so far, so that the next can be read without them."""
         self.text, self._writer = b"", None
 
     def write(self, data: bytes) -> bytes:
+        """The next piece, as it is to be stored."""
         form, earlier = _CONTINUES, self.text
         self.text += data
         if self._writer is None:
@@ -75,6 +81,7 @@ class Stream:
         return b"".join((form, self._writer.compress(data), self._writer.flush(COMPRESSOBJ_FLUSH_BLOCK)))
 
     def read(self, stored: bytes) -> bytes:
+        """The next stored piece, as it was written."""
         form, data = stored[:1], stored[1:]
         if form == _OPENS:
             self._reader = _decompressor(self.text).decompressobj()

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from langchain_core.documents import Document
+from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from ormsgpack import Ext, Fragment, MsgpackEncodeError
@@ -26,11 +27,13 @@ from langgraph_multiverse.store.codec.sealing import Sealer
 INLINE_BYTES = 40  # A smaller value stays in its parent: a blob of its own would cost more than it saves.
 WHOLE_BYTES = 4096  # Plain data up to this size is not taken apart.
 CHUNK_ITEMS = 32
+"""Of a list. A change to one item stores its whole chunk's pointers anew, and a read follows a link for each chunk."""
 NUMBER_CHUNK_ITEMS = 4096
 PLAIN_ITEM_BYTES = 512  # Plain items that are smaller on average are compressed together, a chunk at a time.
 MAX_DEPTH = 12
+"""Anything deeper is stored in one piece."""
 
-_CLASS_NUMBERS = {kind: number for number, kind in enumerate(nodes.MESSAGE_CLASSES)}
+_CLASS_NUMBERS: dict[type, int] = {kind: number for number, kind in enumerate(nodes.MESSAGE_CLASSES)}
 _MARKS = {kind: Ext(0, bytes([number])) for number, kind in enumerate([*nodes.MESSAGE_CLASSES, Document])}
 _MARKED = frozenset(_MARKS)
 _FIELDS, _EXTRAS = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
@@ -55,7 +58,14 @@ def speaks_msgpack(serde: SerializerProtocol) -> bool:
 
 
 class Freezer:
-    """Cuts values into content-addressed blobs."""
+    """Cuts values into content-addressed blobs.
+
+    A graph saves nearly the same state at every step, so the design is about lists that grow. A list is a chain: each
+    link holds an earlier list and some more items, and so an append stores one link. A message is a blob, whichever
+    lists hold it. To skip old items, the freezer packs a run of them in one call and compares the bytes with those that
+    it saw last, which is far cheaper than hashing them one by one. What is neither plain data nor a message goes to the
+    user's serializer whole.
+    """
 
     def __init__(self, serde: SerializerProtocol, sealer: Sealer, seen: FreezerCaches) -> None:
         self._serde = serde
@@ -63,7 +73,8 @@ class Freezer:
         self._blobs, self._values = seen
         self._stock = speaks_msgpack(serde)
 
-    def freeze(self, value: Any) -> Node:
+    def freeze(self, value: object) -> Node:
+        """A value as a node, with the blobs that it points at."""
         if not self._stock:
             return self._foreign(value)
         try:
@@ -73,13 +84,14 @@ class Freezer:
             pass  # The serializer either pickles the whole value, or says what is wrong with it.
         return self._opaque(value)
 
-    def whole(self, value: Any) -> Node:
+    def whole(self, value: object) -> Node:
         """A value in one piece, for what is seldom large and often repeated."""
         if self._stock and (data := _plain(value)) is not None:
             return self.outline(Node(data, NO_LINKS), 0)
         return self._opaque(value)
 
     def extend(self, earlier: Node, length: int, items: Sequence[Any]) -> Node:
+        """A frozen list of `length` items, with more at its end."""
         return self._link(earlier, length, _array([self.freeze(item) for item in items]))
 
     def outline(self, node: Node, inline: int = INLINE_BYTES) -> Node:
@@ -131,6 +143,7 @@ class Freezer:
         return node
 
     def _container(self, value: Any, depth: int) -> Node:
+        """A list, tuple or dict: in one piece if it is small and plain, else item by item."""
         if type(value) is list and value and type(value[0]) in _MARKED:
             return self._list(value.copy(), depth)
         data = _plain(value)
@@ -145,11 +158,15 @@ class Freezer:
         return self.outline(Node(data, links_of(parts.values())))
 
     def _object(self, tag: int, fields: Sequence[Any], depth: int) -> Node:
+        """An extension of this type, with its fields frozen one by one."""
         parts = [self._freeze(field, depth + 1) for field in fields]
         return self.outline(Node(tagged(tag, [Fragment(part.data) for part in parts]), links_of(parts)))
 
-    def _message(self, message: Any) -> Node | None:
-        """The id is kept beside the rest, since LangGraph gives a message its id after we first see it."""
+    def _message(self, message: BaseMessage | Document) -> Node | None:
+        """A stock message, or None if only the serializer can keep all of it.
+
+        The id is kept beside the rest, since LangGraph gives a message its id after we first see it.
+        """
         number = _CLASS_NUMBERS.get(type(message))
         if number is None or message.__pydantic_extra__ or not isinstance(message.id, str | None):
             return None
@@ -181,7 +198,10 @@ class Freezer:
         return self._grown(node, full, items[full:], depth)
 
     def _content(self, items: Sequence[Any]) -> tuple[tuple[type, ...], bytes]:
-        """This is the whole cost of an old message at each step, so it makes no Python call for one."""
+        """The types and the bytes of some items, to compare with those seen earlier.
+
+        This is the whole cost of an old message at each step, so it makes no Python call for one.
+        """
         kinds = tuple(map(type, items))
         simple = _MARKED.issuperset(kinds) and not any(map(_EXTRAS, items))
         return kinds, pack([*map(_FIELDS, items)] if simple else items, default=self._stand_in)
@@ -228,12 +248,14 @@ class Freezer:
         return node
 
     def _link(self, earlier: Node, length: int, items: Node) -> Node:
+        """An earlier list of `length` items, followed by more."""
         if not length:
             return self.outline(items)
         data = tagged(nodes.LIST, [length, earlier.data, items.data])
         return self.outline(Node(data, links_of((earlier, items))), 0)
 
-    def _leaf(self, value: Any) -> Node:
+    def _leaf(self, value: object) -> Node:
+        """A value in one piece, in which the serializer takes each object that is not plain data."""
         return self.outline(Node(pack(value, default=self._serialized), NO_LINKS))
 
     def _stand_in(self, value: Any) -> Any:
@@ -242,13 +264,13 @@ class Freezer:
             return mark, value.__dict__, value.__pydantic_extra__
         return self._serialized(value)
 
-    def _serialized(self, value: Any) -> Ext:
+    def _serialized(self, value: object) -> Ext:
         typed = self._serde.dumps_typed(value)
         if typed[0] != "msgpack":
             raise TypeError("the serializer takes this value only as part of the whole")
         return Ext(nodes.OPAQUE, pack(typed))
 
-    def _foreign(self, value: Any) -> Node:
+    def _foreign(self, value: object) -> Node:
         """Another serializer sees every value. Only a list is taken apart, into its items."""
         if type(value) is not list or not value or type(value[0]) in _SCALARS:
             return self._opaque(value)
@@ -258,7 +280,8 @@ class Freezer:
             node = self._link(node, start, _array(items[start : start + CHUNK_ITEMS]))
         return self._tail(node, full, items[full:])
 
-    def _opaque(self, value: Any) -> Node:
+    def _opaque(self, value: object) -> Node:
+        """A value as the serializer gives it."""
         try:
             kind, data = self._serde.dumps_typed(value)
         except MsgpackEncodeError as error:
@@ -278,7 +301,8 @@ def _too_large(size: int) -> LimitError:
     )
 
 
-def _plain(value: Any) -> bytes | None:
+def _plain(value: object) -> bytes | None:
+    """The bytes of plain data. None for a value that holds any other object."""
     try:
         return pack(value)
     except MsgpackEncodeError:

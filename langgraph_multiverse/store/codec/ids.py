@@ -8,6 +8,7 @@ from typing import Any
 from langgraph_multiverse.errors import LimitError
 
 MAX_NAME_BYTES = 2000
+"""PostgreSQL indexes no key of more than about 2,700 bytes."""
 
 _REPLAY_SUFFIX = re.compile(rb"~[0-9a-f]{10}\Z")  # Not counted, so that whatever records can be replayed.
 _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}")
@@ -28,6 +29,7 @@ def pack_name(name: object) -> bytes:
 
 
 def unpack_name(packed: bytes) -> str:
+    """The inverse of `pack_name`."""
     return packed.decode(errors="surrogatepass")
 
 
@@ -39,7 +41,8 @@ def pack_id(text: str | None) -> Any:
     return raw if len(text) == 36 else [text[: found.start()], raw, text[found.end() :]]
 
 
-def unpack_id(packed: Any) -> Any:
+def unpack_id(packed: object) -> Any:
+    """The inverse of `pack_id`."""
     if type(packed) is bytes:
         return _spell(packed)
     if type(packed) is list:
@@ -60,6 +63,7 @@ def sort_key(checkpoint_id: str) -> bytes:
 
 
 def id_of(key: bytes) -> str:
+    """The inverse of `sort_key`."""
     return _spell(key) if len(key) == 16 else unpack_name(key[17:])
 
 
@@ -74,6 +78,7 @@ def pack_time(text: str, key: bytes) -> int | str:
 
 
 def unpack_time(packed: int | str, key: bytes) -> str:
+    """The inverse of `pack_time`."""
     return moment(packed + _clock(key)).isoformat() if isinstance(packed, int) else packed
 
 
@@ -84,9 +89,11 @@ def _clock(key: bytes) -> int:
 
 
 def moment(microseconds: int) -> datetime:
+    """The time that is so many microseconds after 1970."""
     return _EPOCH + timedelta(microseconds=microseconds)
 
 
 def _spell(raw: bytes) -> str:
+    """A UUID's bytes as its text."""
     digits = raw.hex()
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"

@@ -22,6 +22,7 @@ from langgraph_multiverse.store.codec.nodes import MESSAGE_CLASSES, unpack
 
 
 def _graph_value(name: str, /, *args: object, **kwargs: object) -> object:
+    """An instance of one of LangGraph's own types."""
     return graph_type(name)(*args, **kwargs)
 
 
@@ -64,6 +65,7 @@ class InertSerializer(jsonplus.JsonPlusSerializer):
 
 
 def _build(code: int, payload: bytes) -> Any:
+    """An object of LangGraph's serializer: itself if its class is on our list, and else its fields."""
     fields = unpack(payload, _build)
     if code == jsonplus.EXT_DELTA_SNAPSHOT:
         return DeltaSnapshot(fields)

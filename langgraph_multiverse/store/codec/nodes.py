@@ -8,10 +8,15 @@ import ormsgpack
 from langchain_core import messages
 
 ADDRESS_BYTES = 12
+"""Among a billion blobs, two share an address with a chance below one in 10^11."""
 LARGE_BYTES = 1024
+"""From this size on, sharing a blob between threads saves more than its rows cost."""
 HEAVY_BYTES = 8192
+"""The most that a thread stores twice of one value after the cache has forgotten it."""
 MAX_VALUE_BYTES = 256 * 2**20
+"""As hexadecimal text in a statement, it still fits into PostgreSQL's gigabyte."""
 MAX_NESTING = 250
+"""Just under the depth at which ormsgpack gives up."""
 
 # The options of LangGraph's serializer, so that the same objects count as plain data here and there.
 OPTIONS = (
@@ -64,6 +69,7 @@ class Node:
         self.ready: Any = None  # A form of this blob that is quicker to thaw, once it has been thawed.
 
     def as_blob(self, address: bytes) -> Self:
+        """Give it its address, and work out how it is to be stored."""
         self.address = address
         weight = len(self.data)
         self.large = weight >= LARGE_BYTES and not self.links
@@ -75,28 +81,32 @@ class Node:
 
 
 Links = dict[bytes, Node]
+"""The blobs that a value points at, by address."""
 NO_LINKS: Links = {}
 
 
 pack = partial(ormsgpack.packb, option=OPTIONS)
 
 
-def unpack(data: bytes, hook: Any = None) -> Any:
+def unpack(data: bytes, hook: Callable[[int, bytes], object] | None = None) -> Any:
+    """Decode MessagePack. `hook(tag, payload)` builds each extension."""
     return ormsgpack.unpackb(data, ext_hook=hook, option=ormsgpack.OPT_NON_STR_KEYS)
 
 
-def tagged(tag: int, payload: Any) -> bytes:
+def tagged(tag: int, payload: object) -> bytes:
+    """The bytes of an extension value."""
     return ormsgpack.packb(ormsgpack.Ext(tag, pack(payload)))
 
 
 def links_of(nodes: Iterable[Node]) -> dict[bytes, Node]:
+    """The blobs that any of these nodes point at."""
     links: dict[bytes, Node] = {}
     for node in nodes:
         links.update(node.links)
     return links or NO_LINKS
 
 
-def record(fields: Any) -> Node:
+def record(fields: object) -> Node:
     """One of our own records: plain data with nodes anywhere inside."""
     links: dict[bytes, Node] = {}
 
@@ -129,6 +139,7 @@ def split(node: Node, names: Mapping[bytes, Any]) -> list[Any]:
 
 
 def join(pieces: list[Any], address_of: Callable[[Any], bytes]) -> bytes:
+    """The inverse of `split`: the bytes, with a pointer in the place of each name."""
     parts = pieces.copy()
     parts[1::2] = [POINTER + address_of(name) for name in pieces[1::2]]
     return b"".join(parts)

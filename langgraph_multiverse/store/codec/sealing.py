@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
 
 from langgraph.checkpoint.serde.base import CipherProtocol
 
@@ -11,7 +10,9 @@ from langgraph_multiverse.store.codec.compression import compress, decompress
 from langgraph_multiverse.store.codec.nodes import ADDRESS_BYTES, pack
 
 _CHECK_BYTES = 6
+"""Damage goes unnoticed once in 2^48 times."""
 _MASKED_BYTES = 4096
+"""More than the part of a row that stays in its SQLite page."""
 
 
 class Sealer:
@@ -22,16 +23,17 @@ class Sealer:
         self._cipher = cipher
 
     def digest(self, data: bytes, size: int = ADDRESS_BYTES) -> bytes:
+        """A keyed hash, by default as long as an address."""
         keyed = self._keyed.copy()
         keyed.update(data)
         return keyed.digest()[:size]
 
-    def sign(self, place: Any, sealed: bytes, key: bytes) -> tuple[bytes, int]:
+    def sign(self, place: object, sealed: bytes, key: bytes) -> tuple[bytes, int]:
         """The bytes masked with a thread's key, then a checksum that covers their place too; and that sum."""
         check = self.digest(pack((place, sealed)), _CHECK_BYTES)
         return mask(sealed, key + check) + check, int.from_bytes(check)
 
-    def check(self, place: Any, stored: object, key: object) -> tuple[bytes, int] | None:
+    def check(self, place: object, stored: object, key: object) -> tuple[bytes, int] | None:
         """The bytes that were signed, and their checksum. None if they or their place have changed."""
         if type(stored) is not bytes or type(key) is not bytes:
             return None
@@ -41,15 +43,18 @@ class Sealer:
         return (sealed, int.from_bytes(check)) if sound else None
 
     def seal(self, data: bytes) -> bytes:
+        """The bytes compressed, and then encrypted."""
         return self.encrypt(compress(data))
 
     def encrypt(self, data: bytes) -> bytes:
+        """The bytes encrypted, if the database has a cipher."""
         if self._cipher is None:
             return data
         name, ciphertext = self._cipher.encrypt(data)
         return name.encode() + b"\0" + ciphertext
 
     def unseal(self, stored: bytes, what: str, expand: Callable[[bytes], bytes] = decompress) -> bytes:
+        """Decrypt and then `expand` stored bytes. `what` names them in the error if that fails."""
         try:
             if self._cipher is not None:
                 name, _, ciphertext = stored.partition(b"\0")
@@ -71,6 +76,7 @@ def mask(data: bytes, key: bytes) -> bytes:
 
 
 def damaged(what: str, how: str = "does not match its hash") -> CorruptionError:
+    """The error for something that is damaged on the disk."""
     return CorruptionError(
         f"{what} {how}.\nRun `multiverse verify` to list all that is damaged, then restore a backup "
         "or delete the threads that it names."

@@ -64,6 +64,7 @@ class Frozen:
 
 
 def thaw(data: bytes, links: Links, serde: SerializerProtocol) -> Any:
+    """An encoded value as fresh objects. `links` has the blobs that it points at."""
     if data.startswith(POINTER):
         return _thaw_blob(links[data[len(POINTER) :]], serde)
     # ormsgpack replaces whatever a hook raises, and the serializer's own error says more.
@@ -108,7 +109,7 @@ def build_message(kind: type[BaseMessage], fields: dict[str, Any], given: set[st
     return message
 
 
-def _message(number: int, identifier: Any, fields: dict[str, Any]) -> BaseMessage:
+def _message(number: int, identifier: object, fields: dict[str, Any]) -> BaseMessage:
     """As LangGraph's serializer builds it."""
     fields["id"] = unpack_id(identifier)
     try:
@@ -126,15 +127,18 @@ def _outer(data: bytes) -> tuple[int, bytes]:
 
 
 def _follow(data: bytes, links: Links) -> Node:
+    """The blob that the data points at, or else the data itself."""
     return links[data[len(POINTER) :]] if data.startswith(POINTER) else Node(data, links)
 
 
 def _link(blob: Node) -> _Link:
+    """A list's last link. A list in one piece is a link with nothing before it."""
     tag, payload = _outer(blob.data)
     return _Link(*unpack(payload)) if tag == nodes.LIST else _Link(0, b"", blob.data)
 
 
 def _thaw_list(blob: Node, serde: SerializerProtocol, start: int) -> list[Any]:
+    """A list's items from `start` on. Links that end before that are not read."""
     chain = [(blob, link := blob.ready or _link(blob))]
     while link.earlier_length > start:
         blob = _follow(link.earlier, blob.links)
@@ -152,6 +156,7 @@ def _thaw_list(blob: Node, serde: SerializerProtocol, start: int) -> list[Any]:
 
 
 def _thaw_link(blob: Node, link: _Link, serde: SerializerProtocol) -> list[Any]:
+    """One link's own items. If all are stock messages, the blob keeps templates of them for the next time."""
     holder = _follow(link.items, blob.links)
     items: list[Any] = thaw(holder.data, holder.links, serde)
     if blob.ready is None:
@@ -168,6 +173,7 @@ def _all_messages(holder: Node, items: list[Any]) -> bool:
 
 
 def _with_templates(link: _Link, messages: list[BaseMessage]) -> _Link:
+    """The link with its messages' immutable fields ready to share, and their others packed to be built anew."""
     templates, mutable = [], []
     for message in messages:
         fields = message.__dict__

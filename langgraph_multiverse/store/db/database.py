@@ -14,16 +14,20 @@ from langgraph_multiverse.store.db.leases import Leases
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 60
+"""How long a transaction is tried again. It outlasts a server's restart or failover."""
 _BATCH = 500
+"""Rows or keys to a statement, which keeps it well under SQLite's limit of 32,766 parameters."""
 
 
 class Session(ABC):
     """One transaction. Statements mark their parameters with `?`."""
 
     dialect: ClassVar[dict[str, str]]
+    """The words in which the two databases' SQL differs."""
 
     @abstractmethod
-    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """Run a statement, and return its rows."""
 
     @abstractmethod
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> None:
@@ -38,10 +42,14 @@ class Session(ABC):
         """What the database's own check of its files finds."""
 
     def assume(self, sql: str, parameters: Sequence[Any]) -> bool:
-        """Have the transaction fail unless this query finds a row, where that is quicker than asking."""
+        """Have the transaction fail later unless this query finds a row.
+
+        It returns False, and does nothing, where that is no quicker than asking.
+        """
         return False
 
     def insert(self, table: str, rows: Sequence[Sequence[Any]]) -> None:
+        """Add whole rows to a table."""
         if len(rows) == 1:
             self.run(_insert(table, len(rows[0]), 1), rows[0])
             return
@@ -53,7 +61,11 @@ Job = Callable[[Session], T]
 
 
 class Database(ABC):
-    """A job may be run more than once, so it changes nothing outside its session."""
+    """A database on which jobs run, each as one transaction.
+
+    A job is a function of a `Session`. It is run again after a passing failure, so it must change nothing outside its
+    session that a second run would get wrong.
+    """
 
     location: str
     leases: Leases
@@ -65,7 +77,7 @@ class Database(ABC):
         return self.patiently(lambda: self._read(job))
 
     def write(self, job: Job[T], *, durable: bool = True, exclusive: bool = False) -> T:
-        """Run a job as one transaction. An exclusive one has no other writer beside it."""
+        """Run a job as one transaction. A durable one is synced to the disk, and an exclusive one writes alone."""
         return self.patiently(lambda: self._write(job, durable, exclusive))
 
     def try_write(self, job: Job[T], *, durable: bool) -> T:
@@ -111,10 +123,12 @@ class Database(ABC):
         """Give up whatever a child must not inherit."""
 
     @abstractmethod
-    def after_fork(self, *, in_child: bool) -> None: ...
+    def after_fork(self, *, in_child: bool) -> None:
+        """Go on after a fork, on either side of it."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the connections. Any later job raises `StorageError`."""
 
     @abstractmethod
     def _read(self, job: Job[T]) -> T: ...
@@ -123,14 +137,16 @@ class Database(ABC):
     def _write(self, job: Job[T], durable: bool, exclusive: bool) -> T: ...
 
     @abstractmethod
-    def is_transient(self, error: BaseException | None) -> bool: ...
+    def is_transient(self, error: BaseException | None) -> bool:
+        """Whether a driver's error may pass if the transaction is tried again."""
 
     @abstractmethod
-    def _explain(self, error: Exception) -> StorageError: ...
+    def _explain(self, error: Exception) -> StorageError:
+        """A driver's error as ours, with the way out."""
 
 
 def is_postgres(location: object) -> bool:
-    """A URL, or libpq's `host=... dbname=...`."""
+    """Whether a location names PostgreSQL: a URL, or libpq's `host=... dbname=...`."""
     keyword = r"\s*(host|hostaddr|port|dbname|user|password|service|sslmode|options|application_name)\s*="
     return bool(re.match(rf"postgres(ql)?(\+\w+)?://|{keyword}", str(location), re.IGNORECASE))
 
@@ -141,8 +157,10 @@ def _insert(table: str, columns: int, rows: int) -> str:
 
 
 def marks(count: int, mark: str = "?") -> str:
+    """So many parameter marks, with commas between."""
     return ",".join([mark] * count)
 
 
 def batches(items: Sequence[T], size: int = _BATCH) -> Iterator[Sequence[T]]:
+    """The items in slices of at most `size`."""
     return (items[start : start + size] for start in range(0, len(items), size))

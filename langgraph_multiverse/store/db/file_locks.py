@@ -38,13 +38,16 @@ class _Flock(ctypes.Structure):
 
 
 def leases_of(database: Path) -> Leases:
-    """The same for all savers on a file, since these locks belong to the process. Windows has none like them."""
+    """The leases on a SQLite file.
+
+    They are the same for all savers on it, since these locks belong to the process. Windows has none like them.
+    """
     with _REGISTRY:
         return _by_file.setdefault(database, Leases(NoLocks() if sys.platform == "win32" else FileLocks(database)))
 
 
 class FileLocks:
-    """See `Locks`."""
+    """The `Locks` of a SQLite file."""
 
     def __init__(self, database: Path) -> None:
         self._database = database
@@ -90,6 +93,7 @@ class FileLocks:
             file.close()
 
     def _try(self, operation: int, start: int, length: int) -> bool:
+        """Lock or unlock some bytes without waiting. False if another process has them."""
         try:
             fcntl.lockf(self._opened(), operation | (0 if operation == fcntl.LOCK_UN else fcntl.LOCK_NB), length, start)
         except OSError as error:
@@ -112,7 +116,7 @@ class FileLocks:
         return self._file
 
     def _create(self, path: str, flags: int) -> int:
-        """As SQLite makes its log: whoever may write the database may write this."""
+        """Open the file, and give it the database's owner and mode, as SQLite does its log."""
         database = self._database.stat()
         descriptor = os.open(path, flags | os.O_CREAT, 0o600)
         with suppress(OSError):

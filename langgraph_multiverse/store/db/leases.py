@@ -5,7 +5,6 @@ refused while any other is held. A lease is a lock that the system or the server
 crash leaves nothing in the way of a resume.
 """
 
-import os
 import sys
 import threading
 from collections import Counter
@@ -15,6 +14,7 @@ from typing import Protocol
 from weakref import WeakSet
 
 from langgraph_multiverse.errors import StorageError
+from langgraph_multiverse.os_fork import at_fork
 
 
 class Locks(Protocol):
@@ -26,9 +26,11 @@ class Locks(Protocol):
     def lock_alone(self, key: int) -> bool:
         """The same, unless another process has it. Of two that try at once, one succeeds."""
 
-    def unlock(self, key: int) -> None: ...
+    def unlock(self, key: int) -> None:
+        """Take this process's mark off a key."""
 
-    def is_locked_elsewhere(self, key: int) -> bool: ...
+    def is_locked_elsewhere(self, key: int) -> bool:
+        """Whether another process has marked a key."""
 
     def wait_for_lapse(self, key: int) -> None:
         """Wait as long as it takes to tell a holder that has just died from one that is alive. It may overlap calls."""
@@ -36,7 +38,8 @@ class Locks(Protocol):
     def forget(self) -> None:
         """In a forked child: the locks are the parent's, and must end when it does."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the file or the connection. It is opened again if need be."""
 
 
 class NoLocks:
@@ -101,19 +104,21 @@ class Leases:
         _ALL.add(self)
 
     def shared(self, key: int) -> Release:
+        """Take a lease, whoever else has one."""
         with self._mutex:
             if not self._held[key]:
                 self._locks.lock(key)
             return self._count(key)
 
     def exclusive(self, key: int) -> Release | None:
-        """None if the thread is running."""
+        """Take a lease if nobody has one. None if the thread is running."""
         if not self._held[key]:
             self._locks.wait_for_lapse(key)
         with self._mutex:
             return None if self._held[key] or not self._locks.lock_alone(key) else self._count(key)
 
     def is_held(self, key: int) -> bool:
+        """Whether this process or another has a lease on the key."""
         with self._mutex:
             return bool(self._held[key]) or self._locks.is_locked_elsewhere(key)
 
@@ -124,6 +129,7 @@ class Leases:
                 self._locks.close()
 
     def _count(self, key: int) -> Release:
+        """Count one more lease on a key. The lock goes when the last is given back."""
         held, is_open = self._held, True
         held[key] += 1
 
@@ -153,5 +159,4 @@ def _forget_all() -> None:
         leases._forget()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_all)
+at_fork(after_in_child=_forget_all)

@@ -16,7 +16,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 from psycopg.sql import Literal
-from psycopg_pool import ConnectionPool
+from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from langgraph_multiverse.compat.drivers import psycopg_pool_settings
 from langgraph_multiverse.errors import StorageError, UsageError
@@ -25,9 +25,11 @@ from langgraph_multiverse.store.db.leases import Leases
 from langgraph_multiverse.store.db.postgres_locks import PostgresLocks
 
 CONNECTIONS = 8
+"""Ten processes, each with its connection for leases, then fit within a server's default of 100."""
 _CONNECT_SECONDS = 10
 _SHORT_WAIT_MS = 200  # Far longer than an ordinary write holds its thread's row.
 _SEND_BYTES = 2**21
+"""Statements are held back up to about this size, which bounds the memory that they take."""
 _LOCK = int.from_bytes(b"multivrs")  # Writers share this advisory lock, and whoever deletes takes it alone.
 _COMPACTED = ", ".join(f"multiverse_{name}" for name in ("rows", "segments", "blobs", "holds", "documents"))
 # A lost connection, a deadlock, a lock timeout, too many connections, or a server that is restarting.
@@ -39,7 +41,7 @@ _inherited: list[object] = []  # A parent's pools. Collecting one would wait for
 
 
 class _PostgresSession(Session):
-    """Statements are held back and sent with the next query, which saves most round trips."""
+    """A transaction whose statements are held back and sent with the next query, which saves most round trips."""
 
     dialect: ClassVar[dict[str, str]] = {
         "bytes": "BYTEA",
@@ -72,7 +74,7 @@ class _PostgresSession(Session):
         return True
 
     def send(self) -> PGresult:
-        """The result of the last statement."""
+        """Send the statements that were held back, and return the result of the last."""
         connection, sql = self._connection, ";".join(self._statements)
         self._statements, self._size = [], 0
         if threading.current_thread() is threading.main_thread() or "gevent" in sys.modules:
@@ -90,7 +92,7 @@ class _PostgresSession(Session):
         """The statement with its values in it, since several statements in one message can have no parameters."""
         return sql.replace("?", "%s") % tuple(map(self._literal, parameters)) if parameters else sql
 
-    def _literal(self, value: Any) -> str:
+    def _literal(self, value: object) -> str:
         # Nearly all values are of these two kinds, whose text is only digits.
         if type(value) is bytes:
             return f"E'\\\\x{value.hex()}'::bytea"
@@ -145,8 +147,11 @@ class Postgres(Database):
         self._close = weakref.finalize(self, _close, self._pools)
 
     @classmethod
-    def on_pool(cls, pool: Any) -> Self:
-        """The store's transactions run in threads, so of an async pool it takes only the address."""
+    def on_pool(cls, pool: ConnectionPool[Any] | AsyncConnectionPool[Any]) -> Self:
+        """The database that a user's pool leads to.
+
+        The store's transactions run in threads, so of an async pool it takes only the address.
+        """
         if (settings := psycopg_pool_settings(pool)) is None:
             raise UsageError("This pool has no connection yet that says where it leads. Open it first.")
         conninfo, keywords = settings
@@ -183,6 +188,7 @@ class Postgres(Database):
         self._connections.clear()
 
     def _pool(self) -> ConnectionPool[Any]:
+        """This process's pool, which is opened on first use."""
         process = os.getpid()  # A forked child must not talk on its parent's sockets.
         if process in self._borrowed:
             return self._borrowed[process]

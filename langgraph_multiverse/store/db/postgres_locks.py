@@ -39,7 +39,7 @@ _EXPIRY = "CASE WHEN name LIKE 'lease:%' THEN split_part(convert_from(value, 'UT
 
 
 class PostgresLocks:
-    """See `Locks`. Statements hold only numbers and our own tokens, so they take no parameters."""
+    """The `Locks` of a PostgreSQL database. Statements hold only numbers and our own tokens, so take no parameters."""
 
     def __init__(self, connect: Callable[[], psycopg.Connection[Any]], location: str) -> None:
         self._connect = connect
@@ -124,6 +124,7 @@ class PostgresLocks:
         )
 
     def _renew(self) -> None:
+        """Keep this process's row from lapsing, for as long as it has keys."""
         while True:
             time.sleep(RENEW_SECONDS)
             with self._mutex, suppress(StorageError):

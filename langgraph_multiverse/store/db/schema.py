@@ -64,6 +64,7 @@ def open_schema(database: Database, cipher: CipherProtocol | None, *, create: bo
 
 
 def set_meta(session: Session, name: str, value: bytes) -> None:
+    """Set one of the database's own values, such as its format."""
     session.run(
         "INSERT INTO multiverse_meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
         (name, value),
@@ -71,13 +72,17 @@ def set_meta(session: Session, name: str, value: bytes) -> None:
 
 
 def mark_format(session: Session) -> None:
-    """All that the migration from format 1 takes. It goes with the first entry that format 1 cannot hold."""
+    """Mark the database as being in today's format, which is all that the migration from format 1 takes.
+
+    It goes with the first entry that format 1 cannot hold.
+    """
     session.run(
         "UPDATE multiverse_meta SET value = ? WHERE name = 'format' AND value = ?", (b"%d" % FORMAT_VERSION, b"1")
     )
 
 
 def _inspect(session: Session) -> _Found:
+    """What a database holds already, of ours and of a stock saver's."""
     stock = "checkpoint_ns" in session.columns("checkpoints")
     return _Found(_meta(session), stock and bool(session.query("SELECT 1 FROM checkpoints LIMIT 1")))
 
@@ -89,6 +94,7 @@ def _meta(session: Session) -> dict[str, bytes]:
 
 
 def _create(session: Session, cipher: CipherProtocol | None) -> dict[str, bytes]:
+    """Create the tables and the secret, unless another process has just done so."""
     if meta := _meta(session):
         return meta
     for statement in _TABLES.format(**session.dialect, count="BIGINT NOT NULL DEFAULT 0").split(";"):
@@ -106,6 +112,7 @@ def _create(session: Session, cipher: CipherProtocol | None) -> dict[str, bytes]
 
 
 def _sealer(meta: dict[str, bytes], cipher: CipherProtocol | None, location: str) -> Sealer:
+    """The sealer with the database's secret, once the format and the key are found to fit."""
     version = meta.get("format", b"")
     if not version.isdigit() or not meta.keys() & {"encrypted", "secret"}:
         raise damaged(f"The header of {location}", "is incomplete")

@@ -26,13 +26,14 @@ Mode = Literal["ro", "rw", "rwc"]  # Read only, read and write, or create too.
 
 MEMORY = ":memory:"
 PAGE_BYTES = 2048
+"""Half of SQLite's default. Rows are small, and each commit writes whole pages to the log."""
 _BUSY_SECONDS = 5
+"""SQLite's own wait for a lock, in one attempt."""
 _IDLE_READERS = 4
 
 _creating = module_lock()
-_inherited: list[
-    object
-] = []  # Connections that were in use at a fork. Closing one would undo the parent's transaction.
+_inherited: list[object] = []
+"""Connections that were in use at a fork. Closing one would undo the parent's transaction."""
 
 
 class _SqliteSession(Session):
@@ -64,6 +65,7 @@ class _SqliteSession(Session):
         return [fault for (fault,) in self.query("PRAGMA integrity_check") if fault != "ok"]
 
     def transact(self, begin: str, job: Job[T]) -> T:
+        """Run a job between `begin` and a commit."""
         try:
             self.connection.execute(begin)
             result = job(self)
@@ -75,7 +77,11 @@ class _SqliteSession(Session):
 
 
 class Sqlite(Database):
-    """A SQLite file, or a database in memory."""
+    """A SQLite file, or a database in memory.
+
+    SQLite has one writer at a time, so this process's writers queue for one connection, and share its transactions.
+    Readers have connections of their own and wait for nobody, except in memory, where there is only the one.
+    """
 
     # The driver cannot decode an error message that quotes a damaged schema.
     driver_errors = (sqlite3.Error, UnicodeDecodeError)
@@ -146,7 +152,7 @@ class Sqlite(Database):
 
     @property
     def _writer(self) -> _SqliteSession:
-        """Only for whoever holds the lock."""
+        """The connection that writes. Only whoever holds the lock may use it."""
         if self._open_writer is None:
             if self.closed:
                 raise sqlite3.ProgrammingError("the saver was closed")
@@ -184,6 +190,7 @@ class Sqlite(Database):
             self._writer.connection.executescript(sql)
 
     def _empty_log(self) -> None:
+        """Move the write-ahead log into the file and truncate it, so that it keeps nothing that was deleted."""
         with self._lock:
             busy = self._writer.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
         if busy:
@@ -212,6 +219,7 @@ class Sqlite(Database):
         return result
 
     def _commit(self, writes: list[tuple[Job[Any], bool]]) -> list[Any]:
+        """Run several writers' jobs as one transaction, which is synced if any of them asks for that."""
         durable = any(durable for _, durable in writes)
         writer = self._open_writer or self._writer
         if durable != self._durable:

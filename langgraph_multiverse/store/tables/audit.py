@@ -11,10 +11,12 @@ from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.db.schema import set_meta
 
 _HASH_BYTES = 16
+"""As in a step's hash."""
 _HEAD = "SELECT value FROM multiverse_meta WHERE name = 'audit'"
 
 
 def entry(action: str, thread_id: str | None, details: dict[str, Any]) -> dict[str, Any]:
+    """An entry that says what this process's user has just done."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError, ImportError):  # A container's user often has no name, and Windows has no `pwd`.
@@ -24,7 +26,10 @@ def entry(action: str, thread_id: str | None, details: dict[str, Any]) -> dict[s
 
 
 def add(session: Session, sealer: Sealer, new: dict[str, Any], tried: list[tuple[int, bytes]]) -> None:
-    """`tried` carries over between attempts, since a connection can drop after a commit that succeeded."""
+    """Add an entry to the end of the chain.
+
+    `tried` carries over between attempts, since a connection can drop after a commit that succeeded.
+    """
     ((previous,),) = session.query(_HEAD + session.dialect["locked"])
     if any(session.query("SELECT 1 FROM multiverse_audit WHERE seq = ? AND data = ?", row) for row in tried):
         return
@@ -59,4 +64,5 @@ def trail(session: Session, sealer: Sealer, thread_id: str | None) -> list[dict[
 
 
 def _tag(sealer: Sealer, thread_id: str | None) -> bytes:
+    """The keyed hash by which a thread's entries are found."""
     return sealer.digest(pack(thread_id))

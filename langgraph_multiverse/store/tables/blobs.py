@@ -10,6 +10,7 @@ from langgraph_multiverse.store.codec.sealing import Sealer, damaged, mask
 from langgraph_multiverse.store.db.database import Session, batches, marks
 
 _OPEN_STREAMS = 16
+"""They take 8 MiB. A thread whose stream was dropped opens another."""
 _HELD = "SELECT blob FROM multiverse_holds WHERE address = column1"
 
 
@@ -37,6 +38,7 @@ class Blobs:
             session.insert("multiverse_holds", holds)
 
     def load(self, session: Session, thread: int, label: str, addresses: list[bytes]) -> dict[bytes, Node]:
+        """These blobs of a thread, from the cache or else from the disk. `label` names the thread in errors."""
         found = {address: blob for address in addresses if (blob := self.cache.get(address))}
         for address, data in self.fetch(session, thread, label, set(addresses) - found.keys()):
             found[address] = Node(data, NO_LINKS).as_blob(address)

@@ -37,7 +37,7 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 _names_a_secret = lru_cache(256)(_SECRET.search)
-_PAGE_ROWS = 256  # Enough ancestors for most `DeltaChannel`s, in one query.
+_PAGE_ROWS = 256  # Rows to a query when walking ancestors, of which the last page may be read in vain.
 
 Place = tuple[bytes, bytes]
 """A checkpoint's namespace and id, as its rows hold them."""
@@ -91,19 +91,25 @@ class StoredCheckpoint(NamedTuple):
 
     @property
     def parent(self) -> bytes | None:
+        """The parent's id as rows hold it."""
         return sort_key(parent_id) if (parent_id := self.parent_id) else None
 
     def encoded(self) -> list[bytes]:
+        """All of its encoded values, whose blobs must be loaded before it is built."""
         fields = self.fields
         return [fields.shape, fields.metadata, *fields.values, *[write.value for write in self.writes]]
 
 
 def place_of(ns: str, checkpoint_id: str) -> Place:
+    """The place of the checkpoint with this namespace and id."""
     return pack_name(ns), sort_key(checkpoint_id)
 
 
 def without_secrets(metadata: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """LangGraph copies every string of the run's config into the metadata, API keys included."""
+    """The metadata without strings that are named like credentials, unless the caller has `given` them itself.
+
+    LangGraph copies every string of the run's config into the metadata, API keys included.
+    """
     return {
         key: value
         for key, value in metadata.items()
@@ -118,6 +124,7 @@ def encode_checkpoint(
     parent_id: str | None,
     run: bytes | None,
 ) -> Node:
+    """A checkpoint's record: its `CheckpointFields`, with its values frozen."""
     values, current = checkpoint["channel_values"], checkpoint.get("channel_versions", {})
     seen = checkpoint.get("versions_seen", {})
     shape = {
@@ -151,6 +158,7 @@ def _from_first(versions: list[Any]) -> list[Any]:
 
 
 def encode_writes(freezer: Freezer, writes: Iterable[tuple[str, Any]], task_id: str, task_path: str) -> Node:
+    """The record of one task's writes."""
     writes = list(writes)
     values = [freezer.freeze(value) for _, value in writes]
     return record(
@@ -216,11 +224,13 @@ def ancestors(log: ThreadLog, start: StoredCheckpoint) -> Iterator[StoredCheckpo
 
 
 def shape_of(log: ThreadLog, stored: StoredCheckpoint, serde: SerializerProtocol) -> dict[str, Any]:
+    """The checkpoint with the names of its channels in the place of their values and versions."""
     shape: dict[str, Any] = thaw(stored.fields.shape, log.load([stored.fields.shape]), serde)
     return shape
 
 
 def metadata_of(stored: StoredCheckpoint, links: Links, serde: SerializerProtocol) -> Any:
+    """A checkpoint's metadata, from blobs that are loaded."""
     metadata = thaw(stored.fields.metadata, links, serde)
     if stored.fields.step is not None:
         metadata["step"] = stored.fields.step
@@ -228,6 +238,7 @@ def metadata_of(stored: StoredCheckpoint, links: Links, serde: SerializerProtoco
 
 
 def header_of(stored: StoredCheckpoint, links: Links, serde: SerializerProtocol) -> CheckpointHeader:
+    """A checkpoint's header, from blobs that are loaded."""
     metadata = metadata_of(stored, links, serde)
     place = (unpack_name(stored.space), id_of(stored.item), stored.parent_id)
     return CheckpointHeader(
@@ -235,11 +246,13 @@ def header_of(stored: StoredCheckpoint, links: Links, serde: SerializerProtocol)
     )
 
 
-def config_of(thread_id: Any, ns: str, checkpoint_id: str) -> RunnableConfig:
+def config_of(thread_id: object, ns: str, checkpoint_id: str) -> RunnableConfig:
+    """The config that names a checkpoint."""
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
 
 
-def tuple_of(thread_id: Any, stored: StoredCheckpoint, links: Links, serde: SerializerProtocol) -> CheckpointTuple:
+def tuple_of(thread_id: object, stored: StoredCheckpoint, links: Links, serde: SerializerProtocol) -> CheckpointTuple:
+    """A checkpoint as LangGraph takes it, built of fresh objects from blobs that are loaded."""
     fields, ns, checkpoint_id = stored.fields, unpack_name(stored.space), id_of(stored.item)
     checkpoint = thaw(fields.shape, links, serde)
     versions = iter(_from_first(fields.versions))

@@ -11,18 +11,19 @@ from langgraph_multiverse.store.tables.log import ThreadLog
 
 
 def name_of(sealer: Sealer, document_id: str) -> bytes:
-    """An id can be a digest of content, so only a keyed hash of it is stored."""
+    """The name under which a document is stored: a keyed hash, since its id can be a digest of content."""
     return sealer.digest(document_id.encode(errors="surrogatepass"), 16)
 
 
 def put(log: ThreadLog, kind: str, document_id: str, data: bytes) -> None:
+    """Store a document of the log's thread, in the place of any with that kind and id."""
     put_in(log.session, log.codec.sealer, (log.id, log.mask), kind, document_id, data)
 
 
 def put_in(
     session: Session, sealer: Sealer, thread: tuple[int, bytes], kind: str, document_id: str, data: bytes
 ) -> None:
-    """`thread` is its row's id, and its mask."""
+    """`put`, for a thread of which only its row's id and its mask are at hand."""
     key = (pack_name(kind), name_of(sealer, document_id), thread[0])
     session.run(
         "INSERT INTO multiverse_documents (kind, name, thread, data) VALUES (?, ?, ?, ?)"
@@ -32,6 +33,7 @@ def put_in(
 
 
 def select(session: Session, sealer: Sealer, where: str, parameters: Sequence[Any]) -> list[Any]:
+    """The data of the documents that meet a condition, each checked, oldest first."""
     documents = []
     for *key, stored, thread, mask in session.query(
         "SELECT kind, name, thread, data, (SELECT name FROM multiverse_threads WHERE id = d.thread),"

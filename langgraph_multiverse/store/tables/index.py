@@ -33,6 +33,7 @@ class IndexEntry(NamedTuple):
     task: str = ""
 
     def then(self, later: Self) -> "IndexEntry":
+        """This entry together with that of a later turn."""
         return IndexEntry(
             " ".join(dict.fromkeys(f"{self.words} {later.words}".split(" "))).strip()[:MAX_WORDS],
             [*dict.fromkeys([*self.tools, *later.tools])],
@@ -68,6 +69,8 @@ LEFT JOIN multiverse_documents AS d ON d.thread = t.id AND d.kind = ? WHERE t.na
 
 
 def write(database: Database, sealer: Sealer, additions: Mapping[str, Sequence[Addition]]) -> None:
+    """Extend each thread's stored entry by its additions, in one transaction."""
+
     def job(session: Session) -> None:
         for names in batches(list(additions)):
             for id, name, mask, _, (covered, entry) in _stored(session, sealer, names):
@@ -80,6 +83,7 @@ def write(database: Database, sealer: Sealer, additions: Mapping[str, Sequence[A
 
 
 def _extended(covered: int | None, entry: IndexEntry, addition: Addition) -> tuple[int | None, IndexEntry]:
+    """An entry with an addition, and the checksum that it then covers: None if something is missing between."""
     if addition.before == 0:
         return addition.after, addition.entry
     # Otherwise something else has written to the thread in between.
@@ -100,6 +104,7 @@ def scan(database: Database, sealer: Sealer, *, replays: bool) -> Iterator[Index
 def _stored(
     session: Session, sealer: Sealer, names: Sequence[str]
 ) -> list[tuple[int, str, bytes, int, tuple[int | None, IndexEntry]]]:
+    """For each thread: its id, name, mask and checksum, and its entry with the checksum which that covers."""
     kind = pack_name(KIND)
     rows = session.query(_JOINED.format(marks(len(names))), (kind, *map(pack_name, names)))
     return [
@@ -108,7 +113,8 @@ def _stored(
     ]
 
 
-def _opened(sealer: Sealer, place: Any, data: bytes | None, mask: bytes) -> tuple[int | None, IndexEntry]:
+def _opened(sealer: Sealer, place: object, data: bytes | None, mask: bytes) -> tuple[int | None, IndexEntry]:
+    """A stored entry with the checksum that it covers, which is None if it is damaged."""
     if data is None:
         return 0, IndexEntry()
     if (signed := sealer.check(place, data, mask)) is None:

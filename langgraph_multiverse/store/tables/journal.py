@@ -38,6 +38,7 @@ class Batch:
         self._entries = buffer.entries[:]
 
     def add_to(self, log: ThreadLog) -> None:
+        """Add the entries to the thread's rows."""
         # A connection can drop after the commit and before its answer. No later attempt may add those entries again.
         sql = "SELECT 1 FROM multiverse_rows WHERE thread = ? AND space = ? AND item = ? AND seq = ? AND data = ?"
         tried = self.buffer.tried
@@ -58,10 +59,12 @@ class Batch:
 
 
 def checksum(rows: Iterable[Row]) -> int:
+    """The XOR of the rows' checksums."""
     return reduce(xor, (row.check for row in rows), 0)
 
 
 def read(log: ThreadLog, serde: SerializerProtocol) -> list[Any]:
+    """A thread's journal entries, with `Frozen` values. It raises if a row is missing."""
     rows = log.rows_of(JOURNAL_SPACE, b"")
     if checksum(rows) != log.journal_sum:
         raise damaged(f"The journal of thread {log.name!r}", "has lost a row")

@@ -26,6 +26,7 @@ from langgraph_multiverse.store.tables.blobs import Blobs
 from langgraph_multiverse.store.tables.segments import NUMBER_BITS, Segments
 
 CHECKPOINT, WRITES, TRANSCRIPT, JOURNAL, INDEX = range(5)
+"""The kinds of row, as they are stored."""
 
 # Checkpoints and writes live in their namespace. No namespace begins with these, which are not UTF-8.
 INDEX_SPACE, JOURNAL_SPACE, TRANSCRIPT_SPACE = b"\xfd", b"\xfe", b"\xff"
@@ -38,11 +39,14 @@ class ThreadRow(NamedTuple):
 
     id: int
     counter: int
+    """The last number given to one of its rows or large blobs."""
     state_sum: int
+    """The XOR of the checksums of its rows, but for the journal's, which have `journal_sum`."""
     journal_sum: int
     blob_count: int
     blob_sum: int
     mask: bytes
+    """The random key with which its rows are masked."""
     head: bytes | None  # The latest checkpoint of the root namespace.
     horizon: bytes | None  # The latest checkpoint of a deleted thread of this name.
 
@@ -52,7 +56,7 @@ _UNCHANGED = f"SELECT 1 FROM multiverse_threads WHERE ({', '.join(ThreadRow._fie
 
 
 class Codec(NamedTuple):
-    """What reading and writing a thread's rows needs."""
+    """What turns a thread's values and rows into stored bytes, and back."""
 
     sealer: Sealer
     blobs: Blobs
@@ -71,15 +75,23 @@ class Row(NamedTuple):
 
     @property
     def fields(self) -> Any:
+        """Its record's fields, with each value left encoded."""
         return fields_of(self.record)
 
 
 def now() -> int:
+    """The time as the tables hold it, in microseconds since 1970."""
     return time.time_ns() // 1000
 
 
 class ThreadLog:
-    """The thread's own row keeps the XOR of its rows' checksums, so that a missing row is noticed."""
+    """One thread's rows within one transaction.
+
+    A row is a record, such as a checkpoint, under a namespace (`space`), an id (`item`) and a number that counts up.
+    Its values are pointers to blobs, which `segments` stores. `add` only collects rows, and `save` sends them with the
+    thread's own row. That row keeps the XOR of the other rows' checksums, so that a missing one is noticed, and so that
+    a process can tell whether what it remembers of the thread still holds.
+    """
 
     def __init__(self, session: Session, codec: Codec, name: str, entry: Sequence[Any]) -> None:
         if {*map(type, entry[:6])} != {int}:  # In SQLite one bit can change a column's type.
@@ -107,6 +119,11 @@ class ThreadLog:
     def find(
         cls, session: Session, codec: Codec, name: str, *, lock: bool = False, expected: ThreadRow | None = None
     ) -> Self | None:
+        """The thread of this name, or None. With `lock`, other writers wait until the transaction ends.
+
+        `expected` is its row as last seen. Where that saves a round trip it is assumed, and the transaction fails later
+        if it was wrong.
+        """
         if expected and session.assume(_UNCHANGED, expected[:6]):
             return cls(session, codec, name, expected)
         found = session.query(_FIND + session.dialect["locked"] if lock else _FIND, (pack_name(name),))
@@ -114,6 +131,7 @@ class ThreadLog:
 
     @classmethod
     def create(cls, session: Session, codec: Codec, name: str, horizon: bytes | None) -> Self:
+        """The thread, locked. It is created unless another transaction has just done so."""
         started = now()
         session.run(
             "INSERT INTO multiverse_threads (name, created, updated, mask, horizon)"
@@ -126,13 +144,14 @@ class ThreadLog:
 
     @staticmethod
     def grave(session: Session, codec: Codec, name: str) -> bytes | None:
-        """The horizon of a thread of this name that was deleted."""
+        """The id of the last checkpoint of a deleted thread of this name. None if none was deleted."""
         found = session.query(
             "SELECT horizon FROM multiverse_graves WHERE name = ?", (codec.sealer.digest(pack_name(name)),)
         )
         return found[0][0] if found else None
 
     def thread_row(self) -> ThreadRow:
+        """The thread's own row as it now stands."""
         sums = (self.state_sum, self.journal_sum, self.segments.count, self.segments.total)
         return ThreadRow(self.id, self._counter, *sums, self.mask, self.head, self.horizon)
 
@@ -145,11 +164,13 @@ class ThreadLog:
         return self._add(kind, space, item, self.segments.store(record, self._look_up, self._index))
 
     def note_run(self, run: bytes | None) -> None:
+        """Note that this LangChain run wrote to the thread, so that `delete_for_runs` finds it."""
         if run is not None:
             sql = "INSERT INTO multiverse_runs VALUES (?, ?) ON CONFLICT DO NOTHING"
             self.session.run(sql, (run, self.id))
 
     def save(self, *, touch: bool = True) -> None:
+        """Write the rows and blobs that were added. With `touch`, the thread counts as written now."""
         # A large blob is numbered by the thread that first stored it, so no two writers pick one number.
         self.segments.save(iter(lambda: self.id << NUMBER_BITS | self._next(), None))
         self.session.insert("multiverse_rows", self._rows)
@@ -162,6 +183,7 @@ class ThreadLog:
         )
 
     def clear(self) -> None:
+        """Delete all of its rows and small blobs."""
         self.session.run("DELETE FROM multiverse_rows WHERE thread = ?", (self.id,))
         self.segments.clear()
 
@@ -181,6 +203,7 @@ class ThreadLog:
         self.codec.blobs.release(self.session, self.id, keep=fresh.segments.large)
 
     def latest(self, space: bytes) -> bytes | None:
+        """The id of a namespace's latest checkpoint."""
         found = self.session.query(
             f"SELECT item FROM multiverse_rows WHERE thread = ? AND space = ? AND kind = {CHECKPOINT}"
             " ORDER BY item DESC LIMIT 1",
@@ -189,6 +212,7 @@ class ThreadLog:
         return found[0][0] if found else None
 
     def has(self, space: bytes, item: bytes) -> bool:
+        """Whether this checkpoint is stored."""
         sql = "SELECT 1 FROM multiverse_rows WHERE thread = ? AND space = ? AND item = ? AND kind = ?"
         return bool(self.session.query(sql, (self.id, space, item, CHECKPOINT)))
 
@@ -210,6 +234,7 @@ class ThreadLog:
         return [self._open(*row) for row in self.session.query(sql, (self.id, *parameters))]
 
     def rows_of(self, space: bytes, item: bytes) -> list[Row]:
+        """The rows under one namespace and id, in the order in which they were written."""
         return self.rows("AND space = ? AND item = ? ORDER BY seq", (space, item))
 
     def load(self, values: Iterable[bytes]) -> Links:
@@ -240,13 +265,16 @@ class ThreadLog:
         return seq, stored
 
     def _index(self, address: bytes, number: int) -> None:
+        """Add a row that gives a heavy blob's number, by its address."""
         self._add(INDEX, INDEX_SPACE, address, [pack(number)])
 
     def _look_up(self, address: bytes) -> int | None:
+        """The number of a heavy blob, if the thread has it."""
         rows = [] if self._empty else self.rows_of(INDEX_SPACE, address)
         return rows[0].fields if rows else None
 
     def _open(self, space: bytes, item: bytes, seq: int, kind: int, stored: bytes) -> Row:
+        """Check a stored row against its checksum, and decode it."""
         if (signed := self.codec.sealer.check((self.name, space, item, seq, kind), stored, self.mask)) is None:
             raise damaged(f"{_describe(space, item, seq, kind)} of thread {self.name!r}")
         pieces = unpack(self.codec.sealer.unseal(signed[0], "A row", bytes))
@@ -261,6 +289,7 @@ def portable(value: bytes, blobs: Links) -> Node:
 
 
 def _describe(space: bytes, item: bytes, seq: int, kind: int) -> str:
+    """A row's name in an error message."""
     try:
         if kind in (CHECKPOINT, WRITES):
             inside = f" in {unpack_name(space)!r}" if space else ""

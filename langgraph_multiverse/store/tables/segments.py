@@ -17,8 +17,10 @@ from langgraph_multiverse.store.db.database import Session
 from langgraph_multiverse.store.tables.blobs import Blobs
 
 SEGMENT_BLOBS = 256
+"""A segment ends at so many blobs, or at `SEGMENT_BYTES`. Reading one blob decodes a whole segment."""
 SEGMENT_BYTES = 32 * 2**10
 NUMBER_BITS = 32
+"""A row's id is its thread's id, and then a number of this many bits."""
 
 Entry = bytes | list[Any]  # A large blob's address, or a small blob's pieces.
 
@@ -26,10 +28,10 @@ _serials = itertools.count(1)
 
 
 class _KnownBlobs:
-    """What this process knows of a thread's numbers. Those facts are in the cache, under its keys.
+    """Stands for what this process knows of a thread's blobs and their numbers. The facts are in the cache.
 
-    A thread's blobs are identified by the XOR of their rows' checksums. After a rollback, or a write by
-    another process, that sum is not the one expected here, and a new memory takes this one's place.
+    A thread's blobs are identified by the XOR of their rows' checksums. After a rollback, or a write by another
+    process, that sum is not the one expected here. A new object then takes this one's place, and has other keys.
     """
 
     __slots__ = ("base", "prefix", "sums", "text", "tip")
@@ -44,7 +46,12 @@ class _KnownBlobs:
 
 
 class Segments:
-    """One thread's segments within one transaction."""
+    """One thread's small blobs within one transaction.
+
+    `store` gives a number to each blob that the thread lacks, and `save` writes those as one compressed row. To know
+    which it lacks without asking the database, a writer claims the thread's `_KnownBlobs`, and gives it back at `save`.
+    Losing that knowledge costs only space: a blob is then stored a second time.
+    """
 
     def __init__(
         self, session: Session, blobs: Blobs, thread: int, label: str, key: bytes, count: int, total: int
@@ -130,6 +137,7 @@ class Segments:
         return split(record, numbers)
 
     def save(self, ids: Iterator[int]) -> None:
+        """Write the new blobs. `ids` gives the id of each large blob that no thread holds yet."""
         if (memory := self._claimed) is None:
             return
         if stream := self._stream:
@@ -143,6 +151,7 @@ class Segments:
         self._rows, self._stream, self._claimed = [], None, None
 
     def clear(self) -> None:
+        """Delete all of the thread's small blobs."""
         self._session.run("DELETE FROM multiverse_segments WHERE id BETWEEN ? AND ?", self._ids(0, 2**NUMBER_BITS))
 
     def verify(self) -> int:
@@ -164,6 +173,7 @@ class Segments:
         return memory
 
     def _claim(self) -> _KnownBlobs:
+        """Take what is known of the thread for this writer alone, or start afresh if that is out of date."""
         memory: _KnownBlobs | None = self._blobs.cache.get(self._thread)
         while memory is None or not memory.tip.pop(self.total, False):
             memory = self._new_memory()
@@ -175,6 +185,7 @@ class Segments:
         self._blobs.cache.put(memory.prefix + blob.address, number, 0)
 
     def _append(self, memory: _KnownBlobs, blob: Node) -> int:
+        """Add a blob to the row that is being made, and return its number."""
         stream = self._stream or self._open_stream(memory)
         if blob.large:
             self.large[blob.address] = blob
@@ -189,6 +200,7 @@ class Segments:
         return number
 
     def _open_stream(self, memory: _KnownBlobs) -> Stream:
+        """The compressor of the unfinished segment: the one that is still open, or a new one from its text."""
         stream = self._blobs.streams.get(memory)
         if stream is None or stream.text is not memory.text:
             unfinished = self.count % SEGMENT_BLOBS
@@ -198,6 +210,7 @@ class Segments:
         return stream
 
     def _close_row(self, stream: Stream) -> None:
+        """Compress and sign the blobs that were added since the last row."""
         if self._entries:
             sealer, row_id = self._blobs.sealer, self._thread << NUMBER_BITS | self.count - len(self._entries)
             stored, check = sealer.sign(row_id, sealer.encrypt(stream.write(pack(self._entries))), self._key)
@@ -224,5 +237,6 @@ class Segments:
         return stream.text, total
 
     def _ids(self, first: int, count: int) -> tuple[int, int]:
+        """The first and the last row id of `count` numbers."""
         start = self._thread << NUMBER_BITS | first
         return start, start + count - 1

@@ -24,6 +24,7 @@ class Selection(NamedTuple):
     thread_id: str | None = None
 
     def page(self, session: Session, limit: int | None, offset: int) -> list[ThreadInfo]:
+        """Some of the threads, the most recently written first."""
         where, parameters = self._where()
         rows = session.query(
             f"SELECT name, owner, created, updated FROM multiverse_threads WHERE {where}"

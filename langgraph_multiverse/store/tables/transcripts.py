@@ -31,10 +31,12 @@ class TranscriptPart(NamedTuple):
 
     @property
     def head(self) -> int:
+        """The number of its last entry."""
         return self.base + len(self.entries)
 
     @property
     def fork(self) -> tuple[str | None, int | None]:
+        """The transcript from which this one forked, and at which entry."""
         return unpack_id(self.parent), self.fork_seq
 
 
@@ -62,6 +64,7 @@ def add(
     versioned: Collection[str],
     serde: SerializerProtocol,
 ) -> None:
+    """Check a checkpoint's transcript writes, and add their entries. `versioned` are the channels that changed."""
     if repeated := find(log, space, checkpoint_id):
         _check_repeat(log, space, pointers(log, repeated, serde, writes), writes)
         return
@@ -86,6 +89,7 @@ def add(
 
 
 def read(log: ThreadLog | None, space: bytes, ref: TranscriptRef, serde: SerializerProtocol) -> Transcript:
+    """A transcript's entries up to a pointer, with those of the transcripts from which it forked."""
     found: list[tuple[Any, ...]] = []
     later = False
     transcript_id: str | None = ref.transcript_id
@@ -104,6 +108,7 @@ def read(log: ThreadLog | None, space: bytes, ref: TranscriptRef, serde: Seriali
 def pointers(
     log: ThreadLog, stored: StoredCheckpoint, serde: SerializerProtocol, channels: Collection[str] | None = None
 ) -> dict[str, TranscriptRef]:
+    """Where a checkpoint's transcript channels point: all of them, or those among `channels`."""
     values = {
         name: value
         for name, value in zip(shape_of(log, stored, serde)["channel_values"], stored.fields.values, strict=True)
@@ -138,6 +143,7 @@ def unneeded(log: ThreadLog, rows: list[Row], kept: Iterable[StoredCheckpoint], 
 def _check_write(
     log: ThreadLog, space: bytes, write: TranscriptWrite, last: TranscriptPart | None, heads: dict[str, int]
 ) -> None:
+    """Require a write to go on from where its parent checkpoint stood. `last` is the transcript's last row."""
     origin, fork_seq = write.parent_transcript_id, write.fork_seq
     _require((origin is None) == (fork_seq is None), write, "parent_transcript_id and fork_seq go together")
     if last:
@@ -161,6 +167,7 @@ def _check_write(
 def _check_repeat(
     log: ThreadLog, space: bytes, stored: Mapping[str, TranscriptRef], writes: Mapping[str, TranscriptWrite]
 ) -> None:
+    """Require a checkpoint that is put again to say what it said the first time."""
     for channel, write in writes.items():
         same = stored.get(channel) == (write.transcript_id, write.head)
         _require(same, write, f"a repeated put changes the pointer on {channel}")
