@@ -1,6 +1,6 @@
 """How often `mv.attribute` names the step that lost a support conversation, and for how many live calls.
 
-    python -m benchmarks.airline [--fresh 100] [--seed 2027] [--guess none|right|wrong|passing]
+    python -m benchmarks.airline [--fresh 100] [--seed 2028] [--guess none|right|wrong|passing]
 
 The failures are GPT-4o's own and fresh ones of the scripted agent. The search was tuned on those of another seed.
 """
@@ -63,7 +63,7 @@ def report(name, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fresh", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=2027)
+    parser.add_argument("--seed", type=int, default=2028)
     parser.add_argument("--guess", nargs="+", default=["none"], choices=["none", "right", "wrong", "passing"])
     options = parser.parse_args()
     rng, failures = random.Random(options.seed), [*real_failures(), *fresh_failures(options.seed, options.fresh)]

@@ -22,7 +22,7 @@ THRIFTY = 4
 """Asked for more rollouts at a time than this, the search puts time before calls and leaves no slot empty."""
 OPENING = 40
 """Otherwise so many rollouts are searched with two at a time: each still changes much about where to look next."""
-PATIENCE = 50, 160
+PATIENCE = 40, 140
 """Between these numbers of rollouts, the support that a suspect needs for the search to go on rises from 0 to 1."""
 FEWEST_FROM_THE_START = 12
 """Before `systematic`. A run that passes 30% of the time fails so many rollouts 1.4% of the time."""
