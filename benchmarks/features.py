@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,7 @@ TURNS, RUNS = 6, 20
 """The usual size: a conversation of 12 decisions, as in `benchmarks.airline`, and a day's tickets of a small shop."""
 TODAY = "Refund what the customer paid. Confirm it in one sentence."
 EARLIER = f"{TODAY} Round up."
-AGENT = "from benchmarks.features import agent, paid_right\ngraph = lambda: agent({!r})\n"
+AGENT = "from benchmarks.features import agent, paid_right\ngraph = lambda: agent({!r}, {})\n"
 
 
 @tool
@@ -56,21 +57,23 @@ def sandbox(run):
     yield Sandbox(tools=["refund"])
 
 
-def agent(prompt, saver=None):
+def agent(prompt, has_sandbox=True, saver=None):
     graph = create_agent(
         ScriptedModel(answer), [refund], system_prompt=prompt, checkpointer=saver or MultiverseSaver(":memory:")
     )
-    return Multiverse(graph, ReplayPolicy(sandbox=sandbox, user=lambda recorded: recorded[0] if recorded else None))
+    policy = ReplayPolicy(sandbox=sandbox, user=lambda recorded: recorded[0] if recorded else None)
+    return Multiverse(graph, policy if has_sandbox else None)
 
 
 class Feature(NamedTuple):
-    """One job as each interface spells it. `arguments` are a function of the baseline, for the `method` of Python."""
+    """One job as each interface spells it. `arguments` gives those of the Python `method`."""
 
     method: str
-    arguments: object
+    arguments: Callable[[Multiverse], tuple[list, dict]]
     command: str
     request: tuple[str, dict] | None = None
     prompt: str = EARLIER
+    has_sandbox: bool = True
 
 
 def features(step):
@@ -88,7 +91,7 @@ def features(step):
         ),
         "backtest": Feature(
             "backtest",
-            lambda mv: ([mv.runs("ticket"), paid_right, agent(EARLIER, mv.saver)], {}),
+            lambda mv: ([mv.runs("ticket"), paid_right, agent(EARLIER, saver=mv.saver)], {}),
             f"backtest --search ticket --baseline HEAD {judged}",
             prompt=TODAY,
         ),
@@ -109,6 +112,7 @@ def features(step):
             lambda _: (["long", paid_right], {"step": step}),
             f"repair long --step {step} {judged}",
             ("/api/analyse", {**form, "task": "repair", "step": step}),
+            has_sandbox=False,
         ),
     }
 
@@ -116,13 +120,13 @@ def features(step):
 def record(turns, runs):
     """Fill the folder with the runs, one's messages, and a repository. Returns the long run's last decision."""
     with MultiverseSaver("recorded.db") as saver:
-        mv = agent(EARLIER, saver)
+        mv = agent(EARLIER, saver=saver)
         for thread_id, order in [*((f"ticket-{n}", n) for n in range(runs)), *(("long", n + 1) for n in range(turns))]:
             said = f"Order {order} arrived broken. Write to ann{order}@example.com."
             mv.graph.invoke({"messages": [("user", said)]}, {"configurable": {"thread_id": thread_id}})
         run = mv.run("long")
         Path("chat.json").write_text(json.dumps(convert_to_openai_messages(run.values["messages"])))
-    Path("agent.py").write_text(AGENT.format(EARLIER))
+    Path("agent.py").write_text(AGENT.format(EARLIER, True))
     for command in ("init -q", "add agent.py", "-c user.name=b -c user.email=b@example.com commit -qm Baseline"):
         subprocess.run(["git", *command.split()], check=True)
     return len(run.steps) - 3
@@ -130,7 +134,7 @@ def record(turns, runs):
 
 def in_python(feature, prefix=""):
     with MultiverseSaver("runs.db") as saver:
-        mv = agent(feature.prompt, saver)
+        mv = agent(feature.prompt, feature.has_sandbox, saver)
         if method := getattr(mv, prefix + feature.method, None):
             (given, options), began = feature.arguments(mv), time.process_time()
             asyncio.run(method(*given, **options)) if prefix else method(*given, **options)
@@ -139,7 +143,7 @@ def in_python(feature, prefix=""):
 
 
 def in_a_process(feature):
-    Path("agent.py").write_text(AGENT.format(feature.prompt))
+    Path("agent.py").write_text(AGENT.format(feature.prompt, feature.has_sandbox))
     settings = {
         "MULTIVERSE_DB": "runs.db",
         "MULTIVERSE_GRAPH": "agent:graph",
@@ -160,7 +164,10 @@ def in_the_console(feature):
 
     if feature.request is None:
         return None
-    with MultiverseSaver("runs.db") as saver, running(agent(feature.prompt, saver), verifier=paid_right) as console:
+    with (
+        MultiverseSaver("runs.db") as saver,
+        running(agent(feature.prompt, feature.has_sandbox, saver), verifier=paid_right) as console,
+    ):
         (path, body), client, jobs = feature.request, console.client, console.workspace.jobs
         began = time.process_time()
         sent = (client.post(path, json=body) if body else client.get(path)).raise_for_status()
