@@ -20,6 +20,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             heading_level: 3
+            extensions: [unpack_typeddict]  # A signature then lists the keywords of its `**options`.
 nav:
   - index.md
   - Tutorial: tutorial.md

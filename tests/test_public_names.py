@@ -1,5 +1,7 @@
 import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,3 +39,10 @@ def test_every_public_name_is_in_the_reference_with_a_docstring():
 
 def test_every_kind_of_intervention_has_a_public_class():
     assert {kind.__name__ for kind in KINDS.values()} <= set(langgraph_multiverse.__all__)
+
+
+def test_a_record_s_signature_lists_its_fields_before_one_has_been_made():
+    code = "import inspect, langgraph_multiverse as mv\n"
+    code += "for kind in (mv.ReplayPolicy, mv.Target, mv.Case, mv.Backtest): print(*inspect.signature(kind).parameters)"
+    listed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {"live_tools", "occurrence", "reference_outputs", "mended"} <= set(listed)

@@ -2,6 +2,7 @@
 
 import difflib
 import gc
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -22,10 +23,27 @@ MOST_PROBLEMS = 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class _SignatureOnceBuilt:
+    """Stands for a record's signature until its model is built, which is put off so that importing is quick."""
+
+    def __get__(self, instance: object, owner: type[BaseModel]) -> inspect.Signature:
+        if instance is not None:
+            raise AttributeError("__signature__")
+        owner.model_rebuild()
+        return inspect.signature(owner)
+
+
 class Record(BaseModel):
     """The base of all records: frozen, typed and JSON-ready, so that `model_dump(mode="json")` always works."""
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """Have `help()` and notebooks list the fields of a record that has not been used yet."""
+        super().__pydantic_init_subclass__(**options)
+        if not cls.__pydantic_complete__:
+            type.__setattr__(cls, "__signature__", _SignatureOnceBuilt())
 
     def __str__(self) -> str:
         return repr(self)

@@ -69,7 +69,7 @@ class PromptKeys(ContentKeys, total=False):
     role: str | None
 
 
-class MessageKeys(PromptKeys, _ToolCall):
+class MessageKeys(PromptKeys, _ToolCall, total=False):
     """Selects messages."""
 
 
@@ -92,31 +92,31 @@ class ToolKeys(ContentKeys, total=False):
     tool: str | None
 
 
-class CallEdit(CallKeys, _Payload):
+class CallEdit(CallKeys, _Payload, total=False):
     """Selects calls, and gives a payload."""
 
 
-class ContentEdit(ContentKeys, _Payload):
+class ContentEdit(ContentKeys, _Payload, total=False):
     """Selects what a call returns, and gives a payload."""
 
 
-class PromptEdit(PromptKeys, _Payload):
+class PromptEdit(PromptKeys, _Payload, total=False):
     """Selects prompts, and gives a payload."""
 
 
-class MessageEdit(MessageKeys, _Payload):
+class MessageEdit(MessageKeys, _Payload, total=False):
     """Selects messages, and gives a payload."""
 
 
-class StateEdit(StateKeys, _Payload):
+class StateEdit(StateKeys, _Payload, total=False):
     """Selects a part of the state, and gives a payload."""
 
 
-class ToolEdit(ToolKeys, _Payload):
+class ToolEdit(ToolKeys, _Payload, total=False):
     """Selects offered tools, and gives a payload."""
 
 
-class ToolCallEdit(ContentKeys, _ToolCall, _Payload):
+class ToolCallEdit(ContentKeys, _ToolCall, _Payload, total=False):
     """Selects tool calls, and gives a payload."""
 
 
@@ -133,5 +133,5 @@ class InputEdit(_Position, _Payload, total=False):
     text: str | None
 
 
-class CallSettings(CallKeys, _ToolCall, _Replacement):
+class CallSettings(CallKeys, _ToolCall, _Replacement, total=False):
     """Selects calls, and gives a mapping that says how to treat them."""
