@@ -26,31 +26,41 @@ nav:
   - Tutorial: tutorial.md
   - How to:
       - langsmith-trace.md
+      - triage.md
       - sandbox.md
       - user.md
       - judge.md
-      - triage.md
-      - backtest.md
       - regression-tests.md
+      - backtest.md
       - production.md
+      - resume.md
       - diverges.md
       - inconclusive.md
   - Reference:
       - concepts.md
-      - checkpointer.md
-      - import.md
-      - replay.md
-      - guard.md
-      - interventions.md
-      - diff.md
-      - experiments.md
-      - attribution.md
-      - repair.md
-      - api.md
-      - cli.md
-      - console.md
-      - langsmith.md
-      - server.md
+      - Storing runs:
+          - checkpointer.md
+          - import.md
+          - exports.md
+      - Replaying:
+          - replay.md
+          - effects.md
+          - guard.md
+      - Forking:
+          - interventions.md
+          - diff.md
+          - providers.md
+      - Analysing:
+          - analyses.md
+          - attribution.md
+          - repair.md
+          - experiments.md
+      - Interfaces:
+          - api.md
+          - cli.md
+          - console.md
+          - langsmith.md
+          - server.md
       - benchmarks.md
   - Contributing:
       - architecture.md

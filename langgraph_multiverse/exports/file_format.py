@@ -1,4 +1,4 @@
-"""The export file: a JSON header around compressed, checksummed content. `docs/regression-tests.md` has the format."""
+"""The export file: a JSON header around compressed, checksummed content. `docs/exports.md` has the format."""
 
 import base64
 import codecs
