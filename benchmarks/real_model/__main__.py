@@ -2,7 +2,7 @@
 
     python -m benchmarks.real_model --model openai:granite [--methods repair gepa] [--faults "harmful clause"]
 
-It makes about 4,500 live calls. `OPENAI_BASE_URL` can name a local server. Without `--model` it does nothing.
+It makes about 5,500 live calls. `OPENAI_BASE_URL` can name a local server. Without `--model` it does nothing.
 """
 
 import argparse

@@ -11,9 +11,9 @@ from langgraph_multiverse import Multiverse, MultiverseSaver, ReplayPolicy
 
 SEEN = [Order(number) for number in range(101, 109)]
 """The orders that a method may try. None is among those that it is scored on."""
-REPAIR_CALLS = 300
+REPAIR_CALLS = 400
 """The recording of those orders included."""
-GEPA_RUNS = 300
+GEPA_RUNS = 400
 """Two model calls each, and its reflections on top."""
 RETRIES = 5
 WRITING_TOKENS = 400
@@ -40,17 +40,19 @@ def repair(model, texts):
     """The tools only read and format, so they may run in a rollout. The model itself is the proposer."""
     policy = ReplayPolicy(live_tools=["get_order", "refund"], pure_tools=["get_order", "refund"])
     mv = Multiverse(build(model, texts, checkpointer=MultiverseSaver(":memory:")), policy=policy)
-    failed, spent = [], 0
+    spent, said = 0, "No order went wrong."
     for order in SEEN:
         state = attempt(mv.graph, order, {"configurable": {"thread_id": order.id}})
-        failed += [] if is_right(state) else [order.id]
         spent += mv.run(order.id).cost.model_calls
-    if not failed:
-        return None, "No order went wrong."
-    options = {"scope": "agent", "proposer": writer(model), "budget": REPAIR_CALLS - spent, "concurrency": 1}
-    fix = mv.repair(failed[:3], is_right, **options)
-    if fix.verdict not in ("fixed", "improved"):
-        return None, fix.summary
+        if not is_right(state) and (left := REPAIR_CALLS - spent) > 0:
+            fix = mv.repair(order.id, is_right, scope="agent", proposer=writer(model), budget=left, concurrency=1)
+            spent, said = spent + fix.cost.model_calls, fix.summary
+            if fix.interventions or spent > REPAIR_CALLS - 10:
+                break
+    else:
+        return None, said
+    if not fix.interventions:
+        return None, said
     with tempfile.TemporaryDirectory() as folder:
         middleware = FixMiddleware(mv.save_fix(fix, Path(folder) / "fix.yaml"))
     return build(model, texts, middleware=[middleware]), f"{fix.summary}\n{fix.diff}"

@@ -1,6 +1,7 @@
 """Trying fixes on one run: quick screens, the confirmation, and the check that a passing run still passes."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
@@ -19,16 +20,15 @@ from langgraph_multiverse.repair.candidates.decisions import other_choices, past
 from langgraph_multiverse.repair.changes import Fix, TextChange, changes
 from langgraph_multiverse.repair.probe import DecisionProbe
 from langgraph_multiverse.repair.rules import Rules, scope_of
-from langgraph_multiverse.repair.sequential import Confirmation, Screen, guard_result, guard_verdict
+from langgraph_multiverse.repair.sequential import LEAST_IMPROVEMENT, Confirmation, Screen, guard_result, guard_verdict
 from langgraph_multiverse.sync_async import Work
 
-Care = Literal["hasty", "fair", "strict", "picked"]
-"""`picked` is for one candidate of many, where luck alone would let some through a fair screen."""
+Care = Literal["hasty", "fair", "strict"]
+"""How sure a screen must be before it lets a fix through."""
 
 FIRST_CONTROLS, MORE_CONTROLS = 4, 10
 """A fix that always passes needs the first number of controls anyway. The second tells a rate of 1/4 from 3/4."""
-LUCKY = 0.45
-"""Where a poor candidate passes more often than this, a run of passes is no surprise."""
+TRIES_TO_FOCUS = 2
 IMPROVABLE = 0.4
 """Where redoing passes more often, a rate between that and a fix's would take hundreds of rollouts to show."""
 CONTENDERS = 12
@@ -66,6 +66,7 @@ class FixEvaluator:
         """What attribution saw of plain redoing. It sets how many passes a screen asks for."""
         self._rules = Rules(run, allow)
         self._shares = shares()
+        self._tries_to_focus = 0
         self._changes: dict[Intervention, list[TextChange]] = {}
         self._arms: dict[Fix, Arm] = {}
         self._tests: dict[Fix, Confirmation] = {}
@@ -120,6 +121,19 @@ class FixEvaluator:
         """Of its rollouts so far or, if it was only probed, of those."""
         counts = self.rollouts.tally(self.arm(fix))
         return self.probe.tally(fix) if self.probe and not counts.total else counts
+
+    def all_seen(self, fix: Fix) -> Tally:
+        """Its whole rollouts and its probes together."""
+        return self.rollouts.tally(self.arm(fix)) + (self.probe.tally(fix) if self.probe else Tally())
+
+    def sample(self, fix: Fix) -> Work[None]:
+        """One more rollout, as cheap as can be had. The first few that pass may show which decision matters."""
+        donor = self.donor
+        yield from self._sampling(fix)[1](1)
+        if self.donor is not donor and self._tries_to_focus < TRIES_TO_FOCUS:
+            self._tries_to_focus, phase = self._tries_to_focus + 1, self.rollouts.phase
+            yield from self.focus()
+            self.rollouts.phase = phase
 
     def background(self, step: int = 0) -> float:
         """About how often the run passes when it is only redone from this step."""
@@ -187,11 +201,20 @@ class FixEvaluator:
             for counted, draw in map(self._sampling, left):
                 yield from draw(max(0, goal - counted().total))
             left, goal = sorted(left, key=rate, reverse=True)[: max(most, len(left) // 2)], 2 * goal
-        return [fix for fix in left if self.tally(fix).passes]
+        return left
 
-    def hope_for(self, fix: Fix) -> Work[bool]:
-        """Whether the fix seems to help at all. If so, screens ask from now on for its rate, and no longer for more."""
-        self.hope, floor, (counted, draw) = None, self.background(self.arm(fix).step), self._sampling(fix)
+    @contextmanager
+    def hoping_for(self, rate: float | None) -> Iterator[None]:
+        """Within this, screens ask for no more than this rate, and a confirmation settles for an improvement."""
+        self.hope = rate
+        try:
+            yield
+        finally:
+            self.hope = None
+
+    def rate_if_it_helps(self, fix: Fix) -> Work[float | None]:
+        """About how often the fix passes, or None if that seems no better than luck."""
+        floor, (counted, draw) = self.background(self.arm(fix).step), self._sampling(fix)
         # Of many candidates, one looks good by luck. So the rollouts for which it was picked do not count.
         picked = counted()
 
@@ -200,11 +223,10 @@ class FixEvaluator:
             return Tally(passes=now.passes - picked.passes, fails=now.total - now.passes - picked.total + picked.passes)
 
         if floor > IMPROVABLE or not (yield from self._screen(Screen(floor, floor + 0.4, 2.0), fresh, draw)):
-            return False
+            return None
         yield from draw(max(0, MEASURED - fresh().total))
         rate = (fresh().passes + 1) / (fresh().total + 2)
-        self.hope = rate if rate > floor + 0.25 else None
-        return self.hope is not None
+        return rate if rate > floor + LEAST_IMPROVEMENT else None
 
     def _sampling(self, fix: Fix, *, whole: bool = False) -> tuple[Callable[[], Tally], Callable[[int], Work[None]]]:
         """How to count a fix's rollouts, and how to draw more. The probe cannot see a change after its step."""
@@ -221,8 +243,6 @@ class FixEvaluator:
         luck, bar = 1.4 * self.background(self.arm(fix).step), 2.0 if care == "hasty" else 3.0
         if self.hope is not None:
             return Screen(min(max(luck, 0.5 * self.hope), 0.7 * self.hope), self.hope, bar + (care != "hasty"))
-        if care == "picked" and luck > LUCKY:
-            bar *= 2
         return self._strict(bar) if care == "strict" else self._strict(bar, max(luck, 0.1))
 
     def _strict(self, bar: float, poor: float = 1.0) -> Screen:
@@ -250,11 +270,13 @@ class FixEvaluator:
         """On rollouts drawn now: a fix is shipped to the agent as it is today. Asked again, the same test goes on."""
         arm = self.arm(fix)
         control = self.control(arm)
-        if fix not in self._tests:
+        if fix not in self._tests or self._tests[fix].is_lost:
             self._tests[fix] = Confirmation(self.min_rate, next(self._shares))
         test = self._tests[fix]
-        test.settles_for_less = self.hope is not None
+        luck = self.background(arm.step)
         while True:
+            seems_to_help = sum(map(bool, test.patched)) / (len(test.patched) + 2) > luck + LEAST_IMPROVEMENT
+            test.settles_for_less = self.hope is not None or (seems_to_help and scope_of(fix) == "agent")
             test.observe([], [each.passed for each in self.rollouts.new_outcomes(control)[len(test.control) :]])
             if result := test.result():
                 break
@@ -288,11 +310,8 @@ class FixEvaluator:
             return self._untried("invalid", "The fix matches nothing in this run.")
         if objection := self.objection(fix):
             return self._untried("refused", objection)
-        self.hope = elsewhere.rate.value if elsewhere.result == "improved" and elsewhere.rate else None
-        try:
+        with self.hoping_for(elsewhere.rate.value if elsewhere.result == "improved" and elsewhere.rate else None):
             return (yield from self.confirm(fix)) if (yield from self.screen(fix)) else self.screened(fix)
-        finally:
-            self.hope = None
 
     def survives(self, fix: Fix) -> Work[Trial]:
         """Whether this run, which passed, does as well with the fix as without, and does the same."""

@@ -1,10 +1,12 @@
 """What becomes of one run's candidates: each is refused, or screened, shrunk, tried on the guards and confirmed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
+from langgraph_multiverse.analysis.stats.mask_search import Lead
 from langgraph_multiverse.errors import InterventionError
 from langgraph_multiverse.providers.tools import tool_name
 from langgraph_multiverse.records.analysis import Tally
@@ -19,6 +21,8 @@ from langgraph_multiverse.sync_async import Work
 
 HOPEFULS = 3
 """Candidates that are tried as improvements at a time. Each may take some dozens of rollouts."""
+SURELY_MINIMAL = 0.2
+"""The doubt about a lead's members under which it is called minimal."""
 
 
 class RepairSettings(NamedTuple):
@@ -118,32 +122,46 @@ class CandidatePipeline:
         return None
 
     def try_one(self, fix: Fix, origin: Origin) -> Work[None]:
-        try:
+        with self._noting_a_stop(fix, origin):
             yield from self._validate(fix, origin)
+
+    @contextmanager
+    def _noting_a_stop(self, fix: Fix, origin: Origin) -> Iterator[None]:
+        try:
+            yield
         except OutOfBudget:
             self.note(fix, origin, "unsettled", "The repair stopped while this was being tried.")
             raise
 
-    def try_for_less(self, hopefuls: Iterable[tuple[Fix, Origin]]) -> Work[None]:
-        """Take candidates that passed now and then, the likeliest first, to see if one beats the control."""
+    def try_lead(self, fix: Fix, lead: Lead) -> Work[Result | None]:
+        """Masks that a search has found. If they seem only to help, no screen could shrink them better than it did."""
+        evaluator, earlier = self._evaluator, len(self.attempts)
+        with self._noting_a_stop(fix, "mask"):
+            if scope_of(fix) == "run" or (lead.rate > evaluator.min_rate and (yield from evaluator.screen(fix))):
+                yield from self._validate(fix, "mask")
+            else:
+                with evaluator.hoping_for(lead.rate):
+                    yield from self._judge(fix, "mask", is_minimal=lead.doubt < SURELY_MINIMAL)
+        return self.attempts[-1].result if self.attempts[earlier:] else None
+
+    def try_for_less(self) -> Work[None]:
+        """Take the candidates that were too weak for a fix, the likeliest first, to see if one beats the control."""
         evaluator = self._evaluator
-        known = [(each.interventions, each.origin) for each in self.attempts if each.result in ("weak", "unsettled")]
-        origins = {fix: origin for fix, origin in (*hopefuls, *known) if scope_of(fix) == "agent"}
+        weak = (each for each in self.attempts if each.result in ("weak", "unsettled") and each.origin != "mask")
+        origins = {each.interventions: each.origin for each in weak if each.scope == "agent"}
         left = [fix for fix in origins if fix not in self._hoped]
-        if (self.found and self.found.carries_over) or not any(evaluator.tally(fix).passes for fix in left):
+        if (self.found and self.found.carries_over) or not (left and evaluator.donor):
             return
         self._rollouts.phase = "looking for an improvement"
         yield from evaluator.focus()
         self._hoped.update(left)
-        try:
-            for fix in (yield from evaluator.likeliest(left, HOPEFULS)):
-                if self.is_solved or (self.found and self.found.carries_over):
-                    return
-                self._rollouts.phase = "looking for an improvement"
-                if (yield from evaluator.hope_for(fix)):
+        for fix in (yield from evaluator.likeliest(left, HOPEFULS)):
+            if self.is_solved or (self.found and self.found.carries_over):
+                return
+            self._rollouts.phase = "looking for an improvement"
+            if rate := (yield from evaluator.rate_if_it_helps(fix)):
+                with evaluator.hoping_for(rate):
                     yield from self.try_one(fix, origins[fix])
-        finally:
-            evaluator.hope = None
 
     def _validate(self, fix: Fix, origin: Origin) -> Work[None]:
         """Shrink on quick screens, so that only one fix need be confirmed. If it fails, shrink with more care."""
@@ -154,15 +172,15 @@ class CandidatePipeline:
                 if not careful:
                     self.note(fix, origin, (trial := evaluator.screened(fix)).result, trial.note)
                 return
-            if origin == "mask":
-                yield from evaluator.focus()
             self._rollouts.phase = "minimising"
             shrinker = Shrinker(evaluator, fix, self._works_safely if careful else evaluator.screen)
             # An instruction is one sentence, whose condition matters on other tasks than this one.
             as_it_is = whole_text or origin == "instruction"
             yield from shrinker.drop_interventions() if as_it_is else shrinker.shrink_everything()
             is_new = (shrinker.fix, evaluator.hope is None) not in self._judged
-            if is_new and (yield from self._judge(shrinker, origin, whole_text)):
+            if is_new and (
+                yield from self._judge(shrinker.fix, origin, is_minimal=shrinker.finished and not whole_text)
+            ):
                 return
             if shrinker.fix == fix or evaluator.hope:
                 return
@@ -180,8 +198,8 @@ class CandidatePipeline:
                 trials.append((yield from guard.survives(fix)))
         return trials
 
-    def _judge(self, shrinker: Shrinker, origin: Origin, whole_text: bool) -> Work[bool]:
-        fix = shrinker.fix
+    def _judge(self, fix: Fix, origin: Origin, *, is_minimal: bool) -> Work[bool]:
+        """The guards, the confirmation and whole rollouts. True if the fix stands them all."""
         self._judged.add((fix, self._evaluator.hope is None))
         if need := self._evaluator.missing_stub(fix):
             self.note(fix, origin, "undecided", need)
@@ -203,7 +221,7 @@ class CandidatePipeline:
             self.note(fix, origin, "weak", note)
             return False
         self.note(fix, origin, trial.result, trial.note)
-        found = ConfirmedFix(fix, origin, shrinker.finished and not whole_text, trial, tuple(guards), whole)
+        found = ConfirmedFix(fix, origin, is_minimal, trial, tuple(guards), whole)
         self.found = min(found, self.found or found, key=lambda each: each.rank)
         return True
 

@@ -13,16 +13,17 @@ from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.sync_async import Work
 from langgraph_multiverse.values.hashing import link
 
-SURE = 5
-"""A choice that only puts the slip off passes now and then. At a rate of one half, it gets this far 3% of the time."""
+SURE, HOPELESS = 5, 2
+"""The passes in a row after which a choice is known to be good, and the failures after which it is known to be bad."""
 
 
 class DecisionProbe:
     """Redoes one step with a candidate, and counts it as a pass if the run passes once it has decided that way.
 
     A verifier may need the end of a run, so it is never shown these rollouts. Instead the step's choice is pasted into
-    the run and played to the end. A choice that fails the first time, or passes `SURE` times in a row, is known from
-    then on and costs nothing more. That is a guess, which only chooses what to confirm.
+    the run and played to the end. A choice that always ends the same way is soon known, and costs nothing more.
+    Any other may only have put the decision off, so it is played on with the candidate. All this is a guess, which only
+    chooses what to confirm.
     """
 
     def __init__(self, rollouts: Rollouts, run: Run, step: Step, good: Step | None = None) -> None:
@@ -32,7 +33,7 @@ class DecisionProbe:
         self._run = run
         self.donor: Run | None = None
         """The latest run that passed with a choice pasted in."""
-        self._endings: dict[str, Tally] = defaultdict(Tally, {choice_of(step): Tally(fails=1)})
+        self._endings: dict[str, Tally] = defaultdict(Tally, {choice_of(step): Tally(fails=HOPELESS)})
         if good:
             self._endings[choice_of(good)] = Tally(passes=SURE)
         self._arms: dict[Fix, Arm] = {}
@@ -40,15 +41,15 @@ class DecisionProbe:
 
     @property
     def matters(self) -> bool:
-        """Whether some choice at this step is known to mend the run."""
-        return any(map(_is_good, self._endings.values()))
+        """Whether some choice at this step has mended the run more than once."""
+        return any(endings.passes > 1 for endings in self._endings.values())
 
     def tally(self, fix: Fix) -> Tally:
         return tally(self._results[fix])
 
     def draw(self, fix: Fix, count: int) -> Work[None]:
         for outcome in (yield from self._rollouts.draw([self._arm(fix)] * count, reuse=False)):
-            self._results[fix].append((yield from self._passes(outcome)))
+            self._results[fix].append((yield from self._passes(fix, outcome)))
 
     def _arm(self, fix: Fix) -> Arm:
         if fix not in self._arms:
@@ -56,21 +57,23 @@ class DecisionProbe:
             self._arms[fix] = dataclasses.replace(arm, key=link(arm.key, "not judged"), is_judged=False)
         return self._arms[fix]
 
-    def _passes(self, outcome: Outcome) -> Work[Passed]:
+    def _passes(self, fix: Fix, outcome: Outcome) -> Work[Passed]:
         if outcome.need or outcome.run is None:
             return None
         redone = counterpart(self.step, outcome.run)
         if redone is None or not (paste := pasted(self.step, redone)):
             return False
-        seen = self._endings[choice := choice_of(redone)]
-        if seen.total and (not seen.passes or _is_good(seen)):
+        seen, arm = self._endings[choice := choice_of(redone)], self._arm(fix)
+        if _is_good(seen) or (not seen.passes and seen.total >= HOPELESS):
             return None if seen.undecided == seen.total else bool(seen.passes)
-        [ended] = yield from self._rollouts.draw([self._rollouts.arm(self._run, paste)])
-        if not ended.accident:
-            self._endings[choice] += tally([ended.passed])
+        if seen.passes and seen.fails:
+            [ended] = yield from self._rollouts.draw([self._rollouts.arm(self._run, arm.interventions + paste, arm.at)])
+        else:
+            [ended] = yield from self._rollouts.draw([self._rollouts.arm(self._run, paste)])
+            self._endings[choice] += tally([] if ended.accident else [ended.passed])
         self.donor = ended.run if ended.passed and ended.run else self.donor
         return ended.passed
 
 
 def _is_good(endings: Tally) -> bool:
-    return endings.passes >= SURE * (endings.total - endings.passes + 1)
+    return endings.passes == endings.total >= SURE

@@ -9,15 +9,14 @@ from langgraph_multiverse.analysis.rollouts.outcomes import Arm, decisions
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget
 from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records.analysis import Attribution
-from langgraph_multiverse.records.repair import Origin
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.repair.candidates import evidence
 from langgraph_multiverse.repair.candidates.decisions import borrowed, last_action
 from langgraph_multiverse.repair.candidates.instructions import instructions
-from langgraph_multiverse.repair.candidates.masks import Masks, MaskSearch, single_sentences, whole_inputs
+from langgraph_multiverse.repair.candidates.masks import Masks, single_sentences, whole_inputs
 from langgraph_multiverse.repair.candidates.proposer import Proposer, checked
-from langgraph_multiverse.repair.changes import Fix
 from langgraph_multiverse.repair.evaluator import FixEvaluator
+from langgraph_multiverse.repair.mask_trials import Effort, MaskTrials
 from langgraph_multiverse.repair.pipeline import CandidatePipeline, RepairSettings
 from langgraph_multiverse.repair.probe import DecisionProbe
 from langgraph_multiverse.replay.state.limits import Stop
@@ -27,15 +26,18 @@ PART = 0.3
 """The most of the remaining budget that attribution gets, and that masks get before the proposer's turn."""
 AMPLE = 200
 """Rollouts' worth of budget that the search for a fix of the agent seldom uses up."""
-SELDOM, OFTEN, MOSTLY = 0.15, 0.25, 0.55
-"""How often plain redoing passes. Above the last, each group of masks takes many rollouts, so few are tried."""
+SELDOM = 0.15
+"""Where plain redoing passes less often, a pasted answer is of little use."""
 DONORS, DRAWS_FOR_DONORS, DRAWS_FOR_LUCK = 3, 12, 30
-CHEAP = 3
-"""A whole rollout of fewer calls costs little more than one decision and its ending."""
+FEW_DECISIONS = 3
+"""A proposer can read so many by itself. For a longer run, attribution first tells it where to look."""
+SURELY = 0.9
+"""A lead that was expected to pass more often, and did not, was wrong and not unlucky."""
 FALSE_LEADS = 3
 """A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
-BRIEF, QUICK, THOROUGH = (0.2, 12), (0.08, 24), (0.03, 100)
-"""When a search of masks stops: the chance left that it missed the causes, and the most groups."""
+BRIEF, USUAL, THOROUGH = Effort(0.3, 16), Effort(0.12, 80), Effort(0.04, 160)
+WHOLE_ROLLOUTS = 30
+"""The limit of the usual search where a group cannot be screened on one decision."""
 
 
 class RunSearch:
@@ -44,7 +46,7 @@ class RunSearch:
     def __init__(self, evaluator: FixEvaluator, guards: Sequence[FixEvaluator], settings: RepairSettings) -> None:
         self.evaluator = evaluator
         self.attribution: Attribution | None = None
-        self.searches: list[MaskSearch] = []
+        self.searches: list[MaskTrials] = []
         self.needs: list[str] = []
         self.pipeline = CandidatePipeline(evaluator, guards, settings)
         self._guards = guards
@@ -55,8 +57,14 @@ class RunSearch:
         """Cheapest first. A fix for this run alone comes late, unless the budget might not last until then."""
         is_short = self._rollouts.meter.lacking(AMPLE * self.evaluator.arm(()).price)
         early = [self._try_decisions] if self._settings.scope == "run" or is_short else []
-        for_the_agent = (self._try_masks, self._try_instructions, self._ask, self._try_for_less, self._try_sentences)
-        last = (self._try_decisions, self._try_harder, self._try_instructions, self._try_for_less)
+        for_the_agent = (
+            self._try_masks,
+            self._try_instructions,
+            self._ask,
+            self.pipeline.try_for_less,
+            self._try_sentences,
+        )
+        last = (self._try_decisions, self._try_harder, self._try_instructions, self.pipeline.try_for_less)
         for stage in (self._try_given, self._look, *early, *for_the_agent, *last):
             if not self.pipeline.is_solved:
                 yield from stage()
@@ -133,24 +141,27 @@ class RunSearch:
 
     def _try_masks(self) -> Work[None]:
         held, masks = self.pipeline.found, whole_inputs(self.evaluator, self.pipeline.may_remove)
-        (doubt, most), price = QUICK, max(self.evaluator.arm(()).price, 1)
-        if self._settings.proposer:
-            # On a long run, these few groups could take the whole budget before the proposer is asked.
-            most = min(most, int(self._rollouts.meter.calls_left * PART) // price)
-        if not (yield from self._try_masks_at_the_last_action(masks, most * price)):
-            yield from self._search(self._new_search(masks), doubt, most)
-        if self.pipeline.found is not held and not self.pipeline.is_solved:
+        if not (yield from self._try_masks_at_the_last_action(masks)):
+            yield from self._search(self._new_search(masks), self._usual_effort())
+        if self.pipeline.found is not held and not self._has_agent_fix:
             yield from self._try_masks_before(masks)
-            yield from self._search(self._new_search(masks), *QUICK)
+            yield from self._search(self._new_search(masks), BRIEF)
 
-    def _try_masks_at_the_last_action(self, masks: Masks, calls: int) -> Work[bool]:
+    def _usual_effort(self) -> Effort:
+        evaluator = self.evaluator
+        price = 1 if evaluator.probe else max(evaluator.arm(()).price, 1)
+        # On a long run, a few groups could take the whole budget before any other candidate is tried.
+        affordable = int(self._rollouts.meter.calls_left * PART) // price
+        return Effort(USUAL.chance, min(USUAL.rollouts if price == 1 else WHOLE_ROLLOUTS, max(affordable, 1)))
+
+    def _try_masks_at_the_last_action(self, masks: Masks) -> Work[bool]:
         """With no culprit known, guess the last decision that acted, where a group costs one call. True if rightly."""
         evaluator, held = self.evaluator, self.pipeline.found
-        step = last_action(evaluator.run, evaluator.arm(()).policy.pure_tools)
-        if step is None or self._culprit or evaluator.arm(()).price < CHEAP:
+        if self._culprit or evaluator.arm(()).price < 2:
             return False
+        step = last_action(evaluator.run, evaluator.arm(()).policy.pure_tools)
         evaluator.probe = probe = DecisionProbe(self._rollouts, evaluator.run, step)
-        yield from self._search(self._new_search(masks), THOROUGH[0], min(calls, THOROUGH[1]))
+        yield from self._search(self._new_search(masks), self._usual_effort())
         if self.pipeline.found is held and not probe.matters:
             evaluator.probe = None
             self.searches.pop()  # Its groups say nothing about whole rollouts.
@@ -163,7 +174,7 @@ class RunSearch:
         if probe and (earlier := [step for step in decisions(evaluator.run) if step.index < first]):
             evaluator.probe = DecisionProbe(self._rollouts, evaluator.run, earlier[-1])
             try:
-                yield from self._search(self._new_search(masks), *BRIEF)
+                yield from self._search(self._new_search(masks), BRIEF)
             finally:
                 evaluator.probe = probe
 
@@ -171,19 +182,19 @@ class RunSearch:
         if donor := self.evaluator.donor:
             yield from self.pipeline.try_each(instructions(self.evaluator.run, donor), "instruction")
 
-    def _try_for_less(self) -> Work[None]:
-        masked: list[tuple[Fix, Origin]] = [(fix, "mask") for search in self.searches for fix in search.tried if fix]
-        yield from self.pipeline.try_for_less(masked)
+    @property
+    def _has_agent_fix(self) -> bool:
+        return bool(self.pipeline.found and self.pipeline.found.carries_over) or self.pipeline.is_solved
 
     @property
     def _is_mostly_undecided(self) -> bool:
         return self._rollouts.undecided > (self._rollouts.cost.rollouts + self._rollouts.reused) / 2
 
     def _try_sentences(self) -> Work[None]:
-        if not self._is_mostly_undecided:
-            # The more often a run passes anyway, the more rollouts it takes to turn a group down.
-            limits = QUICK if self.evaluator.background() < OFTEN else BRIEF
-            yield from self._search(self._new_search(single_sentences(self.evaluator)), *limits)
+        if not (self._is_mostly_undecided or self._has_agent_fix):
+            is_last_hope = self.pipeline.found is None and self.evaluator.background() < SELDOM
+            effort = self._usual_effort() if is_last_hope else BRIEF
+            yield from self._search(self._new_search(single_sentences(self.evaluator)), effort)
 
     def _try_harder(self) -> Work[None]:
         if self._is_mostly_undecided:
@@ -192,7 +203,7 @@ class RunSearch:
         # Where redoing seldom passes, a pasted answer is little help, and a weak model hides a mask that would be.
         if self.pipeline.found is None or (is_pasted and self.evaluator.background() < SELDOM):
             for search in self.searches:
-                yield from self._search(search, *THOROUGH)
+                yield from self._search(search, THOROUGH)
         # A pass too rare for attribution to count on still shows the way, if redoing varies at all.
         for step in decisions(run := self.evaluator.run)[:1]:
             seen = self._rollouts.outcomes(arm := self._redone_from(step))
@@ -200,34 +211,31 @@ class RunSearch:
             if any(each.departed <= (arm.until or len(run.steps) - 1) for each in seen) and not borrowed_any:
                 yield from self._redo(arm, DRAWS_FOR_LUCK)
 
-    def _new_search(self, masks: Masks) -> MaskSearch:
+    def _new_search(self, masks: Masks) -> MaskTrials:
         wanted = {mask: needed for mask, needed in masks.items() if self.pipeline.is_wanted((mask,))}
-        self.searches.append(MaskSearch(self.evaluator, wanted))
+        self.searches.append(MaskTrials(self.evaluator, wanted))
         return self.searches[-1]
 
-    def _search(self, search: MaskSearch, doubt: float, most: int) -> Work[None]:
-        # Where plain redoing passes that often, no mask can be told from luck at a fair price.
-        if self.evaluator.background() >= self.evaluator.min_rate:
-            return
+    def _search(self, search: MaskTrials, effort: Effort) -> Work[None]:
         held = self.pipeline.found
-        if is_mostly_luck := self.evaluator.background() > MOSTLY:
-            doubt, most = max(doubt, BRIEF[0]), min(most, BRIEF[1])
-        for _ in range(1 if held or is_mostly_luck else FALSE_LEADS):
-            self._rollouts.phase = f"masking groups of {len(search.masks)} inputs"
-            if (
-                self.pipeline.is_solved
-                or self.pipeline.found is not held
-                or not (fix := (yield from search.next_promising(doubt, most)))
-            ):
+        for _ in range(1 if held else FALSE_LEADS):
+            # Where plain redoing passes that often, no mask can be told from luck at a fair price.
+            if self.pipeline.is_solved or self.evaluator.background() >= self.evaluator.min_rate:
                 return
-            yield from self.pipeline.try_one(fix, "mask")
+            self._rollouts.phase = f"masking groups of {len(search.masks)} inputs"
+            if self.pipeline.found is not held or not (found := (yield from search.next_lead(effort))):
+                return
+            fix, lead = found
+            if (yield from self.pipeline.try_lead(fix, lead)) == "weak" and lead.rate < SURELY:
+                search.reconsider(lead)
 
     def _ask(self) -> Work[None]:
         proposer, held = self._settings.proposer, self.pipeline.found
         for _ in range(self._settings.rounds):
             if proposer is None or self.pipeline.found is not held:
                 return
-            yield from self._isolate()
+            if len(decisions(self.evaluator.run)) > FEW_DECISIONS:
+                yield from self._isolate()
             self._rollouts.phase = "asking the proposer"
             fixes = []
             for answer in (yield from self._answers(proposer)):

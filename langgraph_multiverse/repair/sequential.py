@@ -26,6 +26,8 @@ IMPROVEMENT_PAIRS = 60
 """Enough to show a rise from none to 3 in 10, or from 3 to 7."""
 LEAST_IMPROVEMENT = 0.25
 """A test ends once the gain is likely to be less, which those pairs could not show."""
+CLOSE, ROLLOUTS_IF_CLOSE = 0.3, 32
+"""A rate that is under this share of the way from `min_rate` to 1 would take some 200 rollouts to tell from it."""
 _RATE_BETS = {0.97: 0.35, 0.88: 0.33, 0.72: 0.18, 0.5: 0.1, 0.3: 0.04}
 """How far from `min_rate` to 1 a screened fix may pass, and the stake on each. Any that add up to 1 are valid."""
 _CONTROL = Prior(0.2, 2)
@@ -84,6 +86,11 @@ class Confirmation:
     def p_value(self) -> float:
         return (self._beats if self._exceeds(tally(self.patched)) else self._improves).test.p_value
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has ended without even an improvement. To try again takes a new test, with a share of its own."""
+        return self.settles_for_less and self.result() == "weak"
+
     def observe(self, patched: Sequence[Passed], control: Sequence[Passed]) -> None:
         self.patched += patched
         self.control += control
@@ -140,8 +147,10 @@ class Confirmation:
 
     def _may_exceed(self, counts: Tally) -> bool:
         # With an improvement to fall back on, a rate that is too close to call is not paid for.
-        is_patient = not self.settles_for_less or counts.total < IMPROVEMENT_PAIRS
-        return evidence_above(counts, self.min_rate) > (HOPELESS if is_patient else 1) and counts.total < MAX_ROLLOUTS
+        is_close = counts.passes < (self.min_rate + CLOSE * (1 - self.min_rate)) * counts.total
+        if self.settles_for_less and is_close and counts.total >= ROLLOUTS_IF_CLOSE:
+            return False
+        return evidence_above(counts, self.min_rate) > HOPELESS and counts.total < MAX_ROLLOUTS
 
 
 class _Lead(NamedTuple):

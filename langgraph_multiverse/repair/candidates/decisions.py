@@ -26,10 +26,10 @@ def borrowed(run: Run, donor: Run, *, same_task: bool, with_answer: bool) -> Ite
         yield tuple(_response(own, other) for own, other in pairs[first:])
 
 
-def last_action(run: Run, pure_tools: Collection[str]) -> Step | None:
-    """The last decision that asked for a tool which may change something."""
-    acting = (step for step in reversed(decisions(run)) if any(name not in pure_tools for name, _ in asked_for(step)))
-    return next(acting, None)
+def last_action(run: Run, pure_tools: Collection[str]) -> Step:
+    """The last decision that asked for a tool which may change something or, in a run that never did, the very last."""
+    made = decisions(run)
+    return next((step for step in reversed(made) if dict(asked_for(step)).keys() - pure_tools), made[-1])
 
 
 def choice_of(step: Step) -> str:

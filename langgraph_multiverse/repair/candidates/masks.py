@@ -1,4 +1,4 @@
-"""Candidates that take inputs away, found by testing groups of them."""
+"""The masks that a repair may try: of whole inputs, and of their single sentences."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,14 +7,12 @@ from langchain_core.documents import Document
 
 from langgraph_multiverse.analysis.causes import NEEDED
 from langgraph_multiverse.analysis.inputs import Input, maskable
-from langgraph_multiverse.analysis.stats.groups import Guesses
 from langgraph_multiverse.analysis.user_words import QUOTE, leaves
 from langgraph_multiverse.records import interventions as kinds
 from langgraph_multiverse.records.interventions import Intervention, Target
 from langgraph_multiverse.repair import wording
-from langgraph_multiverse.repair.changes import Fix, reworded, texts
+from langgraph_multiverse.repair.changes import reworded, texts
 from langgraph_multiverse.repair.evaluator import FixEvaluator
-from langgraph_multiverse.sync_async import Work
 from langgraph_multiverse.values.hashing import plain
 
 SENTENCE_NEEDED = 0.3
@@ -22,30 +20,6 @@ MAX_SENTENCES = 200
 
 Masks = dict[Intervention, float]
 """Each with the prior chance that success needs what it takes away."""
-
-
-class MaskSearch:
-    """Tries groups of masks on a run, to find one that makes it pass."""
-
-    def __init__(self, evaluator: FixEvaluator, masks: Masks) -> None:
-        self.masks = [mask for mask in masks if evaluator.fitting((mask,)) and not evaluator.objection((mask,))]
-        self.tried: list[Fix] = []
-        self._evaluator = evaluator
-        seed = evaluator.rollouts.rng.getrandbits(32)
-        self._guesses = Guesses([masks[mask] for mask in self.masks], seed) if self.masks else None
-
-    def next_promising(self, doubt: float, most: int) -> Work[Fix | None]:
-        """A group that looks good, until causes have under `doubt` of a chance to be left or `most` were tried."""
-        while self._guesses and self._guesses.left > doubt and len(self.tried) < most:
-            fix = tuple(self.masks[member] for member in self._guesses.next_group())
-            self.tried.append(fix)
-            if (
-                fix
-                and (yield from self._evaluator.screen(fix, "hasty"))
-                and (yield from self._evaluator.screen(fix, "picked"))
-            ):
-                return fix
-        return None
 
 
 def whole_inputs(evaluator: FixEvaluator, may_go: Callable[[str], bool]) -> Masks:
