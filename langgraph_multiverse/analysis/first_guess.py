@@ -35,10 +35,14 @@ def prior_odds(
 
 
 def _first_strange_call(run: Run, passing: list[Run]) -> list[int]:
-    """The first step that asked for a tool call which no passing run made."""
+    """The first step that asked for a tool call which no passing run made, and the decision before it.
+
+    An agent often says what it is going to do, and the run is lost there.
+    """
     made, own = {each.tool_calls for other in passing for each in conduct_in(other).values()}, conduct_in(run)
-    strange = (step.index for step in decisions(run) if own[step.address].tool_calls not in {"", *made})
-    return [next(strange, -1)] if passing else []
+    steps = decisions(run) if passing else []
+    first = next((at for at, step in enumerate(steps) if own[step.address].tool_calls not in {"", *made}), None)
+    return [] if first is None else [step.index for step in steps[max(first - 1, 0) : first + 1]]
 
 
 def _ask_assistant(rollouts: Rollouts, run: Run) -> Work[list[int]]:

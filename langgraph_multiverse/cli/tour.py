@@ -9,6 +9,7 @@ from typing import Any
 
 from langgraph_multiverse import demo
 from langgraph_multiverse.advice import worded
+from langgraph_multiverse.analysis.rollouts.outcomes import asked_for
 from langgraph_multiverse.cli import exits, parsing, resolve
 from langgraph_multiverse.cli.terminal import Terminal
 from langgraph_multiverse.cli.user_code import users_code
@@ -16,7 +17,7 @@ from langgraph_multiverse.cli.views import finding_views, progress, run_views
 from langgraph_multiverse.cli.views.wording import command_line, toned
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.repair import Repair
-from langgraph_multiverse.records.run import Cost, Run
+from langgraph_multiverse.records.run import Cost, Run, Step
 from langgraph_multiverse.render.formats import count, money
 from langgraph_multiverse.saver import MultiverseSaver
 
@@ -52,8 +53,8 @@ class Tour:
         else:
             self.show_failure(last)
             self.replay(last)
-            self.attribute(last)
-            code = exits.of_verdict(self.repair(last, passing[-2:]).verdict)
+            culprit = self.attribute(last).culprit
+            code = exits.of_verdict(self.repair(last, passing[-2:], culprit).verdict)
         refunds = {"recording": paid - ledger, "afterwards": len(demo.refunds) - paid}
         self.conclude(last, refunds)
         about = {"db": self.mv.saver.store.location, "model": self.model or "scripted", "cost": self.cost}
@@ -98,7 +99,7 @@ class Tour:
             indent=2,
         )
 
-    def attribute(self, run: Run) -> None:
+    def attribute(self, run: Run) -> Attribution:
         """Find the step that lost it."""
         with progress.spending(self.terminal, "attribute") as report:
             found: Attribution = self.mv.attribute(run, demo.verifier, progress=report, **self.options)
@@ -106,14 +107,17 @@ class Tour:
         self.facts["attribution"] = found
         self.terminal.heading("3. Attribute: ", toned(found.verdict))
         self.terminal.text(worded(found.summary, "cli"), indent=2)
+        return found
 
-    def repair(self, run: Run, guards: list[Run]) -> Repair:
-        """Find a fix that keeps the guards passing, and print its evidence."""
+    def repair(self, run: Run, guards: list[Run], culprit: Step | None) -> Repair:
+        """With the guilty step known, a rollout is one call: the verifier can judge a run that ends at its refund."""
         terminal = self.terminal
+        is_decisive = culprit and all(_asks_for_refund(each, culprit.index) for each in (run, *guards))
+        options = {**self.options, "step": culprit if is_decisive else None}
         proposer = parsing.chat_model(self.model) if self.model else None
         with progress.spending(terminal, "repair") as report:
             found: Repair = self.mv.repair(
-                run, demo.verifier, guard=guards, proposer=proposer, progress=report, **self.options
+                run, demo.verifier, guard=guards, proposer=proposer, progress=report, **options
             )
         self.cost += found.cost
         self.facts["repair"] = found
@@ -149,6 +153,10 @@ class Tour:
         terminal.line("  ", (f"{model}{command_line('serve', *terminal.db_flag)} \\", "cyan"))
         terminal.line("    ", (f"--graph {GRAPH} \\", "cyan"))
         terminal.line("    ", (f"--verifier {VERIFIER}", "cyan"))
+
+
+def _asks_for_refund(run: Run, step: int) -> bool:
+    return step < len(run.steps) and "issue_refund" in dict(asked_for(run.steps[step]))
 
 
 def _outcome(run: Run) -> str:

@@ -44,7 +44,8 @@ def test_the_search_starts_at_the_first_guess(tmp_path, hint):
     desk.production.write_bytes(desk.sandbox.backup.read_bytes())
     passing = [desk.talk("good")] if hint == "passing" else []
     found = desk.mv.attribute(desk.run, cancelled, policy=desk.policy, passing=passing, budget=12, concurrency=2)
-    assert desk.slip_step in [point.step for point in found.curve]
+    # Passing runs point at the strange call and at the decision before it, which is looked at first.
+    assert desk.slip_step - 2 * (hint == "passing") in [point.step for point in found.curve]
     assert assistant.live_calls == (hint == "assistant")
 
 

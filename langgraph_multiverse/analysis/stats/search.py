@@ -24,6 +24,8 @@ OPENING = 40
 """Otherwise so many rollouts are searched with two at a time: each still changes much about where to look next."""
 PATIENCE = 40, 140
 """Between these numbers of rollouts, the support that a suspect needs for the search to go on rises from 0 to 1."""
+DETOUR = 20
+"""Rollouts that a wrong first guess may waste. They do not count against that patience."""
 FEWEST_FROM_THE_START = 12
 """Before `systematic`. A run that passes 30% of the time fails so many rollouts 1.4% of the time."""
 PRICE_FLOOR = 0.3
@@ -152,7 +154,7 @@ class Search:
     def _is_out_of_patience(self, belief: Belief) -> bool:
         """Whether no culprit is likely enough to be worth more rollouts. A stretch needs a pass to show it."""
         start, end = (self._patience * rollouts for rollouts in PATIENCE)
-        needed = (len(self.samples) - start) / (end - start)
+        needed = (len(self.samples) - DETOUR * bool(self._odds) - start) / (end - start)
         return any(sample.passed for sample in self.samples) and belief.support[: self.n].max() < needed
 
     def _without_culprit(self, beliefs: Sequence[Belief], width: int) -> list[int]:
