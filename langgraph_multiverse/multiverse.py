@@ -331,7 +331,7 @@ class Multiverse(Reader):
         options: Mapping[str, Any],
         known: Iterable[str],
     ) -> Work[T]:
-        from langgraph_multiverse.analysis.rollouts.sampler import analyse
+        from langgraph_multiverse.analysis.analyse import analyse
 
         return analyse(self.engine, analysis, run, verifier, options, known)
 

@@ -163,7 +163,7 @@ def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
         return None
     commonest = [passed for passed, _ in ended.most_common()]
     role = f"{side.branch.id} {commonest[0]}"
-    if (kept := (yield from rollouts.kept(arm, role))) is None:
+    if (kept := (yield from rollouts.examples.kept(arm, role))) is None:
         rolled = next((side.samples[passed] for passed in commonest if passed in side.samples), None)
         if rolled is None:
             if rollouts.meter.lacking(arm.price):
@@ -171,7 +171,7 @@ def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
             # Its rollouts ran in another process, or in a call that was interrupted.
             runner = rollouts.runner(arm.run)
             rolled = yield from runner.rollout(meter=rollouts.meter, **arm.options)
-        kept = yield from rollouts.keep(arm, role, rolled, branch=side.branch)
+        kept = yield from rollouts.examples.keep(arm, role, rolled, branch=side.branch)
     return kept.thread_id if kept else None
 
 

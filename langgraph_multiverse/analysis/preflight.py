@@ -8,8 +8,8 @@ from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.analysis.forecast import Forecast, forecast
 from langgraph_multiverse.analysis.options import Options, Settings, checked, default_calls
 from langgraph_multiverse.analysis.rollouts.budget import DEFAULT_DOLLARS, BudgetMeter
-from langgraph_multiverse.analysis.rollouts.credibility import served_whole
-from langgraph_multiverse.analysis.rollouts.outcomes import decisions
+from langgraph_multiverse.analysis.rollouts.credibility import never_redone, served_whole
+from langgraph_multiverse.analysis.rollouts.outcomes import count_model_calls, decisions
 from langgraph_multiverse.analysis.verifier import Verifier, VerifierLike
 from langgraph_multiverse.errors import SandboxError, UsageError
 from langgraph_multiverse.history.runs import RunLike
@@ -20,7 +20,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.records.sandbox import Sandbox
 from langgraph_multiverse.render.formats import count, money
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.rollouts import open_runner
+from langgraph_multiverse.replay.rollouts import require_replay
 from langgraph_multiverse.replay.sandbox import OpenSandbox, SetUpError, in_sandbox
 from langgraph_multiverse.sync_async import Work, blocking
 
@@ -58,7 +58,7 @@ def preflight(
     calls = sum(part.calls for part in parts)
     dollars = None if any(part.dollars is None for part in parts) else sum(part.dollars or 0 for part in parts)
     likely = Forecast(calls, sum(part.tokens for part in parts), dollars)
-    allowed = default_calls(sum(call.kind == "model" for run in (*failed, *guards) for call in run.calls))
+    allowed = default_calls(sum(map(count_model_calls, (*failed, *guards))))
     defaults = {"calls": allowed * (2 if task == "repair" else 1)} if settings.budget.calls is None else {}
     capped = {"dollars": DEFAULT_DOLLARS} if meter.is_capped and dollars else {}
     return _result(failed[0], task, needs, likely, settings.budget.model_copy(update=defaults | capped))
@@ -90,9 +90,8 @@ def _needs(engine: Engine, run: Run, settings: Settings, policy: ReplayPolicy, *
     if not decisions(run):
         needs.append(f"Run {run.thread_id!r} called no model, so no step of it can come out differently.")
     try:
-        served = (yield from open_runner(engine, run, settings.policy)).served_nodes
-        hiding = (step.node for step in run.steps if "/".join(step.path) in served and (step.update or step.error))
-        needs += map(served_whole, dict.fromkeys(hiding))
+        served = yield from require_replay(engine, run, settings.policy)
+        needs += map(served_whole, never_redone(run, served))
     except (SetUpError, SandboxError) as error:
         needs.append(advice_of(error))
     except OUTDATED as error:

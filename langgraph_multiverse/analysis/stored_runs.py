@@ -19,4 +19,4 @@ def score_stored(
     if not verifier.wants_world:
         return (yield from verifier.score(run, None, meter))
     runner = yield from new_runner(engine, run, ReplayPolicy(sandbox=policy.sandbox))
-    return (yield from runner.rehearse(verifier.score))
+    return (yield from runner.rehearse(verifier.score, keeps_starts=False))

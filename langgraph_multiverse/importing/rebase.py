@@ -11,7 +11,7 @@ from langgraph_multiverse.importing.importer import record_anew
 from langgraph_multiverse.importing.source import Source, SourceRecord
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.replay.engine import Engine
-from langgraph_multiverse.replay.rollouts import open_runner
+from langgraph_multiverse.replay.rollouts import require_replay
 from langgraph_multiverse.replay.sandbox import OpenSandbox, in_sandbox
 from langgraph_multiverse.sync_async import Work, blocking
 
@@ -34,7 +34,7 @@ def rebase(engine: Engine, given: RunLike) -> Work[Run]:
     """A run that today's code replays: this one if it does, or else its rebase."""
     run = yield from blocking(engine.history.run, given)
     try:
-        yield from open_runner(engine, run)
+        yield from require_replay(engine, run)
     except OUTDATED:
         return (yield from rebase_outdated(engine, run))
     return run
@@ -58,7 +58,7 @@ def rebase_outdated(engine: Engine, run: Run, policy: PolicyLike = None) -> Work
             with suppress(NotFoundError, *OUTDATED):
                 earlier = yield from blocking(history.run, link["thread_id"])
                 if earlier.root_hash == link["root_hash"]:
-                    yield from open_runner(engine, earlier, policy)
+                    yield from require_replay(engine, earlier, policy)
                     return earlier
     thread_id = f"{run.thread_id.replace(REPLAY_MARK, '-')}@{secrets.token_hex(3)}"
 
@@ -67,7 +67,7 @@ def rebase_outdated(engine: Engine, run: Run, policy: PolicyLike = None) -> Work
 
     rebased = yield from in_sandbox(engine.policy.overridden_by(as_policy(policy)).sandbox, run, record)
     try:
-        yield from open_runner(engine, rebased, policy)  # Code that reads the clock differs every time.
+        yield from require_replay(engine, rebased, policy)  # Code that reads the clock differs every time.
     except Exception:
         yield from blocking(engine.saver.delete_thread, thread_id)
         raise

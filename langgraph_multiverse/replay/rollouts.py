@@ -75,8 +75,11 @@ class RolloutRunner:
         base_run = self.base_run
         self.starts[0] = yield from blocking(start_before, base_run, base_run.tree.turns[0], self.engine.graph.channels)
 
-    def rehearse(self, inspect: Inspect[T]) -> Work[T]:
-        """Replay the whole run once, and keep copies of its state. It raises unless the run replays as recorded."""
+    def rehearse(self, inspect: Inspect[T], *, keeps_starts: bool = True) -> Work[T]:
+        """Replay the whole run once, and keep copies of its state. It raises unless the run replays as recorded.
+
+        Each copy holds the whole conversation so far, so where no rollout follows, `keeps_starts=False` saves them.
+        """
         yield from self.start_from_input()
         base_run = self.base_run
         stride = len(self.run.steps) // MAX_STARTS + 1
@@ -100,7 +103,7 @@ class RolloutRunner:
             return inspect(self.run, _world(replay))
 
         plan = dataclasses.replace(self.strict_plan, is_rollout=True)
-        return (yield from self._play(plan, check, traced=False, on_superstep=keep_start))
+        return (yield from self._play(plan, check, traced=False, on_superstep=keep_start if keeps_starts else None))
 
     def _play(self, plan: Plan, finish: Callable[[ReplayState, Run], Work[T]], **changes: Any) -> Work[T]:
         """Carry out a plan in memory, from the nearest start. `finish` is called before the sandbox closes."""
@@ -217,6 +220,13 @@ def open_runner(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work
     runner = yield from new_runner(engine, run, policy)
     yield from runner.rehearse(just_the_run)
     return runner
+
+
+def require_replay(engine: Engine, run: RunLike, policy: PolicyLike = None) -> Work[tuple[str, ...]]:
+    """Raise unless the run replays as it was recorded. Returns the nodes that the replay served whole."""
+    runner = yield from new_runner(engine, run, policy)
+    yield from runner.rehearse(just_the_run, keeps_starts=False)
+    return runner.served_nodes
 
 
 def just_the_run(run: Run, world: object) -> Work[Run]:

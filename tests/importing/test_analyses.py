@@ -44,6 +44,14 @@ def test_an_analysis_rebases_says_what_differs_and_reuses_its_rollouts(build):
     assert {found.id for found in listing.results(mv, "t")} == {first.id, second.id}
 
 
+def test_a_rebased_run_has_the_default_budget_of_one_run(build):
+    for _ in range(7):
+        build(PROMPT).graph.invoke({"messages": "1 + 1.5?"}, {"configurable": {"thread_id": "t"}})
+    mv, reports = build(PROMPT + "\nBe brief."), []
+    assert mv.shapley("t", exact, among=[1], repeats=1, progress=reports.append).rebased
+    assert reports[-1].budget.calls == mv.preflight("t", exact).budget.calls == 8 * 150
+
+
 def test_a_fix_is_found_and_validated_on_rebased_runs(build):
     mv = build(PROMPT, idle)
     fix = mv.repair("t", exact)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -46,23 +46,17 @@ EDITION = "2"
 class AnalysedRun:
     """A recorded run with its verifier and policy. It makes the run's arms and judges their rollouts."""
 
-    def __init__(
-        self,
-        run: Run,
-        runner: RolloutRunner,
-        verifier: Verifier,
-        options: Settings,
-        answer: Callable[[Any], Any] | None,
-    ) -> None:
+    def __init__(self, run: Run, runner: RolloutRunner, scorer: Scorer, options: Settings) -> None:
+        verifier = scorer.verifier
         self.run = run
         self.runner = runner
-        self._scorer = Scorer(verifier, answer)
+        self._scorer = scorer
         self._policy = runner.engine.policy.overridden_by(options.policy)
         self._decisions = decisions(run)
         self._matching: dict[tuple[Intervention, int], bool] = {}
         self._fingerprints: dict[int, tuple[Any, str]] = {}
         verifier.require_sandbox(self._policy)
-        judge = fingerprint(verifier.function, verifier.reference_outputs, verifier.threshold, answer)
+        judge = fingerprint(verifier.function, verifier.reference_outputs, verifier.threshold, scorer.answer)
         agent = (
             fingerprint(runner.engine.graph, mutable=False),
             fingerprint(runner.engine.context, runner.engine.assistant.given),
@@ -123,7 +117,7 @@ class AnalysedRun:
         return self._matching.setdefault(key, True)
 
     def scorer(self, arm: Arm) -> Scorer:
-        return dataclasses.replace(self._scorer, verifier=self._scorer.verifier.given(arm.reference_outputs))
+        return self._scorer.given(arm.reference_outputs)
 
     def check(self, meter: BudgetMeter, step: int | None) -> Work[Outcome]:
         """Replay the run, which raises unless it comes out as recorded, and judge it: whole, or up to a step."""

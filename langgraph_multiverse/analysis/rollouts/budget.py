@@ -74,8 +74,11 @@ class Reading(NamedTuple):
 class BudgetMeter:
     """Counts an analysis's live calls, tokens, dollars and seconds, and stops a rollout that would pass the budget."""
 
-    def __init__(self, budget: Budget, *, is_capped: bool = False) -> None:
-        """With `is_capped`, the limit on dollars is the default one: it binds only the calls that have a price."""
+    def __init__(self, budget: Budget, *, is_capped: bool = False, may_grow: bool = False) -> None:
+        """With `is_capped`, the limit on dollars is the default one: it binds only the calls that have a price.
+
+        With `may_grow`, the limit on calls is a default too, which `allow` raises.
+        """
         self.budget = budget
         self.is_capped = is_capped
         self.calls = 0
@@ -86,6 +89,7 @@ class BudgetMeter:
         """The names by which models were called, each with a name that its provider answered with."""
         self.halted = threading.Event()
         """Set when the analysis is interrupted, so that rollouts in other threads end at their next call."""
+        self._may_grow = may_grow
         self._usage = Usage()
         self._started = time.monotonic()
         self._lock = threading.Lock()
@@ -95,7 +99,7 @@ class BudgetMeter:
         """For the caller's budget, which is capped in dollars unless it says how much may be spent."""
         is_capped = isinstance(budget, CappedBudget) or (budget.calls, budget.tokens, budget.dollars) == (None,) * 3
         calls = default_calls if budget.calls is None else budget.calls
-        return cls(budget.model_copy(update={"calls": calls}), is_capped=is_capped)
+        return cls(budget.model_copy(update={"calls": calls}), is_capped=is_capped, may_grow=budget.calls is None)
 
     @property
     def seconds(self) -> float:
@@ -124,6 +128,11 @@ class BudgetMeter:
     @property
     def largest(self) -> dict[str, float]:
         return {unit: account.largest for unit, account in self.accounts.items()}
+
+    def allow(self, calls: int) -> None:
+        """Raise the limit to so many calls, unless the caller gave a number."""
+        if self._may_grow:
+            self.budget = self.budget.model_copy(update={"calls": max(calls, self.budget.calls or 0)})
 
     def expect(self, largest: dict[str, float]) -> None:
         """Calls may be as large as this, in each unit."""

@@ -158,9 +158,8 @@ class Credibility:
         self._responses.add(receipts)
 
     def note_failure(self, run: Run, served_nodes: Sequence[str]) -> None:
-        """A node that replays serve whole may hide a decision, unless it has no output."""
-        served = (step for step in run.steps if "/".join(step.path) in served_nodes)
-        self._never_redone += [step.node for step in served if step.update or step.error]
+        """Note the nodes of a failed run in which its fault could hide from every rollout."""
+        self._never_redone += never_redone(run, served_nodes)
 
     def conclude(self, result: A, outcomes: Sequence[Outcome]) -> A:
         """The result, less what its evidence does not bear out, and saying which of that a model gave."""
@@ -191,7 +190,14 @@ def _unsettled(result: A, summary: str, needs: tuple[str, ...]) -> A:
     return result.model_copy(update={**guesses, "verdict": "inconclusive", "summary": summary, "needs": needs})
 
 
+def never_redone(run: Run, served_nodes: Sequence[str]) -> list[str]:
+    """The nodes that replays serve whole, and that have an output. A decision may be hidden in each."""
+    served = (step for step in run.steps if "/".join(step.path) in served_nodes)
+    return list(dict.fromkeys(step.node for step in served if step.update or step.error))
+
+
 def served_whole(node: str) -> str:
+    """The need that a result lists for one of `never_redone`."""
     return (
         f"The node {node!r} reaches outside by itself, so every rollout was served its recorded output, and the fault "
         "may lie there. If it asks a model, ask through a LangChain chat model, such as ChatOpenAI; move anything "

@@ -89,6 +89,11 @@ def own_model_calls(step: Step) -> list[Call]:
     return [call for call in step.calls if call.kind == "model" and call.parent is None]
 
 
+def count_model_calls(run: Run) -> int:
+    """All of a run's model calls, those inside tools included. The default budget is a multiple of it."""
+    return sum(call.kind == "model" for call in run.calls)
+
+
 def decisions(run: Run) -> list[Step]:
     """The steps that can come out differently when redone."""
     return [step for step in run.steps if own_model_calls(step)]

@@ -1,7 +1,7 @@
 """From a finished rollout to its outcome."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from langgraph_multiverse.analysis.rollouts.credibility import undecided, without_stale
@@ -23,8 +23,12 @@ class Scorer:
     """A verifier as an analysis applies it. It goes to a worker with the rollout, if it has to see that one's world."""
 
     verifier: Verifier
-    answer: Callable[[Any], Any] | None = None
+    answer: Callable[[Any], object] | None = None
     """Picks from a final state what `Outcome.answer` hashes; by default the last model response."""
+
+    def given(self, reference_outputs: object) -> "Scorer":
+        """The same with another reference, if there is one."""
+        return replace(self, verifier=self.verifier.given(reference_outputs))
 
     def score(self, run: Run, world: Any, meter: Meter) -> Work[Outcome]:
         """Of a run that has ended. Whatever the verifier raises is raised."""

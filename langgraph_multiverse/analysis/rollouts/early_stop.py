@@ -12,8 +12,8 @@ FEWEST, SHARE = 4, 2 / 3
 _LACKS = ("blocked", "lacks_user", "outside_sandbox")
 
 
-class Prospects:
-    """Whether the rollouts so far leave hope of a verdict. One that passed does: it shows a way to the end."""
+class EarlyStop:
+    """Counts the rollouts that lack something. After one has passed it never stops: that shows a way to the end."""
 
     def __init__(self) -> None:
         self._lacks: Counter[str] = Counter()
@@ -26,7 +26,7 @@ class Prospects:
             self._fails += outcome.passed is False
             self._passes += outcome.passed is True
 
-    def lack(self, calls: int) -> str | None:
+    def reason(self, calls: int) -> str | None:
         """What is missing, if that is reason to stop after so many live calls."""
         lacking = self._lacks.total()
         if calls < PATIENCE or self._passes or lacking < max(FEWEST, SHARE * (lacking + self._fails)):
