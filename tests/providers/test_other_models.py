@@ -19,6 +19,7 @@ from tests.support.local_providers import OtherProviders
 from tests.support.models import ScriptedModel
 from tests.support.providers import Provider
 from tests.support.shapes import World, assert_reproduces
+from tests.support.waiting import PATIENCE
 
 # OpenAI's SDK says so of its whole completions API.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -95,8 +96,10 @@ def test_an_option_that_is_bound_to_a_text_model_is_part_of_its_request(server, 
 def test_anthropics_timeout_and_retries_are_no_part_of_a_request():
     world = World()
     with Provider() as provider:
-        _, run = record(world, provider.anthropic(timeout=5, max_retries=1))
-        assert_reproduces(Multiverse(asking(world, provider.anthropic(timeout=60, max_retries=4))).replay(run), run)
+        _, run = record(world, provider.anthropic(timeout=PATIENCE, max_retries=1))
+        assert_reproduces(
+            Multiverse(asking(world, provider.anthropic(timeout=2 * PATIENCE, max_retries=4))).replay(run), run
+        )
 
 
 @pytest.mark.parametrize("how", ["invoke", "ainvoke", "stream", "astream"])

@@ -1,6 +1,7 @@
-"""Work that ran side by side finishes in a replay as it did in the run. Naps only set the recorded order."""
+"""Work that ran side by side finishes in a replay as it did in the run."""
 
 import asyncio
+import threading
 import time
 from concurrent import futures
 
@@ -16,47 +17,79 @@ from langgraph.types import Command, interrupt
 from langgraph_multiverse import Multiverse, effect
 from tests.support.models import ScriptedModel, call
 from tests.support.shapes import World, assert_reproduces, run_async
+from tests.support.waiting import PATIENCE
 
-NAPS = [0.18, 0.02, 0.1]
+STARTED, FINISHED = "abc", "bca"
+BEGUN, MAY_END = ({name: threading.Event() for name in STARTED} for _ in range(2))
+
+
+@pytest.fixture
+def race():
+    """A recorded call ends only once its node has taken the result before it. Losers end with the test."""
+    for event in (*BEGUN.values(), *MAY_END.values()):
+        event.clear()
+    MAY_END[FINISHED[0]].set()
+    yield
+    for event in MAY_END.values():
+        event.set()
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A replay cannot see a result reach the code that waits for it, and allows some time. Here that is ample."""
+    for name, seconds in {"_PATIENCE": PATIENCE, "_SHORTEST_LEAD": 0.25, "_LONGEST_LEAD": 0.25}.items():
+        monkeypatch.setattr(f"langgraph_multiverse.replay.state.finishing_order.{name}", seconds)
+
+
+def in_its_turn(name):
+    BEGUN[name].set()
+    assert BEGUN[FINISHED[1]].wait(PATIENCE) and MAY_END[name].wait(PATIENCE)
+    return name
+
+
+def take(name):
+    for following in FINISHED.partition(name)[2][:1]:
+        MAY_END[following].set()
+    return name
 
 
 @tool
-def fetch(nap: float) -> str:
-    """Answer after a while."""
-    time.sleep(nap)
-    return str(nap)
+def fetch(name: str) -> str:
+    """Answer in its turn."""
+    return in_its_turn(name)
 
 
 @effect
-async def afetch(nap):
-    await asyncio.sleep(nap)
-    return str(nap)
+async def afetch(name):
+    return await asyncio.to_thread(in_its_turn, name)
 
 
 def in_threads(state):
     with ContextThreadPoolExecutor(3) as pool:
-        pending = [pool.submit(fetch.invoke, {"nap": nap}) for nap in NAPS]
-        return {"log": [each.result() for each in futures.as_completed(pending)]}
+        pending = [pool.submit(fetch.invoke, name) for name in STARTED]
+        return {"log": [take(each.result()) for each in futures.as_completed(pending)]}
 
 
 def in_tasks(state):
-    work = task(lambda nap: fetch.invoke({"nap": nap}), name="work")
-    return {"log": [each.result() for each in futures.as_completed([work(nap) for nap in NAPS])]}
+    work = task(lambda name: fetch.invoke(name), name="work")
+    return {"log": [take(each.result()) for each in futures.as_completed([work(name) for name in STARTED])]}
 
 
 async def on_the_loop(state):
-    return {"log": [await each for each in asyncio.as_completed([afetch(nap) for nap in NAPS])]}
+    return {"log": [take(await each) for each in asyncio.as_completed([afetch(name) for name in STARTED])]}
 
 
 async def first_only(state):
-    racing = [asyncio.create_task(afetch(nap)) for nap in NAPS]
+    racing = [asyncio.create_task(afetch(name)) for name in STARTED]
     done, _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+    for name in FINISHED:
+        take(name)
     await asyncio.wait(racing)
     return {"log": [each.result() for each in done]}
 
 
 async def losers_cancelled(state):
-    racing = [asyncio.create_task(afetch(0.02)), asyncio.create_task(fetch.ainvoke({"nap": 0.2}))]
+    racing = [asyncio.create_task(afetch("b")), asyncio.create_task(fetch.ainvoke("c"))]
     done, losers = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
     for each in losers:
         each.cancel()
@@ -64,17 +97,17 @@ async def losers_cancelled(state):
 
 
 @pytest.mark.parametrize("node", [in_threads, in_tasks, on_the_loop, first_only, losers_cancelled])
-def test_results_that_are_taken_as_they_come_replay_in_that_order(node):
+def test_results_that_are_taken_as_they_come_replay_in_that_order(node, race, patient):
     world = World()
     mv, run = world.record(world.chain(node), mode="ainvoke" if asyncio.iscoroutinefunction(node) else "invoke")
-    assert run.values["log"][0] == "0.02"
+    assert "".join(run.values["log"]) == ("b" if node in (first_only, losers_cancelled) else FINISHED)
     for _ in range(2):
         assert_reproduces(replay := mv.replay(run), run)
         assert replay.trust.faithful
 
 
-def test_calls_that_lost_a_race_do_not_use_up_the_threads_of_later_replays(monkeypatch):
-    monkeypatch.setattr("langgraph_multiverse.replay.state.step._PATIENCE", 30)
+def test_calls_that_lost_a_race_do_not_use_up_the_threads_of_later_replays(monkeypatch, race, patient):
+    monkeypatch.setattr("langgraph_multiverse.replay.state.step._PATIENCE", PATIENCE)
     world = World()
     mv, run = world.record(world.chain(losers_cancelled), mode="ainvoke")
 
@@ -85,16 +118,18 @@ def test_calls_that_lost_a_race_do_not_use_up_the_threads_of_later_replays(monke
     assert all(asyncio.run(replays()))
 
 
-def test_code_that_now_makes_its_calls_in_turn_is_not_held_up_for_ever():
+def test_code_that_now_makes_its_calls_in_turn_is_not_held_up_for_ever(race):
     world = World()
     _, run = world.record(world.chain(("n", in_threads)))
-    today = world.chain(("n", lambda state: {"log": [fetch.invoke({"nap": nap}) for nap in NAPS]}))
-    assert Multiverse(today).replay(run).values["log"] == list(map(str, NAPS))
+    today = world.chain(("n", lambda state: {"log": [fetch.invoke(name) for name in STARTED]}))
+    assert Multiverse(today).replay(run).values["log"] == list(STARTED)
 
 
 @pytest.mark.parametrize("awaited", [False, True])
 @pytest.mark.parametrize("naps", [(0.04, 0), (0, 0.04)])
 def test_two_tools_that_interrupt_in_one_node_get_the_recorded_answers(naps, awaited):
+    """The naps only make each order likely. Whichever is recorded must replay."""
+
     @tool
     def approve(what: str, nap: float) -> str:
         """Ask a person."""

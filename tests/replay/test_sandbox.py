@@ -4,13 +4,13 @@ import asyncio
 import contextvars
 import socket
 import threading
-import time
 import uuid
 from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_tool_call
 from langchain_core.tools import ToolException, tool
 from langgraph.config import get_config
 from langgraph.types import Command, interrupt
@@ -31,6 +31,7 @@ from langgraph_multiverse import (
 from tests.support.bookings import Context, Desk, cancelled, query, status
 from tests.support.models import ScriptedModel, call
 from tests.support.shapes import World
+from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture
@@ -162,17 +163,19 @@ def test_parallel_calls_are_made_again_in_the_order_in_which_they_ended():
         """Write."""
         if name == "slow":
             slow_has_begun.set()
-            fast_has_ended.wait(5)
-            time.sleep(0.02)
-        else:
-            slow_has_begun.wait(5)
-            fast_has_ended.set()
+        assert (fast_has_ended if name == "slow" else slow_has_begun).wait(PATIENCE)
         return "ok"
+
+    @wrap_tool_call
+    def note_end(request, handler):
+        result = handler(request)
+        fast_has_ended.set()
+        return result
 
     model = ScriptedModel(
         lambda request: "Done." if request.results else [call("write", name=n) for n in ("slow", "fast")]
     )
-    mv = Multiverse(create_agent(model, [write], checkpointer=MultiverseSaver(":memory:")))
+    mv = Multiverse(create_agent(model, [write], middleware=[note_end], checkpointer=MultiverseSaver(":memory:")))
     mv.graph.invoke({"messages": "go"}, {"configurable": {"thread_id": "t"}})
     mv.replay("t", policy=yielding(lambda: Sandbox({"write": lambda name: made.append(name) or "ok"})))
     assert made == ["fast", "slow"]

@@ -49,7 +49,7 @@ class Completing(LLM):
         raise ConnectionError("lost")
 
 
-def recorded(model, mode, limit=None, seconds=None):
+def recorded(model, mode, limit=None, times_out_after=None):
     def read(state):
         seen = []
         try:
@@ -64,9 +64,11 @@ def recorded(model, mode, limit=None, seconds=None):
     async def aread(state):
         seen = []
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(None) as timeout:
                 async for chunk in model.astream(state["topic"]):
                     seen.append(getattr(chunk, "content", chunk))
+                    if len(seen) == times_out_after:  # Only now, so that a slow machine cannot time out sooner.
+                        timeout.reschedule(asyncio.get_running_loop().time() + 0.05)
                     if len(seen) == limit:
                         break
         except (ConnectionError, TimeoutError) as error:
@@ -92,7 +94,7 @@ def test_a_stream_has_the_same_chunks_served_and_live(ending, contents, mode):
 
 
 def test_a_stream_that_timed_out_gives_its_chunks_and_times_out_again():
-    mv, run = recorded(Streaming(lambda _: [*WORDS, None]), "ainvoke", seconds=0.5)
+    mv, run = recorded(Streaming(lambda _: [*WORDS, None]), "ainvoke", times_out_after=len(WORDS))
     assert run.values["log"] == [*WORDS, ""]
     assert_reproduces(mv.replay(run), run)
 

@@ -1,5 +1,6 @@
 """Runs in which one of several parallel steps failed."""
 
+import asyncio
 import threading
 import time
 
@@ -11,7 +12,8 @@ from langgraph.types import Send
 
 from langgraph_multiverse import Multiverse, ReplayPolicy
 from tests.support.models import call
-from tests.support.shapes import Log, Turn, World, chain, delegating
+from tests.support.shapes import Log, Turn, World, chain, delegating, play
+from tests.support.waiting import PATIENCE
 
 FAILING = Turn({"log": []}, raises=ConnectionError)
 
@@ -33,8 +35,13 @@ def fan_out(world, broken):
 @pytest.mark.parametrize("mode", ["invoke", "ainvoke", "durability exit"])
 def test_steps_that_a_failure_kept_from_starting_do_not_run_in_a_replay(mode):
     world = World()
-    mv, run = world.record(fan_out(world, "5"), FAILING, mode=mode)
-    time.sleep(0.1)
+    mv = Multiverse(fan_out(world, "5"))
+    if mode == "ainvoke":
+        # On a loop of its own, whose end waits for the threads of the nodes that were cancelled.
+        with pytest.raises(ConnectionError):
+            asyncio.run(mv.graph.ainvoke(FAILING.input, {"configurable": {"thread_id": "t"}}))
+    else:
+        play(mv.graph, [FAILING], mode)
     run, made = mv.run("t"), len(world.live)
     for replay in (mv.replay(run), mv.replay(mv.fork(run))):
         assert (replay.status, replay.error, replay.root_hash) == ("failed", run.error, run.root_hash)
@@ -89,18 +96,18 @@ def test_a_resume_does_not_repeat_what_a_cancelled_node_went_on_to_do_in_its_thr
 
     def book(state):
         started.set()
-        ended.wait(60)
+        ended.wait(PATIENCE)
         receipt = fare.invoke("Oslo")
         booked.set()
         return {"log": [receipt]}
 
     def notify(state):
-        started.wait(60)
+        started.wait(PATIENCE)
         fail()
 
     builder = StateGraph(Log).add_node("book", wrap(book)).add_node(notify)
     builder.add_edge(START, "book").add_edge(START, "notify")
     mv, _ = world.record(builder.compile(world.saver), FAILING, mode="ainvoke")
     ended.set()
-    assert booked.wait(60)
+    assert booked.wait(PATIENCE)
     assert mv.resume("t").status == "completed" and world.live == ["get_fare(Oslo)"]

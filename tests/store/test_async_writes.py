@@ -11,6 +11,7 @@ from langgraph_multiverse import LimitError, MultiverseSaver, StorageError
 from langgraph_multiverse.store.db import postgres
 from tests.support.postgres import new_database
 from tests.support.savers import put, sql, thread, values_at
+from tests.support.waiting import PATIENCE
 
 NAMES = [f"t{number}" for number in range(12)]
 
@@ -71,7 +72,7 @@ async def test_a_thread_that_is_locked_holds_up_no_other():
         with psycopg.connect(url) as blocker:
             blocker.execute("SELECT 1 FROM multiverse_threads FOR UPDATE")
             locked, free = await together(saver, [aput(saver, "locked", 1), aput(saver, "free", 1)])
-            await asyncio.wait_for(asyncio.gather(free, aput(saver, "later", 1)), 30)
+            await asyncio.wait_for(asyncio.gather(free, aput(saver, "later", 1)), PATIENCE)
             assert not locked.done()
         assert saver.get(await locked)["channel_values"] == {"value": 1}
 

@@ -29,6 +29,7 @@ from langgraph_multiverse.errors import LimitError, NotFoundError, StorageError,
 from langgraph_multiverse.saver import MultiverseSaver
 from tests.support.savers import CHANNELS, chat, encrypted, put, say, texts, thread
 from tests.support.transcripts import Player, conversations
+from tests.support.waiting import PATIENCE
 
 
 @pytest.mark.parametrize("serde", [None, encrypted()], ids=["clear", "encrypted"])
@@ -209,7 +210,7 @@ async def test_closing_leaves_no_thread_behind(location):
     before = set(threading.enumerate())
     async with MultiverseSaver(location) as saver:
         await saver.aget_tuple(thread())
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + PATIENCE
     for left in set(threading.enumerate()) - before:
         left.join(deadline - time.monotonic())
         assert not left.is_alive()

@@ -17,6 +17,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langgraph_multiverse import BlockedCallError, InputPatch, ReplayPolicy
 from tests.support.guarding import record_action
 from tests.support.shapes import World, assert_reproduces
+from tests.support.waiting import PATIENCE
 
 OTHER_TOPIC = InputPatch(turn=0, pointer="/topic", value="other")
 
@@ -178,5 +179,5 @@ def _fallback_socketpair(*_):
 
 def test_an_event_loop_can_wake_itself_through_a_loopback_connection(monkeypatch):
     monkeypatch.setattr(socket, "socketpair", _fallback_socketpair)
-    mv, run = record_action(lambda: asyncio.run(asyncio.wait_for(asyncio.to_thread(int), 10)))
+    mv, run = record_action(lambda: asyncio.run(asyncio.wait_for(asyncio.to_thread(int), PATIENCE)))
     assert mv.replay(run).trust.served_nodes == ()
