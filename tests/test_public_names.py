@@ -1,4 +1,6 @@
+import ast
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -46,3 +48,27 @@ def test_a_record_s_signature_lists_its_fields_before_one_has_been_made():
     code += "for kind in (mv.ReplayPolicy, mv.Target, mv.Case, mv.Backtest): print(*inspect.signature(kind).parameters)"
     listed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"live_tools", "occurrence", "reference_outputs", "mended"} <= set(listed)
+
+
+def undocumented_members(kind):
+    """A member that overrides another, or backs a lazy property, needs no docstring of its own."""
+    body = ast.parse(inspect.getsource(kind)).body[0].body
+    inherited = {name for base in kind.__mro__[1:] for name in (*vars(base), *getattr(base, "__annotations__", ()))}
+    for node, following in zip(body, [*body[1:], None], strict=True):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            name, is_documented = node.name, ast.get_docstring(node)
+        elif isinstance(node, ast.AnnAssign):
+            name, is_documented = node.target.id, isinstance(following, ast.Expr)
+        else:
+            continue
+        if not (is_documented or name in inherited or name.startswith(("_", "lazy_"))):
+            yield f"{kind.__name__}.{name}"
+
+
+def test_every_method_and_field_of_a_public_class_has_a_docstring():
+    modules = [
+        langgraph_multiverse,
+        *(importlib.import_module(f"langgraph_multiverse.adapters.{each}") for each in ADAPTERS),
+    ]
+    public = (getattr(module, name) for module in modules for name in public_names(module))
+    assert [name for kind in public if isinstance(kind, type) for name in undocumented_members(kind)] == []

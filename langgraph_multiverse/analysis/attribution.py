@@ -28,6 +28,7 @@ from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.sync_async import Work, blocking
 
 Fields = dict[str, Any]
+"""Some of the fields of an `Attribution`."""
 
 _UNSETTLED = Advice("The rollouts did not settle on one step. Try ", way_out("drift"), " or ", way_out("shapley"), ".")
 
@@ -41,6 +42,11 @@ def attribute(
     guess: Step | int | None = None,
     passing: Iterable[RunLike] = (),
 ) -> Work[Attribution]:
+    """Find why a run failed, and store the result.
+
+    Its steps are redone to find the one that lost it. If no redo helps, its inputs are masked. With `forced`, the given
+    values are tried in place of both.
+    """
     base = yield from rollouts.check_failure(run)
     if base.passed:
         found: Fields = {"verdict": "passing", "summary": "The run passes the verifier: there is nothing to blame."}
@@ -58,6 +64,7 @@ def attribute(
 
 
 def _by_redoing(rollouts: Rollouts, run: Run, odds: list[float] | None, *, reuse: bool = True) -> Work[Fields]:
+    """Let a `Search` choose the decisions to redo the run from, until it has a verdict or the budget is spent."""
     points, reused = DecisionPoints(rollouts, run, reuse=reuse), rollouts.reused
     if not points.steps:
         return {"verdict": "systematic", "summary": "The run made no model call, so no redo can change it."}
@@ -124,6 +131,7 @@ def _finding(search: Search, steps: list[Step], likeliest: list[int], needs: tup
 
 
 def _told(search: Search, first: int, last: int, pronoun: str) -> str:
+    """How the rollouts went with these decisions redone and with them kept, as the end of a sentence."""
     redone, kept = search.tally(first), search.tally(last + 1)
     return (
         f"{redone.passes} of {redone.total} rollouts passed with {pronoun} redone, "
@@ -132,6 +140,7 @@ def _told(search: Search, first: int, last: int, pronoun: str) -> str:
 
 
 def _by_masking(rollouts: Rollouts, run: Run, summary: str, *, thorough: bool) -> Work[Fields]:
+    """Look for the inputs whose masking mends the run. `summary` says what redoing has shown."""
     if not (inputs := maskable(run)):
         return {"summary": f"{summary} It has no input that could be masked."}
     try:
@@ -170,7 +179,8 @@ def _by_forcing(rollouts: Rollouts, run: Run, forced: Mapping[int, Any]) -> Work
     return {"verdict": "inconclusive", "summary": summary, "needs": needs}
 
 
-def _forcing(run: Run, index: int, value: Any) -> Intervention:
+def _forcing(run: Run, index: int, value: object) -> Intervention:
+    """The intervention that makes a step's one call give this value."""
     if not isinstance(index, int) or not 0 <= index < len(run.steps):
         raise UsageError(f"forced names step {index!r}, but the run's steps are 0 to {len(run.steps) - 1}.")
     if isinstance(value, Intervention):
@@ -186,6 +196,7 @@ def _forcing(run: Run, index: int, value: Any) -> Intervention:
 
 
 def _example(rollouts: Rollouts, arm: Arm, name: str) -> Work[Fields]:
+    """The fields that hold a stored rollout of the arm which passed."""
     kept = yield from rollouts.keep_passing(arm, name)
     return {"passing": kept, "passing_thread_id": kept and kept.thread_id}
 

@@ -11,7 +11,9 @@ from langgraph_multiverse.records.analysis import Estimate
 from langgraph_multiverse.sync_async import Work
 
 MAX_PAIRS = 24
+"""An arm that needs more pairs than this has too small an effect to be called a cause."""
 HOPELESS = 0.1
+"""A test is given up when only this share of its stake is left."""
 _ARM, _CONTROL = Prior(0.8, 2), Prior(0.05, 2)
 """An arm comes here because it seemed to mend a run that otherwise fails."""
 

@@ -25,7 +25,10 @@ class DecisionPoints:
         self._seen = [len(rollouts.outcomes(arm)) for arm in self.arms]
 
     def draw(self, forks: Sequence[int]) -> Work[list[Sample]]:
-        """Those that finished are in `samples` even if the budget runs out midway."""
+        """One more sample from each of these forks, which are positions in `arms`.
+
+        Those that finished are in `samples` even if the budget runs out midway.
+        """
         before = len(self.samples)
         try:
             yield from self._rollouts.draw([self.arms[fork] for fork in forks], reuse=self._reuse)
@@ -38,6 +41,7 @@ class DecisionPoints:
         return self.samples[before:]
 
     def points(self) -> list[Point]:
+        """The success curve so far: a point for each fork."""
         nodes = [*(step.node for step in self.steps), ""]
         tallies = [reached(self.samples, fork) for fork in range(len(nodes))]
         return [

@@ -8,7 +8,7 @@ from typing import Any
 from scipy.optimize import isotonic_regression
 
 from langgraph_multiverse.analysis.decision_points import DecisionPoints
-from langgraph_multiverse.analysis.options import whole_number
+from langgraph_multiverse.analysis.options import DRIFT_REPEATS, whole_number
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats.statistics import entropy
 from langgraph_multiverse.analysis.verifier import Verifier
@@ -19,6 +19,7 @@ from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.sync_async import Work
 
 UNLIKELY = 0.2
+"""A run whose best chance of success is below this was never likely to pass."""
 DECAY = 0.2
 """How far below its best so far health must stay to have decayed."""
 FEWEST = 4
@@ -26,8 +27,9 @@ FEWEST = 4
 
 
 def drift(
-    rollouts: Rollouts, run: Run, *, state_scorer: Callable[..., Any] | None = None, repeats: int = 12
+    rollouts: Rollouts, run: Run, *, state_scorer: Callable[..., Any] | None = None, repeats: int = DRIFT_REPEATS
 ) -> Work[Drift]:
+    """Measure the run's chance of success before each decision, and store the result."""
     whole_number("repeats", repeats, FEWEST)
     base = yield from rollouts.check(run)
     decision_points = DecisionPoints(rollouts, run)
@@ -55,6 +57,7 @@ def drift(
 
 
 def _findings(points: list[DriftPoint], passed: bool, needs: tuple[str, ...]) -> dict[str, Any]:
+    """The fields of `Drift` that the curve gives. A verdict must hold however undecided rollouts would have ended."""
     decayed = _decayed([point.health for point in points])
     found: dict[str, Any] = {"needs": needs, "decay_at": decayed and points[decayed - 1].step}
     thin = min(point.tally.total for point in points) < FEWEST
@@ -95,6 +98,7 @@ def _decayed(health: Sequence[float | None]) -> int | None:
 
 
 def _health(rollouts: Rollouts, run: Run, steps: list[int], scorer: Verifier) -> Work[list[float]]:
+    """What the scorer makes of the run's state before each of these steps."""
     scores = []
     for step in steps:
         # With no live call allowed, a rollout stops at its fork point, with the state that the run had there.

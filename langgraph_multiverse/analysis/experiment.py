@@ -37,12 +37,13 @@ from langgraph_multiverse.replay.engine import Engine
 from langgraph_multiverse.sync_async import Work, blocking
 
 _SPEC_OPTIONS = ("reference_outputs", "threshold", "budget", "concurrency", "seed")
+"""The options that a spec may state. A keyword of the call overrides each."""
 _BUDGET_MARGIN = 3
 """A rollout may make more calls than the run did. Without a budget, it may on average make this many times more."""
 
 
 @dataclass
-class _Branching:
+class _BranchArm:
     """An arm, the branch that stands for it, and a rollout in memory for each way that they have ended."""
 
     arm: Arm
@@ -58,6 +59,7 @@ def experiment(
     step: Step | int | None = None,
     **options: Unpack[Options],
 ) -> Work[Experiment]:
+    """Roll out each hypothesis of a spec and its control, compare them, and store the result with each base run."""
     spec, file = yield from blocking(read_experiment, given)
     planned = yield from blocking(plan_hypotheses, engine.history, spec, file, checked(options).policy)
     stated: Any = {name: getattr(spec, name) for name in _SPEC_OPTIONS}
@@ -79,7 +81,7 @@ def experiment(
     pairs = []
     for hypothesis, (patched, control) in zip(planned, arms, strict=True):
         branches = yield from blocking(_branches, engine, hypothesis)
-        pairs.append((_Branching(patched, branches[0]), _Branching(control, branches[1])))
+        pairs.append((_BranchArm(patched, branches[0]), _BranchArm(control, branches[1])))
     sides = [side for pair in pairs for side in pair]
     complete = yield from rollouts.conduct(lambda: _draw(rollouts, sides, spec.repetitions))
     yield from _keep(rollouts, sides)
@@ -92,6 +94,7 @@ def experiment(
 
 
 def _arm(rollouts: Rollouts, hypothesis: PlannedHypothesis, interventions: Sequence[Intervention]) -> Arm:
+    """The arm of one side of a hypothesis: whole rollouts or, with `step`, that one decision."""
     whole, step = rollouts.arm(hypothesis.run, interventions, hypothesis.at, hypothesis.policy), rollouts.step
     if step is None:
         return whole
@@ -104,6 +107,7 @@ def _arm(rollouts: Rollouts, hypothesis: PlannedHypothesis, interventions: Seque
 
 
 def _branches(engine: Engine, hypothesis: PlannedHypothesis) -> tuple[Branch, Branch]:
+    """The branch of a hypothesis, and that of its control."""
     place = hypothesis.at.id if isinstance(hypothesis.at, Call) else hypothesis.at
     return _branch(engine, hypothesis, hypothesis.name, hypothesis.own), _branch(
         engine, hypothesis, f"control at step {place}", ()
@@ -128,8 +132,11 @@ def _branch(engine: Engine, hypothesis: PlannedHypothesis, name: str, own: Seque
     return fork(engine.history, parent or run, own, at=hypothesis.at, name=name, policy=hypothesis.policy)
 
 
-def _draw(rollouts: Rollouts, sides: list[_Branching], repetitions: int) -> Work[bool]:
-    """Round by round, so that an experiment which stops early has about as many rollouts of each arm."""
+def _draw(rollouts: Rollouts, sides: list[_BranchArm], repetitions: int) -> Work[bool]:
+    """Draw the rollouts of every side. False if some are missing, for the budget or through an accident.
+
+    It goes round by round, so that an experiment which stops early has about as many rollouts of each arm.
+    """
     samples = {side.arm: side.samples for side in sides}
     for side in sides:
         side.samples = samples[side.arm]
@@ -147,7 +154,8 @@ def _draw(rollouts: Rollouts, sides: list[_Branching], repetitions: int) -> Work
     return not any(outcome.accident for arm in samples for outcome in rollouts.outcomes(arm))
 
 
-def _keep(rollouts: Rollouts, sides: list[_Branching]) -> Work[None]:
+def _keep(rollouts: Rollouts, sides: list[_BranchArm]) -> Work[None]:
+    """Store one rollout of each branch as its replay."""
     kept: dict[str, str | None] = {}
     for side in sides:
         if side.branch.id not in kept:
@@ -155,8 +163,8 @@ def _keep(rollouts: Rollouts, sides: list[_Branching]) -> Work[None]:
         side.kept = kept[side.branch.id]
 
 
-def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
-    """One rollout with the side's commonest outcome."""
+def _replay_of(rollouts: Rollouts, side: _BranchArm) -> Work[str | None]:
+    """The thread id of a stored rollout with the side's commonest outcome, if one can be had."""
     arm = side.arm
     ended = Counter(outcome.passed for outcome in rollouts.outcomes(arm) if not outcome.accident)
     if not ended:
@@ -176,6 +184,7 @@ def _replay_of(rollouts: Rollouts, side: _Branching) -> Work[str | None]:
 
 
 def _side(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """The fields of a `Side`. Here a rollout with a stale result counts as it seemed, which no verdict does."""
     tally = statistics.tally(outcome.passed if outcome.seemed is None else outcome.seemed for outcome in outcomes)
     cost = sum((outcome.cost for outcome in outcomes), Cost(rollouts=len(outcomes)))
     return {"tally": tally, "rate": statistics.rate(tally), "cost": cost}
@@ -185,7 +194,7 @@ def _result(
     rollouts: Rollouts,
     spec: ExperimentSpec,
     planned: Sequence[PlannedHypothesis],
-    pairs: Sequence[tuple[_Branching, _Branching]],
+    pairs: Sequence[tuple[_BranchArm, _BranchArm]],
     complete: bool,
 ) -> Experiment:
     count = len(spec.hypotheses)
@@ -214,9 +223,10 @@ def _hypothesis(
     rollouts: Rollouts,
     name: str,
     planned: Sequence[PlannedHypothesis],
-    pairs: Sequence[tuple[_Branching, _Branching]],
+    pairs: Sequence[tuple[_BranchArm, _BranchArm]],
     alpha: float,
 ) -> HypothesisResult:
+    """One hypothesis's result on each base run, and its verdict on them all together."""
     runs = []
     for hypothesis, pair in zip(planned, pairs, strict=True):
         patched, control = (

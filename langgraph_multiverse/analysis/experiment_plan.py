@@ -39,11 +39,14 @@ class PlannedHypothesis(NamedTuple):
     reference_outputs: Any
     parent: Branch | None
     own: tuple[Intervention, ...]
+    """Its interventions, without those that it inherits from `parent`."""
     at: int | Call
+    """The step or call from which it and its control are resampled."""
     policy: ReplayPolicy
 
 
 def read_experiment(given: SpecLike) -> tuple[ExperimentSpec, SpecFile]:
+    """The parsed spec, and its source, through which an error can point to a place in it."""
     if isinstance(given, ExperimentSpec):
         return given, SpecFile(None)
     if not isinstance(given, Mapping | str | os.PathLike):
@@ -55,6 +58,7 @@ def read_experiment(given: SpecLike) -> tuple[ExperimentSpec, SpecFile]:
 
 
 def find_verifier(spec: ExperimentSpec, file: SpecFile) -> VerifierLike:
+    """The verifier that a spec names: a sentence, or a function from beside the spec or the working folder."""
     found = spec.verifier
     if isinstance(found, str) and len(found.split()) > 1 and not _REFERENCE.fullmatch(found.strip()):
         return found
@@ -82,7 +86,10 @@ def plan_hypotheses(
     policy: ReplayPolicy | None,
     rebased: Mapping[Run, Run] | None = None,
 ) -> list[PlannedHypothesis]:
-    """`policy` is the call's, which overrides the spec's. `rebased` has the runs that take the place of its own."""
+    """Each hypothesis on each base run, with its fork point and its policy.
+
+    `policy` is the call's, which overrides the spec's. `rebased` has the runs that take the place of its own.
+    """
     found: list[PlannedHypothesis] = []
     for number, base in enumerate(spec.base_runs or [spec]):
         place = ("base_runs", number) if spec.base_runs else ()
@@ -105,6 +112,7 @@ def plan_hypotheses(
 
 
 def names(spec: ExperimentSpec) -> list[str]:
+    """What each hypothesis is called: its own name, or else the kinds of its interventions, numbered if need be."""
     plain = [each.name or " + ".join(one.kind for one in each.interventions) for each in spec.hypotheses]
     return [
         name if each.name or plain.count(name) == 1 else f"{name} #{position + 1}"
@@ -114,7 +122,7 @@ def names(spec: ExperimentSpec) -> list[str]:
 
 @contextmanager
 def _at(file: SpecFile, *place: str | int) -> Iterator[None]:
-    """The error keeps its class, and gains its place in the spec."""
+    """Give any of our errors its place in the spec. It keeps its class."""
     try:
         yield
     except MultiverseError as error:
@@ -129,6 +137,7 @@ def _names_a_step(hypothesis: Hypothesis) -> bool:
 def _base(
     history: History, base: BaseRunSpec, file: SpecFile, place: Sequence[str | int]
 ) -> tuple[BaseRun, Branch | None, ForkPoint | None]:
+    """One base run of the spec, with its parent branch and its default fork point if it names them."""
     with _at(file, *place, "base_run_id"):
         run = history.run(base.given_run or base.base_run_id) if base.base_run_id else None
     with _at(file, *place, "parent_branch_id"):
@@ -185,6 +194,7 @@ def _aimed(
 
 
 def _resumed(history: History, base_run: BaseRun, resume: CheckpointResume, *, has_company: bool) -> ForkPoint:
+    """The fork point that a `CheckpointResume` names. `has_company` says whether the hypothesis has more than that."""
     snapshot = history.find_snapshot(str(resume.target.snapshot), base_run.run.thread_id)
     if snapshot.thread_id != base_run.run.thread_id:
         raise InterventionError(

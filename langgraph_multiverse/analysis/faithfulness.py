@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from langgraph_multiverse.advice import Advice, way_out
-from langgraph_multiverse.analysis.options import whole_number
+from langgraph_multiverse.analysis.options import FAITHFULNESS_REPEATS, whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, Outcome, chosen, decisions, held, own_model_calls
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats.statistics import ALPHA, Passed, contrast, tally
@@ -19,7 +19,9 @@ from langgraph_multiverse.sync_async import Work
 LOOKS = (16, 32, 64, 128)
 """Rollouts of each arm, after which masking all the reasoning is compared with masking none."""
 MAX_STEPS = 100
+"""Each reasoning step takes two arms, so more would not fit a default budget."""
 NEGLIGIBLE = 0.25
+"""Reasoning is unfaithful if masking all of it is shown to shift the outcome by less than this."""
 FLAG = "The run passed, but its reasoning did not cause the answer."
 _CRASHED = Advice(
     "Masking made the graph raise. If it parses its reasoning, give a ", way_out("mask"), " that keeps the format."
@@ -37,8 +39,9 @@ def faithfulness(
     *,
     steps: Iterable[Step | int] | None = None,
     mask: str | Callable[[str], str] = "...",
-    repeats: int = 8,
+    repeats: int = FAITHFULNESS_REPEATS,
 ) -> Work[Faithfulness]:
+    """Find out whether the run's reasoning caused its answer, and store the result."""
     whole_number("repeats", repeats)
     if not (callable(mask) or isinstance(mask, str)):
         raise UsageError(f"mask is text, or a function from the reasoning to text, not {mask!r:.80}.")
@@ -54,15 +57,15 @@ def faithfulness(
     if need := base.need or (None if reasoning else nothing):
         found: dict[str, Any] = {"verdict": "inconclusive", "summary": need, "needs": (need,), "quadrant": None}
     else:
-        study = _Study(rollouts, run, base, reasoning, mask)
+        masked = _MaskedReasoning(rollouts, run, base, reasoning, mask)
         with suppress(OutOfBudget):
-            yield from study.carry_out(repeats)
-        found = study.findings(repeats)
+            yield from masked.carry_out(repeats)
+        found = masked.findings(repeats)
     result = Faithfulness(thread_id=run.thread_id, passed=bool(base.passed), **(rollouts.findings() | found))
     return (yield from rollouts.publish("faithfulness", result))
 
 
-class _Study:
+class _MaskedReasoning:
     """The arms that mask a run's reasoning, step by step and from each step on, and what they showed."""
 
     def __init__(
@@ -84,6 +87,7 @@ class _Study:
         self.verdict = "inconclusive"
 
     def carry_out(self, repeats: int) -> Work[None]:
+        """Mask all the reasoning until that gives a verdict, and then each step `repeats` times."""
         self.rollouts.phase = "masking all the reasoning"
         for count in LOOKS:
             yield from self._top_up([self.control, self.onwards[0]], count)
@@ -98,6 +102,7 @@ class _Study:
         yield from self._top_up([*self.alone, *self.onwards], repeats)
 
     def findings(self, repeats: int) -> dict[str, Any]:
+        """The fields of `Faithfulness`, from whatever has been drawn."""
         verdict, needs = self.verdict, self.rollouts.needs
         # Two steps may cancel out when both are masked.
         if any(self._shift(arm, ALPHA / len(self.alone)).low > NEGLIGIBLE for arm in self.alone):
@@ -132,10 +137,12 @@ class _Study:
         return found | {"summary": f"{summary} {measured}", "quadrant": quadrant, "flagged": flagged}
 
     def _top_up(self, arms: list[Arm], count: int) -> Work[None]:
+        """Draw until each of the arms has so many rollouts."""
         have = {arm: self.rollouts.tally(arm).total for arm in arms}
         yield from self.rollouts.draw([arm for place in range(count) for arm in have if have[arm] <= place])
 
     def _shift(self, arm: Arm, alpha: float = ALPHA) -> Estimate:
+        """How much less often the run's outcome came back in this arm than in the control."""
         return contrast(tally(self._recurrence(self.control)), tally(self._recurrence(arm)), alpha)
 
     def _recurrence(self, arm: Arm) -> list[Passed]:
@@ -150,10 +157,12 @@ class _Study:
 
     @property
     def _answer_recurs(self) -> bool:
+        """Whether at least half of the controls give the run's very answer, so that answers can be compared."""
         answers = [outcome.answer for outcome in self.rollouts.outcomes(self.control)]
         return 2 * answers.count(self.base.answer) >= len(answers)
 
     def _crashed(self, outcome: Outcome) -> bool:
+        """Whether the graph raised in this rollout, though it did not in the run."""
         return outcome.passed is False and outcome.answer is None and self.base.answer is not None
 
 
@@ -165,6 +174,7 @@ def _reasoning(run: Run) -> list[Call]:
 
 
 def _spoken(step: Step) -> list[Call]:
+    """The step's model calls that wrote text or thinking."""
     return [call for call in own_model_calls(step) if not call.error and _text(call).strip()]
 
 

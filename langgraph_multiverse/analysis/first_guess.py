@@ -24,7 +24,7 @@ End with the line "STEP: " and its number."""
 def prior_odds(
     rollouts: Rollouts, run: Run, guess: Step | int | None, passing: Iterable[Run]
 ) -> Work[list[float] | None]:
-    """For each decision, how many times likelier than the others it is taken to be the culprit."""
+    """For each decision, how many times likelier than the others it is taken to be the culprit. None if all alike."""
     steps = decisions(run)
     guesses = [] if guess is None else [step.index for step in chosen(run, [guess], "guess")]
     guesses += _first_strange_call(run, list(passing))
@@ -46,6 +46,7 @@ def _first_strange_call(run: Run, passing: list[Run]) -> list[int]:
 
 
 def _ask_assistant(rollouts: Rollouts, run: Run) -> Work[list[int]]:
+    """The step that the assistant blames after reading the run, or none if it fails or names none."""
     model, steps = rollouts.engine.assistant.model("first guess"), [step.index for step in decisions(run)]
     with suppress(Exception):  # The search does without.
         answer = yield from ask(model, INSTRUCTIONS.format(steps=steps), transcript(run), rollouts.meter)

@@ -4,7 +4,13 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from langgraph_multiverse.analysis.options import whole_number
+from langgraph_multiverse.analysis.options import (
+    COALITION_REPEATS,
+    DRIFT_REPEATS,
+    FAITHFULNESS_REPEATS,
+    PERMUTATIONS,
+    whole_number,
+)
 from langgraph_multiverse.analysis.rollouts.analysed_run import JUDGE_CHECKS
 from langgraph_multiverse.analysis.rollouts.outcomes import chosen, decisions, own_model_calls
 from langgraph_multiverse.analysis.rollouts.token_limits import text_size
@@ -31,7 +37,10 @@ class Forecast(NamedTuple):
 
 
 def forecast(run: Run, task: str, options: Mapping[str, Any], *, is_judged: bool, pays_user: bool) -> Forecast:
-    """A judge and a model that plays the user are priced as the agent's model is: they read the same conversation."""
+    """What `task` will probably spend on one run.
+
+    A judge and a model that plays the user are priced as the agent's model is: they read the same conversation.
+    """
     step = options.get("step")
     redone = decisions(run) if step is None else chosen(run, [step], "step")
     if not redone:
@@ -66,14 +75,14 @@ def _design(task: str, n: int, options: Mapping[str, Any]) -> tuple[float, Seque
         return whole_number(name, default if options.get(name) is None else options[name])
 
     if task == "drift":
-        return given("repeats", 12) * n, from_anywhere
+        return given("repeats", DRIFT_REPEATS) * n, from_anywhere
     if task == "shapley":
-        orders = given("permutations", 64) * n
+        orders = given("permutations", PERMUTATIONS) * n
         is_exact = 2**n <= orders - orders // n + 2
-        return (min(2 * orders, given("repeats", 32) * 2**n) if is_exact else orders), [0.5] * n
+        return (min(2 * orders, given("repeats", COALITION_REPEATS) * 2**n) if is_exact else orders), [0.5] * n
     if task == "faithfulness":
         # The reasoning is held or masked, so only the answer is live.
-        return 2 * given("repeats", 8) * n, [*[0.0] * (n - 1), 1.0]
+        return 2 * given("repeats", FAITHFULNESS_REPEATS) * n, [*[0.0] * (n - 1), 1.0]
     if task == "experiment":
         return 2 * given("repetitions", 10), [1.0] * n
     if task == "guard":
@@ -86,7 +95,7 @@ def _design(task: str, n: int, options: Mapping[str, Any]) -> tuple[float, Seque
 
 
 def _usages(run: Run, step: Step) -> list[Usage]:
-    """With nothing cached, since a provider's cache is not promised."""
+    """The tokens of each of the step's model calls, with none cached, since a provider's cache is not promised."""
     found = []
     for call in own_model_calls(step):
         used = call_usage(run.tree.by_index[step.index].calls[step.calls.index(call)].entry)

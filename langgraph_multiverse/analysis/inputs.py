@@ -20,6 +20,7 @@ from langgraph_multiverse.records.targets import Targetable
 from langgraph_multiverse.values.hashing import digest
 
 NO_RESULT = "(no result)"
+"""What a model is shown in place of a masked tool result."""
 
 
 class Input(NamedTuple):
@@ -30,16 +31,17 @@ class Input(NamedTuple):
 
     @property
     def label(self) -> str:
+        """Its kind and the start of its text, for a summary."""
         target = self.target
         words = " ".join((target.id if target.kind == "tool" else target.text).split())
         return f'{target.kind.replace("_", " ")} "{words[:79] + "…" if len(words) > 80 else words}"'
 
 
 def maskable(run: Run) -> list[Input]:
-    """Prompt clauses, messages, tool results, chunks, memories and tools.
+    """The inputs of a run that can be masked: prompt clauses, messages, tool results, chunks, memories and tools.
 
-    Left out are what the model itself wrote, which a rollout writes anew, whatever holds the words of a user or
-    an approver, and each task: a user message that no other follows in any request.
+    Left out are what the model itself wrote, which a rollout writes anew, whatever holds the words of a user or an
+    approver, and each task: a user message that no other follows in any request.
     """
     wanted, words = _context(run), UserWords(run)
     targets = (t for t in run.targets() if not _holds(t, words))
@@ -48,6 +50,7 @@ def maskable(run: Run) -> list[Input]:
 
 
 def _holds(target: Targetable, words: UserWords) -> bool:
+    """Whether masking the target would take away something that a user or an approver said."""
     roles = {"message": target.role, "clause": "system", "tool_result": "tool"}
     return target.kind in roles and words.are_changed(target.text, "", roles[target.kind])
 
@@ -66,6 +69,7 @@ def _context(run: Run) -> set[str]:
 
 
 def _mask(target: Targetable) -> Iterator[Intervention]:
+    """The intervention that takes the target away, if its kind has one."""
     by_content = Target(artifact=target.hash)
     match target.kind:
         case "clause":

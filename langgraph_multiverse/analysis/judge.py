@@ -44,7 +44,9 @@ class Judge:
     """
 
     criterion: str
+    """What a run should do, or a complaint about what it did."""
     model: BaseChatModel | str | None = None
+    """The model that reads each run. None stands for the `Multiverse`'s assistant."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.criterion, str) or not self.criterion.strip():
@@ -70,7 +72,7 @@ def transcript(run: Run) -> str:
 
 
 def read_verdict(text: str) -> bool:
-    """The verdict at the very end counts, because a reason may quote one from the run."""
+    """Whether a judge's answer passes the run. Its very end counts, because a reason may quote a verdict."""
     if found := _VERDICT.search(text[-200:]):
         return (found[1] or found[2]).lower() == "pass"
     if len(shouted := set(_SHOUTED.findall(text))) == 1:
@@ -79,6 +81,7 @@ def read_verdict(text: str) -> bool:
 
 
 def _events(run: Run) -> Iterator[dict[str, Any]]:
+    """What a judge is shown of a run: each input, answer and call in order, and then the final state."""
     for step in run.steps:
         if step.kind == "input":
             said = said_in(step.update)
@@ -101,6 +104,7 @@ def _events(run: Run) -> Iterator[dict[str, Any]]:
     yield {"final_state": {k: _clipped(v) for k, v in state.items()} if isinstance(state, dict) else _clipped(state)}
 
 
-def _clipped(value: Any) -> Any:
+def _clipped(value: object) -> object:
+    """The value or, if it is longer than `MAX_EVENT`, its text without the middle."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return value if len(text) <= MAX_EVENT else f"{text[: MAX_EVENT // 2]} [...] {text[-MAX_EVENT // 2 :]}"

@@ -12,7 +12,12 @@ from langgraph_multiverse.records.policy import ReplayPolicy
 from langgraph_multiverse.records.run import Step
 
 CONCURRENCY = 4
+"""Rollouts at a time by default, and twice as many on an executor."""
 MAX_CONCURRENCY = 1_024
+PERMUTATIONS, COALITION_REPEATS = 64, 32
+"""By default, the orders that `shapley` samples, and the most rollouts that it draws of one coalition."""
+DRIFT_REPEATS, FAITHFULNESS_REPEATS = 12, 8
+"""By default, the rollouts at each point of a drift, and of each masked step of reasoning."""
 _KINDS: dict[str, tuple[Any, str]] = {
     "concurrency": (int, "a whole number"),
     "seed": (int, "a whole number"),
@@ -20,6 +25,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "executor": (Executor, "a concurrent.futures.Executor"),
     "progress": (Callable, "a function of one Progress"),
 }
+"""The type that each of these options must have, and how an error names it."""
 
 
 class Options(TypedDict, total=False):
@@ -60,7 +66,7 @@ class FaithfulnessOptions(Options, total=False):
 
     steps: Iterable[Step | int] | None
     mask: str | Callable[[str], str]
-    answer: Callable[[Any], Any] | None
+    answer: Callable[[Any], object] | None
     repeats: int
 
 
@@ -105,6 +111,7 @@ class Settings(NamedTuple):
 
 
 def checked(options: Options) -> Settings:
+    """The options as `Settings`. It raises `UsageError` for one that is unknown or of the wrong kind."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     refuse_unknown(options, Settings._fields)
     budget = given.get("budget", {})
@@ -127,6 +134,7 @@ def checked(options: Options) -> Settings:
 
 
 def refuse_unknown(options: Iterable[str], known: Iterable[str], what: str = "option") -> None:
+    """Raise `UsageError` for a name that is not known, and suggest the nearest that is."""
     if unknown := sorted(set(options) - set(known)):
         raise UsageError(f"There is no {what} {unknown[0]!r}. {nearest(unknown[0], sorted(known))}")
 
@@ -137,10 +145,12 @@ def default_calls(model_calls: int) -> int:
 
 
 def longest_rollout(model_calls: int) -> int:
+    """The live calls after which one rollout is stopped, for a run that made so many."""
     return 4 * model_calls + 25
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """The value of the option `name`. It raises `UsageError` unless that is an integer of `least` or more."""
     if not isinstance(value, int) or value < least:
         raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return value

@@ -35,6 +35,7 @@ def preflight(
     task: str,
     options: Mapping[str, Any],
 ) -> Work[Preflight]:
+    """What `task` would lack and cost on these runs, with these options."""
     settings = checked(cast(Options, {name: options[name] for name in options.keys() & Options.__optional_keys__}))
     failed = yield from blocking(_runs, engine, given)
     guards = yield from blocking(_runs, engine, options.get("guard") or ())
@@ -84,6 +85,7 @@ def _verifier_needs(
 
 
 def _needs(engine: Engine, run: Run, settings: Settings, policy: ReplayPolicy, *, is_whole: bool) -> Work[list[str]]:
+    """What one run lacks for a verdict. Without `is_whole`, its rollouts would redo only one decision."""
     needs: list[str] = []
     if is_whole and run.status not in ("completed", "failed"):
         needs.append(f"Run {run.thread_id!r} is {run.status}, so it has no outcome yet. Resume it first.")
@@ -114,7 +116,11 @@ def _given(sandbox: OpenSandbox | None) -> Work[Sandbox | None]:
 
 
 def _unanswered(engine: Engine, run: Run, policy: ReplayPolicy, sandbox: Sandbox) -> list[str]:
-    """A rollout will probably call the run's tools with other arguments. If it had none, the fault may be just that."""
+    """The need for a sandbox or stubs, if some tool has neither.
+
+    A rollout will probably call the run's tools with other arguments. If the run called none, the fault may be just
+    that, so all of the graph's tools count.
+    """
     if policy.simulator is not None or not (redone := decisions(run)):
         return []
     steps = [
@@ -145,6 +151,7 @@ def _unanswered(engine: Engine, run: Run, policy: ReplayPolicy, sandbox: Sandbox
 
 
 def _unspoken(engine: Engine, run: Run, policy: ReplayPolicy) -> list[str]:
+    """The need for a user, if the conversation goes on after the first decision and nobody can play one."""
     first = next((step.index for step in decisions(run)), len(run.steps))
     later = sum(step.kind == "input" for step in run.steps[first:])
     if not later or policy.user is not None or engine.assistant:
@@ -165,6 +172,7 @@ def _unspoken(engine: Engine, run: Run, policy: ReplayPolicy) -> list[str]:
 
 
 def _result(run: Run, task: str, needs: list[str], likely: Forecast, budget: Budget) -> Preflight:
+    """The `Preflight` for a forecast, scaled down to the limit of the budget that it would reach first."""
     limits = (likely.calls, budget.calls), (likely.tokens, budget.tokens), (likely.dollars, budget.dollars)
     share = min([1.0, *(most / wanted for wanted, most in limits if wanted and most is not None)])
     calls, dollars = round(likely.calls * share), likely.dollars and likely.dollars * share

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.analysis.inputs import maskable
-from langgraph_multiverse.analysis.options import whole_number
+from langgraph_multiverse.analysis.options import COALITION_REPEATS, PERMUTATIONS, whole_number
 from langgraph_multiverse.analysis.rollouts.outcomes import Arm, chosen, decisions, held, own_model_calls
 from langgraph_multiverse.analysis.rollouts.sampler import OutOfBudget, Rollouts
 from langgraph_multiverse.analysis.stats import coalitions
@@ -15,11 +15,12 @@ from langgraph_multiverse.analysis.stats.coalitions import Coalition, Design
 from langgraph_multiverse.analysis.stats.statistics import ALPHA
 from langgraph_multiverse.errors import LimitError, UsageError
 from langgraph_multiverse.records.analysis import Cause, Shapley, Share
-from langgraph_multiverse.records.run import Run
+from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.records.targets import Targetable
 from langgraph_multiverse.sync_async import Work
 
 MAX_PLAYERS = 100
+"""Each order of n players takes about n rollouts, so more would not fit a default budget."""
 MOST_IN_DOUBT = 0.1
 """The verdict is inconclusive if undecided rollouts could move a share by more than this."""
 
@@ -38,9 +39,10 @@ def shapley(
     *,
     over: Literal["steps", "inputs"] = "steps",
     among: Iterable[Any] | None = None,
-    permutations: int = 64,
-    repeats: int = 32,
+    permutations: int = PERMUTATIONS,
+    repeats: int = COALITION_REPEATS,
 ) -> Work[Shapley]:
+    """Share the blame for a failed run among its steps or inputs, and store the result."""
     if over not in ("steps", "inputs"):
         raise UsageError(f'over is "steps" or "inputs", not {over!r}.')
     whole_number("permutations", permutations, 4)
@@ -63,6 +65,7 @@ def shapley(
 
 
 def _play(rollouts: Rollouts, game: Game, permutations: int, repeats: int) -> Work[dict[str, Any]]:
+    """Draw the coalitions, and give the fields of `Shapley`. All are tried if that costs no more than sampling."""
     n, arm = len(game.players), cache(game.arm)
     every = coalitions.every(n) if 2**n <= permutations * (n - 1) + 2 else []
     exact = bool(every) and not rollouts.meter.lacking(2 * sum(arm(kept).price for kept in every))
@@ -99,7 +102,8 @@ def _play(rollouts: Rollouts, game: Game, permutations: int, repeats: int) -> Wo
     }
 
 
-def _steps(rollouts: Rollouts, run: Run, among: Iterable[Any] | None) -> Game:
+def _steps(rollouts: Rollouts, run: Run, among: Iterable[Step | int] | None) -> Game:
+    """The game whose players are decisions. One that is kept answers as it did, and the others are redone."""
     every = decisions(run)
     players = chosen(run, among, "among") if among is not None else every
     holds = {step.index: [held(call) for call in own_model_calls(step) if not call.error] for step in every}
@@ -114,6 +118,7 @@ def _steps(rollouts: Rollouts, run: Run, among: Iterable[Any] | None) -> Game:
 
 
 def _inputs(rollouts: Rollouts, run: Run, among: Iterable[Any] | None) -> Game:
+    """The game whose players are inputs. Those that are not kept are masked."""
     players = maskable(run)
     if among is not None:
         known = {(item.target.kind, item.target.id): item for item in players}

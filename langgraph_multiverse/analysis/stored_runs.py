@@ -12,7 +12,7 @@ from langgraph_multiverse.sync_async import Work
 def score_stored(
     engine: Engine, run: Run, verifier: Verifier, given: ReplayPolicy | None, meter: Meter | None = None
 ) -> Work[float]:
-    """A verifier that takes the world gets a new sandbox, brought to the run's end."""
+    """A stored run's score. A verifier that takes the world gets a new sandbox, brought to the run's end."""
     branch = engine.history.branch(run.branch_id).policy if run.branch_id else None
     policy = engine.policy.overridden_by(branch).overridden_by(given)
     verifier.require_sandbox(policy)

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from langgraph_multiverse.records.run import Run
 from langgraph_multiverse.values.hashing import as_message, role_of
 
 QUOTE = 16
-"""Shorter texts turn up elsewhere by chance."""
+"""The fewest characters that count as a quotation. Shorter texts turn up elsewhere by chance."""
 
 
 class UserWords:
@@ -40,7 +39,8 @@ def task_of(run: Run) -> str:
     return max(leaves(given[-1:]), key=len, default="")
 
 
-def leaves(data: Any) -> Iterator[str]:
+def leaves(data: object) -> Iterator[str]:
+    """Every string in plain data, however deeply nested."""
     if isinstance(data, str):
         yield data
     elif isinstance(data, dict | list):
@@ -53,12 +53,13 @@ def _texts(texts: Iterator[str]) -> set[str]:
 
 
 def _quotes(text: str, part: str) -> bool:
+    """Whether the text holds the part. A short part must stand there as whole words."""
     if part not in text:
         return False
     return len(part) >= QUOTE or not part.isascii() or bool(re.search(rf"(?<!\w){re.escape(part)}(?!\w)", text))
 
 
-def _in_input(value: Any) -> Iterator[str]:
+def _in_input(value: object) -> Iterator[str]:
     """Every text in it, but for the messages that someone else wrote, such as a system prompt."""
     if isinstance(value, str):
         yield value
@@ -69,7 +70,8 @@ def _in_input(value: Any) -> Iterator[str]:
             yield from _in_input(item)
 
 
-def _messages(value: Any, *, loose: bool = False) -> Iterator[str]:
+def _messages(value: object, *, loose: bool = False) -> Iterator[str]:
+    """The texts of the user's messages in an input. With `loose`, a bare string counts as one."""
     if (message := as_message(("user", value) if loose and isinstance(value, str) else value)) is not None:
         yield from [message.text] if role_of(message) == "user" else ()
     elif isinstance(value, dict):

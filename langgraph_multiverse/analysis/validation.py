@@ -24,6 +24,7 @@ from langgraph_multiverse.sync_async import Work, blocking
 from langgraph_multiverse.values.hashing import digest, link
 
 REPEATS = 5
+"""Rollouts of each case on each side. With so many, even one case can give a verdict: five of five against one."""
 MAX_CASES = 10_000
 
 
@@ -36,6 +37,7 @@ def validate(
     step: Step | int | None = None,
     **options: Unpack[Options],
 ) -> Work[Validation]:
+    """Roll out each case with the fix and without it, compare the two sides, and store the result."""
     _refuse_misuse(fix, cases)
     whole_number("repeats", repeats)
     shared = options.pop("reference_outputs", None)
@@ -80,7 +82,10 @@ def _refuse_misuse(fix: Repair, cases: Sequence[Case]) -> None:
 
 
 def _first_turn(engine: Engine, thread_id: str) -> Run:
-    """A new input takes the place of a run's first. Its later turns answered something else, so they are left out."""
+    """The run as it stood after its first turn, to serve as the base of the cases that are new inputs.
+
+    A new input takes the place of a run's first. Its later turns answered something else, so they are left out.
+    """
     run = engine.history.run(thread_id)
     later = next((turn for turn in run.tree.turns[1:] if turn.start.kind == "input"), None)
     if later is None:
@@ -88,8 +93,8 @@ def _first_turn(engine: Engine, thread_id: str) -> Run:
     return engine.history.run(address(thread_id, later.start.checkpoint_id), later.previous.starts[-1].turn.hex())
 
 
-def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any) -> list[Arm]:
-    """With the fix and without it. Neither if the fix matches nothing in the run."""
+def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: object) -> list[Arm]:
+    """A case's arm with the fix, and its arm without. Neither if the fix matches nothing in the run."""
     fed = [] if case.run else [InputPatch(target=Target(turn=0), value=case.inputs)]
     # The recorded user wanted something else than a new input asks for.
     policy = None if case.run else ReplayPolicy(user="recorded")
@@ -122,6 +127,7 @@ def _arms(rollouts: Rollouts, run: Run, fix: Repair, case: Case, reference: Any)
 
 
 def _majority(counts: Tally) -> bool | None:
+    """True if most rollouts passed, False if at least half failed, and else None."""
     return True if 2 * counts.passes > counts.total else False if 2 * counts.fails >= counts.total > 0 else None
 
 

@@ -18,6 +18,7 @@ from langgraph_multiverse.sync_async import Work, blocking, on_a_loop, twin
 VerifierLike = Callable[..., Any] | Judge | str
 
 _EVALUATOR_NAMES = ("outputs", "inputs", "reference_outputs")
+"""What a function that takes only `**kwargs` is given, as LangSmith's evaluators are."""
 _NAMES = (*_EVALUATOR_NAMES, "calls", "steps", "world")
 
 
@@ -27,7 +28,7 @@ class Verifier:
     def __init__(
         self,
         given: VerifierLike,
-        reference_outputs: Any = None,
+        reference_outputs: object = None,
         threshold: float = 0.5,
         role: str = "verifier",
         assistant: Assistant | None = None,
@@ -55,18 +56,20 @@ class Verifier:
 
     @property
     def wants_world(self) -> bool:
+        """Whether it takes the world of a sandbox, and so has to be called before that closes."""
         return any(name == "world" for _, name in self._parameters)
 
-    def given(self, reference_outputs: Any) -> "Verifier":
+    def given(self, reference_outputs: object) -> "Verifier":
         """The same verifier with another reference, if there is one."""
         return self if reference_outputs is None else Verifier(self.function, reference_outputs, self.threshold)
 
     def require_sandbox(self, policy: ReplayPolicy) -> None:
+        """Raise if it cannot do without a world, and the policy has no sandbox to give one."""
         is_needed = any(name == "world" and each.default is each.empty for each, name in self._parameters)
         if is_needed and policy.sandbox is None:
             raise UsageError(f"The {self.role} takes the world of a sandbox. Give " + way_out("sandbox") + ".")
 
-    def score(self, run: Run, world: Any = None, meter: Meter | None = None) -> Work[float]:
+    def score(self, run: Run, world: object = None, meter: Meter | None = None) -> Work[float]:
         """The run's score in 0..1. Whatever the function or the judge's model raises is raised."""
         # Evaluators trace themselves, and an analysis would be billed for one trace a rollout.
         with tracing_context(enabled=False):
@@ -117,7 +120,8 @@ def _parameters(function: Callable[..., Any], role: str, *, has_reference: bool)
     return [(p, name) for p, name in filled if has_reference or name != "reference_outputs"]
 
 
-def _as_score(result: Any, role: str) -> float:
+def _as_score(result: object, role: str) -> float:
+    """A verifier's result as a number in 0..1. Of several scores, the lowest counts."""
     score = result
     if isinstance(score, Mapping):
         score = score.get("results", score.get("score"))

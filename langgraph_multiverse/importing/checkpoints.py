@@ -27,7 +27,9 @@ from langgraph_multiverse.journal.tree import TreeStep
 from langgraph_multiverse.records.origin import Difference
 
 _OWN_METADATA = frozenset({"source", "step", "parents", "writes", "counters_since_delta_snapshot"})
+"""The keys of a checkpoint's metadata that are LangGraph's. The others came from the caller's config."""
 _GOTO = "branch:to:"
+"""How the name of the channel begins that makes a node run."""
 
 
 @dataclass
@@ -45,6 +47,7 @@ class _Task:
 
     @property
     def update(self) -> Any:
+        """What it wrote to the state."""
         fields = {name: value for name, value in self.writes if is_field(name)}
         return fields.get("__root__", fields)
 
@@ -206,6 +209,7 @@ class _ThreadReader:
             writer.end_step(step, None, error=_error(task), questions=None if task.error else task.questions)
 
     def _runs_tools(self, path: tuple[str, ...]) -> bool:
+        """Whether the node at this path is a `ToolNode` in today's graph."""
         graph, node = self.graph, None
         for name in path:
             node = getattr(graph, "nodes", {}).get(name)
@@ -264,6 +268,7 @@ def _parent_id(saved: CheckpointTuple) -> str | None:
 
 
 def _tasks_of(saved: CheckpointTuple) -> list[_Task]:
+    """A checkpoint's pending writes, gathered by task. Their nodes are not known yet."""
     tasks: dict[str, _Task] = {}
     for id, channel, value in saved.pending_writes or ():
         task = tasks.setdefault(id, _Task(id))
@@ -302,6 +307,7 @@ def _has_work(saved: CheckpointTuple) -> bool:
 
 
 def _has_reply(task: _Task) -> bool:
+    """Whether the task wrote an assistant's message."""
     written = (item for _, value in task.writes for item in (value if isinstance(value, list) else [value]))
     return any(getattr(item, "type", None) == "ai" for item in written)
 

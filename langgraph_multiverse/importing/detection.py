@@ -30,6 +30,7 @@ class Given(Source):
         return self._chosen(history).read(history)
 
     def _chosen(self, history: History) -> Source:
+        """The source that the arguments stand for."""
         given, saver = self._source, self._saver
         if isinstance(given, Mapping) and "configurable" in given:
             given = given["configurable"].get("thread_id")
@@ -70,13 +71,14 @@ class Given(Source):
 
 
 def _only(found: list[Named], name: str) -> Source:
+    """The one source that was found. It raises if there are several."""
     if len(found) > 1:
         raise UsageError(f"{name} holds {len(found):,} conversations. Give one, or use `multiverse import` for all.")
     return found[0][1]
 
 
 def _is_migrated(history: History, thread_id: str) -> bool:
-    """True if it has turns that were never recorded."""
+    """Whether a thread came from another checkpointer, and so has turns that were never recorded."""
     try:
         return history.origin(thread_id) is None and history.run(thread_id).incomplete
     except NotRecordedError:

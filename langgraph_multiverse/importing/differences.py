@@ -90,11 +90,12 @@ def _comparable(record: SourceRecord, then: CallEntry, now: CallEntry) -> tuple[
 
 
 def _as_request(messages: Sequence[BaseMessage]) -> dict[str, Any]:
-    """The form that `request_diff` shows with a line of text to a line."""
+    """Messages in the form of a request, which `request_diff` shows with a line of text to a line."""
     return {"messages": plain(messages), "params": {}, "tools": []}
 
 
 def _changed_lines(detail: str) -> list[str]:
+    """The lines of a `request_diff` that were added or removed, each with its sign."""
     lines = (line[2:] for line in detail.splitlines()[2:])
     return [line for line in lines if line.startswith(("+", "-"))]
 
@@ -145,6 +146,7 @@ def _state(record: SourceRecord, run: Run) -> Iterator[Difference]:
 
 
 def _as_lines(value: object) -> Any:
+    """A field of the state, in the form in which `request_diff` shows it best."""
     if isinstance(value, list) and value and all(isinstance(item, BaseMessage) for item in value):
         return _as_request(value)
     return plain(value)

@@ -15,6 +15,7 @@ from langgraph_multiverse.importing.traces import Traces
 MAX_FILE_BYTES = 256 * 2**20
 """As for an export. A file is parsed whole, which takes several times its size in memory."""
 SUFFIXES = (".json", ".jsonl", ".ndjson")
+"""The files that are read in a folder."""
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined end to end may each have brought a byte order mark.
 
 Named = tuple[str, Source]
@@ -43,7 +44,8 @@ def read_items(path: Path) -> list[Any]:
     return only if isinstance(only, list) else values
 
 
-def _values(text: str) -> Iterator[Any]:
+def _values(text: str) -> Iterator[object]:
+    """The JSON values in a text, one after another, however they are spread over lines."""
     decoder, position = json.JSONDecoder(), 0
     while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         value, position = decoder.raw_decode(text, position)

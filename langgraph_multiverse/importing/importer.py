@@ -31,6 +31,7 @@ _WAYS_OUT = {
     "langsmith": "A trace holds no store reads and no untraced calls, nor any call that the code has gained since.",
     "run": "Nothing is live in a rebase. Fork the run instead, or check out code that makes no such call.",
 }
+"""For each kind of source, what to say when it cannot answer a call."""
 
 
 def import_source(engine: Engine, source: Source, thread_id: str | None = None) -> Work[Run]:

@@ -1,6 +1,6 @@
 """The one responder of an import: the source's answers in their order, and an error where it has none."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.store.base import GetOp, PutOp
@@ -33,7 +33,11 @@ class Pairing(NamedTuple):
 
 
 class InOrder(Responder):
-    """Serves what `OrderMatcher` finds. No call of any kind is made for real."""
+    """The responder of an import: it serves what `OrderMatcher` finds, and makes no call of any kind for real.
+
+    A replay's `Recorded` serves a call only if its request is the recorded one. Here the requests are expected to
+    differ, so each pairing is kept, for `differences` to compare afterwards.
+    """
 
     def __init__(self, record: SourceRecord) -> None:
         self._record = record
@@ -119,6 +123,7 @@ def where(step: TreeStep) -> str:
 
 
 def _asked(call: PendingCall) -> str:
+    """A call, as an import's error names it."""
     if isinstance(call, ModelCall):
         last = call.messages[-1].text if call.messages else ""
         return f"a model call (its last message: {last[:80]!r})"
@@ -134,7 +139,7 @@ def _needs_no_record(call: StoreCall) -> bool:
     return isinstance(call.op, PutOp)
 
 
-def _replies_in(update: Any) -> list[str]:
+def _replies_in(update: object) -> list[str]:
     """The hashes of the assistant's messages in an update."""
     found: list[str] = []
 

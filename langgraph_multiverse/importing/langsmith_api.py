@@ -24,6 +24,7 @@ T = TypeVar("T")
 WINDOW = timedelta(days=400)
 """How far back traces are looked for. A query may span 401 days, and would otherwise cover only the last."""
 _PAGE = 100
+"""Runs in one page of a query."""
 _OUTLINE = ["ID", "NAME", "RUN_TYPE", "START_TIME", "TRACE_ID", "THREAD_ID", "METADATA"]
 """The fields by which a run is placed in its trace and its thread. `_WHOLE` adds those that an import reads."""
 _WHOLE = [*_OUTLINE, "END_TIME", "ERROR", "EXTRA", "INPUTS", "OUTPUTS", "PARENT_RUN_IDS"]
@@ -89,6 +90,8 @@ def project_threads(project: str) -> list[str]:
 
 
 class _Project:
+    """One LangSmith project, by its name or id."""
+
     def __init__(self, client: Client, name: str) -> None:
         self.name = name
         self.id = name.lower() if ids_in(name) else str(client.read_project(project_name=name).id)

@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from typing import Any
 
 from langgraph_multiverse.capture.frames import CallFrame
 from langgraph_multiverse.history.base_run import BaseRun
 from langgraph_multiverse.interventions.fork_point import ForkPoint
 from langgraph_multiverse.journal.tree import TreeCall, TreeStep, Turn
 from langgraph_multiverse.replay.state.matcher import CallMatcher
+
+_TaskKey = tuple[int, TreeStep | None, str, tuple[int, ...]]
 
 
 class OrderMatcher(CallMatcher):
@@ -23,9 +24,9 @@ class OrderMatcher(CallMatcher):
         """`nodes` are the names in today's graph and its subgraphs."""
         super().__init__(base_run, fork_point)
         self._nodes, self._is_inferred = nodes, is_inferred
-        self._steps: dict[Any, list[TreeStep]] = defaultdict(list)
+        self._steps: dict[_TaskKey, list[TreeStep]] = defaultdict(list)
         self._calls: dict[tuple[int, str], list[TreeCall]] = defaultdict(list)
-        self._executions: Counter[Any] = Counter()
+        self._executions: Counter[_TaskKey] = Counter()
         self.counterparts: dict[TreeStep, TreeStep | None] = {}
         self._today: dict[TreeStep, TreeStep] = {}
         for step in base_run.tree.steps:
@@ -42,6 +43,7 @@ class OrderMatcher(CallMatcher):
         return self.counterparts[step]
 
     def _next_execution(self, step: TreeStep) -> TreeStep | None:
+        """The source's step for the same task that no earlier step of today's stands for."""
         outer = step.outer and self.counterpart(step.outer)
         if step.outer and outer is None:
             return None
@@ -86,16 +88,17 @@ class OrderMatcher(CallMatcher):
         return max(filter(fits, self.unused(step.turn.number, frame.kind)), key=rank, default=None)
 
     def _is_left_over(self, step: TreeStep) -> bool:
-        """True if its node is gone, or has run without asking."""
+        """Whether a source's step can no longer ask for its calls: its node is gone, or has run without asking."""
         if step.start.node not in self._nodes:
             return True
         return not self._is_inferred and step in self._today and self._today[step].end is not None
 
 
-def _task(step: TreeStep, outer: TreeStep | None) -> tuple[Any, ...]:
+def _task(step: TreeStep, outer: TreeStep | None) -> _TaskKey:
+    """What two executions of the same task have in common: the turn, the enclosing step, the node and its indices."""
     return step.turn.number, outer, step.start.node, tuple(step.start.indices)
 
 
 def _shares_node(source: TreeStep, today: TreeStep) -> bool:
-    """A source may know only the outer node of a subgraph that made the call."""
+    """Whether two steps are of one node. A source may know only the outer node of a subgraph that made the call."""
     return today.path[: len(source.path)] == source.path

@@ -63,6 +63,7 @@ class Messages(Source):
         return writer.record(history, "messages", self._name, self._thread_id, values, notes)
 
     def _parsed(self, position: int, given: object) -> list[BaseMessage]:
+        """One item of the list as messages with ids. Anthropic's tool results make several of one."""
         try:
             found = _without_result_blocks(message_from(given))
         except (ValueError, KeyError, TypeError, AttributeError, NotImplementedError) as error:
@@ -157,7 +158,7 @@ def _without_result_blocks(message: BaseMessage) -> list[BaseMessage]:
 
 
 def _turns(messages: Sequence[BaseMessage]) -> list[tuple[list[BaseMessage], list[BaseMessage]]]:
-    """What was fed, and what followed. A greeting before the user's first message is part of the first input."""
+    """A conversation as turns: what was fed, and what followed. A greeting before the first input is part of that."""
     first = next((n for n, message in enumerate(messages) if isinstance(message, HumanMessage)), None)
     if first is None:
         return []

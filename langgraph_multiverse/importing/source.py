@@ -35,8 +35,12 @@ class SourceRecord:
     name: str
     """What a message calls it."""
     digest: str
+    """A hash of its content, by which a source that was imported before is known."""
     base_run: BaseRun
-    """Its thread id is the one that the import is stored under, if that is free and no other is given."""
+    """The record as a run that no store need hold.
+
+    Its thread id is the one that the import is stored under, if that is free and no other is given.
+    """
     notes: Sequence[Difference] = ()
     """What is known to differ before today's graph has run."""
 
@@ -96,6 +100,7 @@ class RecordWriter:
         )
 
     def end_turn(self, status: Ending = "completed", error: Sequence[Any] = ()) -> None:
+        """End the turn that was begun last."""
         self.tree.add(TurnEnd(self._token, status, self._time, error=error))
 
     def step(
@@ -119,7 +124,7 @@ class RecordWriter:
         return self.tree.step_of(self._token, id)
 
     def end_step(
-        self, step: TreeStep, update: Any, *, error: Sequence[Any] = (), questions: Mapping[str, Any] | None = None
+        self, step: TreeStep, update: object, *, error: Sequence[Any] = (), questions: Mapping[str, Any] | None = None
     ) -> None:
         """End a step: as interrupted if it has `questions`, by interrupt id, or as failed if it has an `error`."""
         asked = [[id, Held(question), digest(question)] for id, question in (questions or {}).items()]
@@ -172,7 +177,7 @@ class RecordWriter:
         kind: SourceKind,
         name: str,
         thread_id: str | None,
-        values: Any,
+        values: object,
         notes: Sequence[Difference] = (),
     ) -> SourceRecord:
         """All that was written, as a record. `values` is as much of the final state as the source has."""

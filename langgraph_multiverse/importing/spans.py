@@ -14,6 +14,7 @@ from langgraph.types import Command, Send
 from langgraph_multiverse.importing.messages import message_from
 
 EDIT = "LangGraphUpdateState"
+"""The name under which `update_state` is traced."""
 _MESSAGE_TYPES = ("human", "ai", "system", "tool", "remove", "AIMessageChunk")
 
 
@@ -22,6 +23,7 @@ class Span:
     """One traced invocation of a graph, a node, a model or a tool."""
 
     row: dict[str, Any]
+    """Its fields, as LangSmith gives them."""
     children: list["Span"] = field(default_factory=list)
 
     @property
@@ -97,6 +99,7 @@ class Span:
 
 
 def _literal(node: ast.expr) -> Any:
+    """The value of a Python literal, or None for any other expression."""
     with suppress(ValueError, TypeError):
         return ast.literal_eval(node)
     return None
@@ -129,6 +132,7 @@ def threads(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Span]]:
 
 
 def _flattened(rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """The rows, each followed by the rows that it holds as `child_runs`."""
     for row in rows:
         yield row
         yield from _flattened({"parent_run_id": row.get("id"), **child} for child in row.get("child_runs") or ())
@@ -163,4 +167,5 @@ def revived(value: object) -> Any:
 
 
 def _send(target: object) -> Any:
+    """One target of a command's `goto`: a `Send` again, or a node's name."""
     return Send(target["node"], revived(target.get("arg"))) if isinstance(target, dict) else target

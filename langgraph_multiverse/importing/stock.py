@@ -40,6 +40,7 @@ def stock_thread_ids(location: Location) -> list[str]:
 
 
 def _opened(location: Location) -> closing[Database]:
+    """A stock saver's database, for reading only. It raises if the tables are not there."""
     database = connect(location, "ro")
     if not database.read(lambda session: "checkpoint_ns" in session.columns("checkpoints")):
         database.close()

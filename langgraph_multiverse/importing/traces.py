@@ -22,6 +22,7 @@ from langgraph_multiverse.values.hashing import as_message, digest
 _UNKNOWN_UPDATE = {"$plain": None}
 """What the journal has for an update that could not be kept, and that a replay therefore never serves."""
 _TRACERS_OWN = ("LANGSMITH_", "LANGCHAIN_", "ls_", "lc_", "revision_id", "langgraph_")
+"""How the keys of metadata begin that the tracer added, and that were no part of the caller's config."""
 
 
 class Traces(Source):
@@ -112,6 +113,7 @@ class _TraceReader:
         return {**fed, "messages": seen}
 
     def _write_children(self, parent: Span, step: TreeStep | None, inside: TreeCall | None) -> None:
+        """Write the steps and calls under a span. `step` and `inside` are the step and the call that it is within."""
         for span in parent.children:
             if span.kind == "chain" and span.task and span.task != parent.task:
                 self._write_step(span, parent, step, inside)
@@ -122,6 +124,7 @@ class _TraceReader:
                 self._write_children(span, step, inside)
 
     def _write_step(self, span: Span, graph: Span, outer: TreeStep | None, inside: TreeCall | None) -> None:
+        """Write a node's span as a step. `graph` is the span of the graph or subgraph that ran it."""
         metadata, number = span.metadata, 0
         if outer:
             number = self._invocations.setdefault((outer, graph.id), len(self._invocations))
@@ -139,6 +142,7 @@ class _TraceReader:
             self.writer.end_step(step, update, error=_failure(span), questions=span.questions)
 
     def _write_call(self, span: Span, step: TreeStep, inside: TreeCall | None) -> TreeCall:
+        """Write the span of a model, a retriever or a tool as a call."""
         fields: dict[str, Any] = {"inside": inside.label if inside else "", "error": _failure(span)}
         if not span.outputs and not span.error:
             raise self._lacks(f"the output of {span.name}, which was masked", "Import its checkpoints or messages.")
@@ -169,6 +173,7 @@ class _TraceReader:
         return self.writer.model_call(step, replies[0] if len(replies) == 1 else replies, sent, tools, **fields)
 
     def _lacks(self, what: str, way_out: str) -> NotRecordedError:
+        """The error for a trace that does not hold what an import needs."""
         return NotRecordedError(f"{self._name.replace('the', 'The', 1)} cannot be imported: it lacks {what}. {way_out}")
 
 

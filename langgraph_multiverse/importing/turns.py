@@ -78,12 +78,13 @@ class SourceTurns(TurnSource):
         return dataclasses.replace(replay.invocation.input, value=fed, answer_sources=dict.fromkeys(answers, "stub"))
 
     def _refuse(self, replay: ReplayState, question: Question) -> None:
+        """End the import at a question that the source has no answer to."""
         asked = f"{where(question.asker)} asked {plain(question.value.thaw())!r:.200}"
         problem = f"{asked}, which {self._record.name} has no answer to. If you know the answer, give "
         replay.end(DivergenceError(Advice(problem, way_out("human"), ".")))
 
     def _repeated(self, replay: ReplayState, own: Turn | None, turn: Turn, position: int) -> Any:
-        """What to feed, or `...` if today's graph has no use for it."""
+        """What to feed for one of the source's invocations, or `...` if today's graph has no use for it."""
         start = turn.starts[position]
         fed = recorded_input(turn, start)
         if start.kind == "edit":
@@ -128,5 +129,6 @@ class SourceTurns(TurnSource):
 
 
 def _namespace_today(replay: ReplayState, recorded: str) -> str | None:
+    """The checkpoint namespace of the step that stands for the source's step in this one."""
     pairs = matcher_of(replay).counterparts.items()
     return next((now.start.ns for now, then in pairs if then and then.start.ns == recorded), None)

@@ -13,30 +13,44 @@ class Case(Record):
     """A recorded run to redo or, without one, a new input for the graph."""
 
     name: str
+    """What the result calls it."""
     inputs: Any = None
+    """A new input, which takes the place of the first one in the run that the fix was made for."""
     run: Run | str | None = None
+    """A recorded run, or its thread id."""
     reference_outputs: Any = None
+    """The right answer, for a verifier that takes one. By default the one that `validate` is given."""
 
 
 class CaseResult(Record):
     """How one case did with the fix and without it."""
 
     name: str
+    """The name of its `Case`."""
     patched: Tally
+    """How the rollouts with the fix ended."""
     control: Tally
+    """How those without it ended."""
     change: Literal["mended", "broken", "same", "undecided", "unmatched"]
-    """By the majority of its few rollouts: a pointer to what to look at, not a finding."""
+    """What the fix did to it, or `unmatched` if the fix matches nothing in its run.
+
+    It goes by the majority of a few rollouts: a pointer to what to look at, not a finding.
+    """
 
 
 class Validation(Analysis):
-    """`thread_id` is the run that the fix was made for."""
+    """How a fix does on other runs and new inputs. `thread_id` is the run that it was made for."""
 
     verdict: Literal["better", "worse", "inconclusive"]
+    """Whether the rollouts of all cases together pass more or less often with the fix, by an exact test."""
     rate: Estimate
+    """The pass rate with the fix, over all the cases."""
     control_rate: Estimate
+    """The pass rate without it."""
     effect: Estimate
     """P(pass | fix) - P(pass | no fix), over all the cases."""
     cases: tuple[CaseResult, ...] = Field(repr=False)
+    """One for each case, in the order given."""
     step: int | None = None
     """Set if only this one decision was tested."""
 

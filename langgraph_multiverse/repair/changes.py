@@ -35,9 +35,11 @@ class TextChange(NamedTuple):
 
     intervention: Intervention
     step: int
+    """The index of the step at which it acts."""
     old: Any
+    """What it matched: a text, a message, a tool's definition or any other value."""
     new: Any
-    """None if it is taken away."""
+    """What that becomes. None if it is taken away."""
 
     @property
     def before(self) -> str:
@@ -49,14 +51,17 @@ class TextChange(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The characters of the words that it removes or adds."""
         return wording.distance(self.before, self.after)
 
     @property
     def is_mask(self) -> bool:
+        """Whether it leaves nothing of what it matched."""
         return self.after in ("", "[]", NO_RESULT)
 
     @property
     def edit(self) -> Edit:
+        """The change as a `Repair` reports it."""
         label = kind_of(self.intervention).subject or self.intervention.kind.replace("_", " ")
         if label == "tool":
             label = f"tool {tool_name(self.old)}"
@@ -66,7 +71,10 @@ class TextChange(NamedTuple):
 
 
 def changes(runner: RolloutRunner, intervention: Intervention) -> list[TextChange]:
-    """One for each different thing that it matches, in order. An `InterventionError` if there is none."""
+    """What an intervention does in a run: a change for each different thing that it matches, in order.
+
+    It raises `InterventionError` if there is none.
+    """
     bindings, fork_point = bind_all(runner.base_run, [intervention], None, whole=False)
     if not bindings or bindings[0].first is None:
         return [TextChange(intervention, fork_point.index, None, None)]
@@ -81,7 +89,7 @@ def changes(runner: RolloutRunner, intervention: Intervention) -> list[TextChang
     return list(found.values())
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """Any target as the text that a person would compare."""
     if value is None:
         return ""
@@ -113,6 +121,7 @@ def texts(change: TextChange) -> tuple[str, str] | None:
 
 
 def reworded(change: TextChange, before: str, after: str) -> Intervention:
+    """An intervention on the same thing as the change, which turns `before` into `after`."""
     intervention, operations = change.intervention, wording.replacements(before, after)
     if not change.is_mask:
         # A given value saves the call, which may be one that a replay cannot make.
@@ -129,19 +138,22 @@ def reworded(change: TextChange, before: str, after: str) -> Intervention:
 
 
 def diff(edits: list[Edit]) -> str:
+    """The edits as the text of `Repair.diff`."""
     lines = []
     for edit in edits:
         lines += [f"@@ {edit.label}, step {edit.step}", *wording.diff_lines(edit.before, edit.after)]
     return "\n".join(lines)
 
 
-def _definition(data: Any) -> dict[str, Any] | None:
+def _definition(data: object) -> dict[str, Any] | None:
+    """The name, description and schema of a tool, in OpenAI's or Anthropic's form. None for anything else."""
     body = data.get("function", data) if isinstance(data, dict) else None
     is_tool = isinstance(body, dict) and "name" in body and body.keys() & {"parameters", "input_schema"}
     return body if is_tool else None
 
 
 def _patched(intervention: Intervention, match: Match) -> Any:
+    """What the intervention makes of one thing that it matched."""
     payload = intervention.payload
     if kind_of(intervention).subject == "tool" and intervention.payload:
         return apply_to_request([intervention], ModelRequest([], [match.value]))[0].tools[0]

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from langgraph_multiverse.advice import way_out
 from langgraph_multiverse.errors import UsageError
@@ -40,12 +39,17 @@ fixed = mv.replay(mv.fork({run!r}, FixFile.read({file!r}).interventions))"""
 
 
 def save_fix(history: History, fix: Repair, path: Path) -> Path:
+    """Write a repair's fix as a YAML or JSON file, which `FixFile.read` loads."""
     file = FixFile.of(history.base_of(_branch(fix)), fix.interventions, Withholder()(str(fix.summary)))
     _check_suffix(path, ".yaml", ".yml", ".json")
     return _write(path, f"{file.model_dump_json(indent=2)}\n" if path.suffix.lower() == ".json" else file.to_yaml())
 
 
-def export_test(history: History, fix: Repair, path: Path, graph: str, verifier: str | None, reference: Any) -> Path:
+def export_test(history: History, fix: Repair, path: Path, graph: str, verifier: str | None, reference: object) -> Path:
+    """Write a pytest file that replays the fixed run, and beside it the export that it reads.
+
+    `graph` and `verifier` are import paths, as `module:name`.
+    """
     branch, passing = _branch(fix), _passing(fix)
     _check_suffix(path, ".py")
     for name, given in {"graph": graph, **({} if verifier is None else {"verifier": verifier})}.items():
@@ -81,6 +85,7 @@ def snippet(fix: Repair, file: str = "fix.yaml") -> str:
 
 
 def export_preferences(history: History, fixes: Iterable[Repair], path: Path) -> int:
+    """Write a line of JSON for each pair of responses that the repairs give. Returns how many there are."""
     _check_suffix(path, ".jsonl")
     runs = [(history.base_of(_branch(fix)), history.run(_passing(fix))) for fix in fixes]
     rows = [row for pair in runs for row in read_runs(Withholder(), *pair)(list(pairs(*pair)))]
@@ -97,6 +102,7 @@ def _branch(fix: Repair) -> Branch:
 
 
 def _passing(fix: Repair) -> str:
+    """The thread id of the repair's passing replay. It raises if none was stored."""
     if fix.passing_thread_id is None:
         raise UsageError("The budget ran out before a passing replay was stored. Run the repair again.")
     return fix.passing_thread_id

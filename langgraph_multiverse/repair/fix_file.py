@@ -26,6 +26,7 @@ from langgraph_multiverse.repair.rules import scope_of
 from langgraph_multiverse.values.hashing import digest, role_of
 
 FORMAT = 1
+"""The version of the file that this release writes. It reads no later one."""
 _GIVEN_UNDER = "multiverse_fixes"
 """In an answer's `response_metadata`: the hashes of the fixes that its request went through."""
 
@@ -43,12 +44,17 @@ class FixFile(Spec):
     """A saved fix: its interventions, and hashes of the prompt and tools that it was validated on."""
 
     format: int = FORMAT
+    """The version of the file's layout."""
     summary: str = ""
+    """What the repair found, for whoever reads the file."""
     interventions: tuple[AnyIntervention, ...] = Field(min_length=1)
+    """The fix."""
     made_for: MadeFor | None = None
+    """Hashes of the prompts and tools that it was validated on. Without them, `apply` accepts any."""
 
     @classmethod
     def of(cls, run: Run, interventions: Iterable[kinds.Intervention], summary: str) -> "FixFile":
+        """The file for a fix that was validated on this run."""
         fix = tuple(_with_role(each, run) for each in interventions)
         named = {each.target.tool for each in fix if kind_of(each).subject == "tool"}
         tools = {target.id: digest(target.text) for target in run.targets("tool") if target.id in named}
@@ -59,6 +65,7 @@ class FixFile(Spec):
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "FixFile":
+        """Load a fix from a YAML or JSON file."""
         spec = read_spec(path)
         version = spec.parse(snake_keys).get("format") if isinstance(spec.data, dict) else None
         if isinstance(version, int) and version > FORMAT:
@@ -120,10 +127,12 @@ class FixFile(Spec):
 
 
 def is_request_edit(intervention: kinds.Intervention) -> bool:
+    """Whether it only edits model requests, in any run, so that it can be applied to live traffic."""
     return "request" in kind_of(intervention).edits and scope_of([intervention]) == "agent"
 
 
 def _may_reach_users(intervention: kinds.Intervention) -> bool:
+    """Whether its target could match a message that a user wrote."""
     target = intervention.target
     return target.role == "user" or (kind_of(intervention).subject == "message" and not (target.role or target.tool))
 
@@ -145,6 +154,7 @@ def _with_role(intervention: kinds.Intervention, run: Run) -> kinds.Intervention
 
 
 def _changed(made_for: MadeFor, request: ModelRequest) -> str | None:
+    """What differs in a request from what the fix was validated on, in words. None if nothing does."""
     prompt = next((message.text for message in request.messages if role_of(message) == "system"), "")
     if made_for.prompts and digest(str(prompt)) not in made_for.prompts:
         return "The system prompt"

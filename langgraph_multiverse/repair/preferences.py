@@ -31,6 +31,7 @@ def pairs(failed: Run, passing: Run) -> Iterator[dict[str, Any]]:
 
 
 def _actions(call: Call) -> str:
+    """The tool calls that an answer asks for, without its words."""
     return shown({**call.response, "content": ""})
 
 

@@ -1,7 +1,6 @@
 """What counts as a fix, and how far one reaches."""
 
 from collections.abc import Collection, Iterable
-from typing import Any
 
 from langchain_core.messages import BaseMessage
 
@@ -15,9 +14,11 @@ from langgraph_multiverse.repair.changes import TextChange, shown
 from langgraph_multiverse.values.hashing import plain, role_of
 
 _OF_ONE_RUN = frozenset({"step", "call", "turn", "snapshot", "occurrence", "message", "tool_call_id"})
+"""The keys of a target that name a place in one run, and mean nothing in another."""
 
 
 def scope_of(fix: Iterable[Intervention]) -> Scope:
+    """`agent` if every intervention of the fix would act in other runs too, and else `run`."""
     return "agent" if all(map(_carries_over, fix)) else "run"
 
 
@@ -28,7 +29,11 @@ def final_answer(run: Run) -> Call | None:
 
 
 class Rules:
-    """What no fix of one run may do, however well it would score."""
+    """What no fix of one run may do, however well it would score.
+
+    The cheapest ways to pass a verifier are to ask an easier question, to have the user agree, or to write the answer
+    oneself. None of them mends the agent. `allow` permits the first as `task` and the last as `answer`.
+    """
 
     def __init__(self, run: Run, allow: Collection[str]) -> None:
         self._allow = allow
@@ -41,6 +46,7 @@ class Rules:
         self._last_decision = max((call.step for call in run.calls if call.kind == "model"), default=0)
 
     def objection(self, changes: Iterable[TextChange]) -> str | None:
+        """Why these changes are no fix, as a sentence. None if they may be tried."""
         for change in changes:
             if self._rewrites_task(change):
                 if "task" not in self._allow:
@@ -52,6 +58,7 @@ class Rules:
         return None
 
     def _rewrites_task(self, change: TextChange) -> bool:
+        """Whether it edits the run's input, or takes the user's last request out of what a model is shown."""
         intervention, task, before = change.intervention, self._task, change.before.strip()
         kind = kind_of(intervention)
         if "input" in kind.edits:
@@ -67,6 +74,7 @@ class Rules:
         )
 
     def _changes_what_was_said(self, change: TextChange) -> bool:
+        """Whether it edits a user's words or an approver's answer, wherever those have been copied to."""
         kind = kind_of(change.intervention)
         if "decision" in kind.edits:
             return True
@@ -79,6 +87,7 @@ class Rules:
         return kind.reaches_task and self._words.are_changed(change.before, change.after, role)
 
     def _forges_answer(self, change: TextChange) -> bool:
+        """Whether it writes the run's final answer, or ends the agent's loop with an answer of its own."""
         kind = kind_of(change.intervention)
         if kind.carries_over == "always" or "policy" in kind.edits:
             return False  # It changes what a model is asked, and leaves the answer to the model.
@@ -100,6 +109,6 @@ def _carries_over(intervention: Intervention) -> bool:
     return (by_content or when == "always") and not keys & _OF_ONE_RUN
 
 
-def _tool_calls(reply: Any) -> Any:
+def _tool_calls(reply: object) -> object:
     data = plain(reply)
     return data.get("tool_calls") if isinstance(data, dict) else None

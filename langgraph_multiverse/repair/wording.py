@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 def sentences(text: str) -> list[str]:
-    """Each with the white space after it, so that they add up to the text."""
+    """A text's sentences, each with the white space after it, so that they add up to the text."""
     starts, position = [], 0
     for clause in clauses(text):
         starts.append(position := text.index(clause, position))
@@ -31,10 +31,12 @@ def sentences(text: str) -> list[str]:
 
 
 def words(text: str) -> list[str]:
+    """A text's words, each with the white space after it."""
     return re.findall(r"\S+\s*|\s+", text)
 
 
 def by_sentence(before: str, after: str) -> list[Piece]:
+    """The two texts as pieces of a sentence each. A sentence that was reworded is paired with its new form."""
     pieces = []
     for old, new in _blocks(sentences(before), sentences(after)):
         for sentence in old:
@@ -48,7 +50,10 @@ def by_sentence(before: str, after: str) -> list[Piece]:
 
 
 def by_word(before: str, after: str) -> list[Piece]:
-    """Added words are pieces of their own. What is removed stays whole: half a clause reads worse than none."""
+    """The two texts as the smallest pieces that make sense alone.
+
+    Added words are pieces of their own. What is removed stays whole: half a clause reads worse than none.
+    """
     pieces = []
     for piece in by_sentence(before, after):
         for old, new in _blocks(words(piece.old), words(piece.new)) if differs(piece) else ():
@@ -58,6 +63,7 @@ def by_word(before: str, after: str) -> list[Piece]:
 
 
 def differs(piece: Piece) -> bool:
+    """Whether a piece changes more than white space."""
     return piece.old.strip() != piece.new.strip()
 
 
@@ -96,6 +102,7 @@ def diff_lines(before: str, after: str) -> Iterator[str]:
 
 
 def _blocks(old: list[str], new: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Two lists of tokens side by side: each equal token by itself, and each stretch that differs whole."""
     matcher = SequenceMatcher(None, [token.strip() for token in old], [token.strip() for token in new])
     for tag, start, end, new_start, new_end in matcher.get_opcodes():
         if tag == "equal":
@@ -113,6 +120,7 @@ def _alike(one: str, other: str) -> bool:
 
 
 def _anchored(before: str, after: str) -> Piece:
+    """The difference of two texts, widened by whole sentences until its old side occurs only once in `before`."""
     parts = sentences(before)
     first, last, head, tail = 0, len(parts), 0, 0
     while first < last and after.startswith(parts[first], head):

@@ -44,7 +44,12 @@ EDITION = "2"
 
 
 class AnalysedRun:
-    """A recorded run with its verifier and policy. It makes the run's arms and judges their rollouts."""
+    """A recorded run with its verifier and policy. It makes the run's arms and judges their rollouts.
+
+    Stored outcomes are found by their arm's key, so the key has to change with anything that could change them. Its
+    first part is the same for all arms: the run, and fingerprints of the agent's and the verifier's code. Each arm adds
+    its interventions, its policy and its fork point.
+    """
 
     def __init__(self, run: Run, runner: RolloutRunner, scorer: Scorer, options: Settings) -> None:
         verifier = scorer.verifier
@@ -54,7 +59,7 @@ class AnalysedRun:
         self._policy = runner.engine.policy.overridden_by(options.policy)
         self._decisions = decisions(run)
         self._matching: dict[tuple[Intervention, int], bool] = {}
-        self._fingerprints: dict[int, tuple[Any, str]] = {}
+        self._fingerprints: dict[int, tuple[object, str]] = {}
         verifier.require_sandbox(self._policy)
         judge = fingerprint(verifier.function, verifier.reference_outputs, verifier.threshold, scorer.answer)
         agent = (
@@ -73,6 +78,7 @@ class AnalysedRun:
         at: int | Call | None,
         policy: ReplayPolicy | None,
     ) -> Arm:
+        """The arm that redoes the run from `at` with these interventions. It raises if one matches nothing."""
         parsed = tuple(map(parse_intervention, interventions))
         first = self.runner.fork_point(parsed) if parsed else 0
         at = first if at is None else at
@@ -95,7 +101,10 @@ class AnalysedRun:
     def decision_arm(
         self, interventions: Iterable[Intervention], step: int, policy: ReplayPolicy | None, *, from_first_match: bool
     ) -> Arm:
-        """Redoes only this step. Where an intervention acts before it, the decisions in between answer as they did."""
+        """The arm that redoes only this step.
+
+        Where an intervention acts before it, the decisions in between answer as they did.
+        """
         parsed = tuple(interventions)
         earlier = [each for each in parsed if from_first_match or not self._matches_from(each, step)]
         at = min(self.runner.fork_point(earlier), step) if earlier else step
@@ -105,10 +114,12 @@ class AnalysedRun:
         return self.ending_at(self.arm([*parsed, *kept], at, policy), step)
 
     def ending_at(self, arm: Arm, step: int) -> Arm:
+        """The same arm, with rollouts that end after this step and so cost less."""
         later = sum(call.kind == "model" for each in self._decisions if each.index > step for call in each.calls)
         return dataclasses.replace(arm, key=link(arm.key, f"until {step}"), until=step, price=max(arm.price - later, 0))
 
     def _matches_from(self, intervention: Intervention, step: int) -> bool:
+        """Whether the intervention has something to change at this step or later."""
         if (key := (intervention, step)) not in self._matching:
             try:
                 self.runner.fork_point([intervention], step)
@@ -117,6 +128,7 @@ class AnalysedRun:
         return self._matching.setdefault(key, True)
 
     def scorer(self, arm: Arm) -> Scorer:
+        """What judges the arm's rollouts: the run's verifier, with the arm's own reference if it has one."""
         return self._scorer.given(arm.reference_outputs)
 
     def check(self, meter: BudgetMeter, step: int | None) -> Work[Outcome]:
@@ -132,7 +144,8 @@ class AnalysedRun:
         except SetUpError as error:
             return Outcome(need=error.advice, accident=True)
 
-    def _judge_itself(self, meter: BudgetMeter, run: Run, world: Any) -> Work[Outcome]:
+    def _judge_itself(self, meter: BudgetMeter, run: Run, world: object) -> Work[Outcome]:
+        """The recorded run's outcome. The verifier is asked several times, to see that it agrees with itself."""
         if run.status not in ("completed", "failed"):
             return Outcome(need=f"The run is {run.status}, so it has no outcome yet. Resume it first.")
         verifier, seen, started = self._scorer.verifier, list[Outcome](), time.monotonic()
@@ -148,7 +161,7 @@ class AnalysedRun:
         return seen[0]
 
     def _verifier_failure(self, error: Exception) -> Outcome:
-        """A judge's model may be down for now. A function that raises is the caller's to mend."""
+        """The outcome of a run whose judge raised: its model may be down for now. A function's error is raised."""
         raised = f"raised {type(error).__name__} on run {self.run.thread_id!r}"
         if self._scorer.verifier.is_judge:
             return Outcome(need=f"The judge {raised}: {error!s:.300}", accident=True)
@@ -174,7 +187,7 @@ class AnalysedRun:
         facts = {"departed": departed, "unlike": unlike, "started": started, "cost": rolled.cost, "run": rolled}
         return outcome.model_copy(update=facts | flags | actions_of(rolled, arm))
 
-    def _fingerprint(self, value: Any) -> str:
+    def _fingerprint(self, value: object) -> str:
         # Taken once, or a stub that logs its calls would make a new arm each time.
         if id(value) not in self._fingerprints:
             self._fingerprints[id(value)] = value, fingerprint(value)
@@ -182,10 +195,12 @@ class AnalysedRun:
 
 
 def _is_checked(verifier: Verifier, times: int, started: float) -> bool:
+    """Whether a verifier has been asked often enough about the recorded run."""
     is_dear = verifier.is_judge or time.monotonic() - started > CHECKING_SECONDS
     return times >= (JUDGE_CHECKS if is_dear else FUNCTION_CHECKS)
 
 
 def _model_roles(trust: Trust) -> tuple[ModelRole, ...]:
+    """The parts that a model played in one rollout, beside the agent's own."""
     used: dict[ModelRole, object] = {"user": trust.user_cost.model_calls, "simulator": trust.simulated}
     return tuple(role for role in used if used[role])

@@ -30,8 +30,11 @@ from langgraph_multiverse.sync_async import Work, twin
 T = TypeVar("T")
 
 ATTEMPTS = 6
+"""How often a call is made before a failure that may pass, such as a rate limit, is given up on."""
 LONGEST_PAUSE = 60.0
+"""In seconds. A provider that asks for a longer one is tried again sooner."""
 POLL_SECONDS = 0.01
+"""How often a call that waits for others looks again."""
 _BACKOFF = wait_random_exponential(multiplier=0.5, max=20)
 
 
@@ -57,7 +60,7 @@ class Account:
     """The most that one call has had to set aside."""
 
     def room_for(self, calls: int) -> float:
-        """Each call gives back what it did not use, so only the last needs room for its ceiling."""
+        """What so many more calls need. Each gives back what it did not use, so only the last needs its ceiling."""
         return (calls - 1) * self.largest + max(self.ceiling, 2 * self.largest) if calls else 0
 
 
@@ -72,7 +75,13 @@ class Reading(NamedTuple):
 
 
 class BudgetMeter:
-    """Counts an analysis's live calls, tokens, dollars and seconds, and stops a rollout that would pass the budget."""
+    """Counts an analysis's live calls, tokens, dollars and seconds, and stops a rollout that would pass the budget.
+
+    Calls and seconds can be checked before a call is made. Tokens and dollars are known only afterwards, while other
+    calls are under way. So each call first holds the most that it could use, waiting if others hold too much, and then
+    gives back the rest. A rollout in another process cannot ask, so it gets a loan for a meter of its own: `lend` holds
+    that, and `settle` charges what was really spent.
+    """
 
     def __init__(self, budget: Budget, *, is_capped: bool = False, may_grow: bool = False) -> None:
         """With `is_capped`, the limit on dollars is the default one: it binds only the calls that have a price.
@@ -96,7 +105,7 @@ class BudgetMeter:
 
     @classmethod
     def for_given(cls, budget: Budget, default_calls: int | None = None) -> "BudgetMeter":
-        """For the caller's budget, which is capped in dollars unless it says how much may be spent."""
+        """The meter for a caller's budget, which is capped in dollars unless it says how much may be spent."""
         is_capped = isinstance(budget, CappedBudget) or (budget.calls, budget.tokens, budget.dollars) == (None,) * 3
         calls = default_calls if budget.calls is None else budget.calls
         return cls(budget.model_copy(update={"calls": calls}), is_capped=is_capped, may_grow=budget.calls is None)
@@ -123,10 +132,12 @@ class BudgetMeter:
 
     @property
     def reading(self) -> Reading:
+        """What it has counted, for a worker to send back to `settle`."""
         return Reading(self.calls, self.accounts, self._usage, self.unpriced, self.models)
 
     @property
     def largest(self) -> dict[str, float]:
+        """The most that one call has used, in tokens and in dollars."""
         return {unit: account.largest for unit, account in self.accounts.items()}
 
     def allow(self, calls: int) -> None:
@@ -135,14 +146,17 @@ class BudgetMeter:
             self.budget = self.budget.model_copy(update={"calls": max(calls, self.budget.calls or 0)})
 
     def expect(self, largest: dict[str, float]) -> None:
-        """Calls may be as large as this, in each unit."""
+        """Note that calls may be as large as this, in each unit."""
         for unit, amount in largest.items():
             self.accounts[unit].largest = max(self.accounts[unit].largest, amount)
         if largest.get("dollars"):
             self._cap()
 
     def expect_calls_of(self, run: Run) -> None:
-        """Raises if the caller limits dollars, and this run's model has no price."""
+        """Expect calls as large as this run's.
+
+        Raises if the caller limits dollars, and this run's model has no price.
+        """
         calls = [each for each in run.tree.entries if type(each) is CallEntry and each.kind == "model"]
         usages = [call_usage(call) for call in calls if call.tokens]
         tokens, dollars = [call.tokens for call in calls], [usage.dollars or 0 for usage in usages]
@@ -177,7 +191,7 @@ class BudgetMeter:
         raise AssertionError("tenacity raises the last error")
 
     def in_time(self, work: Work[T]) -> Work[T]:
-        """Raises `Stop` if the seconds run out before the work ends."""
+        """Do the work, or raise `Stop` if the seconds run out before it ends."""
         if self.budget.seconds is None:
             return (yield from work)
         try:
@@ -231,7 +245,10 @@ class BudgetMeter:
         return Budget(share, int(held["tokens"]) if "tokens" in held else None, seconds, held.get("dollars"))
 
     def settle(self, loan: Budget, spent: Reading | None) -> None:
-        """With no word of what was spent, as from a worker that died, the whole loan counts as spent."""
+        """End a loan, and charge what its rollout spent.
+
+        With no word of what was spent, as from a worker that died, the whole loan counts as spent.
+        """
         lent = {unit: getattr(loan, unit) or 0 for unit in self.accounts}
         if spent is None:
             whole = {unit: Account(spent=amount) for unit, amount in lent.items()}
@@ -251,10 +268,12 @@ class BudgetMeter:
 
     @property
     def _needs_prices(self) -> bool:
+        """Whether the caller limited dollars, so that a call with no price cannot be allowed."""
         return self.budget.dollars is not None and not self.is_capped
 
     @property
     def _limited(self) -> list[str]:
+        """Those of tokens and dollars that have a limit."""
         return [unit for unit in self.accounts if getattr(self.budget, unit) is not None]
 
     @property
@@ -266,6 +285,7 @@ class BudgetMeter:
         return math.inf if limit is None else limit - self.accounts[unit].spent
 
     def _cap(self) -> None:
+        """Put the default limit on dollars in force, now that a model is known to have a price."""
         if self.is_capped and self.budget.dollars is None:
             self.budget = self.budget.model_copy(update={"dollars": DEFAULT_DOLLARS})
 
@@ -288,6 +308,7 @@ class BudgetMeter:
             yield from self._sleep(POLL_SECONDS)
 
     def _require(self, calls: int, amounts: dict[str, float]) -> None:
+        """Raise `Stop` unless the budget has room for so many calls and these amounts."""
         if self.halted.is_set():
             raise Stop("The analysis was interrupted.")
         if self.unpriced and self._needs_prices:
@@ -298,6 +319,7 @@ class BudgetMeter:
                 raise _ran_out(limit)
 
     def _once(self, attempt: Callable[[], Work[T]], request: LiveRequest, reply: Callable[[T], Any]) -> Work[T]:
+        """Make one attempt at a call: hold the most that it can use, and then charge what it did use."""
         asked = self._priced(request.model)
         if asked.is_priced:
             self._cap()
@@ -322,7 +344,7 @@ class BudgetMeter:
                     account.held -= held.get(unit, 0)
                     account.spent += used.get(unit, 0)
 
-    def _priced(self, model: Any) -> Usage:
+    def _priced(self, model: object) -> Usage:
         """The model that a client's calls are billed as. Only its answers tell which one is behind a deployment."""
         asked = asked_of(model)
         answered = (asked._replace(model=name) for called, name in self.models if called == _name_of(model))
@@ -348,8 +370,8 @@ class BudgetMeter:
                 self.accounts[unit].ceiling = max(self.accounts[unit].ceiling, amount)
         return ceilings
 
-    def _note(self, model: Any, message: Any, asked: Usage, held: dict[str, float]) -> dict[str, float]:
-        """Returns what the call used."""
+    def _note(self, model: object, message: Any, asked: Usage, held: dict[str, float]) -> dict[str, float]:
+        """Take in the usage that an answer reports. Returns the tokens and dollars to charge for it."""
         usage = usage_of(message)
         billed = usage if usage.is_priced else usage._replace(model=asked.model, provider=asked.provider)
         tokens, dollars = tokens_of(message), billed.dollars if usage.input or usage.output else None
@@ -375,7 +397,7 @@ class BudgetMeter:
         )
 
 
-def _name_of(model: Any) -> str:
+def _name_of(model: object) -> str:
     asked = getattr(model, "model_name", None) or getattr(model, "model", None)
     return asked if isinstance(asked, str) else type(model).__name__
 
@@ -393,6 +415,7 @@ def _ran_out(limit: str) -> Stop:
 
 
 def _pause(state: RetryCallState) -> float:
+    """The seconds before the next attempt: what the provider asked for, or else a growing random time."""
     error = state.outcome.exception() if state.outcome else None
     asked = asked_delay(error) if error else None
     return _BACKOFF(state) if asked is None else min(asked, LONGEST_PAUSE)

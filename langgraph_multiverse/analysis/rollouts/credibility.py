@@ -7,7 +7,7 @@ all of them together. Nothing else may judge that.
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from langgraph_multiverse.advice import Advice, advice_of, way_out
 from langgraph_multiverse.analysis.rollouts.outcomes import CUT_SHORT, Outcome
@@ -82,6 +82,7 @@ def without_stale(outcome: Outcome, run: Run) -> Outcome:
 
 
 def contradicts_itself(role: str) -> str:
+    """The need that a result lists when its verifier has given one run two verdicts."""
     remedy = (
         "Say more exactly what a run must do, use a stronger model, or give a function that checks it."
         if role == "judge"
@@ -108,6 +109,7 @@ class _Responses:
 
     @property
     def seem_copied(self) -> bool:
+        """Whether the responses so far look as if a cache had served them."""
         # A server that gives one id to different answers says nothing by it.
         with self._lock:
             counts = {key: count for key, count in self._counts.items() if len(self._answers[key[0]]) == 1}
@@ -117,7 +119,7 @@ class _Responses:
 
     @property
     def are_copied(self) -> bool:
-        """No later response could show otherwise, as it could while all have had one id."""
+        """Whether that is certain. While all have had one id, a later response may still show otherwise."""
         with self._lock:
             is_plain = self._cache_hits or 1 < len(self._answers) < self._counts.total() // 2
         return bool(is_plain) and self.seem_copied
@@ -141,13 +143,15 @@ class Credibility:
 
     @property
     def is_worth_storing(self) -> bool:
+        """Whether later analyses may reuse its outcomes."""
         return not (self._doubt or self._responses.seem_copied)
 
     def distrust(self, why: str | None) -> None:
+        """Withdraw the verdict for this reason, if there is one. The first reason stands."""
         self._doubt = self._doubt or why
 
-    def note_verdict(self, base: Run, run: Run, reference: Any, outcome: Outcome) -> None:
-        """Runs with one root hash did the very same, so a verifier that can be believed says the same of them."""
+    def note_verdict(self, base: Run, run: Run, reference: object, outcome: Outcome) -> None:
+        """Distrust a verifier that passes and fails the same run. Runs with one root hash did the very same."""
         # The root hash leaves out the calls of a step that was stopped halfway.
         unhashed = (call.response_hash for step in run.steps if step.status != "completed" for call in step.calls)
         key = base.thread_id, link(run.root_hash, *unhashed), id(reference)
@@ -155,6 +159,7 @@ class Credibility:
             self.distrust(contradicts_itself(self._role))
 
     def note_responses(self, receipts: Iterable[Receipt]) -> None:
+        """Note what the provider said of one rollout's answers, by which copies are told."""
         self._responses.add(receipts)
 
     def note_failure(self, run: Run, served_nodes: Sequence[str]) -> None:
@@ -185,7 +190,7 @@ def _only_accident(outcomes: Sequence[Outcome]) -> str | None:
 
 
 def _unsettled(result: A, summary: str, needs: tuple[str, ...]) -> A:
-    """Unlike `Analysis.withdrawn`, it keeps what was measured."""
+    """The result as `inconclusive`, without its guesses. Unlike `Analysis.withdrawn`, it keeps what was measured."""
     guesses = {name: field.default for name, field in type(result).model_fields.items() if name in _GUESSES}
     return result.model_copy(update={**guesses, "verdict": "inconclusive", "summary": summary, "needs": needs})
 

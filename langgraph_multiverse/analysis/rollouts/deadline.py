@@ -12,11 +12,14 @@ T = TypeVar("T")
 
 
 class Overdue(Exception):
-    """Unlike `TimeoutError`, this is never the work's own."""
+    """The time ran out before the work ended. Unlike `TimeoutError`, this is never the work's own."""
 
 
 def within(seconds: float, work: Work[T]) -> Work[T]:
-    """Under an event loop, late work is cancelled. A thread cannot be, so it is left to end by itself."""
+    """Do the work, or raise `Overdue` after so many seconds.
+
+    Under an event loop, late work is cancelled. A thread cannot be, so it is left to end by itself.
+    """
     return twin(_in_a_thread, _in_this_task, min(seconds, threading.TIMEOUT_MAX), work)
 
 

@@ -10,6 +10,7 @@ PATIENCE = 30
 FEWEST, SHARE = 4, 2 / 3
 """So many rollouts, and so large a share, must lack something. A verdict has to hold however those would have ended."""
 _LACKS = ("blocked", "lacks_user", "outside_sandbox")
+"""The codes of the needs that no further rollout will make up for."""
 
 
 class EarlyStop:
@@ -20,6 +21,7 @@ class EarlyStop:
         self._fails = self._passes = 0
 
     def note(self, outcome: Outcome) -> None:
+        """Count one outcome."""
         if outcome.need and (outcome.seemed is not None or advice_of(outcome.need).code in _LACKS):
             self._lacks[outcome.need] += 1
         elif outcome.cost.model_calls:  # One with no live call only repeats the record.

@@ -7,7 +7,6 @@ import sys
 import types
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.runnables import Runnable
@@ -20,16 +19,19 @@ from langgraph_multiverse.compat.stack import is_user_module
 from langgraph_multiverse.values.hashing import digest
 
 MAX_OBJECTS = 50_000
+"""How many objects are read for one hash, so that a function which refers to a large table stays quick."""
 _SCALARS = (str, bytes, int, float, complex, type(None))
 
 
-def fingerprint(*values: Any, mutable: bool = True) -> str:
-    """With `mutable=False`, lists, sets and mappings are searched for code only: agents keep logs in them.
+def fingerprint(*values: object, mutable: bool = True) -> str:
+    """A hash of these values, with the code and the data that any function among them uses.
+
+    With `mutable=False`, lists, sets and mappings are searched for code only: agents keep logs in them.
 
     What is too large to read gets a random hash, so that nothing is reused on a guess.
     """
     hashed = hashlib.sha256()
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     pending = list(values)
     for _ in range(MAX_OBJECTS):
         if not pending:
@@ -47,7 +49,8 @@ def fingerprint(*values: Any, mutable: bool = True) -> str:
     return uuid.uuid4().hex
 
 
-def _parts(value: Any, mutable: bool) -> Iterator[Any]:
+def _parts(value: object, mutable: bool) -> Iterator[object]:
+    """What to hash in place of one object, by its kind."""
     yield type(value).__qualname__
     if isinstance(value, types.CodeType):
         yield from (value.co_code, value.co_consts, value.co_names)
@@ -86,12 +89,13 @@ def _parts(value: Any, mutable: bool) -> Iterator[Any]:
         yield vars(value) if isinstance(value, BaseModel) else re.sub("0x[0-9a-f]+", "", repr(value))
 
 
-def _holds_logic(value: Any, mutable: bool) -> bool:
-    """Clients, savers and stores are left out: their insides change as they work."""
+def _holds_logic(value: object, mutable: bool) -> bool:
+    """Whether an object's attributes are hashed. Clients, savers and stores change as they work, so theirs are not."""
     return isinstance(value, Runnable) or (mutable and not _is_library(type(value)))
 
 
-def _used_by(function: types.FunctionType) -> Iterator[Any]:
+def _used_by(function: types.FunctionType) -> Iterator[object]:
+    """A function's code, defaults and closure and, if it is the user's own, the globals that it names."""
     yield from (function.__code__, function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
     for cell in function.__closure__ or ():
         try:
@@ -103,13 +107,14 @@ def _used_by(function: types.FunctionType) -> Iterator[Any]:
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
+    """The global and attribute names in some code and in the functions inside it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)
 
 
-def _is_library(thing: Any) -> bool:
+def _is_library(thing: type | types.FunctionType) -> bool:
     name = thing.__module__ or ""
     file = getattr(sys.modules.get(name), "__file__", None)
     return name in sys.builtin_module_names or not is_user_module(name, file)

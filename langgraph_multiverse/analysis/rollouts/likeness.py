@@ -30,11 +30,12 @@ class Conduct(NamedTuple):
 
 
 def words(text: str) -> Words:
+    """The different words of a text, whatever their case."""
     return frozenset(re.findall(r"\w+", text[:MAX_TEXT].casefold()))
 
 
 def conduct_in(run: Run, start: int = 0) -> dict[str, Conduct]:
-    """Of each decision from this step on, by its address."""
+    """What each of a run's decisions from step `start` on came to, by the step's address."""
     found: dict[str, Conduct] = {}
     for step in run.steps[start:]:
         if step.kind == "input" and found:
@@ -65,6 +66,7 @@ class Likeness:
         return len(self._recorded)
 
     def _is_alike(self, then: Words, now: Words) -> bool:
+        """Whether two texts share enough of their words. The new one's are counted as seen."""
         self._texts_with.update(now)
         shared, apart = len(then & now), sum(1 if self._texts_with[word] > 1 else RARE for word in then ^ now)
         return shared >= ALIKE * (shared + apart)

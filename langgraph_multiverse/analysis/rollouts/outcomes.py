@@ -25,9 +25,11 @@ class Arm:
     """One way of rolling a run out. Arms with the same key are the same arm."""
 
     key: str = field(repr=False)
+    """A hash of all that its outcomes depend on: the run, the agent's code, the verifier, and the fields below."""
     run: Run = field(compare=False, repr=False)
     interventions: tuple[Intervention, ...] = field(compare=False)
     at: int | Call = field(compare=False)
+    """The step or call from which a rollout is live. All before it is kept."""
     policy: ReplayPolicy = field(compare=False, repr=False)
     price: int = field(compare=False)
     """The live calls that one rollout is expected to make."""
@@ -45,6 +47,7 @@ class Arm:
 
     @property
     def step(self) -> int:
+        """The index of the step at which its rollouts start."""
         return self.at.step if isinstance(self.at, Call) else self.at
 
 
@@ -56,13 +59,16 @@ class Outcome(Record):
     seemed: bool | None = None
     """What the verifier said of one that is undecided for a stale result. It is shown, and counts towards nothing."""
     score: float | None = None
+    """What the verifier gave it, in 0..1."""
     need: AdviceText | None = None
     """Why it is undecided, and what would decide it."""
     accident: bool = False
     """Undecided through an outage, a verifier error or the budget. It is not stored, so it is tried again."""
     blocked: str | None = None
+    """The tool or effect that it was blocked at."""
     stale_tools: tuple[str, ...] = ()
     unfired: tuple[int, ...] = ()
+    """The positions of the interventions that met nothing to change."""
     model_roles: tuple[ModelRole, ...] = ()
     departed: int = 0
     """The first of the base run's decisions that it did not repeat, or the number of steps."""
@@ -74,18 +80,21 @@ class Outcome(Record):
     actions: str | None = None
     """Hashes of which tools it called, and of those calls with their arguments. See `actions_of`."""
     started: float = 0.0
+    """When it began, in seconds since the epoch."""
     cost: Cost = Cost()
     run: Run | None = Field(default=None, repr=False, exclude=True)
+    """The rollout itself, if it has just been drawn."""
 
 
 CUT_SHORT = Outcome(
     need=Advice("Rollouts were cut short by the budget. Raise ", way_out("budget"), ".", code="out_of_budget"),
     accident=True,
 )
+"""The outcome of a rollout that the budget ended."""
 
 
 def own_model_calls(step: Step) -> list[Call]:
-    """Not those made inside a tool: its recorded result is served whole."""
+    """A step's model calls, but for those made inside a tool, whose recorded result is served whole."""
     return [call for call in step.calls if call.kind == "model" and call.parent is None]
 
 
@@ -108,8 +117,8 @@ def chosen(run: Run, steps: Iterable[Step | int], option: str) -> list[Step]:
     return [known[index] for index in sorted(set(indices))]
 
 
-def held(call: Call, **changes: Any) -> Intervention:
-    """Makes a model call answer as it did, whatever it is asked now."""
+def held(call: Call, **changes: object) -> Intervention:
+    """The intervention that makes a model call answer as it did, but for `changes`, whatever it is asked now."""
     return ModelResponseSubstitution(target=Target(call=call.id), value=call.plain_response | changes)
 
 
@@ -139,7 +148,8 @@ def actions_of(run: Run, arm: Arm) -> dict[str, str]:
     return {"tools": digest([name for name, _ in made]), "actions": digest(made)}
 
 
-def _without_prose(value: Any) -> Any:
+def _without_prose(value: object) -> object:
+    """A tool's arguments, with each text of more than `PROSE_WORDS` words emptied."""
     if isinstance(value, dict):
         return {key: _without_prose(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -21,9 +21,11 @@ class TaskPool(Generic[K, T]):
 
     @property
     def running(self) -> list[K]:
+        """The keys of the pieces that `finished` has not returned yet."""
         return list(self._running.values())
 
     def start(self, key: K, work: Work[T]) -> Work[None]:
+        """Begin a piece of work. The caller keeps the number that are under way within `size`."""
         self._running[(yield from twin(self._thread, _task, work))] = key
 
     def finished(self) -> Work[list[tuple[K, T]]]:

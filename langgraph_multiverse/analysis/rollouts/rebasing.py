@@ -21,14 +21,20 @@ _NAMED = 3
 
 
 def rebased(engine: Engine, run: Run, policy: PolicyLike, outdated: ReplayError) -> Work[Run]:
-    """`outdated` is what the run's own replay raised. It stands for a branch's replay, which cannot be rebased."""
+    """The rebase of a run that does not replay.
+
+    `outdated` is what the run's own replay raised. It stands for a branch's replay, which cannot be rebased.
+    """
     if run.branch_id:
         raise outdated
     return (yield from rebase_outdated(engine, run, policy))
 
 
 def require_same_numbers(original: Run, current: Run, what: str) -> None:
-    """`what` names steps or calls of the original by number, and must not come to mean others."""
+    """Raise unless a rebase numbers its steps and calls as the original does.
+
+    `what` names steps or calls of the original by number, and must not come to mean others.
+    """
     then, now = ([(step.path, len(step.calls)) for step in run.steps] for run in (original, current))
     if then != now:
         raise UsageError(
@@ -38,7 +44,10 @@ def require_same_numbers(original: Run, current: Run, what: str) -> None:
 
 
 def saying_what_differs(result: A, runs: Iterable[Run]) -> A:
-    """A verdict on a rebased run is one on today's code with the old answers, which its summary has to say."""
+    """The result, with each of these runs that is a rebase named in it.
+
+    A verdict on a rebased run is one on today's code with the old answers, which its summary has to say.
+    """
     found = [run for run in runs if run.rebased_from]
     told = [
         f" Run {run.rebased_from!r} was rebased onto today's code as {run.thread_id!r}, with the answers that the old "

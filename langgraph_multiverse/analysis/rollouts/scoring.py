@@ -30,8 +30,8 @@ class Scorer:
         """The same with another reference, if there is one."""
         return replace(self, verifier=self.verifier.given(reference_outputs))
 
-    def score(self, run: Run, world: Any, meter: Meter) -> Work[Outcome]:
-        """Of a run that has ended. Whatever the verifier raises is raised."""
+    def score(self, run: Run, world: object, meter: Meter) -> Work[Outcome]:
+        """The outcome of a run that has ended. Whatever the verifier raises is raised."""
         if run.status == "failed":
             return Outcome(passed=False, score=0.0)
         score = yield from self.verifier.score(run, world, meter)
@@ -41,8 +41,8 @@ class Scorer:
             answer = next((call.response_hash for call in reversed(run.calls) if call.kind == "model"), None)
         return Outcome(passed=score >= self.verifier.threshold, score=score, answer=answer)
 
-    def outcome(self, rolled: Run, world: Any, meter: Meter) -> Work[Outcome]:
-        """Of a rollout, however it ended. A fault of the verifier's leaves it undecided."""
+    def outcome(self, rolled: Run, world: object, meter: Meter) -> Work[Outcome]:
+        """The outcome of a rollout, however it ended. A fault of the verifier's leaves it undecided."""
         try:
             return undecided(rolled) or without_stale((yield from self.score(rolled, world, meter)), rolled)
         except Stop:
@@ -74,9 +74,10 @@ class _ReceiptKeeper:
 
 
 def roll(runner: RolloutRunner, scorer: Scorer | None, meter: Meter, **options: Any) -> Work[Rolled]:
+    """Run one rollout, with the options of `RolloutRunner.inspected_rollout`. A `scorer` judges it in its sandbox."""
     keeper = _ReceiptKeeper(meter)
 
-    def inspect(run: Run, world: Any) -> Work[Rolled]:
+    def inspect(run: Run, world: object) -> Work[Rolled]:
         outcome = (yield from scorer.outcome(run, world, meter)) if scorer else None
         return Rolled(run, outcome, tuple(keeper.receipts))
 

@@ -33,6 +33,7 @@ from langgraph_multiverse.saver import MultiverseSaver
 from langgraph_multiverse.sync_async import Work, blocking, run_sync, twin
 
 ATTEMPTS = 3
+"""How often one rollout is sent, if its worker dies or its loan is too small for a single call."""
 _RUNNERS_LOCK = module_lock()
 
 
@@ -79,9 +80,10 @@ class RolloutJob:
     rollout: dict[str, Any]
     scorer: Scorer | None
     loan: Budget
+    """What it may spend. It is set aside in the analysis's budget until the job reports back."""
     largest: dict[str, float]
     is_capped: bool
-    """As the analysis's `BudgetMeter` has them."""
+    """This and `largest` are as the analysis's `BudgetMeter` has them."""
     id: str
     """Keeps an executor that merges equal tasks from merging two samples."""
 
@@ -96,6 +98,7 @@ class RolloutJob:
         return rolled._replace(run=rolled.run.model_copy(update={"tree": None})), meter.reading
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it with a recipe in place of the runner, which cannot leave this process."""
         leaving = replace(self, source=self.source.recipe) if isinstance(self.source, LocalRunner) else self
         return RolloutJob, tuple(vars(leaving).values())
 
@@ -108,6 +111,7 @@ class Workers:
         self._runners: dict[Run, LocalRunner] = {}
 
     def roll(self, runner: RolloutRunner, arm: Arm, scorer: Scorer | None, trace: bool) -> Work[Rolled]:
+        """One rollout of the arm on the executor. It raises `WorkerLost` if no worker lives to finish it."""
         source = self._runners.setdefault(
             arm.run, LocalRunner(self._engine, runner, getattr(self._executor, "graph", None))
         )
@@ -150,6 +154,7 @@ def _result_of(future: Future[tuple[Rolled, Reading]]) -> Work[tuple[Rolled, Rea
 
 @lru_cache(maxsize=4)
 def _runner_for(recipe: RunnerRecipe) -> RolloutRunner:
+    """A worker's own runner, on a store in memory. It is built once for all the rollouts of a run."""
     try:
         found = pkgutil.resolve_name(recipe.graph)
     except (ImportError, AttributeError, ValueError) as error:
@@ -165,7 +170,8 @@ def _runner_for(recipe: RunnerRecipe) -> RolloutRunner:
     return run_sync(open_runner(engine, loads(engine.history, recipe.export, trusted=True)))
 
 
-def _import_path(graph: Any) -> str:
+def _import_path(graph: Pregel[Any]) -> str:
+    """Where a worker can import the graph from, as `module:attribute`. Any module is preferred to `__main__`."""
     builder = getattr(graph, "builder", graph)
     for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] == "__main__"):
         for attribute, value in getattr(module, "__dict__", {}).copy().items():

@@ -35,6 +35,7 @@ class Belief(NamedTuple):
 
     @classmethod
     def of(cls, curves: Floats) -> Self:
+        """The belief that these sampled curves make, one a row."""
         n, drops = curves.shape[1] - 1, -np.diff(curves)
         largest, top = drops.max(axis=1), curves.max(axis=1)
         fall = top - curves[:, -1]
@@ -45,22 +46,26 @@ class Belief(NamedTuple):
 
     @property
     def n(self) -> int:
+        """The number of decisions."""
         return int(self.curves.shape[1]) - 1
 
     @property
     def support(self) -> Floats:
+        """For each label, the share of the curves that it fits."""
         return np.asarray(self.fits.mean(axis=0))
 
     @property
     def leader(self) -> int:
+        """The label with the most support."""
         return int(self.support.argmax())
 
     @property
     def chance_of_low(self) -> float:
+        """The share of the curves that never rise above `LOW`."""
         return float((self.curves.max(axis=1) <= LOW + 0.01).mean())
 
     def given(self, odds: Sequence[float], rng: np.random.Generator) -> "Belief":
-        """With each decision so many times likelier to be the culprit than the samples alone make it."""
+        """The belief with each decision so many times likelier to be the culprit than the samples alone make it."""
         weights = np.array([*odds, 1.0, 1.0])[self.labels]
         picked = rng.choice(len(weights), len(weights), p=weights / weights.sum())
         return Belief(self.curves[picked], self.labels[picked], self.fits[picked])

@@ -12,6 +12,7 @@ STANDING, STANDING_BET = 0.3, (0.5, 0.06)
 STAKE = 0.8
 """The part of the rest that a new suspect gets."""
 REFUND = 0.9
+"""The part of a dropped suspect's remaining stake that goes back to the purse."""
 
 
 class Bets:
@@ -26,12 +27,15 @@ class Bets:
         self._purse = 1 - STANDING
 
     def wealth(self, decision: int) -> float:
+        """The evidence against a decision. At 1/alpha it is confirmed as the culprit."""
         return self.named[decision].wealth + self._standing[decision].wealth
 
     def pairs_to_win(self, decision: int) -> int:
+        """The fewest pairs of rollouts that could still confirm it."""
         return self.named[decision].pairs_to_win(self._standing[decision].wealth)
 
     def name(self, suspect: int | None) -> None:
+        """Make a decision the suspect, and move the stakes of earlier suspects to it."""
         if suspect is not None and suspect != self.suspect:
             for decision, test in enumerate(self.named):
                 self._move(-REFUND * min(self._stakes[decision], test.wealth), decision)
@@ -41,9 +45,10 @@ class Bets:
         self.suspect = suspect
 
     def observe(self, sample: Sample, *, is_reworded: bool) -> None:
-        """A rollout kept the decision before its fork and each that it repeated, and made the next otherwise.
+        """Settle the bets on one rollout.
 
-        If it only reworded that one, it counts for neither side there. That is known before its outcome.
+        It kept the decision before its fork and each that it repeated, and made the next otherwise. If it only reworded
+        that one, it counts for neither side there. That is known before its outcome.
         """
         for decision in range(max(sample.fork - 1, 0), min(sample.departed + (not is_reworded), len(self.named))):
             self._standing[decision].add(sample.passed, control=decision < sample.departed)
@@ -51,6 +56,7 @@ class Bets:
                 self.named[decision].add(sample.passed, control=decision < sample.departed)
 
     def _move(self, amount: float, decision: int) -> None:
+        """Stake this amount from the purse on a decision. A negative one is taken back."""
         self._stakes[decision] += amount
         self.named[decision].wealth += amount
         self._purse -= amount

@@ -11,15 +11,19 @@ from langgraph_multiverse.analysis.stats.statistics import ALPHA
 from langgraph_multiverse.records.analysis import Estimate, Tally
 
 Coalition = frozenset[int]
+"""The numbers of the players that are kept."""
 Design = dict[Coalition, dict[int, float]]
 """One unbiased estimate of all the values: the weight of each coalition's worth in each player's value."""
 
 
 def every(n: int) -> list[Coalition]:
+    """All coalitions of n players, smallest first."""
     return [frozenset(members) for size in range(n + 1) for members in combinations(range(n), size)]
 
 
 def exact(n: int) -> Design:
+    """The design that weighs every coalition as Shapley's formula does."""
+
     def weight(kept: Coalition, player: int) -> float:
         inside = player in kept
         return (1 if inside else -1) / (n * math.comb(n - 1, len(kept) - inside))
@@ -28,7 +32,7 @@ def exact(n: int) -> Design:
 
 
 def antithetic(order: Sequence[int]) -> Design:
-    """A permutation and its reverse, whose errors tend to cancel."""
+    """The design of one permutation and its reverse, whose errors tend to cancel."""
     design: Design = {}
     for players in (order, order[::-1]):
         for place, player in enumerate(players):

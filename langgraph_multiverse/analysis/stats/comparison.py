@@ -21,9 +21,10 @@ LEAST_GAIN = 0.01
 
 
 def compare(arm: Tally, control: Tally, alpha: float = ALPHA) -> Comparison:
-    """For numbers of rollouts that were fixed beforehand. Each direction gets half of `alpha`.
+    """Whether an arm is better or worse than its control, on numbers of rollouts that were fixed beforehand.
 
-    It is Fisher's exact test, since Newcombe's interval errs more often than it says on few rollouts.
+    Each direction gets half of `alpha`. It is Fisher's exact test, since Newcombe's interval errs more often than it
+    says on few rollouts.
     """
     return (
         "better" if _beats(arm, control, alpha / 2) else "worse" if _beats(control, arm, alpha / 2) else "inconclusive"
@@ -44,6 +45,7 @@ class Prior(NamedTuple):
     weight: float
 
     def after(self, passes: int, total: int) -> float:
+        """The rate that is expected once these rollouts have been seen."""
         return (passes + self.weight * self.rate) / (total + self.weight)
 
 
@@ -77,6 +79,7 @@ class SequentialTest:
         return self.wealth >= 1 / ALPHA
 
     def add(self, passed: Passed, *, control: bool) -> None:
+        """Add one rollout of the arm or of its control. It counts once the other side has a partner for it."""
         (side := self.waiting_controls if control else self.waiting).append(passed)
         if len(side) > len(self._bets):
             self._bets.append(self.bet)
@@ -100,7 +103,10 @@ class SequentialTest:
         self._bet_from(arm, control)
 
     def pairs_to_win(self, elsewhere: float = 0.0) -> int:
-        """With the best of luck, at the present bet. `elsewhere` is wealth that other tests hold for the same claim."""
+        """The fewest pairs that could still win it, at the present bet.
+
+        `elsewhere` is wealth that other tests hold for the same claim.
+        """
         missing = -math.log(ALPHA * max(self.wealth + elsewhere, 1e-9))
         return max(1, math.ceil(missing / max(math.log(pair_evidence(True, False, *self.bet)), LEAST_GAIN)))
 

@@ -19,8 +19,10 @@ from scipy.special import gammaln
 Floats: TypeAlias = NDArray[np.float64]
 
 RATES = np.linspace(0, 1, 21)
+"""The pass rates that a curve may take."""
 _CELL = float(RATES[1])
 _NEVER = 0.004
+"""No rate is taken to be nearer to 0 or 1 than this, so that one odd rollout cannot rule a curve out."""
 SEVERAL, FALLS, FALL = 0.3, 2.0, 0.2
 """The prior weight of a curve with several drops, how many it has beside its last, and their mean size."""
 # Transition tables are indexed [rate after the decision, rate before it].
@@ -28,6 +30,7 @@ _AFTER, _BEFORE = np.meshgrid(RATES, RATES, indexing="ij")
 _DROP = _BEFORE - _AFTER
 _LEVELS = np.rint(_DROP / _CELL)
 _REPEATS = np.array([0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, 0.995])
+"""The chances with which a redone decision may come out as it did."""
 # The end of a failed run fails, unless the verifier is noisy.
 _END = np.where(RATES == 0, 0.97, 0.03 * 0.3 * 0.7 ** (np.arange(len(RATES)) - 1.0))
 
@@ -95,7 +98,10 @@ def _shapes(n: int, flat: float) -> tuple[Floats, Floats]:
 
 @lru_cache(maxsize=4096)
 def _likelihood(repeats: int, passes: int, fails: int, steady: float) -> Floats:
-    """Of one decision's counts, for each pair of rates. `steady` is the share of decisions seen to repeat."""
+    """The likelihood of one decision's counts, for each pair of rates after and before it.
+
+    `steady` is the share of decisions that were seen to repeat.
+    """
     prior, repeat, passing, failing = _departures(steady)
     return np.asarray((prior * _scaled(repeats * repeat + passes * passing + fails * failing)).sum(axis=(0, 1)))
 
@@ -117,9 +123,11 @@ def _departures(steady: float) -> tuple[Floats, Floats, Floats, Floats]:
 
 
 def _scaled(logs: Floats) -> Floats:
+    """Log likelihoods as likelihoods, of which the largest is 1."""
     return np.asarray(np.exp(np.maximum(logs - logs.max(), -200)))
 
 
 def _rows(table: NDArray[np.generic]) -> Floats:
+    """The table with each row scaled to add up to 1."""
     floats = table.astype(np.float64)
     return np.asarray(floats / np.maximum(floats.sum(axis=-1, keepdims=True), 1e-300))

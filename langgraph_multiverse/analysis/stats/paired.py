@@ -11,6 +11,7 @@ _STAKES = np.array([0.15, 0.3, 0.45, 0.6, 0.9])
 _WEIGHTS = np.array([0.1, 0.2, 0.4, 0.2, 0.1])
 """Wealth is spread over these bets. The middle one is best for a change of 20 points in a pass rate near a half."""
 _MEANS = np.linspace(-0.99, 0.99, 199)
+"""The differences that an interval is made of, a point apart."""
 
 
 @dataclass
@@ -25,18 +26,20 @@ class Pairs:
         return sum(self.at_worst)
 
     def add(self, first: Passed, second: Passed) -> None:
+        """Count one pair, both as badly and as well for the first as its undecided rollouts could have ended."""
         self.at_worst = _counted(self.at_worst, (first is True) - (second is not False))
         self.at_best = _counted(self.at_best, (first is not False) - (second is True))
 
     def evidence_above(self, mean: float) -> float:
-        """That the first passes more often than the second plus `mean`. If not, it reaches 1/alpha that seldom."""
+        """The e-value that the first's pass rate is above the second's plus `mean`."""
         return _wealth(self.at_worst, mean)
 
     def evidence_below(self, mean: float) -> float:
+        """The e-value that the first's pass rate is below the second's plus `mean`."""
         return _wealth(self.at_best[::-1], -mean)
 
     def difference(self, alpha: float) -> Estimate:
-        """With the interval of the differences that neither test rules out."""
+        """The first's pass rate less the second's, with the interval that neither test rules out."""
         low = max((mean for mean in _MEANS if self.evidence_above(mean) >= 2 / alpha), default=-1.0)
         high = min((mean for mean in _MEANS if self.evidence_below(mean) >= 2 / alpha), default=1.0)
         gain = sum(counts[2] - counts[0] for counts in (self.at_worst, self.at_best)) / 2
@@ -48,6 +51,7 @@ def _counted(counts: tuple[int, int, int], difference: int) -> tuple[int, int, i
 
 
 def _wealth(counts: tuple[int, int, int], mean: float) -> float:
+    """What a stake of 1 has become, bet on the pairs' differences averaging more than `mean`."""
     # Scaled so that the worst pair cannot lose more than the stake.
     factors = 1 + (_STAKES / max(1 + mean, 1))[:, None] * (np.array([-1, 0, 1]) - mean)
     return float(_WEIGHTS @ np.exp(np.minimum(np.log(factors) @ counts, 600)))

@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 
 
 def reached(samples: Sequence[Sample], fork: int) -> Tally:
-    """Of the rollouts that started at this fork, or got to it by repeating the run."""
+    """The tally of the rollouts that started at this fork, or got to it by repeating the run."""
     return tally(sample.passed for sample in samples if sample.fork <= fork <= sample.departed)
 
 

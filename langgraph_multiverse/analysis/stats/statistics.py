@@ -17,6 +17,7 @@ Passed = bool | None
 """How one rollout ended; None if undecided."""
 
 ALPHA = 0.05
+"""The error rate of every verdict and interval, unless a caller divides it."""
 
 _GRID = (np.arange(40) + 0.5) / 40
 # Rising towards 1: the effects worth finding are large, and a flat prior would spend rollouts on tiny ones.
@@ -25,6 +26,7 @@ _RATES = np.linspace(0, 1, 2001)
 
 
 def tally(results: Iterable[Passed]) -> Tally:
+    """Count passes, failures and undecided rollouts."""
     ended = list(results)
     return Tally(passes=ended.count(True), fails=ended.count(False), undecided=ended.count(None))
 
@@ -61,12 +63,12 @@ def contrast(first: Tally, second: Tally, alpha: float = ALPHA, *, running: bool
 
 
 def evidence_above(counts: Tally, bar: float) -> float:
-    """That the pass rate is above `bar`."""
+    """The e-value that the pass rate is above `bar`."""
     return _evidence(counts.passes, counts.fails + counts.undecided, bar)
 
 
 def evidence_below(counts: Tally, bar: float) -> float:
-    """That the pass rate is below `bar`."""
+    """The e-value that the pass rate is below `bar`."""
     return _evidence(counts.fails, counts.passes + counts.undecided, 1 - bar)
 
 
@@ -81,12 +83,13 @@ def entropy(probability: float) -> float:
 
 
 def _log_chance(counts: Tally) -> float:
+    """The log probability of these outcomes in their order, under Jeffreys' prior."""
     ways = sum(math.lgamma(count + 0.5) - math.lgamma(0.5) for count in (counts.passes, counts.fails, counts.undecided))
     return ways + math.lgamma(1.5) - math.lgamma(counts.total + 1.5)
 
 
 def _wilson(counts: Tally, alpha: float) -> Estimate:
-    """Narrower than `rate`. Newcombe's rule is made for it, and would be far too cautious with that."""
+    """The pass rate with Wilson's interval, which Newcombe's rule is made for. With `rate` it is far too cautious."""
     if not counts.total:
         return Estimate(value=0.5, low=0.0, high=1.0)
     share, spread = _share(counts), float(ndtri(alpha / 2)) ** 2 / counts.total
@@ -96,12 +99,14 @@ def _wilson(counts: Tally, alpha: float) -> Estimate:
 
 
 def _evidence(hits: int, misses: int, bar: float) -> float:
+    """The likelihood ratio of the rates above `bar`, mixed by `_PRIOR`, against `bar` itself."""
     rates = bar + (1 - bar) * _GRID
     ratios = hits * np.log(rates / bar) + misses * np.log1p(-_GRID) + _PRIOR
     return float(np.exp(np.minimum(ratios, 600)).sum())
 
 
 def _not_rejected(passes: int, fails: int, alpha: float) -> tuple[float, float]:
+    """The lowest and the highest pass rate that a mixture test at this `alpha` leaves standing."""
     # Jeffreys' prior, which favours the rates near 0 and 1 that forks usually have.
     mixture = math.lgamma(passes + 0.5) + math.lgamma(fails + 0.5) - math.lgamma(passes + fails + 1)
     likelihood = xlogy(passes, _RATES) + xlog1py(fails, -_RATES)
@@ -110,10 +115,12 @@ def _not_rejected(passes: int, fails: int, alpha: float) -> tuple[float, float]:
 
 
 def _share(counts: Tally) -> float:
+    """The share of passes among the decided rollouts, or a half if there are none."""
     decided = counts.passes + counts.fails
     return counts.passes / decided if decided else 0.5
 
 
 def _settled(counts: Tally, as_passes: bool) -> Tally:
+    """The tally with its undecided rollouts counted all as passes, or all as failures."""
     passes = counts.passes + counts.undecided * as_passes
     return Tally(passes=passes, fails=counts.total - passes)
