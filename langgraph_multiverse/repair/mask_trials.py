@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple
 
 from langgraph_multiverse.analysis.stats.groups import Group, Guesses
@@ -19,7 +20,7 @@ DOUBT = 0.1, 0.2
 WORTH_CONFIRMING = 0.22
 """The least gain that is expected of a lead."""
 CHECKS, CLEAR = 10, 0.8
-"""A lead is rolled out so often by itself before it is taken, unless its gain is above this."""
+"""Unless its gain is above this, a lead is rolled out so often first. If it ever fails, so are its parts."""
 UNSEARCHED = 1 / 3
 """With no pass in sight, a search gives up once this share of `Effort.chance` is left unsearched."""
 RESERVE = 65
@@ -69,10 +70,9 @@ class MaskTrials:
             progress, is_over = self.drawn / max(effort.rollouts, 1), self._is_over(effort, chance)
             is_ready = chance > SURE and lead.doubt < DOUBT[0] + (DOUBT[1] - DOUBT[0]) * min(progress, 1)
             if lead.gain > WORTH_CONFIRMING and (is_ready or is_over):
-                if lead.gain > CLEAR or self._seen[lead.group].total >= self._checked_from[lead.group] + CHECKS:
+                if not (group := self._unchecked(lead)):
                     self._offered.add(lead.group)
                     return self._fix(lead.group), lead
-                group = lead.group
             elif is_over:
                 break
             else:
@@ -85,6 +85,12 @@ class MaskTrials:
         """It passed too seldom, which may have been bad luck. It is offered again if more rollouts still favour it."""
         self._offered.remove(lead.group)
         self._checked_from[lead.group] = self._tally(lead.group).total
+
+    def _unchecked(self, lead: Lead) -> Group:
+        """The lead, or the lead less one member, if that has not been rolled out often enough by itself."""
+        less_one = combinations(lead.group, len(lead.group) - 1) if self._tally(lead.group).fails else ()
+        groups = [lead.group, *less_one] if lead.gain <= CLEAR else []
+        return next((each for each in groups if self._tally(each).total < self._checked_from[each] + CHECKS), ())
 
     def _find_a_pass(self, effort: Effort) -> Work[bool]:
         latest = list(self._seen)

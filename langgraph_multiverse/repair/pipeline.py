@@ -139,7 +139,7 @@ class CandidatePipeline:
         with self._noting_a_stop(fix, "mask"):
             if scope_of(fix) == "run" or (lead.rate > evaluator.min_rate and (yield from evaluator.screen(fix))):
                 yield from self._validate(fix, "mask")
-            else:
+            elif not (self.found and self.found.carries_over):
                 with evaluator.hoping_for(lead.rate):
                     yield from self._judge(fix, "mask", is_minimal=lead.doubt < SURELY_MINIMAL)
         return self.attempts[-1].result if self.attempts[earlier:] else None
@@ -222,7 +222,7 @@ class CandidatePipeline:
             return False
         self.note(fix, origin, trial.result, trial.note)
         found = ConfirmedFix(fix, origin, is_minimal, trial, tuple(guards), whole)
-        self.found = min(found, self.found or found, key=lambda each: each.rank)
+        self.found = min(self.found or found, found, key=lambda each: (each.rank, self._evaluator.order(each.fix)))
         return True
 
     def note(self, fix: Fix, origin: Origin, result: Result, note: str) -> None:

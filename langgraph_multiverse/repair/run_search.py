@@ -141,7 +141,9 @@ class RunSearch:
 
     def _try_masks(self) -> Work[None]:
         held, masks = self.pipeline.found, whole_inputs(self.evaluator, self.pipeline.may_remove)
-        if not (yield from self._try_masks_at_the_last_action(masks)):
+        if self._has_agent_fix:  # One of the caller's candidates helps. Only masks that plainly do better are wanted.
+            yield from self._search(self._new_search(masks), BRIEF)
+        elif not (yield from self._try_masks_at_the_last_action(masks)):
             yield from self._search(self._new_search(masks), self._usual_effort())
         if self.pipeline.found is not held and not self._has_agent_fix:
             yield from self._try_masks_before(masks)
@@ -157,7 +159,8 @@ class RunSearch:
     def _try_masks_at_the_last_action(self, masks: Masks) -> Work[bool]:
         """With no culprit known, guess the last decision that acted, where a group costs one call. True if rightly."""
         evaluator, held = self.evaluator, self.pipeline.found
-        if self._culprit or evaluator.arm(()).price < 2:
+        # If whole rollouts cannot be judged, no fix could be confirmed, and they show that soonest.
+        if self._culprit or evaluator.arm(()).price < 2 or self._is_mostly_undecided:
             return False
         step = last_action(evaluator.run, evaluator.arm(()).policy.pure_tools)
         evaluator.probe = probe = DecisionProbe(self._rollouts, evaluator.run, step)

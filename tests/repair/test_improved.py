@@ -45,3 +45,17 @@ def test_an_improvement_ships_like_a_fix(tmp_path):
     assert "fixed=True" in mv.export_test(fix, tmp_path / "test_fix.py", graph="app:graph").read_text()
     cases = [Case(name="new", inputs={"messages": "Refund me too"})]
     assert mv.validate(fix, refunded_five, cases, repeats=20, policy=STUBS, concurrency=1).verdict == "better"
+
+
+def test_a_fix_that_passes_about_as_often_as_min_rate_is_an_improvement_and_no_endless_test():
+    rng, recording = random.Random(0), [True]
+
+    def script(request):
+        chance = 0.1 if HARMFUL[1] in request.system else 0.77
+        return "ok" if request.results else call("refund", amount=9 if recording[0] or rng.random() > chance else 5)
+
+    mv = talker(script, PROMPT, [refund], t="Refund me")
+    recording[0] = False
+    fix = mv.repair("t", refunded_five, policy=STUBS, candidates=[PromptClauseMask(text=HARMFUL[1])], concurrency=1)
+    assert (fix.verdict, fix.interventions) == ("improved", (PromptClauseMask(text=HARMFUL[1]),))
+    assert fix.trials[0].patched.total < 60

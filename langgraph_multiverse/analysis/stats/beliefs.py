@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import entr
 
 from langgraph_multiverse.analysis.stats.curves import Floats
+from langgraph_multiverse.analysis.stats.matrices import product
 
 FUTURES = 4
 """Of the ways in which the rollouts planned so far may come out, so many are kept in view."""
@@ -92,7 +93,7 @@ class Belief(NamedTuple):
         for _ in range(width):
             weighted = members[:, None] * weights
             mass = weighted.sum(axis=2)
-            passing = (weighted.reshape(-1, len(curves)) @ curves).reshape(*mass.shape, -1)
+            passing = product(weighted.reshape(-1, len(curves)), curves).reshape(*mass.shape, -1)
             information = _uncertainty(passing.sum(axis=0), mass.sum(axis=0)) - _uncertainty(passing, mass)
             forks.append(fork := int((information / prices).argmax()))
             weights = np.concatenate([weights * curves[:, fork], weights * (1 - curves[:, fork])])

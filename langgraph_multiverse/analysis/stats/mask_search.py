@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from langgraph_multiverse.analysis.stats.groups import Group
+from langgraph_multiverse.analysis.stats.matrices import product
 
 Floats: TypeAlias = NDArray[np.floating]
 
@@ -72,9 +73,9 @@ class _Worlds(NamedTuple):
 
     def rates(self, groups: Floats) -> Floats:
         """The pass rate of each group, one a column."""
-        share = self.causes @ groups.T / np.maximum(self.causes.sum(axis=1, keepdims=True), 1)
+        share = product(self.causes, groups.T) / np.maximum(self.causes.sum(axis=1, keepdims=True), 1)
         gain = np.where(share < 1, self.partly * share, 1) * self.mended
-        return np.asarray((self.luck + (1 - self.luck) * gain) * np.exp(self.harms @ groups.T) + 1e-4)
+        return np.asarray((self.luck + (1 - self.luck) * gain) * np.exp(product(self.harms, groups.T)) + 1e-4)
 
 
 class MaskSearch:
@@ -111,7 +112,7 @@ class MaskSearch:
             return None
         rates = worlds.rates(np.stack([self._row(each) for each in groups])).mean(axis=0)
         best = int((rates - PRICE_OF_A_MASK * np.array([len(each) for each in groups])).argmax())
-        lacking = (worlds.causes @ (1 - self._row(group := groups[best])) > 0).mean()
+        lacking = (worlds.causes > self._row(group := groups[best])).any(axis=1).mean()
         doubt = max(1 - shares[list(group)].min(), lacking)
         return Lead(group, float(rates[best]), float(rates[best] - worlds.luck.mean()), float(doubt))
 
@@ -125,7 +126,7 @@ class MaskSearch:
         groups = np.maximum(own, others).astype(np.float32)
         rates = worlds.rates(groups)
         mean = rates.mean(axis=0)
-        shifts = np.column_stack([worlds.causes, worlds.gains]).T @ (rates - mean) / WORLDS
+        shifts = product(np.column_stack([worlds.causes, worlds.gains]).T, rates - mean) / WORLDS
         return _members(groups[((shifts**2).sum(axis=0) / (mean * (1 - mean) + 0.01)).argmax()])
 
     def observe(self, group: Group, passed: bool) -> None:
