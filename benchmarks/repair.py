@@ -55,7 +55,7 @@ def line(name, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--each", type=int, default=13, help="faults of each kind")
-    parser.add_argument("--first-seed", type=int, default=2_000, help="lower seeds were used in development")
+    parser.add_argument("--first-seed", type=int, default=3_000, help="lower seeds were used in development")
     given = parser.parse_args()
     seeds = range(given.first_seed, given.first_seed + given.each)
     print("| Fault | Runs | Fixed | Improved | Only the fault | Under the stated rate | Median calls | Mean | Most |")

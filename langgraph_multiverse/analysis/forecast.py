@@ -20,8 +20,8 @@ from langgraph_multiverse.records.run import Run, Step
 
 SEARCH_ROLLOUTS = 45
 """An attribution's mean in `benchmarks.airline`: about 290 calls, on runs of about 12 decisions."""
-REPAIR_ROLLOUTS = 60
-"""A round figure, and no measured mean: a search's worth, and a confirmation beside its control."""
+REPAIR_ROLLOUTS = 64
+"""A repair's mean in `benchmarks.repair`: 160 calls, where a rollout is taken to make two and a half."""
 GUARD_ROLLOUTS = 9
 """The passes in a row that a guard needs."""
 BYTES_A_TOKEN = 4

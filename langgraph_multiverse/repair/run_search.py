@@ -36,8 +36,8 @@ SURELY = 0.9
 FALSE_LEADS = 3
 """A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
 BRIEF, USUAL, THOROUGH = Effort(0.3, 16), Effort(0.12, 80), Effort(0.04, 160)
-WHOLE_ROLLOUTS = 30
-"""The limit of the usual search where a group cannot be screened on one decision."""
+USUAL_ON_WHOLE, THOROUGH_ON_WHOLE = Effort(0.12, 30), Effort(0.08, 60)
+"""Where a group cannot be screened on one decision, and so costs a whole rollout."""
 
 
 class RunSearch:
@@ -154,7 +154,8 @@ class RunSearch:
         price = 1 if evaluator.probe else max(evaluator.arm(()).price, 1)
         # On a long run, a few groups could take the whole budget before any other candidate is tried.
         affordable = int(self._rollouts.meter.calls_left * PART) // price
-        return Effort(USUAL.chance, min(USUAL.rollouts if price == 1 else WHOLE_ROLLOUTS, max(affordable, 1)))
+        effort = USUAL if price == 1 else USUAL_ON_WHOLE
+        return effort._replace(rollouts=min(effort.rollouts, max(affordable, 1)))
 
     def _try_masks_at_the_last_action(self, masks: Masks) -> Work[bool]:
         """With no culprit known, guess the last decision that acted, where a group costs one call. True if rightly."""
@@ -206,7 +207,7 @@ class RunSearch:
         # Where redoing seldom passes, a pasted answer is little help, and a weak model hides a mask that would be.
         if self.pipeline.found is None or (is_pasted and self.evaluator.background() < SELDOM):
             for search in self.searches:
-                yield from self._search(search, THOROUGH)
+                yield from self._search(search, THOROUGH if self.evaluator.probe else THOROUGH_ON_WHOLE)
         # A pass too rare for attribution to count on still shows the way, if redoing varies at all.
         for step in decisions(run := self.evaluator.run)[:1]:
             seen = self._rollouts.outcomes(arm := self._redone_from(step))

@@ -26,8 +26,8 @@ IMPROVEMENT_PAIRS = 60
 """Enough to show a rise from none to 3 in 10, or from 3 to 7."""
 LEAST_IMPROVEMENT = 0.25
 """A test ends once the gain is likely to be less, which those pairs could not show."""
-CLOSE, ROLLOUTS_IF_CLOSE = 0.3, 32
-"""A rate that is under this share of the way from `min_rate` to 1 would take some 200 rollouts to tell from it."""
+CLOSE, ROLLOUTS_IF_CLOSE = 0.4, 32
+"""A rate that is under this share of the way from `min_rate` to 1 would take over 100 rollouts to tell from it."""
 _RATE_BETS = {0.97: 0.35, 0.88: 0.33, 0.72: 0.18, 0.5: 0.1, 0.3: 0.04}
 """How far from `min_rate` to 1 a screened fix may pass, and the stake on each. Any that add up to 1 are valid."""
 _CONTROL = Prior(0.2, 2)
