@@ -46,7 +46,7 @@ def trial(fault, verifier=booked_right, *, at_the_step=False):
 def line(name, rows):
     fixed, calls = [row for row in rows if row["verdict"] == "fixed"], [row["calls"] for row in rows]
     improved = sum(row["verdict"] == "improved" for row in rows)
-    cells = [len(rows), len(fixed), improved, sum(row["precise"] for row in fixed), sum(row["false"] for row in fixed)]
+    cells = [len(rows), len(fixed), improved, sum(row["precise"] for row in rows), sum(row["false"] for row in fixed)]
     cells += [round(median(calls)), round(mean(calls)), max(calls)]
     print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
     return rows
@@ -65,6 +65,8 @@ def main():
     chances = [0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
     noisy = [trial(Fault.drawn("slip", seed), coin(chances[seed % len(chances)], seed)) for seed in seeds]
     line("the verifier is a coin", noisy)
+    weak = [Fault("clause", seed, needed=seed % 3, strength=0.85, noise=0.4) for seed in seeds]
+    line("a clause, on a model that errs 40% of the time anyway", [trial(fault) for fault in weak])
     one_of_24 = [Fault("clause", seed, clauses=24, needed=seed % 4) for seed in seeds]
     line("one clause of 24", [trial(fault) for fault in one_of_24])
     line("the same, with `step=`", [trial(fault, at_the_step=True) for fault in one_of_24])

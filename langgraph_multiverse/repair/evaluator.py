@@ -29,6 +29,7 @@ Care = Literal["hasty", "fair", "strict"]
 FIRST_CONTROLS, MORE_CONTROLS = 4, 10
 """A fix that always passes needs the first number of controls anyway. The second tells a rate of 1/4 from 3/4."""
 TRIES_TO_FOCUS = 2
+"""Passing rollouts of a search that are examined for the decision that matters. Each costs a screen."""
 IMPROVABLE = 0.4
 """Where redoing passes more often, a rate between that and a fix's would take hundreds of rollouts to show."""
 CONTENDERS = 12
@@ -50,7 +51,13 @@ _LIKENESSES = ((), ("tools",), ("actions",))
 
 
 class FixEvaluator:
-    """Measures fixes on one run, which either failed or is a guard. It remembers what it has measured."""
+    """Measures fixes on one run, which either failed or is a guard. It remembers what it has measured.
+
+    It gives two kinds of answer. A screen is cheap and claims nothing: it may look at one decision only, and counts
+    rollouts that were drawn for other reasons. A confirmation is what the result rests on, so it draws the fix's
+    rollouts anew, and all confirmations of a run share one error rate. A wrong screen can thus cost calls or miss a
+    fix, but never makes a false one.
+    """
 
     def __init__(self, rollouts: Rollouts, run: Run, min_rate: float, allow: Collection[str]) -> None:
         self.rollouts = rollouts
@@ -72,15 +79,23 @@ class FixEvaluator:
         self._tests: dict[Fix, Confirmation] = {}
 
     @property
+    def is_mostly_undecided(self) -> bool:
+        """Whether most rollouts so far could not be judged, so that more of them would be wasted."""
+        return self.rollouts.undecided > (self.rollouts.cost.rollouts + self.rollouts.reused) / 2
+
+    @property
     def tools_used(self) -> set[str]:
+        """The names of the tools and effects that the run called."""
         return {call.name for call in acts(self.run, ())}
 
     def changes(self, intervention: Intervention) -> list[TextChange]:
+        """What an intervention does to the run's text. An `InterventionError` if it matches nothing."""
         if intervention not in self._changes:
             self._changes[intervention] = changes(self.rollouts.runner(self.run), intervention)
         return self._changes[intervention]
 
     def objection(self, fix: Fix) -> str | None:
+        """Why the fix may not be tried, if it may not."""
         if self.step is not None and any(self.changes(each)[0].step > self.step for each in fix):
             return f"It changes nothing until after step {self.step}, where a rollout ends."
         return self._rules.objection([change for each in fix for change in self.changes(each)])
@@ -115,6 +130,7 @@ class FixEvaluator:
         return self.rollouts.decision_arm(self.run, fix, self.step)
 
     def control(self, arm: Arm) -> Arm:
+        """The run with no fix, redone from the same point as the arm."""
         return self.rollouts.arm(self.run, at=arm.at) if self.step is None else self.arm(())
 
     def tally(self, fix: Fix) -> Tally:
@@ -144,6 +160,7 @@ class FixEvaluator:
         return (counts.passes + 1) / (counts.total + 3)
 
     def draw(self, arm: Arm, count: int) -> Work[None]:
+        """Draw rollouts, and keep the last that passed as the `donor`."""
         for outcome in (yield from self.rollouts.draw([arm] * count)):
             self.donor = outcome.run if outcome.passed and outcome.run else self.donor
 

@@ -73,15 +73,18 @@ class CandidatePipeline:
 
     @property
     def is_solved(self) -> bool:
+        """Whether no candidate could be better than the fix in hand."""
         found = self.found
         return bool(found and found.trial.result == "fixed" and (self._settings.scope == "run" or found.carries_over))
 
     @property
     def wants_run_fix(self) -> bool:
+        """Whether a fix for this run alone would still be of use."""
         is_held = self.found and (self.found.carries_over or self.found.trial.result == "fixed")
         return not is_held and self._settings.scope != "agent"
 
     def is_wanted(self, fix: Fix) -> bool:
+        """Whether the candidate, if it held, could be better than the fix in hand."""
         return not self.is_solved and (self.wants_run_fix or scope_of(fix) == "agent")
 
     def may_remove(self, tool: str) -> bool:
@@ -90,6 +93,7 @@ class CandidatePipeline:
         return any(used) and not any(tool in each for each in used)
 
     def try_each(self, fixes: Iterable[Fix], origin: Origin) -> Work[None]:
+        """Refuse the candidates that break a rule, and try the others, smallest first."""
         usable = []
         for fix in fixes:
             if not fix or fix in self._tried:
@@ -226,6 +230,7 @@ class CandidatePipeline:
         return True
 
     def note(self, fix: Fix, origin: Origin, result: Result, note: str) -> None:
+        """Add to `attempts`."""
         counts = {} if result in ("invalid", "refused") else {"tally": self._evaluator.tally(fix)}
         scope = scope_of(fix)
         self.attempts.append(Attempt(origin=origin, interventions=fix, scope=scope, result=result, note=note, **counts))

@@ -11,44 +11,38 @@ from langgraph_multiverse.errors import InterventionError, UsageError
 from langgraph_multiverse.records.analysis import Attribution
 from langgraph_multiverse.records.run import Run, Step
 from langgraph_multiverse.repair.candidates import evidence
-from langgraph_multiverse.repair.candidates.decisions import borrowed, last_action
+from langgraph_multiverse.repair.candidates.decisions import borrowed
 from langgraph_multiverse.repair.candidates.instructions import instructions
-from langgraph_multiverse.repair.candidates.masks import Masks, single_sentences, whole_inputs
 from langgraph_multiverse.repair.candidates.proposer import Proposer, checked
 from langgraph_multiverse.repair.evaluator import FixEvaluator
-from langgraph_multiverse.repair.mask_trials import Effort, MaskTrials
+from langgraph_multiverse.repair.mask_stages import PART, MaskStages
 from langgraph_multiverse.repair.pipeline import CandidatePipeline, RepairSettings
-from langgraph_multiverse.repair.probe import DecisionProbe
 from langgraph_multiverse.replay.state.limits import Stop
 from langgraph_multiverse.sync_async import Work
 
-PART = 0.3
-"""The most of the remaining budget that attribution gets, and that masks get before the proposer's turn."""
 AMPLE = 200
 """Rollouts' worth of budget that the search for a fix of the agent seldom uses up."""
-SELDOM = 0.15
-"""Where plain redoing passes less often, a pasted answer is of little use."""
 DONORS, DRAWS_FOR_DONORS, DRAWS_FOR_LUCK = 3, 12, 30
+"""A donor is a passing run whose decisions are tried in the failed one. So many are used, of so many redos; the last
+number is for a run of which no redo has passed yet."""
 FEW_DECISIONS = 3
 """A proposer can read so many by itself. For a longer run, attribution first tells it where to look."""
-SURELY = 0.9
-"""A lead that was expected to pass more often, and did not, was wrong and not unlucky."""
-FALSE_LEADS = 3
-"""A search of masks ends after so many groups looked good and came to nothing; after one, with a fix in hand."""
-BRIEF, USUAL, THOROUGH = Effort(0.3, 16), Effort(0.12, 80), Effort(0.04, 160)
-USUAL_ON_WHOLE, THOROUGH_ON_WHOLE = Effort(0.12, 30), Effort(0.08, 60)
-"""Where a group cannot be screened on one decision, and so costs a whole rollout."""
 
 
 class RunSearch:
-    """Finds candidate fixes for one failed run, cheapest first, and hands them to its pipeline."""
+    """Finds candidate fixes for one failed run, cheapest first, and hands them to its pipeline.
+
+    `solve` lists the stages. Each draws on one source of candidates, and does nothing if the fix in hand is as good as
+    any that it could find. They share what they learn through the evaluator: how often plain redoing passes, which
+    decision matters, and a rollout that passed.
+    """
 
     def __init__(self, evaluator: FixEvaluator, guards: Sequence[FixEvaluator], settings: RepairSettings) -> None:
         self.evaluator = evaluator
         self.attribution: Attribution | None = None
-        self.searches: list[MaskTrials] = []
         self.needs: list[str] = []
         self.pipeline = CandidatePipeline(evaluator, guards, settings)
+        self.masks = MaskStages(evaluator, self.pipeline)
         self._guards = guards
         self._settings = settings
         self._rollouts = evaluator.rollouts
@@ -62,7 +56,7 @@ class RunSearch:
             self._try_instructions,
             self._ask,
             self.pipeline.try_for_less,
-            self._try_sentences,
+            self.masks.try_sentences,
         )
         last = (self._try_decisions, self._try_harder, self._try_instructions, self.pipeline.try_for_less)
         for stage in (self._try_given, self._look, *early, *for_the_agent, *last):
@@ -82,7 +76,7 @@ class RunSearch:
             yield from self._isolate()
 
     def _isolate(self) -> Work[None]:
-        """A sure culprit is worth less than a fix, so most of the budget is held back."""
+        """Find the culprit by attribution. A sure one is worth less than a fix, so most of the budget is held back."""
         evaluator = self.evaluator
         if self.attribution or self._culprit:
             return
@@ -105,6 +99,7 @@ class RunSearch:
         return self._rollouts.arm(evaluator.run, at=step.index) if evaluator.step is None else evaluator.arm(())
 
     def _try_decisions(self) -> Work[None]:
+        """Paste in what a passing rollout or a guard decided. That mends this run only."""
         if not self.pipeline.wants_run_fix:
             return
         yield from self._isolate()
@@ -122,6 +117,7 @@ class RunSearch:
             yield from self._redo(arms[-1], DRAWS_FOR_DONORS)
 
     def _redo(self, arm: Arm, draws: int) -> Work[None]:
+        """Draw plain redos, and try the decisions of those that pass."""
         self._rollouts.phase, donors = "looking for a passing rollout", 0
         for _ in range(draws):
             if self.pipeline.wants_run_fix and donors < DONORS:
@@ -140,74 +136,17 @@ class RunSearch:
             yield from self.pipeline.try_each((fix for fix in fixes if self.evaluator.fitting(fix) == fix), "decision")
 
     def _try_masks(self) -> Work[None]:
-        held, masks = self.pipeline.found, whole_inputs(self.evaluator, self.pipeline.may_remove)
-        if self._has_agent_fix:  # One of the caller's candidates helps. Only masks that plainly do better are wanted.
-            yield from self._search(self._new_search(masks), BRIEF)
-        elif not (yield from self._try_masks_at_the_last_action(masks)):
-            yield from self._search(self._new_search(masks), self._usual_effort())
-        if self.pipeline.found is not held and not self._has_agent_fix:
-            yield from self._try_masks_before(masks)
-            yield from self._search(self._new_search(masks), BRIEF)
-
-    def _usual_effort(self) -> Effort:
-        evaluator = self.evaluator
-        price = 1 if evaluator.probe else max(evaluator.arm(()).price, 1)
-        # On a long run, a few groups could take the whole budget before any other candidate is tried.
-        affordable = int(self._rollouts.meter.calls_left * PART) // price
-        effort = USUAL if price == 1 else USUAL_ON_WHOLE
-        return effort._replace(rollouts=min(effort.rollouts, max(affordable, 1)))
-
-    def _try_masks_at_the_last_action(self, masks: Masks) -> Work[bool]:
-        """With no culprit known, guess the last decision that acted, where a group costs one call. True if rightly."""
-        evaluator, held = self.evaluator, self.pipeline.found
-        # If whole rollouts cannot be judged, no fix could be confirmed, and they show that soonest.
-        if self._culprit or evaluator.arm(()).price < 2 or self._is_mostly_undecided:
-            return False
-        step = last_action(evaluator.run, evaluator.arm(()).policy.pure_tools)
-        evaluator.probe = probe = DecisionProbe(self._rollouts, evaluator.run, step)
-        yield from self._search(self._new_search(masks), self._usual_effort())
-        if self.pipeline.found is held and not probe.matters:
-            evaluator.probe = None
-            self.searches.pop()  # Its groups say nothing about whole rollouts.
-        return evaluator.probe is not None
-
-    def _try_masks_before(self, masks: Masks) -> Work[None]:
-        """A result that misled the run may come from a call that the agent should not have made."""
-        evaluator, found, probe = self.evaluator, self.pipeline.found, self.evaluator.probe
-        first = evaluator.arm(found.fix).step if found else 0
-        if probe and (earlier := [step for step in decisions(evaluator.run) if step.index < first]):
-            evaluator.probe = DecisionProbe(self._rollouts, evaluator.run, earlier[-1])
-            try:
-                yield from self._search(self._new_search(masks), BRIEF)
-            finally:
-                evaluator.probe = probe
+        return self.masks.try_whole_inputs(is_culprit_known=self._culprit is not None)
 
     def _try_instructions(self) -> Work[None]:
         if donor := self.evaluator.donor:
             yield from self.pipeline.try_each(instructions(self.evaluator.run, donor), "instruction")
 
-    @property
-    def _has_agent_fix(self) -> bool:
-        return bool(self.pipeline.found and self.pipeline.found.carries_over) or self.pipeline.is_solved
-
-    @property
-    def _is_mostly_undecided(self) -> bool:
-        return self._rollouts.undecided > (self._rollouts.cost.rollouts + self._rollouts.reused) / 2
-
-    def _try_sentences(self) -> Work[None]:
-        if not (self._is_mostly_undecided or self._has_agent_fix):
-            is_last_hope = self.pipeline.found is None and self.evaluator.background() < SELDOM
-            effort = self._usual_effort() if is_last_hope else BRIEF
-            yield from self._search(self._new_search(single_sentences(self.evaluator)), effort)
-
     def _try_harder(self) -> Work[None]:
-        if self._is_mostly_undecided:
+        """The last resort: longer searches of masks, and more plain redos."""
+        if self.evaluator.is_mostly_undecided:
             return
-        is_pasted = self.pipeline.found and self.pipeline.found.origin == "decision"
-        # Where redoing seldom passes, a pasted answer is little help, and a weak model hides a mask that would be.
-        if self.pipeline.found is None or (is_pasted and self.evaluator.background() < SELDOM):
-            for search in self.searches:
-                yield from self._search(search, THOROUGH if self.evaluator.probe else THOROUGH_ON_WHOLE)
+        yield from self.masks.try_harder()
         # A pass too rare for attribution to count on still shows the way, if redoing varies at all.
         for step in decisions(run := self.evaluator.run)[:1]:
             seen = self._rollouts.outcomes(arm := self._redone_from(step))
@@ -215,25 +154,8 @@ class RunSearch:
             if any(each.departed <= (arm.until or len(run.steps) - 1) for each in seen) and not borrowed_any:
                 yield from self._redo(arm, DRAWS_FOR_LUCK)
 
-    def _new_search(self, masks: Masks) -> MaskTrials:
-        wanted = {mask: needed for mask, needed in masks.items() if self.pipeline.is_wanted((mask,))}
-        self.searches.append(MaskTrials(self.evaluator, wanted))
-        return self.searches[-1]
-
-    def _search(self, search: MaskTrials, effort: Effort) -> Work[None]:
-        held = self.pipeline.found
-        for _ in range(1 if held else FALSE_LEADS):
-            # Where plain redoing passes that often, no mask can be told from luck at a fair price.
-            if self.pipeline.is_solved or self.evaluator.background() >= self.evaluator.min_rate:
-                return
-            self._rollouts.phase = f"masking groups of {len(search.masks)} inputs"
-            if self.pipeline.found is not held or not (found := (yield from search.next_lead(effort))):
-                return
-            fix, lead = found
-            if (yield from self.pipeline.try_lead(fix, lead)) == "weak" and lead.rate < SURELY:
-                search.reconsider(lead)
-
     def _ask(self) -> Work[None]:
+        """Ask the proposer, round after round, until one of its candidates is confirmed."""
         proposer, held = self._settings.proposer, self.pipeline.found
         for _ in range(self._settings.rounds):
             if proposer is None or self.pipeline.found is not held:

@@ -43,6 +43,7 @@ class Winner(NamedTuple):
 
 
 def repair(engine: Engine, given: Any, verifier: VerifierLike, options: RepairOptions) -> Work[Repair]:
+    """Check the runs and the guards, search for one fix that mends the most, and store the result."""
     refuse_unknown(options, RepairOptions.__optional_keys__)
     min_rate = MIN_RATE if (asked := options.get("min_rate")) is None else asked
     if not isinstance(min_rate, float) or not 0.1 <= min_rate <= 0.95:

@@ -111,7 +111,7 @@ def without_fix(
 def _tried(searches: Sequence[RunSearch]) -> str:
     origins = Counter(attempt.origin for search in searches for attempt in search.pipeline.attempts)
     parts = [_counted(origins[origin], name) for origin, name in _ORIGINS.items() if origins[origin]]  # type: ignore[index]
-    masked = [each for search in searches for each in search.searches if each.drawn]
+    masked = [each for search in searches for each in search.masks.searches if each.drawn]
     if masked:
         groups, masks = sum(each.drawn for each in masked), sum(len(each.masks) for each in masked)
         parts.append(f"{_counted(groups, 'group')} of {_counted(masks, 'mask')}")
