@@ -101,6 +101,7 @@ def main():
     parser.add_argument("--trials", type=int, default=200, help="of a planted slip; other worlds get a fifth")
     parser.add_argument("--steps", type=int, nargs="+", default=[10, 20, 40])
     parser.add_argument("--simulate", action="store_true")
+    parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     search = simulated if options.simulate else ours
     mine = {"ours": partial(search, repeats=True), "ours, reworded": partial(search, repeats=False)}
@@ -111,7 +112,7 @@ def main():
     }
     print("| World | Steps | Trials | Method | Right | Wrong | Mean calls | Most | Interval covers | Other verdicts |")
     for n in options.steps:
-        for name, method in (mine if options.simulate else mine | peers).items():
+        for name, method in (mine if options.simulate or options.no_peers else mine | peers).items():
             measure(name, method, Slip, n, options.trials)
         for kind in (Doomed, Decline, Slope) if options.simulate or n == 20 else ():
             for name, method in mine.items():
