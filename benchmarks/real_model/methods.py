@@ -1,13 +1,15 @@
 """The ways of mending the agent. Each is told only whether a run passed, and gives the agent to ship, if any."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gepa
+from gepa.strategies.instruction_proposal import InstructionProposalSignature
 from langgraph_multiverse.adapters.middleware import FixMiddleware
 
 from benchmarks.real_model.shop import Order, attempt, build, is_right
-from langgraph_multiverse import Multiverse, MultiverseSaver, ReplayPolicy
+from langgraph_multiverse import Multiverse, MultiverseSaver, PromptPatch, ReplayPolicy
 
 SEEN = [Order(number) for number in range(101, 109)]
 """The orders that a method may try. None is among those that it is scored on."""
@@ -36,8 +38,8 @@ def retrying(model, texts):
     return Retrying(), f"Up to {RETRIES} tries."
 
 
-def repair(model, texts):
-    """The tools only read and format, so they may run in a rollout. The model itself is the proposer."""
+def repair(model, texts, proposer=writer):
+    """The tools only read and format, so they may run in a rollout. By default the model itself is the proposer."""
     policy = ReplayPolicy(live_tools=["get_order", "refund"], pure_tools=["get_order", "refund"])
     mv = Multiverse(build(model, texts, checkpointer=MultiverseSaver(":memory:")), policy=policy)
     spent, said = 0, "No order went wrong."
@@ -45,7 +47,7 @@ def repair(model, texts):
         state = attempt(mv.graph, order, {"configurable": {"thread_id": order.id}})
         spent += mv.run(order.id).cost.model_calls
         if not is_right(state) and (left := REPAIR_CALLS - spent) > 0:
-            fix = mv.repair(order.id, is_right, scope="agent", proposer=writer(model), budget=left, concurrency=1)
+            fix = mv.repair(order.id, is_right, scope="agent", proposer=proposer(model), budget=left, concurrency=1)
             spent, said = spent + fix.cost.model_calls, fix.summary
             if fix.interventions or spent > REPAIR_CALLS - 10:
                 break
@@ -56,6 +58,29 @@ def repair(model, texts):
     with tempfile.TemporaryDirectory() as folder:
         middleware = FixMiddleware(mv.save_fix(fix, Path(folder) / "fix.yaml"))
     return build(model, texts, middleware=[middleware]), f"{fix.summary}\n{fix.diff}"
+
+
+def shown(state):
+    """A conversation and its verdict, for `gepa`'s reflection."""
+    calls = ((each, getattr(each, "tool_calls", ())) for each in state["messages"])
+    lines = [f"{each.type}: {each.text or [(c['name'], c['args']) for c in made]}" for each, made in calls]
+    return {"Conversation": "\n".join(lines), "Feedback": "Passed." if is_right(state) else "Failed."}
+
+
+def reflecting(model):
+    """A proposer for `repair` that has `gepa`'s reflection rewrite the prompt, twice a round."""
+
+    def proposer(evidence):
+        given = {
+            "current_instruction_doc": evidence.run.targets("prompt")[0].text,
+            "dataset_with_feedback": [shown(run.values) for run in (evidence.run, evidence.passing) if run],
+        }
+        answers = (
+            InstructionProposalSignature.run(lambda text: writer(model).invoke(text).text, given) for _ in range(2)
+        )
+        return [PromptPatch(value=answer["new_instruction"]) for answer in answers]
+
+    return proposer
 
 
 class GepaAdapter:
@@ -71,11 +96,6 @@ class GepaAdapter:
         return gepa.EvaluationBatch(states, [float(is_right(state)) for state in states], states)
 
     def make_reflective_dataset(self, candidate, eval_batch, components_to_update):
-        def shown(state):
-            calls = ((each, getattr(each, "tool_calls", ())) for each in state["messages"])
-            lines = [f"{each.type}: {each.text or [(c['name'], c['args']) for c in made]}" for each, made in calls]
-            return {"Conversation": "\n".join(lines), "Feedback": "Passed." if is_right(state) else "Failed."}
-
         return {name: [*map(shown, eval_batch.trajectories)] for name in components_to_update}
 
 
@@ -91,4 +111,9 @@ def with_gepa(model, texts):
     return (None, "Its best was the original.") if best == texts else (build(model, best), repr(best))
 
 
-METHODS = {"retrying": retrying, "repair": repair, "gepa": with_gepa}
+METHODS = {
+    "retrying": retrying,
+    "repair": repair,
+    "repair-gepa": partial(repair, proposer=reflecting),
+    "gepa": with_gepa,
+}
