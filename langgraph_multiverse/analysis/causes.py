@@ -17,7 +17,7 @@ GIVE_UP_AT = 0.02
 SEARCH_CALLS = 900
 """A search that finds nothing ends after about so many live calls, unless that is under `FEWEST_GROUPS`."""
 FEWEST_GROUPS, MOST_GROUPS = 40, 300
-SCREEN_GROUPS, SCREEN_CALLS = 12, 150
+SCREEN_GROUPS, SCREEN_CALLS = 24, 300
 """It ends after only so many of both if no mask has made the agent do what it never does unmasked."""
 
 
